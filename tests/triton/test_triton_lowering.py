@@ -150,6 +150,7 @@ def test_an_operand_computed_before_a_loop_lasts_through_it(device):
     assert torch.equal(result.double(), ((a.double() + 1) @ b.double() @ b.double()).sum(0))
 
 
+@pytest.mark.backends("triton")
 def test_a_loop_whose_last_step_may_overflow_counts_in_64_bits(device):
     @T.prim_func
     def program(Y: T.Tensor((1,), T.int32), stop: T.int32):
@@ -157,7 +158,7 @@ def test_a_loop_whose_last_step_may_overflow_counts_in_64_bits(device):
             for i in T.serial(0, stop, 2**30):
                 Y[0] += 1 + i // 2**30
 
-    kernel, y = tile_dsl.compile(program), torch.zeros(1).int()
+    kernel, y = tile_dsl.compile(program), torch.zeros(1, device=device).int()
     kernel(y, 2**31 - 1)
     assert y.item() == 3 and re.search(r"tl\.range\(.*stop\.to\(tl\.int64\)", kernel.get_kernel_source())
 
