@@ -65,8 +65,10 @@ class Call {
     return true;
   }
 
-  bool is_wide() const {
-    return std::any_of(operands.begin(), operands.end(), [](const Operand& o) { return o.view.span() > INT32_MAX; });
+  bool is_wide(bool counts_bytes) const {
+    return std::any_of(operands.begin(), operands.end(), [&](const Operand& o) {
+      return o.view.span() > (counts_bytes ? (INT32_MAX - 1) / o.view.element_bytes : INT32_MAX);
+    });
   }
 
   py::list finish() const {

@@ -13,6 +13,7 @@ struct Placement {
   Device device;
   std::string target_override;
   py::object allocate, load, allows_tf32;
+  bool counts_bytes;
   std::unordered_map<uint64_t, std::shared_ptr<Build>> builds;
 };
 
@@ -52,13 +53,13 @@ class Launcher {
       if (placement.device == device && placement.target_override == target_override) return placement;
     const py::object placed = place();
     Placement placement{device, target_override, placed.attr("allocate"), placed.attr("load"),
-                        placed.attr("allows_tf32"), {}};
+                        placed.attr("allows_tf32"), placed.attr("counts_bytes").cast<bool>(), {}};
     return placements_.emplace_back(std::move(placement));
   }
 
   // Null only in a rehearsal, which does not wait for a build.
   const Build* build_for(Placement& placement, const Call& call) {
-    const bool wide = call.is_wide();
+    const bool wide = call.is_wide(placement.counts_bytes);
     const bool tf32 = !placement.allows_tf32.is_none() && placement.allows_tf32().cast<bool>();
     uint64_t key = uint64_t(wide) << 1 | tf32;
     for (size_t t = 0; t < call.operands.size(); ++t) key = key << 1 | call.is_aligned(t);

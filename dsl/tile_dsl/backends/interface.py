@@ -29,12 +29,17 @@ class Assumptions:
     `aligned` has an entry for each of `Program.tensors`. True promises that the tensor is not empty, its address is
     a multiple of 16, its last stride is 1 if that is a run-time value, and every other run-time stride is a positive
     multiple of 16 bytes below 2**40. Constant strides promise nothing: the back end can see them.
-    Unless `wide` is set, every tensor spans fewer than 2**31 elements.
+    Unless `wide` is set, every tensor spans fewer than 2**31 elements, or bytes where `counts_bytes` says so.
     """
 
     aligned: tuple[bool, ...]
     wide: bool = False
     allow_tf32: bool = False
+
+
+def counts_bytes(target: Target) -> bool:
+    """AMD's buffer instructions, which need fewer registers and no branch for a mask, reach only 2 GiB."""
+    return target.architecture.startswith("gfx")
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,7 @@ class Accessor(Speller):
         self.spread = Spread(launch)
         self.lanes = Lanes({})
         self.masks: list[Value] = []
+        self.anchors: list[Value] = []  # always true, but of a loop's counter, so that no load is hoisted from it
         self.memory: dict[Buffer, Memory] = {}
         self.blocks: dict[Buffer, str] = {}
         self.unset: set[Buffer] = set()  # blocks whose names are not bound yet
@@ -175,7 +176,7 @@ class Accessor(Speller):
             distance = self.loose(offset)
             pointer = distance.wrapped(f"{pointer} + {distance.at(UNARY)}", UNARY - 2)
         axes = axes.union(pointer.axes, *(condition.axes for condition in conditions))
-        conditions = self.active(axes) + conditions
+        conditions = self.active(axes) + conditions + (self.anchors if isinstance(access, Load) else [])
         mask = self.named("inside", all_hold(conditions)) if conditions else None
         return self.spread_over(pointer, axes), mask
 

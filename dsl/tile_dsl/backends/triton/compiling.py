@@ -85,7 +85,7 @@ class Module:
         for most in range(max(stages.values(), default=1), 0, -1):
             if most > 1 and name in self._not_pipelined:
                 continue
-            build = partial(self._compile, name, uneven, {loop: min(count, most) for loop, count in stages.items()})
+            build = partial(self._addressed, name, uneven, {loop: min(count, most) for loop, count in stages.items()})
             try:
                 kernel = build()
             except TileError:
@@ -103,6 +103,12 @@ class Module:
             self._location,
             "use smaller tiles",
         )
+
+    def _addressed(self, name: str, uneven: frozenset[str], stages: dict[str, int], waves_per_eu: int = 0) -> Any:
+        """With AMD's buffer instructions, unless the kernel spills less with plain pointers."""
+        build, small = partial(self._compile, name, uneven, stages, waves_per_eu), self.kernels[name]["small_tensors"]
+        kernel = build(small)
+        return min(kernel, build([]), key=self._spilled_bytes) if small and self._spilled_bytes(kernel) else kernel
 
     def _with_more_waves(self, kernel: Any, build: Callable[[int], Any]) -> Any:
         """A kernel that takes a little more than its share of the registers is held to that, unless it then spills."""
@@ -137,13 +143,17 @@ class Module:
             )
         return int(found[1]) if found else 0
 
-    def _compile(self, name: str, uneven: frozenset[str], stages: dict[str, int], waves_per_eu: int = 0) -> Any:
+    def _compile(
+        self, name: str, uneven: frozenset[str], stages: dict[str, int], waves_per_eu: int, small_tensors: list[str]
+    ) -> Any:
         architecture, settings, function = self._architecture, self.kernels[name], self._names[name]
         likely = {size: factor for size, factor in settings["likely_multiples"].items() if size not in uneven}
         attributes = {
             (function.arg_names.index(parameter),): [["tt.divisibility", factor]]
             for parameter, factor in (settings["multiples"] | likely).items()
         }
+        for tensor in small_tensors:
+            attributes.setdefault((function.arg_names.index(tensor),), []).append(["tt.pointer_range", 32])
         options = {"num_warps": settings["num_warps"], "num_stages": 1, "debug": settings["debug"]}
         options |= {"enable_fp_fusion": True, "sanitize_overflow": False}
         if architecture.is_amd:

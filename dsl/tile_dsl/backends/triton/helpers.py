@@ -58,7 +58,9 @@ def from_float8_e5m2(byte):
 
 def from_float8_e4m3fn(byte):
     bits = byte.to(tl.uint16)
-    moved = tl.where((bits & 0x7F) == 0x7F, 0x7E00, ((bits & 0x80) << 8) | ((bits & 0x7F) << 7))
+    magnitude = bits & 0x7F
+    magnitude += (magnitude + 1) & 0x80  # only NaN carries, which fills the exponent
+    moved = ((bits & 0x80) << 8) | (magnitude << 7)
     return moved.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
 
 

@@ -6,9 +6,11 @@ moves far fewer bytes than those spills do.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tile_dsl.backends.triton.architectures import Architecture
 from tile_dsl.ir.expr import Buffer, Var
-from tile_dsl.ir.stmt import Block, Copy, For, Gemm, Stmt
+from tile_dsl.ir.stmt import Block, Break, Continue, Copy, For, Gemm, Stmt
 from tile_dsl.ir.visit import expressions, loads, map_blocks, transform, walk
 from tile_dsl.passes.effects import effects, own_effects
 
@@ -20,8 +22,8 @@ def reload_operands(body: Block, architecture: Architecture) -> tuple[Block, set
 
     def feeds(copy: Copy, later: Block) -> tuple[For, Gemm] | None:
         """The only other statement that touches the tile, if that is a product in a later loop."""
-        tile, source = copy.destination.buffer, copy.source.buffer
-        if source.scope != "global" or source in changed or loads(*expressions(copy)):
+        tile = copy.destination.buffer
+        if not _can_move(copy, changed):
             return None
         others = [stmt for stmt in walk(body) if stmt is not copy and tile in own_effects(stmt).touched]
         if len(others) != 1 or not isinstance(product := others[0], Gemm) or product.c.buffer is tile:
@@ -37,12 +39,33 @@ def reload_operands(body: Block, architecture: Architecture) -> tuple[Block, set
         loops.update(loop.var for loop, _ in found.values())
 
         def rule(stmt: Stmt) -> Block:
+            if isinstance(stmt, For) and stmt.var in loops:
+                return (replace(stmt, body=_loaded_late(stmt.body, changed)),)
             return (*(copy for copy, (_, product) in found.items() if product is stmt), stmt)
 
         return transform(tuple(stmt for stmt in block if stmt not in found), rule)
 
     # Warpgroups read their operands from shared memory.
     return (body if architecture.has_warpgroups else visit(body)), loops
+
+
+def _can_move(copy: Copy, changed: frozenset[Buffer]) -> bool:
+    source = copy.source.buffer
+    return source.scope == "global" and source not in changed and not loads(*expressions(copy))
+
+
+def _loaded_late(block: Block, changed: frozenset[Buffer]) -> Block:
+    """Each operand is loaded just before its first product. Triton 3.6 brings it to registers where it is loaded."""
+    if any(isinstance(stmt, Break | Continue) for stmt in walk(block)):
+        return block
+    ordered = list(block)
+    for copy in (stmt for stmt in block if isinstance(stmt, Copy) and _can_move(stmt, changed)):
+        later = ordered[ordered.index(copy) + 1 :]
+        user = next((stmt for stmt in later if copy.destination.buffer in effects([stmt]).touched), None)
+        if isinstance(user, Gemm) and copy.destination.buffer.scope != "global":
+            ordered.remove(copy)
+            ordered.insert(ordered.index(user), copy)
+    return tuple(ordered)
 
 
 def _registers(tile: Buffer, product: Gemm, architecture: Architecture) -> int:

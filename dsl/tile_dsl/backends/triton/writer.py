@@ -9,7 +9,7 @@ from tile_dsl.backends.interface import Site
 from tile_dsl.backends.triton.accesses import Accessor, all_hold
 from tile_dsl.backends.triton.architectures import Architecture
 from tile_dsl.backends.triton.lanes import Lanes, block_shape, padded
-from tile_dsl.backends.triton.spelling import UNARY, Value
+from tile_dsl.backends.triton.spelling import COMPARISON, UNARY, Value
 from tile_dsl.ir.dtypes import float16, float32, int32, int64
 from tile_dsl.ir.errors import Remark
 from tile_dsl.ir.expr import FALSE, TRUE, Buffer, Expr, Var, cast, conjuncts, const, known_int
@@ -161,9 +161,8 @@ class StatementWriter(Accessor):
         may_wrap = greatest - 1 + loop.step > high if loop.step > 0 else least + 1 + loop.step < low
         dtype = int64 if may_wrap and abs(loop.step) > 1 else loop.var.dtype  # or the last step starts it anew
         spell = self.loose if dtype == int32 else self.part
-        bounds = [spell(cast(bound, dtype)).text for bound in (loop.start, loop.stop)] + [str(loop.step)] * (
-            loop.step != 1
-        )
+        bounds = [spell(cast(bound, dtype)).text for bound in (loop.start, loop.stop)]
+        bounds += [str(loop.step)] * (loop.step != 1)
         memory = self._prepare(loop)
         self.synchronize(Effects(reads=memory.reads - memory.changed))  # once, and not in every turn
         if loop.stages > 1 and memory.changed & memory.reads:
@@ -173,11 +172,14 @@ class StatementWriter(Accessor):
             bounds.append(f"num_stages={name}")
         elif loop.unroll and 1 < (turns := (known_int(loop.stop - loop.start) or 0) // loop.step) <= _LONGEST_UNROLLED:
             bounds.append(f"loop_unroll_factor={turns}")
-        bounds += ["disable_licm=True"] * (loop.var in self.reloading)
-        self.values[loop.var] = Value(self.fresh_name(loop.var.name))
-        with self._repeating(f"for {self.values[loop.var]} in tl.range({', '.join(bounds)})", memory):
-            self.values[loop.var] = self.convert(self.values[loop.var], dtype, loop.var.dtype)
+        counter, outer = Value(self.fresh_name(loop.var.name)), self.anchors
+        if loop.var in self.reloading:
+            bounds.append("disable_licm=True")  # which in Triton 3.6 binds only LLVM's passes
+            self.anchors = [Value(f"{counter} != {dtype.limits[loop.step > 0]}", precedence=COMPARISON)]
+        with self._repeating(f"for {counter} in tl.range({', '.join(bounds)})", memory):
+            self.values[loop.var] = self.convert(counter, dtype, loop.var.dtype)
             self.statements(loop.body)
+        self.anchors = outer
 
     def _open_loop(self, loop: While) -> None:
         """Where lanes differ, the loop runs until none of them is active."""
