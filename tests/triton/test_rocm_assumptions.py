@@ -12,9 +12,10 @@ import torch
 import tile_dsl
 import tile_dsl.language as T
 import tile_ops
+from tests.triton.survey import builds_for
 from tile_dsl import TileError
 from tile_dsl.backends import triton
-from tile_dsl.backends.interface import Site
+from tile_dsl.backends.interface import Site, Target
 from tile_dsl.runtime import targets
 from tile_ops.ops import tiling
 
@@ -78,13 +79,21 @@ def test_make_installs_rocms_torch_and_keeps_its_triton(backend, tmp_path, found
     assert ("/whl/rocm" in steps, ",triton]" in steps) == (bool(found), not found)
 
 
+@pytest.mark.parametrize(("size", "is_small"), [(2**29 - 1, True), (2**29, False)])
+def test_buffer_instructions_serve_only_tensors_under_2_gib(backend, size, is_small):
+    kernel, target = tile_dsl.compile(increment), Target("hip", "gfx942")
+    ((compiler, assumptions),) = builds_for(target, lambda: kernel(torch.empty(size), 1.0))
+    assembly = triton.assembly(compiler.lower(target, assumptions), target, compiler.options)
+    assert ("buffer_load" in assembly, "global_load" in assembly) == (is_small, not is_small)
+
+
 def test_triton_gets_the_binary_the_grid_and_torchs_stream(card, monkeypatch):
     from triton.runtime import driver
 
     active = mock.Mock()
     active.get_current_device.return_value = 0
     active.get_current_target.return_value.warp_size = 64
-    active.utils.get_device_properties.return_value = {"max_shared_mem": 65536}
+    monkeypatch.setattr("triton.compiler.compiler.max_shared_mem", lambda _: 65536)  # the real one remembers its answer
     active.utils.load_binary.return_value = None, "function", 32, 0, 1024
     monkeypatch.setattr(driver, "_active", active)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)

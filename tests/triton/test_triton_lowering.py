@@ -1,5 +1,6 @@
 """What the Triton back end makes of a program, and what it refuses."""
 
+import os
 import re
 import subprocess
 import sys
@@ -214,6 +215,16 @@ def test_a_failed_assertion_names_its_line(device):
 def test_assembly_that_does_not_exist_is_refused(backend, target, form, message):
     with pytest.raises(TileError, match=message):
         tile_dsl.compile(product(T.float16), target=target).get_assembly(form)
+
+
+def test_compiling_leaves_the_environment_alone(backend, monkeypatch):
+    """A process that another thread starts would read it while it moves."""
+    import triton
+
+    seen, original = [], triton.compile
+    monkeypatch.setattr(triton, "compile", lambda *given: seen.append(dict(os.environ)) or original(*given))
+    tile_dsl.compile(product(T.float16), target="hip:gfx942").get_assembly()
+    assert seen and all(environment == os.environ for environment in seen)
 
 
 @pytest.mark.backends("cuda")

@@ -49,9 +49,13 @@ def own_cache() -> Iterator[None]:
     folder = cache_directory() / "triton"
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
+    directory = str(folder) if os.access(folder, os.W_OK) else _fallback_folder().name
     with LANGUAGE_LOCK, triton.knobs.cache.scope(), triton.knobs.compilation.scope():
+        # Knobs would also set variables, and a process that another thread starts meanwhile can then fail with EFAULT.
+        propagates, triton.knobs.propagate_env = triton.knobs.propagate_env, False
         triton.knobs.compilation.store_binary_only = False  # we read the other forms
-        triton.knobs.cache.dir = str(folder) if os.access(folder, os.W_OK) else _fallback_folder().name
+        triton.knobs.cache.dir = directory
+        triton.knobs.propagate_env = propagates
         yield
 
 
@@ -138,9 +142,9 @@ class Module:
             file.write(kernel.asm["cubin"])
             file.flush()
             command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-            found = re.search(
-                r"STACK:(\d+)", subprocess.run(command, capture_output=True, text=True, check=False).stdout
-            )
+            with LANGUAGE_LOCK:  # or `_warpgroups_off` might change the environment as the process starts
+                report = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+        found = re.search(r"STACK:(\d+)", report)
         return int(found[1]) if found else 0
 
     def _compile(
