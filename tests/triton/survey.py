@@ -37,7 +37,8 @@ WIDE_LOAD = re.compile(
 WIDE_STORE = re.compile(rf"_store_(dwordx4|b128)|st\.global[.\w:]*\.{_SIXTEEN_BYTES}")
 # These read fewer than 16 bytes, or scattered ones, for each 16 that they write.
 JUDGED_BY_STORES = ("dequantize_weight", "dequantize_tiles", "gather_columns")
-FASTER_WITH_SPILLS = "cuda:sm_80", "attention_forward"  # than with any tile that has none
+# Hopper's loading warp gives all but a few dozen registers to the others, and may keep three words on its stack.
+LOADER_SPILL = re.compile(r"Registers spill: (4|8|12) bytes")
 
 
 def builds_for(target, call):
@@ -63,9 +64,10 @@ def faults_of(case, compiler, assumptions, target):
         assembly = backend_for(target).assembly(compiler.lower(target, assumptions), target, compiler.options)
     except TileError as error:
         return [error.message[:300]]
-    may_spill = "wide" in case or (str(target), compiler.program.name) == FASTER_WITH_SPILLS
-    pattern = "kept in global memory|failed to|does without" + "|spill" * (not may_spill)
+    pattern = "kept in global memory|failed to|does without" + "|spill" * ("wide" not in case)
     faults = [remark for remark in remarks if re.search(pattern, remark)]
+    if "setmaxnreg.dec" in assembly:
+        faults = [fault for fault in faults if not LOADER_SPILL.match(fault)]
     multiplies = any(isinstance(stmt, Gemm) for stmt in walk(compiler.program.launches))
     if multiplies and "fp32" not in case and not MATRIX_INSTRUCTION.search(assembly):
         faults.append("no matrix instruction")

@@ -137,12 +137,8 @@ def forward(problem: Problem, topic: tuning.Topic | None = None) -> Tiling:
 def _forward_tile(problem: Problem) -> Tile:
     if card := problem.machine.triton:
         return triton_tiles.forward(card, problem.widest, problem.element_bytes, problem.is_heavy)
-    if problem.has_mma and problem.widest <= 128 and problem.machine.architecture != "sm_80" and not problem.is_heavy:
-        return Tile(128, 64, stages=2, threads=128 if problem.widest <= 64 else 256)  # the largest that never spill
     if problem.has_mma and problem.widest <= 128:
-        # With 32 rows to a warp, each key that is loaded to registers is used twice.
-        is_light = problem.widest <= 64 and not problem.is_heavy
-        return Tile(64 if problem.is_heavy else 128, 128 if is_light else 64, stages=2, threads=128)
+        return _mma_forward_tile(problem)
     if problem.has_mma:
         return Tile(64, 32, stages=2, threads=128)
     if not problem.has_wgmma:
@@ -156,6 +152,16 @@ def _forward_tile(problem: Problem) -> Tile:
     if problem.widest <= 64 and cdiv(problem.queries, 192) * 192 <= 1.15 * cdiv(problem.queries, 128) * 128:
         return Tile(192, 128, stages=2, threads=384)
     return Tile(128, 128, stages=2, threads=256)
+
+
+def _mma_forward_tile(problem: Problem) -> Tile:
+    """The largest that never spill. With 32 rows to a warp, each key that is loaded to registers is used twice."""
+    if problem.is_heavy:
+        return Tile(64, 64, stages=2, threads=128)
+    if problem.machine.architecture != "sm_80":
+        return Tile(128, 64, stages=2, threads=128 if problem.widest <= 64 else 256)
+    # At head size 128, two blocks of 48 columns also fit in the shared memory of an A100's processor.
+    return Tile(128, 128 if problem.widest <= 64 else 48, stages=2, threads=128)
 
 
 def backward(problem: Problem, topic: tuning.Topic | None = None) -> Tiling:
