@@ -14,7 +14,7 @@ from .generate import generate
 from .shrink import shrink
 from .worker import Worker
 
-VERDICTS = ("right", "wrong", "crashed", "hung", "refused")
+FAILURES = ("wrong", "crashed", "hung", "refused")
 
 
 def kind_of(outcome):
@@ -28,6 +28,7 @@ def parse_options():
     parser.add_argument("--target", default="emulator", help="cpu, emulator, cuda or triton; may name an architecture")
     parser.add_argument("--seeds", default="0:100", help="seeds and ranges, as in 0:100,250")
     parser.add_argument("--file", type=Path, help="run this saved program under each seed, in place of a generated one")
+    parser.add_argument("--compile-only", action="store_true", help="for a card that is absent, such as hip:gfx942")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one program")
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no further seed after this long")
@@ -44,7 +45,7 @@ def main():
     given = options.file and options.file.read_text()
     idle = queue.SimpleQueue()
     for _ in range(options.jobs):
-        idle.put(Worker(options.target, options.timeout))
+        idle.put(Worker(options.target, options.timeout, options.compile_only))
 
     def run(seed, source):
         worker = idle.get()
@@ -63,7 +64,7 @@ def main():
 
     def shrink_and_save(failure):
         kind, (seed, source) = failure
-        small = shrink(source, lambda text: (new := run(seed, text)).verdict != "right" and kind_of(new) == kind)
+        small = shrink(source, lambda text: (new := run(seed, text)).verdict in FAILURES and kind_of(new) == kind)
         print(f"\n{save(f'{seed}_small.py', small)}:\n{small}{run(seed, small).detail}", flush=True)
 
     verdicts, features, failures = Counter(), Counter(), {}
@@ -73,12 +74,13 @@ def main():
                 continue
             verdicts[outcome.verdict] += 1
             features.update(outcome.features)
-            if outcome.verdict != "right":
+            if outcome.verdict in FAILURES:
                 source = given or generate(seed)[0]
                 print(f"{save(f'{seed}.py', source)}: {outcome.verdict}: {outcome.detail}", flush=True)
                 if outcome.verdict != "refused":
                     failures.setdefault(kind_of(outcome), (seed, source))
-        print(", ".join(f"{verdicts[verdict]} {verdict}" for verdict in VERDICTS), end="")
+        passed = "compiled" if options.compile_only else "right"
+        print(", ".join(f"{verdicts[verdict]} {verdict}" for verdict in (passed, *FAILURES)), end="")
         print(f" on {options.target}, in {time.monotonic() - started:.0f} s")
         print("using " + ", ".join(f"{feature}: {count}" for feature, count in features.most_common()), flush=True)
         list(pool.map(shrink_and_save, list(failures.items())[: options.shrink]))

@@ -48,7 +48,7 @@ FEATURES = {
 
 @dataclass(frozen=True)
 class Outcome:
-    verdict: str  # right, wrong, crashed, hung or refused
+    verdict: str  # right, compiled, wrong, crashed, hung or refused
     detail: str = ""
     features: tuple[str, ...] = ()
 
@@ -157,6 +157,17 @@ def check(source, device, seed, expected=None):
         return Outcome("crashed", f"{error!r}\n{traceback.format_exc(limit=-8)}")
     features = tuple(feature for feature, text in FEATURES.items() if any(text in code for code in sources))
     return Outcome("wrong" if detail else "right", detail or "", features)
+
+
+def check_compiles(source):
+    try:
+        with compiled(source) as kernel:
+            kernel.get_assembly()
+    except tile_dsl.TileError as error:
+        return Outcome("crashed" if "could not compile" in error.message else "refused", error.rendered)
+    except Exception as error:
+        return Outcome("crashed", f"{error!r}\n{traceback.format_exc(limit=-8)}")
+    return Outcome("compiled", "")
 
 
 def verdict_on(error):

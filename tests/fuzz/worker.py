@@ -8,12 +8,12 @@ import torch
 from tile_dsl.runtime.targets import device_type, parse_target
 
 from .generate import generate
-from .harness import Outcome, check
+from .harness import Outcome, check, check_compiles
 
 
-def serve(connection, target):
+def serve(connection, target, compile_only):
     os.environ["TILE_TARGET"] = target
-    device = device_type(parse_target(target))
+    device = "cpu" if compile_only else device_type(parse_target(target))
     torch.zeros(1, device=device)
     connection.send("ready")
     while True:
@@ -22,19 +22,19 @@ def serve(connection, target):
         except EOFError:
             return
         source, expected = (source, None) if source else generate(seed)
-        connection.send(check(source, device, seed, expected))
+        connection.send(check_compiles(source) if compile_only else check(source, device, seed, expected))
 
 
 class Worker:
-    def __init__(self, target, timeout):
-        self.target, self.timeout, self.process = target, timeout, None
+    def __init__(self, target, timeout, compile_only=False):
+        self.target, self.timeout, self.compile_only, self.process = target, timeout, compile_only, None
 
     def start(self):
         os.environ["OMP_NUM_THREADS"] = "1"  # for numpy and torch in the workers
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__])
         self.connection, other = context.Pipe()
-        self.process = context.Process(target=serve, args=(other, self.target), daemon=True)
+        self.process = context.Process(target=serve, args=(other, self.target, self.compile_only), daemon=True)
         self.process.start()
         other.close()
         self.connection.recv()
@@ -47,7 +47,8 @@ class Worker:
             if self.connection.poll(self.timeout):
                 outcome = self.connection.recv()
                 # A fault on a GPU spoils the process's context.
-                if outcome.verdict in ("right", "refused") or not self.target.startswith(("cuda", "hip", "triton")):
+                on_gpu = self.target.startswith(("cuda", "hip", "triton")) and not self.compile_only
+                if outcome.verdict in ("right", "refused") or not on_gpu:
                     return outcome
             else:
                 outcome = Outcome("hung", f"no answer in {self.timeout} s")

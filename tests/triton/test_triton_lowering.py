@@ -59,6 +59,14 @@ def test_assembly_for_an_absent_card_has_its_matrix_instruction(backend, archite
     assert re.search(instruction, assembly) and re.search(rf"amdgcn_target .*{architecture}", assembly)
 
 
+@pytest.mark.parametrize(("dtype", "least"), [(T.float16, 32), (T.float32, 32), (T.float8_e4m3fn, 64)])
+def test_only_a_product_that_is_deep_enough_is_packed(backend, dtype, least):
+    """Under Triton 3.6, the assembly of a shallower one has every matrix instruction twice."""
+    for depth, k_pack in ((least // 2, 1), (least, 2)):
+        source = tile_dsl.compile(product(dtype, depth=depth), target="hip:gfx942").get_kernel_source()
+        assert f"'k_pack': {k_pack}," in source
+
+
 def test_blocks_that_land_on_one_die_are_neighbours(backend):
     """An MI300X deals consecutive programs to its eight dies in turn."""
 

@@ -162,7 +162,7 @@ class Module:
         options |= {"enable_fp_fusion": True, "sanitize_overflow": False}
         if architecture.is_amd:
             target = GPUTarget("hip", architecture.name, architecture.wave)
-            options |= {"kpack": architecture.k_pack, "waves_per_eu": waves_per_eu}
+            options |= {"kpack": settings["k_pack"], "waves_per_eu": waves_per_eu}
             options |= {"matrix_instr_nonkdim": architecture.matrix_shape[0] if architecture.wave == 64 else 0}
             options |= {"allow_flush_denorm": settings["fast_math"]}
         else:

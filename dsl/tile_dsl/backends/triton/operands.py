@@ -28,7 +28,11 @@ from tile_dsl.ir.stmt import Allocate, Block, Cumsum, For, Gemm, Parallel, Reduc
 from tile_dsl.ir.visit import transform
 from tile_dsl.passes.elementwise import index_variables
 
-_SMALLEST_SIDE = 16  # of a matrix instruction; its depth is at least this many elements, and 32 bytes
+_SMALLEST_SIDE = 16  # of a matrix instruction
+
+
+def least_depth(operand: DType) -> int:
+    return max(_SMALLEST_SIDE, 32 // operand.bytes)
 
 
 def isolate_operands(body: Block, in_memory: Container[Buffer] = ()) -> Block:
@@ -114,7 +118,7 @@ def _product(stmt: Gemm, staging: _Staging) -> Stmt:
     if not has_instruction or _summed_in(result) != (float32 if operand.is_float else int32):
         return _outer_products(stmt, staging)
     m, n, k = stmt.sizes
-    m, n, k = max(m, _SMALLEST_SIDE), max(n, _SMALLEST_SIDE), max(padded(k), _SMALLEST_SIDE, 32 // operand.bytes)
+    m, n, k = max(m, _SMALLEST_SIDE), max(n, _SMALLEST_SIDE), max(padded(k), least_depth(operand))
 
     def matrix(region: Region, rows: int, columns: int, dtype: DType, **how: bool) -> Region:
         return staging.stand_in(region, (*region.extents[:-2], rows, columns), dtype, None, None, **how)

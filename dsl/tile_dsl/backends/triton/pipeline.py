@@ -31,7 +31,7 @@ from tile_dsl.backends.triton.grid import bind_blocks, block_count, running_bloc
 from tile_dsl.backends.triton.helpers import helpers_for
 from tile_dsl.backends.triton.homes import sink_allocations, tiles_in_memory
 from tile_dsl.backends.triton.lanes import Lanes, block_shape, padded
-from tile_dsl.backends.triton.operands import isolate_operands
+from tile_dsl.backends.triton.operands import isolate_operands, least_depth
 from tile_dsl.backends.triton.reloads import reload_operands
 from tile_dsl.backends.triton.spelling import Value
 from tile_dsl.backends.triton.writer import StatementWriter
@@ -114,6 +114,13 @@ def _resists_branches(loop: For) -> bool:
     copied = {copy.destination.buffer for copy in walk(loop.body) if isinstance(copy, Copy) and _is_load(copy)}
     read = effects(stmt for stmt in walk(loop.body) if isinstance(stmt, Parallel)).reads
     return any(buffer in copied or buffer.scope == "global" for buffer in read)
+
+
+def _k_pack(launch: Launch, architecture: Architecture) -> int:
+    """Triton 3.6 packs a product that is too shallow for it all the same, and then adds every term twice, or fails."""
+    products = (stmt for stmt in walk(launch.body) if isinstance(stmt, Gemm))
+    fits = all(each.sizes[2] >= architecture.k_pack * least_depth(each.a.buffer.dtype) for each in products)
+    return architecture.k_pack if fits else 1
 
 
 def _is_load(copy: Copy) -> bool:
@@ -199,6 +206,7 @@ class _Kernel:
             "scratch_bytes": [size for _, size in scratch.values()],
             "stages": writer.stages,
             "num_warps": warps,
+            "k_pack": _k_pack(launch, architecture),
             "fast_math": options.fast_math,
             "debug": any(isinstance(stmt, Assert) for stmt in walk(launch.body)),
         }
