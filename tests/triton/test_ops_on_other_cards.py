@@ -32,6 +32,14 @@ def test_causal_attention_and_its_gradients(device):
     assert_accurate(ours, lambda *qkv: reference(*qkv, window=(-1, 0)), tensors)
 
 
+@pytest.mark.backends("emulator:sm_80", "cuda:sm_80")
+@pytest.mark.parametrize("window", [(-1, -1), (70, 20)])
+def test_attention_in_tiles_whose_keys_are_no_power_of_two(device, window):
+    ours = length_first(tile_ops.flash_attn_func, window_size=window, return_attn_probs=True)
+    tensors = operands(device, torch.float16, 1, 2, 1, 150, 250, 128)
+    assert_accurate(ours, lambda *qkv: reference(*qkv, window=window), tensors, gradients=False)
+
+
 def test_decoding_from_pages_in_several_splits(device):
     q, k, v = operands(device, torch.float16, 1, 4, 2, 1, 128, 32)
     table = torch.tensor([[2, 0, 3, 1]], dtype=torch.int32, device=device)

@@ -109,10 +109,13 @@ class Module:
         )
 
     def _addressed(self, name: str, uneven: frozenset[str], stages: dict[str, int], waves_per_eu: int = 0) -> Any:
-        """With AMD's buffer instructions, unless the kernel spills less with plain pointers."""
+        """With AMD's buffer instructions, unless Triton fails on them, or plain pointers spill less."""
         build, small = partial(self._compile, name, uneven, stages, waves_per_eu), self.kernels[name]["small_tensors"]
-        kernel = build(small)
-        return min(kernel, build([]), key=self._spilled_bytes) if small and self._spilled_bytes(kernel) else kernel
+        if small:
+            with suppress(TileError):
+                kernel = build(small)
+                return min(kernel, build([]), key=self._spilled_bytes) if self._spilled_bytes(kernel) else kernel
+        return build([])
 
     def _with_more_waves(self, kernel: Any, build: Callable[[int], Any]) -> Any:
         """A kernel that takes a little more than its share of the registers is held to that, unless it then spills."""
