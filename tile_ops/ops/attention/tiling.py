@@ -155,7 +155,7 @@ def _forward_tile(problem: Problem) -> Tile:
 
 
 def _mma_forward_tile(problem: Problem) -> Tile:
-    """The largest that fit the registers. With 32 rows to a warp, each key that is loaded to registers is used twice."""
+    """The largest that fit the registers. With 32 rows to a warp, each key that it loads is used twice."""
     if problem.is_heavy:
         return Tile(64, 64, stages=2, threads=128)
     if problem.machine.architecture != "sm_80":
