@@ -47,7 +47,7 @@ def _held_and_streamed(
     if card.operand_copies > 1:  # RDNA: even the smallest tiles nearly fill its registers, so none is pipelined
         burden = row_bytes * sums * (1 + is_heavy) * element_bytes // 2
         held = 64 if burden <= 256 and sums == 1 else 32
-        threads = 128 if burden <= 256 else 512 if element_bytes > 2 and sums > 1 else 256
+        threads = 128 if burden <= 256 else 512 if element_bytes > 2 and burden > 512 else 256
         return held, 32 if burden <= 128 else _SMALLEST_SIDE, 1, threads
     if card.has_warpgroups and element_bytes == 2 and widest <= 128:  # two warpgroups of 64 rows
         return 128, 64 if widest * sums <= 128 and not is_heavy else 32, 3, 256
