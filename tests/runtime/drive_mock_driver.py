@@ -29,6 +29,7 @@ def launcher(**changes):
     placement = SimpleNamespace(
         allocate=lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype),
         allows_tf32=None,
+        counts_bytes=False,
         load=lambda *_: _launcher.CudaBuild(module, plans, lambda ordinal: 40 + ordinal, None),
     )
     return _launcher.Launcher(encoder.signature(), lambda *_: placement)

@@ -33,6 +33,7 @@ def launcher(parameters, symbols=(), outputs=(), written=(), blocks=ZERO):
         allocate=lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype),
         load=report_assumptions,
         allows_tf32=None,
+        counts_bytes=False,
         ordinal=-1,
     )
     program = Program("probe", tuple(parameters), tuple(symbols), (launch,), outputs)
