@@ -95,9 +95,7 @@ CASES = {
     "attention 128 masked": lambda: attention(128, attn_mask=empty(2048, 2048)),
     "attention 256 wide": partial(attention, 256),
     "attention fp32": partial(attention, 64, torch.float32),
-    "attention fp32 128 forward": lambda: tile_ops.scaled_dot_product_attention(
-        *(empty(1, 8, 2048, 128, dtype=torch.float32) for _ in range(3))
-    ),
+    "attention fp32 128": partial(attention, 128, torch.float32),
     "attention packed": packed_attention,
     "decode": partial(decode, paged=False),
     "decode paged": partial(decode, paged=True),

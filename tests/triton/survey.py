@@ -9,7 +9,6 @@ spill. A case named "wide" may spill, and one named "fp32" may use plain multipl
 
 import argparse
 import ast
-import math
 import os
 import re
 import sys
@@ -38,7 +37,6 @@ WIDE_LOAD = re.compile(
 WIDE_STORE = re.compile(rf"_store_(dwordx4|b128)|st\.global[.\w:]*\.{_SIXTEEN_BYTES}")
 # These read fewer than 16 bytes, or scattered ones, for each 16 that they write.
 JUDGED_BY_STORES = ("dequantize_weight", "dequantize_tiles", "gather_columns")
-HOPPER_ATTENTION_SPILL = 256  # bytes; docs/support.md lists what spills there
 
 
 def builds_for(target, call):
@@ -66,9 +64,6 @@ def faults_of(case, compiler, assumptions, target):
         return [error.message[:300]]
     pattern = "kept in global memory|failed to|does without" + "|spill" * ("wide" not in case)
     faults = [remark for remark in remarks if re.search(pattern, remark)]
-    if str(target) == "cuda:sm_90a" and case.startswith("attention"):
-        spilled = {fault: int(found[1]) for fault in faults if (found := re.search(r"spill: (\d+)", fault))}
-        faults = [fault for fault in faults if spilled.get(fault, math.inf) > HOPPER_ATTENTION_SPILL]
     multiplies = any(isinstance(stmt, Gemm) for stmt in walk(compiler.program.launches))
     if multiplies and "fp32" not in case and not MATRIX_INSTRUCTION.search(assembly):
         faults.append("no matrix instruction")
