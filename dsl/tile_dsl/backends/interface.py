@@ -29,7 +29,8 @@ class Assumptions:
     `aligned` has an entry for each of `Program.tensors`. True promises that the tensor is not empty, its address is
     a multiple of 16, its last stride is 1 if that is a run-time value, and every other run-time stride is a positive
     multiple of 16 bytes below 2**40. Constant strides promise nothing: the back end can see them.
-    Unless `wide` is set, every tensor spans fewer than 2**31 elements, or bytes where `counts_bytes` says so.
+    Unless `wide` is set, every tensor spans fewer than 2**31 elements. On AMD it spans fewer than 2**31 bytes,
+    which is as far as buffer instructions reach.
     """
 
     aligned: tuple[bool, ...]
@@ -37,8 +38,7 @@ class Assumptions:
     allow_tf32: bool = False
 
 
-def counts_bytes(target: Target) -> bool:
-    """AMD's buffer instructions, which need fewer registers and no branch for a mask, reach only 2 GiB."""
+def is_amd(target: Target) -> bool:
     return target.architecture.startswith("gfx")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tile_dsl.backends.interface import Assumptions, Options, Target, counts_bytes
+from tile_dsl.backends.interface import Assumptions, Options, Target, is_amd
 from tile_dsl.ir.errors import Remark
 from tile_dsl.ir.expr import Buffer, known_int
 from tile_dsl.ir.stmt import Program
@@ -48,7 +48,7 @@ class Executable:
 
     def _usual_build(self) -> tuple[Target, Assumptions]:
         target = resolve_target(self._target)
-        in_bytes = counts_bytes(target)
+        in_bytes = is_amd(target)
         spans = [_least_span(tensor) * (tensor.dtype.bytes if in_bytes else 1) for tensor in self.program.tensors]
         return target, Assumptions(
             aligned=tuple(span > 0 for span in spans),

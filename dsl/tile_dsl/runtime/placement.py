@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from tile_dsl.backends import triton
-from tile_dsl.backends.interface import Assumptions, Site, Target, counts_bytes
+from tile_dsl.backends.interface import Assumptions, Site, Target, is_amd
 from tile_dsl.ir.dtypes import float32
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import as_int, known_int
@@ -50,7 +50,7 @@ class Placement:
             targets.check_runs_on(self._target, self._machine)
         self.allocate = _allocator(self.ordinal)
         self.allows_tf32 = torch_allows_tf32 if can_use_tf32(program, self._target) else None
-        self.counts_bytes = counts_bytes(self._target)
+        self.counts_bytes = is_amd(self._target)
 
     def load(self, aligned: tuple[bool, ...], wide: bool, allow_tf32: bool) -> _launcher.Build | None:
         """None in a rehearsal."""

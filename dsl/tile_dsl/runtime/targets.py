@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from tile_dsl.backends.interface import Target
+from tile_dsl.backends.interface import Target, is_amd
 from tile_dsl.backends.triton.architectures import INTERPRETER, Architecture, architecture_named
 from tile_dsl.ir.errors import TileError
 
@@ -108,8 +108,8 @@ def check_runs_on(target: Target, machine: Target) -> None:
     """Code for an older architecture can be built for a newer card, except where it uses Hopper's own instructions."""
     if machine.architecture in (INTERPRETER, target.architecture):
         return
-    is_amd = any(each.architecture.startswith("gfx") for each in (target, machine))
-    if is_amd or _capability(target) > _capability(machine) or target.architecture.endswith("a"):
+    has_amd = is_amd(target) or is_amd(machine)
+    if has_amd or _capability(target) > _capability(machine) or target.architecture.endswith("a"):
         raise TileError(
             f"the target is {target}, which cannot run on this {machine.architecture} GPU",
             remedy='leave the architecture out, or run on "emulator"',
