@@ -284,6 +284,11 @@ def test_a_slice_of_the_shipped_kernels_is_in_order_on_absent_cards(backend):
     assert "12 of 12 programs" in run("-m", "tests.triton.survey", "--targets", *targets, "--match", cases)
 
 
+def test_generated_programs_compile_for_an_absent_card(backend, tmp_path):
+    options = "--target", "hip:gfx942", "--compile-only", "--seeds", "61,248", "--out", str(tmp_path)
+    assert "2 compiled, 0 wrong, 0 crashed" in run("-m", "tests.fuzz", *options)
+
+
 def test_the_survey_has_a_case_for_every_shipped_kernel(backend):
     script = "from tests.triton import survey; print(len(survey.shipped_kernels()) > 10, *survey.unreached())"
     assert run("-c", script).split() == ["True"], "add a case to shipped_cases.py"
