@@ -1,5 +1,6 @@
 """Our side of a ROCm build of torch, against stand-ins for the card. Such a build calls its GPUs "cuda"."""
 
+import re
 import subprocess
 from contextlib import nullcontext
 from pathlib import Path
@@ -85,6 +86,25 @@ def test_buffer_instructions_serve_only_tensors_under_2_gib(backend, size, is_sm
     ((compiler, assumptions),) = builds_for(target, lambda: kernel(torch.empty(size), 1.0))
     assembly = triton.assembly(compiler.lower(target, assumptions), target, compiler.options)
     assert ("buffer_load" in assembly, "global_load" in assembly) == (is_small, not is_small)
+
+
+def test_a_loop_that_waits_on_memory_reads_it_on_every_turn(backend):
+    @T.prim_func
+    def waiting(Flags: T.Tensor((64,), T.int32), X: T.Tensor((64,), T.int32)):
+        with T.Kernel(2, threads=64) as block:
+            thread = T.get_thread_binding()
+            if block == 0:
+                T.atomic_add(Flags[thread], X[thread])
+            else:
+                while Flags[thread] == 0:
+                    pass
+
+    kernel, flags = tile_dsl.compile(waiting, target="triton:gfx942"), torch.zeros(64).int()
+    assembly = kernel.get_assembly()
+    assert re.search(r"Inner Loop Header.*global_load_dword [^\n]* sc0 sc1", assembly, re.DOTALL)
+    assert re.findall(r"%(\w+): [^%]*tt.pointer_range", kernel.get_assembly("ttir")) == ["X"]
+    kernel(flags, torch.ones(64).int())
+    assert flags.tolist() == [1] * 64
 
 
 def test_triton_gets_the_binary_the_grid_and_torchs_stream(card, monkeypatch):

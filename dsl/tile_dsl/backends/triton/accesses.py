@@ -184,7 +184,10 @@ class Accessor(Speller):
         pointer, mask = self._place(load, frozenset(), *conjuncts(wanted or TRUE))
         self.synchronize(Effects(reads=frozenset([load.buffer])))
         options = f", mask={mask}, other={'0.0' if load.dtype.is_float else 0}" if mask else ""
-        options += ", volatile=True" * (load.buffer in self.watched)
+        if load.buffer in self.watched:
+            options += ", volatile=True"
+            if self.architecture.is_amd:  # where Triton 3.6 heeds only the cache modifier
+                pointer, options = applied("opaque", pointer), options + ', cache_modifier=".cv"'
         value = self.named(f"from_{load.buffer.name}", pointer.wrapped(f"tl.load({pointer}{options})"))
         return self.convert(value, stored_as(load.dtype), load.dtype)
 

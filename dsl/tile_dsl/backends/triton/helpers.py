@@ -20,6 +20,11 @@ def floor_modulo(a, b):
     return tl.where((remainder != 0) & ((remainder < 0) != (by < 0)), remainder + by, remainder)
 
 
+def opaque(pointer):
+    """Triton would make a buffer load of a volatile one, and so drop the loop that waits on it."""
+    return (pointer.to(tl.int64) & 0x7FFFFFFFFFFFFFFF).to(pointer.dtype)  # the casts alone would cancel
+
+
 def any_lane(active):
     return tl.max(active.to(tl.int32), 0) != 0
 

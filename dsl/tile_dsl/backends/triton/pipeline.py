@@ -202,7 +202,7 @@ class _Kernel:
             "signature": {name: kind for name, (kind, _) in (parameters | scratch).items()},
             "multiples": {name: factor for name, factor in self._multiples.items() if name in used},
             "likely_multiples": {name: factor for name, factor in self._likely_multiples.items() if name in used},
-            "small_tensors": [name for name in self._small_tensors(launch, body) if name in used],
+            "small_tensors": [name for name in self._small_tensors(launch) if name in used],
             "scratch_bytes": [size for _, size in scratch.values()],
             "stages": writer.stages,
             "num_warps": warps,
@@ -215,12 +215,13 @@ class _Kernel:
         self.plan = KernelPlan(symbol, grid, warps * architecture.wave, 0, arguments)
         self.sites, self.remarks = writer.sites, remarks + writer.remarks
 
-    def _small_tensors(self, launch: Launch, body: str) -> list[str]:
-        """Those that Triton may reach by AMD's buffer instructions: not for volatile loads, nor for atomics."""
-        if not self._writer.architecture.is_amd or self._assumptions.wide or "volatile=True" in body:
+    def _small_tensors(self, launch: Launch) -> list[str]:
+        """Those promised to be in reach of AMD's buffer instructions. Atomics are left to Triton's proofs."""
+        if not self._writer.architecture.is_amd or self._assumptions.wide:
             return []
-        memory, updated = self._writer.memory, effects(launch.body).updates
-        return [memory[tensor].pointer for tensor in self._program.tensors if tensor in memory.keys() - updated]
+        memory = self._writer.memory
+        reached = memory.keys() - effects(launch.body).updates
+        return [memory[tensor].pointer for tensor in self._program.tensors if tensor in reached]
 
     def _signature_type(self, dtype: DType) -> str:
         name = self._writer.type_name(stored_as(dtype))
