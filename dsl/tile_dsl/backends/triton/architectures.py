@@ -30,6 +30,7 @@ class Architecture:
     waves_per_eu: int = 1  # the waves that should share `registers`, so that one computes while another waits
     dies: int = 1  # XCDs: consecutive blocks go to different ones, and each has its own L2 cache
     has_descriptors: bool = False  # TMA
+    has_float32_matrices: bool = False  # matrix instructions that keep all the digits of float32
 
     @property
     def is_amd(self) -> bool:
@@ -41,7 +42,14 @@ class Architecture:
 
 
 _cdna = partial(
-    Architecture, wave=64, registers=512, matrix_shape=(16, 16, 16), has_tf32=False, stages=2, waves_per_eu=2
+    Architecture,
+    wave=64,
+    registers=512,
+    matrix_shape=(16, 16, 16),
+    has_tf32=False,
+    stages=2,
+    waves_per_eu=2,
+    has_float32_matrices=True,
 )
 
 _ARCHITECTURES = {

@@ -26,6 +26,7 @@ from tile_dsl.backends.interface import (
 from tile_dsl.backends.triton.accesses import Memory, offset_type, scratch_memory, stored_as
 from tile_dsl.backends.triton.architectures import Architecture, architecture_named
 from tile_dsl.backends.triton.control import bound_parallel_loops, remove_jumps, widen_locals
+from tile_dsl.backends.triton.deep_products import slice_deep_products
 from tile_dsl.backends.triton.descriptors import described_copies, descriptor_argument
 from tile_dsl.backends.triton.grid import bind_blocks, block_count, running_blocks
 from tile_dsl.backends.triton.helpers import helpers_for
@@ -79,7 +80,9 @@ def _schedule(
     remarks: list[Remark] = []
     body = gather_patches(launch.body)
     ranges.bind_all(body)
-    body, reloading = reload_operands(tidy(body, ranges), architecture)
+    body = slice_deep_products(tidy(body, ranges), architecture, assumptions.allow_tf32)
+    ranges.bind_all(body)
+    body, reloading = reload_operands(body, architecture)
     # A branch between two products hides from Triton that one feeds the other. Only warpgroups keep whole rows anyway.
     pipelined = (loop for loop in walk(body) if isinstance(loop, For) and loop.stages)
     if architecture.has_warpgroups and not any(map(_resists_branches, pipelined)):

@@ -23,7 +23,7 @@ def reload_operands(body: Block, architecture: Architecture) -> tuple[Block, set
     def feeds(copy: Copy, later: Block) -> tuple[For, Gemm] | None:
         """The only other statement that touches the tile, if that is a product in a later loop."""
         tile = copy.destination.buffer
-        if not _can_move(copy, changed):
+        if not can_move(copy, changed):
             return None
         others = [stmt for stmt in walk(body) if stmt is not copy and tile in own_effects(stmt).touched]
         if len(others) != 1 or not isinstance(product := others[0], Gemm) or product.c.buffer is tile:
@@ -49,7 +49,7 @@ def reload_operands(body: Block, architecture: Architecture) -> tuple[Block, set
     return (body if architecture.has_warpgroups else visit(body)), loops
 
 
-def _can_move(copy: Copy, changed: frozenset[Buffer]) -> bool:
+def can_move(copy: Copy, changed: frozenset[Buffer]) -> bool:
     source = copy.source.buffer
     return source.scope == "global" and source not in changed and not loads(*expressions(copy))
 
@@ -59,7 +59,7 @@ def _loaded_late(block: Block, changed: frozenset[Buffer]) -> Block:
     if any(isinstance(stmt, Break | Continue) for stmt in walk(block)):
         return block
     ordered = list(block)
-    for copy in (stmt for stmt in block if isinstance(stmt, Copy) and _can_move(stmt, changed)):
+    for copy in (stmt for stmt in block if isinstance(stmt, Copy) and can_move(stmt, changed)):
         later = ordered[ordered.index(copy) + 1 :]
         user = next((stmt for stmt in later if copy.destination.buffer in effects([stmt]).touched), None)
         if isinstance(user, Gemm) and copy.destination.buffer.scope != "global":

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from tile_dsl.backends.interface import Site
 from tile_dsl.backends.triton.accesses import Accessor, all_hold
 from tile_dsl.backends.triton.architectures import Architecture
+from tile_dsl.backends.triton.deep_products import RolledLoop
 from tile_dsl.backends.triton.lanes import Lanes, block_shape, padded
 from tile_dsl.backends.triton.spelling import COMPARISON, UNARY, Value
 from tile_dsl.ir.dtypes import float16, float32, int32, int64
@@ -162,6 +163,8 @@ class StatementWriter(Accessor):
         dtype = int64 if may_wrap and abs(loop.step) > 1 else loop.var.dtype  # or the last step starts it anew
         spell = self.loose if dtype == int32 else self.part
         bounds = [spell(cast(bound, dtype)).text for bound in (loop.start, loop.stop)]
+        if isinstance(loop, RolledLoop):
+            bounds[1] = f"tl.where(tl.num_programs(0) > 0, {bounds[1]}, {bounds[0]})"
         bounds += [str(loop.step)] * (loop.step != 1)
         memory = self._prepare(loop)
         self.synchronize(Effects(reads=memory.reads - memory.changed))  # once, and not in every turn

@@ -1,0 +1,81 @@
+"""Turns a deep float32 product into a loop over slices of its depth, each loaded as it is needed.
+
+With no matrix instruction, Triton gives each thread whole rows of both operands at once. A block cannot be sliced by a
+loop's variable, so the slices come from the tensors that the operands were copied from.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from tile_dsl.backends.triton.architectures import Architecture
+from tile_dsl.backends.triton.reloads import can_move
+from tile_dsl.ir.dtypes import float32
+from tile_dsl.ir.expr import FALSE, TRUE, Buffer, Var, as_expr, const, tile_buffer
+from tile_dsl.ir.stmt import Allocate, Block, Copy, Fill, For, Gemm, Patches, Region, Stmt
+from tile_dsl.ir.visit import map_blocks, transform, walk
+from tile_dsl.passes.effects import effects, own_effects
+
+_SLICE = 32
+
+
+@dataclass(frozen=True, eq=False)
+class RolledLoop(For):
+    """LLVM must not learn its count. Unrolled, every turn's loads would come before the first multiplication."""
+
+
+def slice_deep_products(body: Block, architecture: Architecture, allow_tf32: bool) -> Block:
+    if architecture.has_float32_matrices or (allow_tf32 and architecture.has_tf32):
+        return body
+    changed = effects(body).changed
+    writers = Counter(buffer for stmt in walk(body) for buffer in own_effects(stmt).changed)
+    replaced: set[Copy] = set()
+
+    def is_sole_origin(copy: Copy) -> bool:
+        tile = copy.destination
+        is_matrix = tile.is_whole and tile.extents == tile.shape and len(tile.shape) == 2
+        return is_matrix and writers[tile.buffer] == 1 and can_move(copy, changed) and type(copy.source) is not Patches
+
+    def is_deep(product: Gemm) -> bool:
+        depth = product.sizes[2]
+        is_plain = product.clear in (TRUE, FALSE) and product.a.is_whole and product.b.is_whole
+        is_float32 = product.a.buffer.dtype == product.c.buffer.dtype == float32
+        return is_plain and is_float32 and depth % _SLICE == 0 and 2 * depth >= architecture.registers
+
+    def visit(block: Block, origins: dict[Buffer, Copy]) -> Block:
+        """`origins` are the copies that always run before the block."""
+        origins = dict(origins)
+        result: list[Stmt] = []
+        for stmt in block:
+            if isinstance(stmt, Copy) and is_sole_origin(stmt):
+                origins[stmt.destination.buffer] = stmt
+            if isinstance(stmt, Gemm) and is_deep(stmt) and {stmt.a.buffer, stmt.b.buffer} <= origins.keys():
+                replaced.update(copies := (origins[stmt.a.buffer], origins[stmt.b.buffer]))
+                result += _in_slices(stmt, *copies)
+            else:
+                result.append(map_blocks(stmt, lambda child: visit(child, origins)))
+        return tuple(result)
+
+    body = visit(body, {})
+    read = effects(body).reads
+    unused = {copy for copy in replaced if copy.destination.buffer not in read}
+    return transform(body, lambda stmt: () if stmt in unused else stmt)
+
+
+def _in_slices(product: Gemm, left: Copy, right: Copy) -> Block:
+    depth, location = Var("depth"), product.location
+
+    def load(copy: Copy, axis: int) -> Copy:
+        along = copy.source.axes[axis]
+        starts, extents = list(copy.source.starts), list(copy.source.extents)
+        starts[along], extents[along] = starts[along] + depth, _SLICE
+        source = replace(copy.source, starts=tuple(starts), extents=tuple(extents))
+        tile = tile_buffer(f"{copy.destination.buffer.name}_slice", source.shape, float32, "shared", location)
+        return replace(copy, source=source, destination=Region.whole(tile))
+
+    a, b = load(left, 0 if product.transpose_a else 1), load(right, 1 if product.transpose_b else 0)
+    tiles = Allocate(a.destination.buffer), Allocate(b.destination.buffer)
+    turn = (*tiles, a, b, replace(product, a=a.destination, b=b.destination, clear=FALSE))
+    loop = RolledLoop(depth, as_expr(0), as_expr(product.sizes[2]), turn, step=_SLICE, location=location)
+    return (Fill(product.c, const(0, float32), location=location), loop) if product.clear == TRUE else (loop,)
