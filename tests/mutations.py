@@ -182,6 +182,12 @@ FAULTS = {
         "present",
         BEFORE_HOPPER("rows_that_are_not_multiples_of_16_bytes_pass_through_a_pipeline"),
     ),
+    "one_turn_too_many_unchecked": Fault(
+        "backends/cuda/inner_turns.py",
+        "rest // rate + 1",
+        "(rest + 1) // rate + 1",
+        BEFORE_HOPPER("unchecked_turns_end_before_a_tile_that_is_one_row_short"),
+    ),
     "wrong_mma_operand_layout": Fault(
         "backends/cuda/mma.py",
         "registers = [Mode(run, 1, 1), Mode(2, 1, 4 * run), Mode(",

@@ -12,6 +12,22 @@ TILE_INLINE char* shared_memory() {
 
 TILE_INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+// `pointer + offset` in shared memory. The compiler cannot merge the two, so a constant offset stays in the instruction.
+template <class T>
+TILE_INLINE T* offset_from(T* pointer, int offset) {
+  u32 address = shared_address(pointer);
+  asm("" : "+r"(address));
+  return static_cast<T*>(__cvta_shared_to_generic(address)) + offset;
+}
+
+// `index`, which lies in [0, Extent). What is computed from the result cannot be moved before this call.
+template <int Extent>
+TILE_INLINE int afresh(int index) {
+  asm volatile("" : "+r"(index));
+  __builtin_assume(index >= 0 && index < Extent);
+  return index;
+}
+
 // An index into an on-chip buffer that the compiler could not prove to be in range.
 TILE_INLINE int checked(int index, int extent, int site) { return index; }
 

@@ -7,6 +7,16 @@ namespace tile {
 TILE_INLINE char* shared_memory() { return emulator::shared_memory(); }
 TILE_INLINE u32 shared_address(const void* pointer) { return emulator::shared_address(pointer); }
 
+template <class T>
+TILE_INLINE T* offset_from(T* pointer, int offset) {
+  return pointer + offset;
+}
+
+template <int Extent>
+TILE_INLINE int afresh(int index) {
+  return index;
+}
+
 TILE_INLINE int checked(int index, int extent, int site) {
   if (u32(index) >= u32(extent)) emulator::fail_index(index, extent, site);
   return index;

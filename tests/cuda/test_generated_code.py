@@ -129,6 +129,14 @@ def test_before_hopper_inner_turns_copy_without_checks_and_results_leave_in_whol
     assert all(".v4." in opcode or ".v2.b64" in opcode for opcode in opcodes(kernel, r"st\.global"))
 
 
+def test_before_hopper_inner_turns_are_counted_once_and_addresses_share_registers(monkeypatch):
+    monkeypatch.setenv("TILE_TARGET", "cuda:sm_80")
+    kernel = gemm.relu_gemm.compile(M=4000, N=4000, K=4000, tile_k=64)
+    assert "break;" not in kernel.get_kernel_source()
+    copies = re.findall(r"LDGSTS\S* \[(\w+)(\+\w+)?\]", kernel.get_assembly("sass"))
+    assert sum(bool(offset) for _, offset in copies) > 0.7 * len(copies)
+
+
 def test_a_result_gathered_block_by_block_stays_in_registers():
     @T.prim_func
     def program(A: T.Tensor((64, 64), T.float16), C: T.Tensor((64, 128))):

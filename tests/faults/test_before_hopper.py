@@ -1,10 +1,15 @@
 """The same faults on the rung of mma.sync and cp.async, which a Hopper GPU runs too."""
 
 import pytest
+import torch
+
+import tile_dsl
+import tile_dsl.language as T
 
 from . import test_fragment_layouts as layouts
 from . import test_pipelines_and_barriers as pipelines
 from . import test_remainders_and_edges as edges
+from .tensors import integers
 
 pytestmark = pytest.mark.backends("emulator:sm_80", "cuda:sm_80")
 
@@ -37,3 +42,23 @@ def test_inner_turns_go_unchecked_and_edge_turns_do_not(device):
     kernel = edges.matmul("m", 136, "k")
     for depth in (8, 64, 200, 256):
         edges.check_matmul(kernel, 129, 136, depth, device)
+
+
+@pytest.mark.parametrize("step", [1, 2, -1])
+def test_unchecked_turns_end_before_a_tile_that_is_one_row_short(device, step):
+    depth, turns = T.dynamic("depth"), range(1, 7)[::step]
+
+    @T.prim_func
+    def program(A: T.Tensor((depth, 32), T.float16), C: T.Tensor((32, 32))):
+        with T.Kernel(1, threads=32):
+            a, c = T.alloc_shared((16, 32), T.float16), T.alloc_fragment((32, 32))
+            T.clear(c)
+            for turn in T.Pipelined(len(turns), num_stages=2):
+                T.copy(A[(turns[0] + turn * step) * 16, 0], a)
+                T.gemm(a, a, c, transpose_A=True)
+            T.copy(c, C)
+
+    kernel, whole = tile_dsl.compile(program, out_idx=[1]), integers(128, 32, device=device).half()
+    for rows in (16, 63, 64, 65, 95, 96, 128):
+        tiles = [whole[:rows][16 * turn : 16 * turn + 16].float() for turn in turns]
+        assert torch.equal(kernel(whole[:rows]), sum(tile.T @ tile for tile in tiles))

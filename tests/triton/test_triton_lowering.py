@@ -284,6 +284,12 @@ def test_a_slice_of_the_shipped_kernels_is_in_order_on_absent_cards(backend):
     assert "12 of 12 programs" in run("-m", "tests.triton.survey", "--targets", *targets, "--match", cases)
 
 
+@pytest.mark.parametrize(("target", "case"), [("cuda:sm_80", "attention 128"), ("hip:gfx1100", "attention fp32 128")])
+def test_the_kernels_that_are_shortest_of_registers_do_not_spill(backend, target, case):
+    pytest.importorskip("cuda.bindings")
+    assert "2 of 2 programs" in run("-m", "tests.triton.survey", "--targets", target, "--match", f"^{case}$")
+
+
 def test_generated_programs_compile_for_an_absent_card(backend, tmp_path):
     options = "--target", "hip:gfx942", "--compile-only", "--seeds", "61,248", "--out", str(tmp_path)
     assert "2 compiled, 0 wrong, 0 crashed" in run("-m", "tests.fuzz", *options)

@@ -89,7 +89,7 @@ class _Runner:
 
     def known(self, expr: Expr) -> Any:
         def rule(node: Expr) -> Expr:
-            if isinstance(node, Call) and node.function in ("uniform", "checked"):
+            if isinstance(node, Call) and node.function.partition("<")[0] in ("uniform", "checked", "afresh"):
                 return node.arguments[0]
             if isinstance(node, Call):
                 return self.builtins.get(node.function, node)

@@ -11,13 +11,25 @@ from functools import partial
 
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.gathers import Rows, as_gather
-from tile_dsl.backends.cuda.instructions import CopyAhead, CopyByThread, Land, Mma, Stages, address, call, site
+from tile_dsl.backends.cuda.instructions import CopyAhead, CopyByThread, Land, Stages, address, call, site
 from tile_dsl.backends.cuda.memory import flat_offset
 from tile_dsl.backends.cuda.rings import is_load
 from tile_dsl.backends.cuda.shared_layout import SharedLayout
 from tile_dsl.ir.dtypes import int32
-from tile_dsl.ir.expr import Expr, Load, Var, all_of, as_expr, binary, bounds_checks, cast, negate, select, tile_buffer
-from tile_dsl.ir.stmt import Allocate, Atomic, Block, Break, Copy, For, If, Let, Patches, Stmt, Store
+from tile_dsl.ir.expr import (
+    Call,
+    Expr,
+    Load,
+    Var,
+    all_of,
+    as_expr,
+    binary,
+    bounds_checks,
+    cast,
+    select,
+    tile_buffer,
+)
+from tile_dsl.ir.stmt import Allocate, Atomic, Block, Copy, For, Let, Patches, Stmt, Store
 from tile_dsl.ir.visit import (
     expressions,
     inner_variables,
@@ -129,40 +141,15 @@ def _pipeline(context: Context, loop: For, chosen: dict[Stmt, Copy]) -> Block:
     return (*map(Allocate, tiles), Allocate(stages.stage), *first, *sum(others, ()), loop, Land(location=loop.location))
 
 
-def peel_inner_turns(context: Context, body: Block) -> Block:
-    """Runs a pipelined loop without bounds checks on its copies, until the first turn that needs them.
-
-    The checks and addresses otherwise take as many instructions as the products do.
-    """
-
-    def is_inside(copy: CopyAhead) -> Expr:
-        source = copy.source
-        first, last = (source.element(tuple(as_expr((size - 1) * end) for size in source.shape)) for end in (0, 1))
-        checks = (*bounds_checks(source.buffer, first), *bounds_checks(source.buffer, last))
-        return all_of([copy.exists, *checks, within_limits(source, last)])
-
-    def rule(loop: Stmt) -> Stmt | Block:
-        if not isinstance(loop, For) or not any(isinstance(stmt, Mma) for stmt in walk(loop.body)):
-            return loop
-        copies = [stmt for stmt in loop.body if isinstance(stmt, CopyAhead) and loop.var in variables(stmt.exists)]
-        copies = [copy for copy in copies if not isinstance(copy.source, Patches | Rows)]  # whose corners say nothing
-        if not copies or any(isinstance(stmt, For) and stmt.stages for stmt in walk(loop.body)):
-            return loop
-        turn = tile_buffer(f"{loop.var.name}_next", [], loop.var.dtype, "local")
-        leave = If(negate(all_of(map(is_inside, copies))), (Break(),), location=loop.location)
-        unchecked = (replace(stmt, is_inside=True) if stmt in copies else stmt for stmt in loop.body)
-        inner = replace(loop, body=(leave, *unchecked, Store(turn, (), loop.var + loop.step)))
-        return Allocate(turn), Store(turn, (), loop.start), inner, replace(loop, start=Load(turn, ()))
-
-    return transform(body, rule)
-
-
 def lower_copy_ahead(context: Context, copy: CopyAhead) -> Block:
     source, tile = copy.source, copy.destination.buffer
     tensor, width, layout = source.buffer, _width(context, copy), SharedLayout.of(tile)
     vectors = tile.size // width
 
     turns = -(-vectors // context.threads)
+    # NVRTC would compute a rare copy's addresses early, and hold them in registers through all the other turns.
+    thread = context.variable("thread", context.threads) if copy.is_rare else context.thread
+    afresh = (Let(thread, Call(f"afresh<{context.threads}>", (context.thread,), int32)),) * copy.is_rare
     # Indices that come from memory are all loaded before the first copy, so that they are waited for only once.
     fetched = {
         axis: tile_buffer("index", [turns], start.dtype, "local")
@@ -172,7 +159,7 @@ def lower_copy_ahead(context: Context, copy: CopyAhead) -> Block:
 
     def offsets_of(turn: Expr) -> tuple[Expr, ...]:
         offsets: list[Expr] = []
-        rest = (turn * context.threads + context.thread) * width
+        rest = (turn * context.threads + thread) * width
         for extent in reversed(source.shape):
             offsets.insert(0, context.simplify(rest % extent))
             rest = rest // extent
@@ -182,7 +169,7 @@ def lower_copy_ahead(context: Context, copy: CopyAhead) -> Block:
         return tuple(Store(held, (turn,), source.element(offsets_of(turn))[axis]) for axis, held in fetched.items())
 
     def one(turn: Expr) -> Block:
-        number, offsets = turn * context.threads + context.thread, offsets_of(turn)
+        number, offsets = turn * context.threads + thread, offsets_of(turn)
         *outer, column = indices = tuple(
             Load(fetched[axis], (turn,)) if axis in fetched else index
             for axis, index in enumerate(source.element(offsets))
@@ -200,4 +187,4 @@ def lower_copy_ahead(context: Context, copy: CopyAhead) -> Block:
         return context.when(binary("<", number, vectors), [move])
 
     ahead = (*map(Allocate, fetched.values()), *context.loop("v", turns, fetch)) if fetched else ()
-    return *ahead, *context.loop("v", turns, one)
+    return *afresh, *ahead, *context.loop("v", turns, one)

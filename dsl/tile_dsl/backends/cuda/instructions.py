@@ -124,6 +124,7 @@ class CopyAhead(Copy):
     exists: Expr
     steady: bool
     is_inside: bool = False  # its turn exists, and all of its source does
+    is_rare: bool = False  # it serves only the turns at an edge
 
 
 @dataclass(frozen=True, eq=False)

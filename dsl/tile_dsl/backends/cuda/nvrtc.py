@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ from tile_dsl.backends.sources import include_directory
 from tile_dsl.ir.errors import Remark, TileError
 
 _INSTALL = "Install a CUDA build of torch, or this package with its `cuda` extra."
+_MOST_CURABLE_SPILL = 256  # bytes; beyond that the tiles themselves are too large, and a second build only takes time
+_CAUTIOUS = Remark(
+    "Registers are so scarce that ptxas runs at -O1 to stay within them, which costs about 5%. "
+    "Smaller tiles or more threads would avoid it."
+)
 
 
 @cache
@@ -46,8 +52,24 @@ def toolchain(target: Target) -> str:
 
 
 def build(lowered: Lowered, target: Target, options: Options) -> Built:
+    return _build(lowered, target, options)[0]
+
+
+def _build(lowered: Lowered, target: Target, options: Options) -> tuple[Built, str]:
+    """With ptxas's log.
+
+    Around mma.sync, ptxas moves loads forward until it expects every register to be in use, and at times overshoots.
+    At -O1 it leaves about 20 free, and the kernel is no slower than the one that spills.
+    """
     binary, log = _compile(lowered, target, options, "CUBIN")
-    return Built(binary, _remarks(log))
+    has_flags = any("ptxas" in flag for flag in options.compile_flags)
+    uses_mma_alone = "tile::mma(" in lowered.source and "tile::wgmma" not in lowered.source
+    if uses_mma_alone and not has_flags and 0 < max(_spills(log), default=0) <= _MOST_CURABLE_SPILL:
+        cautious = replace(options, compile_flags=(*options.compile_flags, "--ptxas-options=-O1"))
+        other_binary, other_log = _compile(lowered, target, cautious, "CUBIN")
+        if not _spills(other_log):
+            return Built(other_binary, (_CAUTIOUS, *_remarks(other_log))), other_log
+    return Built(binary, _remarks(log)), log
 
 
 def assembly(lowered: Lowered, target: Target, options: Options, form: str | None = None) -> str:
@@ -94,16 +116,20 @@ def _compile(lowered: Lowered, target: Target, options: Options, product: str) -
 
 def resources(lowered: Lowered, target: Target, options: Options) -> tuple[dict[str, tuple[int, int]], Built]:
     """The registers and the spilled bytes of a thread, for each kernel's symbol; and the build that has them."""
-    binary, log = _compile(lowered, target, options, "CUBIN")
+    built, log = _build(lowered, target, options)
     found = re.findall(r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers", log, re.DOTALL)
-    return {symbol: (int(used), int(spilled)) for symbol, spilled, used in found}, Built(binary, _remarks(log))
+    return {symbol: (int(used), int(spilled)) for symbol, spilled, used in found}, built
+
+
+def _spills(log: str) -> list[int]:
+    return [int(size) for size in re.findall(r"([1-9]\d*) bytes spill stores", log)]
 
 
 def _remarks(log: str) -> tuple[Remark, ...]:
     """ptxas reports lost speed as information in a successful compile."""
     remarks = [
         Remark(f"Registers spill: {size} bytes a thread. Smaller tiles or more threads would avoid it.")
-        for size in re.findall(r"([1-9]\d*) bytes spill stores", log)
+        for size in _spills(log)
     ]
     return (*remarks, *(Remark(f"ptxas: {text.strip()}") for text in re.findall(r"\(C75(?:0\d|1[0-5])\)(.*)", log)))
 

@@ -5,15 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tile_dsl.backends.cpp import identifier
+from tile_dsl.backends.cuda.addresses import split_addresses
 from tile_dsl.backends.cuda.allocate import allocate_shared, live_registers, shared_bytes
 from tile_dsl.backends.cuda.architectures import architecture_named
-from tile_dsl.backends.cuda.async_copies import peel_inner_turns, pipeline_copies
+from tile_dsl.backends.cuda.async_copies import pipeline_copies
 from tile_dsl.backends.cuda.barriers import place_barriers
 from tile_dsl.backends.cuda.context import Context, Spending
 from tile_dsl.backends.cuda.emit import CudaWriter
 from tile_dsl.backends.cuda.explicit import choose_async_copies
 from tile_dsl.backends.cuda.grid import place_blocks
 from tile_dsl.backends.cuda.infer import infer_layouts
+from tile_dsl.backends.cuda.inner_turns import peel_inner_turns
 from tile_dsl.backends.cuda.instructions import Mma, StagedStore, Wgmma
 from tile_dsl.backends.cuda.lookahead import double_operands, prefetch_loads
 from tile_dsl.backends.cuda.mma import lag_products
@@ -131,7 +133,7 @@ def lower_program(program: Program, target: Target, assumptions: Assumptions, op
         grid, block_indices = place_blocks(context)
         body = place_stamps(context, lower_roles(context, result.body, occupancy, block_indices))
         symbol = identifier(f"{program.name}_kernel") + (f"_{number}" if len(program.launches) > 1 else "")
-        arguments = writer.kernel(context, symbol, body, occupancy)
+        arguments = writer.kernel(context, symbol, split_addresses(body), occupancy)
         overlaps = context.architecture.has_tma
         kernels.append(KernelPlan(symbol, grid, occupancy.threads, result.shared_bytes, arguments, overlaps))
         remarks |= dict.fromkeys(
