@@ -74,6 +74,21 @@ def test_a_fast_wrong_candidate_is_never_chosen(device, flaw, check):
     assert statuses(result) == ["wrong", "measured", "measured"] and result.config["turns"] == SLOW["turns"]
 
 
+def test_integers_must_agree_exactly(device):
+    @tile_dsl.autotune(configs=[{"slip": 1, "threads": 128}, {"slip": 0, "threads": 128}, {"slip": 0, "threads": 64}])
+    @tile_dsl.jit
+    def numbered(X, slip: int = 0, threads: int = 128):
+        X: T.Tensor((128,), T.int32)
+        Y = T.empty((128,), T.int32)
+        with T.Kernel(1, threads=threads):
+            for i in T.Parallel(128):
+                Y[i] = X[i] + slip
+        return Y
+
+    result = numbered.tune(torch.arange(1000, 1128, dtype=torch.int32, device=device))
+    assert statuses(result) == ["wrong", "measured", "measured"]
+
+
 def test_a_tie_between_results_is_told_and_not_recorded(folder):
     with pytest.warns(RuntimeWarning, match="different results.*ref_prog"):
         assert tuned_double([SLOW, flawed("wrong")]).tune(values()).config == SLOW

@@ -69,9 +69,11 @@ class Judge:
                 if count := int((unwritten(actual) & ~wanted.float().isnan().to(actual.device)).sum()):
                     raise AssertionError(f"It leaves {count} elements of its result unwritten.")
 
-    def _compare(self, actual: torch.Tensor, wanted: torch.Tensor, atol: float, ratio: float, name: str) -> None:
+    def _compare(
+        self, actual: torch.Tensor, wanted: torch.Tensor, atol: float, ratio: float, name: str, exact: bool = False
+    ) -> None:
         options: dict[str, Any] = {"check_dtype": False, "check_device": False, "base_name": "it", "ref_name": name}
-        torch_assert_close(actual, wanted, self._settings.rtol, atol, ratio, **options)
+        torch_assert_close(actual, wanted, 0 if exact else self._settings.rtol, atol, ratio, **options)
 
     def _vote(self, candidate: Candidate, result: list[torch.Tensor]) -> None:
         kinds = tuple((tensor.shape, tensor.dtype) for tensor in result)
@@ -95,8 +97,8 @@ class Judge:
             settings.manual_check_prog(result, other)
             return
         for actual, wanted in zip(result, other, strict=True):
-            if not wanted.is_floating_point():
-                self._compare(actual, wanted, 0, settings.max_mismatched_ratio, "another")
+            if not wanted.is_floating_point():  # an index or a count is not nearly right
+                self._compare(actual, wanted, 0, settings.max_mismatched_ratio, "another", exact=True)
             elif wanted.numel():
                 sizes = wanted.float().abs().nan_to_num(0, 0)
                 typical, largest = settings.atol * float(sizes.mean()), settings.atol * float(sizes.max())
