@@ -131,3 +131,15 @@ def test_a_cuda_graph_follows_the_lengths(device):
         graph.replay()
         assert torch.equal(out, flash_attn_with_kvcache(q, *copies, k, v, cache_seqlens=lengths))
         assert all(map(torch.equal, caches, copies))
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize(
+    ("heads", "options", "named"),
+    [(3, {}, "has 3 heads"), (4, {"softcap": -1.0}, "softcap"), (4, {"num_splits": -1}, "num_splits")],
+)
+def test_a_refused_call_appends_nothing(device, heads, options, named):
+    q, new, caches = torch.ones(1, 1, heads, 32), torch.ones(1, 1, 2, 32), torch.zeros(2, 1, 8, 2, 32)
+    with pytest.raises(TileError, match=named):
+        flash_attn_with_kvcache(q, *caches, new, new, cache_seqlens=3, **options)
+    assert not caches.any()

@@ -137,10 +137,15 @@ def _cached_call(*given: Any) -> tuple[Call, Cache, int, int]:
     return call._replace(mask=mask[0]) if mask else call, Cache(lengths, entries, table), appended, splits
 
 
-def _fake_with_cache(*given: Any) -> tuple[Tensor, ...]:
+def check_with_cache(*given: Any) -> Call:
+    """Refuses what `attention_with_cache` would."""
     call, cache, _, _ = _cached_call(*given)
     arguments.check(call, cache)
-    return tuple(arguments.new_results(call))
+    return call
+
+
+def _fake_with_cache(*given: Any) -> tuple[Tensor, ...]:
+    return tuple(arguments.new_results(check_with_cache(*given)))
 
 
 def _on_cache(function: Callable[..., None]) -> Callable[..., None]:
