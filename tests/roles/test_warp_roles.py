@@ -313,3 +313,23 @@ def test_a_wait_that_the_first_turn_skips_still_leaves_a_product_in_flight(devic
             T.copy(c, C)
 
     assert "wgmma_wait<1>" in tile_dsl.compile(program, target="cuda:sm_90a").get_kernel_source()
+
+
+@pytest.mark.backends("cpu")
+def test_a_teams_threads_cannot_store_their_own_values_in_its_tile(device):
+    def compiled(span):
+        @T.prim_func
+        def program(X: T.Tensor((256,)), Y: T.Tensor((2,))):
+            with T.Kernel(1, threads=256):
+                thread, held = T.get_thread_binding(), T.alloc_fragment((2,))
+                if thread >= 128:
+                    T.clear(held)
+                    held[0] = X[thread // span]
+                    T.copy(held, Y)
+
+        return tile_dsl.compile(program, out_idx=[1])
+
+    assert compiled(span=128)(torch.arange(256.0)).tolist() == [1, 0]
+    with pytest.raises(TileError, match=r"different values to `held\[0\]`") as caught:
+        compiled(span=1)
+    assert "held[0] = X" in caught.value.location.excerpt()

@@ -11,7 +11,7 @@ from tile_dsl.ir.stmt import Program
 from tile_dsl.ir.visit import bound_variables, expressions, variables, walk
 from tile_dsl.passes.check_accesses import Facts
 from tile_dsl.passes.check_bounds import check_bounds
-from tile_dsl.passes.check_races import check_races
+from tile_dsl.passes.check_races import check_fragment_stores, check_races
 from tile_dsl.passes.check_threads import check_threads
 from tile_dsl.passes.private_fragments import localise_fragments
 from tile_dsl.passes.teams import form_teams, has_signals
@@ -30,6 +30,8 @@ def checked(program: Program) -> Program:
         by_hand = has_signals(launch.body) or any(isinstance(stmt, SyncWarp) for stmt in walk(launch.body))
         if launch is traced and not by_hand:  # what the user orders by hand is the emulator's to check
             check_races(launch, facts, uniformity)
+        else:
+            check_fragment_stores(traced, launch, facts, uniformity)
     return replace(program, launches=launches)
 
 

@@ -7,6 +7,7 @@ One block and the first turn of each outer loop are looked at. Accesses whose pl
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,11 @@ import numpy as np
 
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.evaluate import NotEvaluable
+from tile_dsl.ir.explicit import Team
 from tile_dsl.ir.expr import Buffer, Const, Expr, Var
 from tile_dsl.ir.linear import Linear
 from tile_dsl.ir.stmt import Block, Launch, Parallel, Stmt, Store
-from tile_dsl.ir.visit import expressions, inner_variables, loads, variables
+from tile_dsl.ir.visit import child_blocks, expressions, inner_variables, loads, variables
 from tile_dsl.passes.check_accesses import Access, Facts, Loop, Path, Sample, accesses, children
 from tile_dsl.passes.uniformity import Uniformity
 
@@ -39,6 +41,34 @@ def check_races(launch: Launch, facts: Facts, uniformity: Uniformity) -> None:
                     visit(child, inner)
 
     visit(launch.body, ())
+
+
+def check_fragment_stores(traced: Launch, teamed: Launch, facts: Facts, uniformity: Uniformity) -> None:
+    """For a launch with roles or barriers by hand. None of those can order a team's one store to a fragment.
+
+    `uniformity` is that of `teamed`, and `traced` is the same launch with its teams still as branches.
+    """
+
+    def by_whole_teams(block: Block) -> Iterator[Store]:
+        for stmt in block:
+            if isinstance(stmt, Store) and stmt.buffer.scope == "fragment" and uniformity.differs(stmt.value):
+                yield stmt
+            elif isinstance(stmt, Team) and len(stmt.members) == 1:
+                continue
+            elif not (isinstance(stmt, Parallel) or uniformity.diverges(stmt)):
+                for child in child_blocks(stmt):
+                    yield from by_whole_teams(child)
+
+    def visit(block: Block, path: Path) -> None:
+        for stmt in block:
+            if isinstance(stmt, Store) and (stmt.buffer, stmt.location) in suspects:
+                _Lanes(stmt, path, (traced.thread,), facts, Uniformity(traced)).check()
+            elif not isinstance(stmt, Parallel):
+                for child, inner in children(stmt, path):
+                    visit(child, inner)
+
+    if suspects := {(store.buffer, store.location) for store in by_whole_teams(teamed.body)}:
+        visit(traced.body, ())
 
 
 @dataclass(frozen=True)
