@@ -34,6 +34,11 @@ def attention(dim, dtype=torch.float16, **options):
     both_passes(partial(tile_ops.scaled_dot_product_attention, **options), *tensors)
 
 
+def flash_attention(dim, **options):
+    tensors = (empty(1, 2048, heads, dim, dtype=torch.bfloat16, trained=True) for heads in (8, 2, 2))
+    both_passes(partial(tile_ops.flash_attn_func, causal=True, **options), *tensors)
+
+
 def packed_attention():
     starts = torch.tensor([0, 1000, 2048], dtype=torch.int32)
     tensors = (empty(2048, 8, 128, dtype=torch.bfloat16, trained=True) for _ in range(3))
@@ -93,6 +98,16 @@ CASES = {
     "attention 128 full": partial(attention, 128),
     "attention 128 dropout": partial(attention, 128, dropout_p=0.1),
     "attention 128 masked": lambda: attention(128, attn_mask=empty(2048, 2048)),
+    "attention 32": partial(flash_attention, 32),
+    "attention 64 dropout": partial(attention, 64, dropout_p=0.1),
+    "attention 64 capped": partial(flash_attention, 64, softcap=30.0, window_size=(512, 0)),
+    "attention 128 capped": partial(flash_attention, 128, softcap=30.0, window_size=(512, 0)),
+    "attention 128 alibi": lambda: flash_attention(128, alibi_slopes=empty(8, dtype=torch.float32)),
+    "attention 128 deterministic": partial(flash_attention, 128, deterministic=True),
+    "attention 64 alibi": lambda: flash_attention(64, alibi_slopes=empty(8, dtype=torch.float32)),
+    "attention 64 boolean mask": lambda: attention(64, attn_mask=empty(2048, 2048, dtype=torch.bool)),
+    "attention 64 trained mask": lambda: attention(64, attn_mask=empty(2048, 2048, trained=True)),
+    "attention 128 boolean mask": lambda: attention(128, attn_mask=empty(2048, 2048, dtype=torch.bool)),
     "attention 256 wide": partial(attention, 256),
     "attention fp32": partial(attention, 64, torch.float32),
     "attention fp32 128": partial(attention, 128, torch.float32),

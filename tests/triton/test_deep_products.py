@@ -1,4 +1,4 @@
-"""A deep float32 product takes its operands in slices, where there is no matrix instruction for it."""
+"""A deep product takes its operands in slices, where a thread would hold whole rows of them."""
 
 import pytest
 import torch

@@ -284,8 +284,15 @@ def test_a_slice_of_the_shipped_kernels_is_in_order_on_absent_cards(backend):
     assert "12 of 12 programs" in run("-m", "tests.triton.survey", "--targets", *targets, "--match", cases)
 
 
-@pytest.mark.parametrize(("target", "case"), [("cuda:sm_80", "attention 128"), ("hip:gfx1100", "attention fp32 128")])
-def test_the_kernels_that_are_shortest_of_registers_do_not_spill(backend, target, case):
+@pytest.mark.parametrize(
+    ("target", "case"),
+    [
+        ("cuda:sm_80", "attention 128"),
+        ("hip:gfx1100", "attention fp32 128"),
+        ("hip:gfx942", "attention 64 boolean mask"),
+    ],
+)
+def test_the_kernels_that_are_hardest_to_compile_are_in_order(backend, target, case):
     pytest.importorskip("cuda.bindings")
     assert "2 of 2 programs" in run("-m", "tests.triton.survey", "--targets", target, "--match", f"^{case}$")
 

@@ -72,7 +72,8 @@ def _problem(call: Call, cache: Cache = _NO_CACHE) -> tiling.Problem | None:
     sizes = batch, heads, key_heads, queries, keys
     machine = machine_for(call.query.device)
     variant = triton_tiles.padded(variant) if machine.triton else variant
-    return tiling.Problem(variant, call.query.element_size(), *sizes, is_packed, is_heavy, machine)
+    has_slopes = call.slopes is not None
+    return tiling.Problem(variant, call.query.element_size(), *sizes, is_packed, is_heavy, has_slopes, machine)
 
 
 def _topic(stage: str, call: Call, problem: tiling.Problem, *details: Hashable) -> tuning.Topic:

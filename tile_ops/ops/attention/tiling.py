@@ -51,6 +51,7 @@ class Problem(NamedTuple):
     keys: int
     is_packed: bool
     is_heavy: bool
+    has_slopes: bool
     machine: Machine
 
     @property
@@ -161,7 +162,8 @@ def _mma_forward_tile(problem: Problem) -> Tile:
     if problem.machine.architecture != "sm_80":
         return Tile(128, 64, stages=2, threads=128 if problem.widest <= 64 else 256)
     # At head size 128, two blocks of 48 columns also fit in the shared memory of an A100's processor.
-    return Tile(128, 128 if problem.widest <= 64 else 48, stages=2, threads=128)
+    columns = 48 if problem.widest > 64 else 64 if problem.has_slopes or problem.variant.capped else 128
+    return Tile(128, columns, stages=2, threads=128)
 
 
 def backward(problem: Problem, topic: tuning.Topic | None = None) -> Tiling:

@@ -189,7 +189,9 @@ class Accessor(Speller):
             if self.architecture.is_amd:  # where Triton 3.6 heeds only the cache modifier
                 pointer, options = applied("opaque", pointer), options + ', cache_modifier=".cv"'
         value = self.named(f"from_{load.buffer.name}", pointer.wrapped(f"tl.load({pointer}{options})"))
-        return self.convert(value, stored_as(load.dtype), load.dtype)
+        if load.dtype == boolean:  # compared as bytes, Triton 3.9 puts the flags in shared memory, and then fails
+            return self.convert(self.convert(value, uint8, int32), int32, boolean)
+        return value
 
     def _lane_order(self, digits: list[Digit]) -> list[Digit]:
         axes = list(self.lanes.extents)

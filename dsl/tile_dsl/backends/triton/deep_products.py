@@ -1,7 +1,7 @@
-"""Turns a deep float32 product into a loop over slices of its depth, each loaded as it is needed.
+"""Turns products whose operands would fill the registers into loops over slices of their depth.
 
-With no matrix instruction, Triton gives each thread whole rows of both operands at once. A block cannot be sliced by a
-loop's variable, so the slices come from the tensors that the operands were copied from.
+On RDNA, and for float32 with no matrix instruction, a thread holds whole rows of both operands at once. A block cannot
+be sliced by a loop's variable, so the slices are loaded from the tensors that the operands were copied from.
 """
 
 from __future__ import annotations
@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 
 from tile_dsl.backends.triton.architectures import Architecture
 from tile_dsl.backends.triton.reloads import can_move
-from tile_dsl.ir.dtypes import float32
+from tile_dsl.ir.dtypes import bfloat16, float16, float32
 from tile_dsl.ir.expr import FALSE, TRUE, Buffer, Var, as_expr, const, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Block, Copy, Fill, For, Gemm, Patches, Region, Stmt
 from tile_dsl.ir.visit import map_blocks, transform, walk
 from tile_dsl.passes.effects import effects, own_effects
 
-_SLICE = 32
+_SLICE_BYTES = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +26,9 @@ class RolledLoop(For):
 
 
 def slice_deep_products(body: Block, architecture: Architecture, allow_tf32: bool) -> Block:
-    if architecture.has_float32_matrices or (allow_tf32 and architecture.has_tf32):
-        return body
+    in_whole_rows = {float16, bfloat16} if architecture.operand_copies > 1 else set()
+    if not (architecture.has_float32_matrices or (allow_tf32 and architecture.has_tf32)):
+        in_whole_rows.add(float32)
     changed = effects(body).changed
     writers = Counter(buffer for stmt in walk(body) for buffer in own_effects(stmt).changed)
     replaced: set[Copy] = set()
@@ -37,20 +38,27 @@ def slice_deep_products(body: Block, architecture: Architecture, allow_tf32: boo
         is_matrix = tile.is_whole and tile.extents == tile.shape and len(tile.shape) == 2
         return is_matrix and writers[tile.buffer] == 1 and can_move(copy, changed) and type(copy.source) is not Patches
 
-    def is_deep(product: Gemm) -> bool:
-        depth = product.sizes[2]
+    def can_slice(product: Gemm) -> bool:
         is_plain = product.clear in (TRUE, FALSE) and product.a.is_whole and product.b.is_whole
-        is_float32 = product.a.buffer.dtype == product.c.buffer.dtype == float32
-        return is_plain and is_float32 and depth % _SLICE == 0 and 2 * depth >= architecture.registers
+        has_types = product.a.buffer.dtype in in_whole_rows and product.c.buffer.dtype == float32
+        return is_plain and has_types and _row_bytes(product) % _SLICE_BYTES == 0 and _row_bytes(product) > _SLICE_BYTES
 
     def visit(block: Block, origins: dict[Buffer, Copy]) -> Block:
         """`origins` are the copies that always run before the block."""
         origins = dict(origins)
+        # LLVM may load the operands of all the block's products before it multiplies any.
+        deep = [stmt for stmt in block if isinstance(stmt, Gemm) and can_slice(stmt)]
+        is_crowded = sum(2 * _row_bytes(product) // 4 for product in deep) >= architecture.registers
         result: list[Stmt] = []
         for stmt in block:
             if isinstance(stmt, Copy) and is_sole_origin(stmt):
                 origins[stmt.destination.buffer] = stmt
-            if isinstance(stmt, Gemm) and is_deep(stmt) and {stmt.a.buffer, stmt.b.buffer} <= origins.keys():
+            if (
+                isinstance(stmt, Gemm)
+                and is_crowded
+                and stmt in deep
+                and {stmt.a.buffer, stmt.b.buffer} <= origins.keys()
+            ):
                 replaced.update(copies := (origins[stmt.a.buffer], origins[stmt.b.buffer]))
                 result += _in_slices(stmt, *copies)
             else:
@@ -63,19 +71,24 @@ def slice_deep_products(body: Block, architecture: Architecture, allow_tf32: boo
     return transform(body, lambda stmt: () if stmt in unused else stmt)
 
 
+def _row_bytes(product: Gemm) -> int:
+    return product.sizes[2] * product.a.buffer.dtype.bytes
+
+
 def _in_slices(product: Gemm, left: Copy, right: Copy) -> Block:
-    depth, location = Var("depth"), product.location
+    depth, dtype, location = Var("depth"), product.a.buffer.dtype, product.location
+    step = _SLICE_BYTES // dtype.bytes
 
     def load(copy: Copy, axis: int) -> Copy:
         along = copy.source.axes[axis]
         starts, extents = list(copy.source.starts), list(copy.source.extents)
-        starts[along], extents[along] = starts[along] + depth, _SLICE
+        starts[along], extents[along] = starts[along] + depth, step
         source = replace(copy.source, starts=tuple(starts), extents=tuple(extents))
-        tile = tile_buffer(f"{copy.destination.buffer.name}_slice", source.shape, float32, "shared", location)
+        tile = tile_buffer(f"{copy.destination.buffer.name}_slice", source.shape, dtype, "shared", location)
         return replace(copy, source=source, destination=Region.whole(tile))
 
     a, b = load(left, 0 if product.transpose_a else 1), load(right, 1 if product.transpose_b else 0)
     tiles = Allocate(a.destination.buffer), Allocate(b.destination.buffer)
     turn = (*tiles, a, b, replace(product, a=a.destination, b=b.destination, clear=FALSE))
-    loop = RolledLoop(depth, as_expr(0), as_expr(product.sizes[2]), turn, step=_SLICE, location=location)
+    loop = RolledLoop(depth, as_expr(0), as_expr(product.sizes[2]), turn, step=step, location=location)
     return (Fill(product.c, const(0, float32), location=location), loop) if product.clear == TRUE else (loop,)
