@@ -76,6 +76,11 @@ class Problem(NamedTuple):
         return self.machine.architecture.startswith("sm_") and self.element_bytes == 2 and not self.has_wgmma
 
     @property
+    def bends_scores(self) -> bool:
+        """A cap or slopes need registers too, though fewer than a mask."""
+        return self.variant.capped or self.has_slopes
+
+    @property
     def is_even(self) -> bool:
         """Whether all tiles take the same time, so that a fixed share of them keeps every processor busy."""
         return not (self.variant.looks_ahead or self.variant.looks_back or self.is_packed)
@@ -151,7 +156,7 @@ def _forward_tile(problem: Problem) -> Tile:
         return Tile(256, 64, stages=2, threads=512)
     # A third warpgroup gains about a sixth, unless its rows are mostly padding.
     if problem.widest <= 64 and cdiv(problem.queries, 192) * 192 <= 1.15 * cdiv(problem.queries, 128) * 128:
-        return Tile(192, 128, stages=2, threads=384)
+        return Tile(192, 64 if problem.bends_scores else 128, stages=2, threads=384)
     return Tile(128, 128, stages=2, threads=256)
 
 
@@ -162,7 +167,7 @@ def _mma_forward_tile(problem: Problem) -> Tile:
     if problem.machine.architecture != "sm_80":
         return Tile(128, 64, stages=2, threads=128 if problem.widest <= 64 else 256)
     # At head size 128, two blocks of 48 columns also fit in the shared memory of an A100's processor.
-    columns = 48 if problem.widest > 64 else 64 if problem.has_slopes or problem.variant.capped else 128
+    columns = 48 if problem.widest > 64 else 64 if problem.bends_scores else 128
     return Tile(128, columns, stages=2, threads=128)
 
 
@@ -182,7 +187,7 @@ def _backward_tile(problem: Problem) -> Tile:
         return _small_tile(problem, score_tiles=4)
     if problem.widest > 128:
         return Tile(64, 64, stages=2, threads=256)
-    is_light = problem.widest <= 64 and not (problem.is_heavy or problem.variant.capped)
+    is_light = problem.widest <= 64 and not (problem.is_heavy or problem.bends_scores)
     return Tile(128 if is_light else 64, 128, stages=2, threads=256)
 
 
