@@ -159,15 +159,20 @@ def test_an_operand_computed_before_a_loop_lasts_through_it(device):
     assert torch.equal(result.double(), ((a.double() + 1) @ b.double() @ b.double()).sum(0))
 
 
-def test_operands_that_would_fill_the_registers_are_loaded_just_before_their_products(backend):
+@pytest.mark.parametrize(
+    ("dtype", "sums", "depth", "slices"), [(T.int8, T.int32, 256, []), (T.float16, T.float32, 128, ["scf.for"])]
+)
+def test_operands_that_would_fill_the_registers_are_loaded_just_before_their_products(
+    backend, dtype, sums, depth, slices
+):
     @T.prim_func
     def program(
-        A: T.Tensor((2, 32, 128), T.float16), B: T.Tensor((2, 64, 128), T.float16), C: T.Tensor((32, 16), T.float32)
+        A: T.Tensor((2, 32, depth), dtype), B: T.Tensor((2, 64, depth), dtype), C: T.Tensor((32, 16), T.float32)
     ):
         with T.Kernel(1, threads=128):
-            a, other_a = T.alloc_shared((32, 128), T.float16), T.alloc_shared((32, 128), T.float16)
-            b, other_b = T.alloc_shared((16, 128), T.float16), T.alloc_shared((16, 128), T.float16)
-            c = T.alloc_fragment((32, 16))
+            a, other_a = T.alloc_shared((32, depth), dtype), T.alloc_shared((32, depth), dtype)
+            b, other_b = T.alloc_shared((16, depth), dtype), T.alloc_shared((16, depth), dtype)
+            c = T.alloc_fragment((32, 16), sums)
             T.copy(A[0, 0, 0], a)
             T.copy(A[1, 0, 0], other_a)
             T.clear(c)
@@ -180,9 +185,9 @@ def test_operands_that_would_fill_the_registers_are_loaded_just_before_their_pro
 
     kernel = tile_dsl.compile(program, out_idx=[2], target="triton:gfx1100")
     order = re.findall(r"scf\.for|tt\.load|tt\.dot", kernel.get_assembly("ttir"))
-    assert order == ["scf.for", *["tt.load", "tt.load", "tt.dot"] * 2]
-    a, b = torch.randint(-3, 4, (2, 32, 128)).float(), torch.randint(-3, 4, (2, 64, 128)).float()
-    assert torch.equal(kernel(a.half(), b.half()), (a @ b.mT).view(2, 32, 4, 16).sum((0, 2)))
+    assert order == ["scf.for", *[*slices, "tt.load", "tt.load", "tt.dot"] * 2]
+    a, b = (torch.randint(-3, 4, (2, rows, depth)).to(getattr(torch, str(dtype))) for rows in (32, 64))
+    assert torch.equal(kernel(a, b), (a.float() @ b.float().mT).view(2, 32, 4, 16).sum((0, 2)))
 
 
 @pytest.mark.backends("triton")
