@@ -20,7 +20,7 @@ from tile_dsl.ir.errors import Remark, TileError
 _INSTALL = "Install a CUDA build of torch, or this package with its `cuda` extra."
 _MOST_CURABLE_SPILL = 256  # bytes; beyond that the tiles themselves are too large, and a second build only takes time
 _CAUTIOUS = Remark(
-    "Registers are so scarce that ptxas runs at -O1 to stay within them, which costs about 5%. "
+    "Registers are so scarce that ptxas runs at -O1 to stay within them, which costs up to 7%. "
     "Smaller tiles or more threads would avoid it."
 )
 
