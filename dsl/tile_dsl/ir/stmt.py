@@ -59,6 +59,12 @@ class Region:
         by_axis = dict(zip(self.axes, offsets, strict=True))
         return tuple(start + by_axis.get(axis, 0) for axis, start in enumerate(self.starts))
 
+    def narrowed(self, axis: int, offset: Expr, extent: int) -> Region:
+        """The part that begins `offset` further along one of the buffer's axes."""
+        starts, extents = list(self.starts), list(self.extents)
+        starts[axis], extents[axis] = starts[axis] + offset, extent
+        return replace(self, starts=tuple(starts), extents=tuple(extents))
+
 
 @dataclass(frozen=True)
 class Patches(Region):

@@ -62,12 +62,13 @@ def check_fragment_stores(traced: Launch, teamed: Launch, facts: Facts, uniformi
     def visit(block: Block, path: Path) -> None:
         for stmt in block:
             if isinstance(stmt, Store) and (stmt.buffer, stmt.location) in suspects:
-                _Lanes(stmt, path, (traced.thread,), facts, Uniformity(traced)).check()
+                _Lanes(stmt, path, (traced.thread,), facts, as_traced).check()
             elif not isinstance(stmt, Parallel):
                 for child, inner in children(stmt, path):
                     visit(child, inner)
 
     if suspects := {(store.buffer, store.location) for store in by_whole_teams(teamed.body)}:
+        as_traced = Uniformity(traced)
         visit(traced.body, ())
 
 

@@ -45,11 +45,9 @@ def _held_and_streamed(
     """
     row_bytes = widest * element_bytes
     if card.operand_copies > 1:  # RDNA: even the smallest tiles nearly fill its registers, so none is pipelined
-        burden = row_bytes * sums * (1 + is_heavy) * element_bytes // 2
-        if (
-            is_heavy and sums > 1 and element_bytes == 2 and burden == 512
-        ):  # the widest whose operands stay in registers
+        if is_heavy and sums > 1 and element_bytes == 2 and widest == 64:  # the widest whose operands are not reloaded
             return _SMALLEST_SIDE, _SMALLEST_SIDE, 1, 128
+        burden = row_bytes * sums * (1 + is_heavy) * element_bytes // 2
         held = 64 if burden <= 256 and sums == 1 else 32
         threads = 128 if burden <= 256 else 512 if element_bytes > 2 and burden > 512 else 256
         return held, 32 if burden <= 128 else _SMALLEST_SIDE, 1, threads

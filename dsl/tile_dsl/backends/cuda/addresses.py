@@ -21,9 +21,10 @@ def split_addresses(block: Block, unrolled: frozenset[Var] = frozenset()) -> Blo
             return place
         whole = Linear.of(place.indices[0])
         own = Linear({atom: n for atom, n in whole.terms.items() if loads(atom) or not variables(atom) <= unrolled})
-        if not own.terms or known_int((whole - own).expr()) == 0:
+        constant = (whole - own).expr()
+        if not own.terms or known_int(constant) == 0:
             return place
-        return Call("offset_from", (address(place.buffer, own.expr()), (whole - own).expr()), place.dtype)
+        return Call("offset_from", (address(place.buffer, own.expr()), constant), place.dtype)
 
     def rule(stmt: Stmt) -> Stmt:
         if isinstance(stmt, Intrinsic) and stmt.function.startswith(("copy_async<", "load_matrices<")):

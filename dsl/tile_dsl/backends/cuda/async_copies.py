@@ -16,19 +16,7 @@ from tile_dsl.backends.cuda.memory import flat_offset
 from tile_dsl.backends.cuda.rings import is_load
 from tile_dsl.backends.cuda.shared_layout import SharedLayout
 from tile_dsl.ir.dtypes import int32
-from tile_dsl.ir.expr import (
-    Call,
-    Expr,
-    Load,
-    Var,
-    all_of,
-    as_expr,
-    binary,
-    bounds_checks,
-    cast,
-    select,
-    tile_buffer,
-)
+from tile_dsl.ir.expr import Call, Expr, Load, Var, all_of, as_expr, binary, bounds_checks, cast, select, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Atomic, Block, Copy, For, Let, Patches, Stmt, Store
 from tile_dsl.ir.visit import (
     expressions,

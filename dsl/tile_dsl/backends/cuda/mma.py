@@ -76,22 +76,18 @@ def by_steps(context: Context, gemm: Gemm, split: WarpSplit, dtype: DType) -> Bl
     """A loop over the depth that copies shared operands to registers, as `dtype`, and multiplies them there."""
     step, location = DEPTH_BYTES // dtype.bytes, gemm.location
 
-    def piece(region: Region, depth_axis: int, k: Expr) -> Region:
-        starts, extents = list(region.starts), list(region.extents)
-        starts[depth_axis], extents[depth_axis] = starts[depth_axis] + k * step, step
-        return Region(region.buffer, tuple(starts), tuple(extents))
-
     def fetch(region: Region, depth_first: bool, layout: Layout, k: Expr, into: list[Stmt]) -> Region:
         layout = layout.transposed() if depth_first else layout
         held = Region.whole(tile_buffer(f"{region.buffer.name}_step", layout.shape, dtype, "fragment", location))
         context.layouts[held.buffer] = layout
-        into += [Allocate(held.buffer), Copy(piece(region, -1 - depth_first, k), held, location=location)]
+        piece = region.narrowed(-1 - depth_first, k * step, step)
+        into += [Allocate(held.buffer), Copy(piece, held, location=location)]
         return held
 
     def one_step(k: Expr) -> Block:
         copies: list[Stmt] = []
         if gemm.a.buffer.scope == "fragment":
-            a = piece(gemm.a, -1, k)
+            a = gemm.a.narrowed(-1, k * step, step)
         else:
             a = fetch(gemm.a, gemm.transpose_a, split.operand_layout(step, dtype), k, copies)
         b = fetch(gemm.b, not gemm.transpose_b, split.right_layout(dtype), k, copies)

@@ -13,7 +13,7 @@ from tile_dsl.backends.triton.architectures import Architecture
 from tile_dsl.backends.triton.reloads import can_move
 from tile_dsl.ir.dtypes import bfloat16, float16, float32
 from tile_dsl.ir.expr import FALSE, TRUE, Buffer, Var, as_expr, const, tile_buffer
-from tile_dsl.ir.stmt import Allocate, Block, Copy, Fill, For, Gemm, Patches, Region, Stmt
+from tile_dsl.ir.stmt import Allocate, Block, Copy, Fill, For, Gemm, Region, Stmt
 from tile_dsl.ir.visit import map_blocks, transform, walk
 from tile_dsl.passes.effects import effects, own_effects
 
@@ -36,7 +36,7 @@ def slice_deep_products(body: Block, architecture: Architecture, allow_tf32: boo
     def is_sole_origin(copy: Copy) -> bool:
         tile = copy.destination
         is_matrix = tile.is_whole and tile.extents == tile.shape and len(tile.shape) == 2
-        return is_matrix and writers[tile.buffer] == 1 and can_move(copy, changed) and type(copy.source) is not Patches
+        return is_matrix and writers[tile.buffer] == 1 and can_move(copy, changed)
 
     def can_slice(product: Gemm) -> bool:
         is_plain = product.clear in (TRUE, FALSE) and product.a.is_whole and product.b.is_whole
@@ -48,17 +48,13 @@ def slice_deep_products(body: Block, architecture: Architecture, allow_tf32: boo
         origins = dict(origins)
         # LLVM may load the operands of all the block's products before it multiplies any.
         deep = [stmt for stmt in block if isinstance(stmt, Gemm) and can_slice(stmt)]
-        is_crowded = sum(2 * _row_bytes(product) // 4 for product in deep) >= architecture.registers
+        if sum(2 * _row_bytes(product) // 4 for product in deep) < architecture.registers:
+            deep = []
         result: list[Stmt] = []
         for stmt in block:
             if isinstance(stmt, Copy) and is_sole_origin(stmt):
                 origins[stmt.destination.buffer] = stmt
-            if (
-                isinstance(stmt, Gemm)
-                and is_crowded
-                and stmt in deep
-                and {stmt.a.buffer, stmt.b.buffer} <= origins.keys()
-            ):
+            if isinstance(stmt, Gemm) and stmt in deep and {stmt.a.buffer, stmt.b.buffer} <= origins.keys():
                 replaced.update(copies := (origins[stmt.a.buffer], origins[stmt.b.buffer]))
                 result += _in_slices(stmt, *copies)
             else:
@@ -80,10 +76,7 @@ def _in_slices(product: Gemm, left: Copy, right: Copy) -> Block:
     step = _SLICE_BYTES // dtype.bytes
 
     def load(copy: Copy, axis: int) -> Copy:
-        along = copy.source.axes[axis]
-        starts, extents = list(copy.source.starts), list(copy.source.extents)
-        starts[along], extents[along] = starts[along] + depth, step
-        source = replace(copy.source, starts=tuple(starts), extents=tuple(extents))
+        source = copy.source.narrowed(copy.source.axes[axis], depth, step)
         tile = tile_buffer(f"{copy.destination.buffer.name}_slice", source.shape, dtype, "shared", location)
         return replace(copy, source=source, destination=Region.whole(tile))
 
