@@ -144,60 +144,82 @@ class PythonBuild : public Build {
   py::object run_;
 };
 
-// A cubin in the primary context of one device, which is the context that torch uses.
+// Blocks that wait for each other must all run at once. A grid that the whole device holds may count on that, and would
+// hang in a green context that does not. Each multiprocessor holds between `least` and `most` blocks.
+inline void check_room(const cuda::Gpu& gpu, void* stream, const std::string& name, int64_t blocks, int least, int most,
+                       py::handle location) {
+  const int64_t processors = cuda::Driver::get().green_processors(stream), room = processors * least;
+  if (!processors || processors >= gpu.processors || blocks <= room || blocks > int64_t(gpu.processors) * most) return;
+  refuse(text(name, " has ", blocks, " blocks that may wait for each other, but the ", processors,
+              " multiprocessors of the current green context hold only ", room, " at once"),
+         location, text("launch at most ", room, " blocks, or call it outside the green context"));
+}
+
+// A cubin for one device. It belongs to no context, so a launch runs in that of its stream.
 struct CudaModule {
   int ordinal;
-  int shared_limit = 0;
-  void* context = nullptr;
-  void* handle = nullptr;
+  cuda::Gpu gpu;
+  void* library = nullptr;
 
-  CudaModule(const std::string& image, int ordinal) : ordinal(ordinal) {
+  CudaModule(const std::string& image, int ordinal) : ordinal(ordinal), gpu(ordinal) {
     const cuda::Driver& driver = cuda::Driver::get();
-    const cuda::RelaxedCaptureScope relaxed;
-    int device = 0;
-    driver.check(driver.get_device(&device, ordinal), "finding the device");
-    driver.check(driver.get_device_attribute(&shared_limit, cuda::kMaxSharedMemoryPerBlockOptIn, device),
-                 "reading the device's limits");
-    driver.check(driver.retain_primary_context(&context, device), "opening the device's context");
-    const cuda::ContextScope scope(context);
-    image_ = image;  // with lazy loading the driver may read it later
-    driver.check(driver.load_module(&handle, image_.data()), "loading a kernel");
+    const cuda::ContextScope scope(gpu);
+    driver.check(driver.load_library(&library, image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+                 "loading a kernel");
   }
-
- private:
-  std::string image_;
 };
 
 class CudaBuild : public Build {
  public:
   // `current_stream` takes a device's ordinal, and gives the address of a stream.
   CudaBuild(const CudaModule& module, py::handle kernels, py::object current_stream, py::handle location)
-      : Build(kernels, true),
-        context_(module.context),
-        ordinal_(module.ordinal),
-        current_stream_(std::move(current_stream)) {
-    const cuda::Driver& driver = cuda::Driver::get();
+      : Build(kernels, true), gpu_(module.gpu), ordinal_(module.ordinal), current_stream_(std::move(current_stream)) {
     const cuda::RelaxedCaptureScope relaxed;
-    const cuda::ContextScope scope(context_);
+    const cuda::ContextScope scope(gpu_);
     for (const KernelPlan& kernel : kernels_) {
-      if (kernel.shared_bytes > module.shared_limit)
+      if (kernel.shared_bytes > gpu_.shared_limit)
         refuse(text(kernel.symbol, " needs ", kernel.shared_bytes, " bytes of shared memory; this device allows ",
-                    module.shared_limit), location, "use smaller tiles or fewer stages");
-      void* function = nullptr;
-      driver.check(driver.get_function(&function, module.handle, kernel.symbol.c_str()), "finding a kernel");
-      driver.check(driver.set_function_attribute(function, cuda::kMaxDynamicSharedSizeBytes, kernel.shared_bytes),
-                   "reserving shared memory");
-      functions_.push_back(function);
+                    gpu_.shared_limit), location, "use smaller tiles or fewer stages");
+      loaded_.push_back(load(module, kernel));
     }
   }
 
  private:
+  struct Loaded {
+    void* kernel = nullptr;
+    int resident = 0;  // blocks on a multiprocessor, if they wait for each other
+  };
+
+  Loaded load(const CudaModule& module, const KernelPlan& plan) const {
+    const cuda::Driver& driver = cuda::Driver::get();
+    Loaded loaded;
+    driver.check(driver.get_kernel(&loaded.kernel, module.library, plan.symbol.c_str()), "finding a kernel");
+    // Builds with one source share the kernel, whatever their shared memory: so its allowance only ever grows.
+    int allowed = 0;
+    driver.check(driver.get_kernel_attribute(&allowed, cuda::kMaxDynamicSharedSizeBytes, loaded.kernel, gpu_.device),
+                 "reading a kernel's limits");
+    if (plan.shared_bytes > allowed)
+      driver.check(
+          driver.set_kernel_attribute(cuda::kMaxDynamicSharedSizeBytes, plan.shared_bytes, loaded.kernel, gpu_.device),
+          "reserving shared memory");
+    void* function = nullptr;  // asking for it loads the code now, while capture is relaxed
+    driver.check(driver.get_function(&function, loaded.kernel), "loading a kernel");
+    if (plan.waits)
+      driver.check(driver.get_occupancy(&loaded.resident, function, plan.threads, plan.shared_bytes),
+                   "counting resident blocks");
+    return loaded;
+  }
+
   void launch(size_t index, const Grid& grid, const Signature& signature, const Call& call) const override {
     const KernelPlan& kernel = kernels_[index];
     const cuda::Driver& driver = cuda::Driver::get();
     void* stream = PyLong_AsVoidPtr(checked(PyObject_CallOneArg(current_stream_.ptr(), ordinal_.ptr())).ptr());
     if (!stream && PyErr_Occurred()) throw py::error_already_set();
-    const cuda::ContextScope scope(context_);  // encoding a tensor map needs a context too
+    const cuda::ContextScope scope(gpu_);  // encoding a tensor map needs a context too
+    const Loaded& loaded = loaded_[index];
+    if (kernel.waits)
+      check_room(gpu_, stream, signature.name, grid[0] * grid[1] * grid[2], loaded.resident, loaded.resident,
+                 signature.location);
     ArgumentValues values(kernel, signature, call, driver.encoders);
     cuda::LaunchAttribute overlap = {cuda::kProgrammaticStreamSerialization, {1}};
     const cuda::LaunchConfig config = {{unsigned(grid[0]), unsigned(grid[1]), unsigned(grid[2])},
@@ -209,15 +231,15 @@ class CudaBuild : public Build {
     int status;
     {
       py::gil_scoped_release released;  // a launch blocks when the device's queue is full
-      status = driver.launch(&config, functions_[index], values.addresses(), nullptr);
+      status = driver.launch(&config, loaded.kernel, values.addresses(), nullptr);
     }
     if (status != 0) driver.check(status, text("launching ", kernel.symbol).c_str());
   }
 
-  void* context_;
+  cuda::Gpu gpu_;
   py::int_ ordinal_;
   py::object current_stream_;
-  std::vector<void*> functions_;
+  std::vector<Loaded> loaded_;
 };
 
 }  // namespace tile

@@ -58,6 +58,7 @@ struct KernelPlan {
   std::vector<Formula> grid;
   int threads, shared_bytes;
   bool overlaps;
+  bool waits;  // its blocks may wait for each other
   std::vector<ArgumentPlan> arguments;
 
   explicit KernelPlan(py::handle encoded)
@@ -66,6 +67,7 @@ struct KernelPlan {
         threads(encoded["threads"].cast<int>()),
         shared_bytes(encoded["shared_bytes"].cast<int>()),
         overlaps(encoded["overlaps"].cast<bool>()),
+        waits(encoded.contains("waits") && encoded["waits"].cast<bool>()),
         arguments(read_list<ArgumentPlan>(encoded["arguments"])) {}
 };
 

@@ -83,7 +83,18 @@ PYBIND11_MODULE(_launcher, module) {
   Torch::get();
   module.def("set_rehearsing", [](bool value) { rehearsing = value; });
   py::class_<HostLibrary>(module, "HostLibrary").def(py::init<const std::string&>());
-  py::class_<CudaModule>(module, "CudaModule").def(py::init<const std::string&, int>());
+  py::class_<CudaModule>(module, "CudaModule").def(py::init([](const std::string& image, int ordinal) {
+    const cuda::RelaxedCaptureScope relaxed;
+    return CudaModule(image, ordinal);
+  }));
+  module.def("check_room", [](int ordinal, uintptr_t stream, const std::string& name, int64_t blocks, py::handle at) {
+    constexpr int kMostResident = 32;  // on any architecture
+    const cuda::RelaxedCaptureScope relaxed;
+    static std::unordered_map<int, cuda::Gpu> gpus;
+    const cuda::Gpu& gpu = gpus.try_emplace(ordinal, ordinal).first->second;
+    const cuda::ContextScope scope(gpu);
+    check_room(gpu, reinterpret_cast<void*>(stream), name, blocks, 1, kMostResident, at);
+  });
   py::class_<Build, std::shared_ptr<Build>>(module, "Build");
   py::class_<HostBuild, Build, std::shared_ptr<HostBuild>>(module, "HostBuild")
       .def(py::init<const HostLibrary&, py::handle, bool, py::object>());

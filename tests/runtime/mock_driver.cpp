@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstring>
+#include <map>
+#include <string>
 #include <vector>
 
 namespace {
@@ -12,6 +14,12 @@ namespace {
 thread_local std::vector<CUcontext> contexts;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 int launch_status = CUDA_SUCCESS;
+
+// Device d has the primary context 100 + d, and the green context 200 + d with 8 multiprocessors and the stream 240.
+std::map<std::string, int> shared_allowances;
+
+const char* name_of(void* kernel) { return static_cast<const char*>(kernel); }
+int& allowance(void* kernel) { return shared_allowances.try_emplace(name_of(kernel), 48 << 10).first->second; }
 
 long context() { return contexts.empty() ? 0 : reinterpret_cast<long>(contexts.back()); }
 
@@ -32,6 +40,7 @@ CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuGetErrorName(CUresult, const char** name) { return *name = "OUT_OF_RESOURCES", CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
 CUresult cuCtxGetCurrent(CUcontext* current) { return *current = CUcontext(context()), CUDA_SUCCESS; }
+CUresult cuCtxGetDevice(CUdevice* device) { return *device = context() % 100, CUDA_SUCCESS; }
 CUresult cuCtxPushCurrent(CUcontext pushed) { return contexts.push_back(pushed), CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext* popped) { return *popped = contexts.back(), contexts.pop_back(), CUDA_SUCCESS; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* made, CUdevice device) {
@@ -39,6 +48,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* made, CUdevice device) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return *value = 132, CUDA_SUCCESS;
   *value = 101376;
   return attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
@@ -47,19 +57,46 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return std::swap(*mode, capture_mode), CUDA_SUCCESS;
 }
 
-CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+CUresult cuLibraryLoadData(CUlibrary* library, const void* image, CUjit_option*, void**, unsigned, CUlibraryOption*,
+                           void**, unsigned) {
   printf("load %s context=%ld relaxed=%d\n", static_cast<const char*>(image), context(),
          capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED);
-  return *module = CUmodule(1), CUDA_SUCCESS;
+  return *library = CUlibrary(1), CUDA_SUCCESS;
 }
 
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
-  return *function = reinterpret_cast<CUfunction>(strdup(name)), CUDA_SUCCESS;
+CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary, const char* name) {
+  return *kernel = reinterpret_cast<CUkernel>(strdup(name)), CUDA_SUCCESS;
 }
 
-CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute attribute, int value) {
-  if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) printf("reserve %d\n", value);
-  return CUDA_SUCCESS;
+CUresult cuKernelGetFunction(CUfunction* function, CUkernel) {
+  if (!context() || capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_ERROR_INVALID_CONTEXT;
+  return *function = CUfunction(1), CUDA_SUCCESS;
+}
+
+CUresult cuKernelGetAttribute(int* value, CUfunction_attribute attribute, CUkernel kernel, CUdevice device) {
+  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || device != 1) return CUDA_ERROR_INVALID_VALUE;
+  return *value = allowance(kernel), CUDA_SUCCESS;
+}
+
+CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice device) {
+  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || device != 1) return CUDA_ERROR_INVALID_VALUE;
+  printf("reserve %d\n", value);
+  return allowance(kernel) = value, CUDA_SUCCESS;
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction, int, size_t shared_bytes) {
+  return *blocks = 150000 / shared_bytes, CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetGreenCtx(CUstream stream, CUgreenCtx* green) {
+  const bool is_green = stream ? stream == CUstream(240) : context() >= 200;
+  return *green = CUgreenCtx(long(is_green)), CUDA_SUCCESS;
+}
+
+CUresult cuGreenCtxGetDevResource(CUgreenCtx, CUdevResource* resource, CUdevResourceType type) {
+  *resource = {};
+  resource->sm.smCount = 8;
+  return type == CU_DEV_RESOURCE_TYPE_SM ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType dtype, cuuint32_t rank, void* address,
@@ -84,11 +121,12 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType dtype, cuu
 // The arguments are a tensor map, a pointer to an int, an int and a float.
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra) {
   if (launch_status || extra) return CUresult(launch_status);
+  if (int(config->sharedMemBytes) > allowance(function)) return CUDA_ERROR_INVALID_VALUE;
   const bool overlaps = config->numAttrs == 1 &&
                         config->attrs[0].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
                         config->attrs[0].value.programmaticStreamSerializationAllowed == 1;
   printf("launch %s grid=%u,%u,%u block=%u,%u,%u shared=%u stream=%ld context=%ld overlaps=%d map=%#llx scale=%g\n",
-         reinterpret_cast<const char*>(function), config->gridDimX, config->gridDimY, config->gridDimZ,
+         name_of(function), config->gridDimX, config->gridDimY, config->gridDimZ,
          config->blockDimX, config->blockDimY, config->blockDimZ, config->sharedMemBytes,
          reinterpret_cast<long>(config->hStream), context(), overlaps,
          (unsigned long long)static_cast<CUtensorMap*>(arguments[0])->opaque[15], *static_cast<float*>(arguments[3]));

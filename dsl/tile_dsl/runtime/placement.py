@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -18,8 +19,10 @@ from tile_dsl.ir.stmt import Gemm, Program
 from tile_dsl.ir.visit import walk
 from tile_dsl.runtime import _launcher, ahead, targets
 from tile_dsl.runtime.compilation import Artifact, Compiler
+from tile_dsl.runtime.waiting import blocks_may_wait
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+Run = Callable[[str, int, list[Any]], None]
 
 # Binaries are never unloaded, so each is loaded once for the process, however many kernel objects come and go.
 _host_libraries: dict[str, _launcher.HostLibrary] = {}
@@ -64,8 +67,12 @@ class Placement:
             return None
         artifact = self._compiler.compile(*wanted)
         program = self._compiler.program
+        launches = zip(artifact.kernels, program.launches, strict=True)
+        waiting = {kernel["symbol"] for kernel, launch in launches if self.ordinal >= 0 and blocks_may_wait(launch)}
         if self._target.kind in ("hip", "triton"):
             run = triton.load(artifact.binary, self._machine, self.ordinal, artifact.sites)
+            if waiting and not is_amd(self._machine):
+                run = partial(_run_if_room, run, waiting, program, self.ordinal)
             return _launcher.PythonBuild(artifact.kernels, run)
         if self._target.kind != "cuda":
             report = partial(_report_fault, program, artifact.sites)
@@ -74,7 +81,17 @@ class Placement:
         if key not in _cuda_modules:
             _cuda_modules.setdefault(key, _launcher.CudaModule(artifact.binary, self.ordinal))
         current_stream = torch._C._cuda_getCurrentRawStream
-        return _launcher.CudaBuild(_cuda_modules[key], artifact.kernels, current_stream, program.location)
+        kernels = [{**kernel, "waits": kernel["symbol"] in waiting} for kernel in artifact.kernels]
+        return _launcher.CudaBuild(_cuda_modules[key], kernels, current_stream, program.location)
+
+
+def _run_if_room(
+    run: Run, waiting: set[str], program: Program, ordinal: int, symbol: str, blocks: int, arguments: list[Any]
+) -> None:
+    if symbol in waiting:
+        stream = torch._C._cuda_getCurrentRawStream(ordinal)
+        _launcher.check_room(ordinal, stream, program.name, blocks, program.location)
+    run(symbol, blocks, arguments)
 
 
 def _with_views(program: Program, seen: Assumptions) -> Assumptions:
