@@ -51,6 +51,8 @@ REPORTS = {
     "mbarrier_overwritten": "a write by thread 0 overlaps an mbarrier initialised by thread 0, at byte 4092",
     "read_before_the_load_lands": "a read by thread 0 is not ordered after a TMA load issued by thread 0",
     "lane_zero_releases_for_the_warp": "a TMA load issued by thread 64 is not ordered after a read by thread 1",
+    "refill_of_unfenced_reads": "missing proxy fence: a TMA load issued by thread 64 may overtake a read by thread 0",
+    "refill_of_unfenced_writes": "missing proxy fence: a TMA load issued by thread 64 may overtake a write by thread 0",
     "exit_before_the_load_lands": "the block ends while a TMA load from thread 0 may be in flight",
     "fence_before_the_write": "missing proxy fence: a TMA store issued by thread 0 may not see a write by thread",
     "store_never_committed": "thread 0 ends while its TMA store may still be reading shared memory",

@@ -134,7 +134,7 @@ def test_stmatrix_stores_four_matrices_by_rows(hopper, transposed):
 
 
 @twins
-def test_ordinary_reads_may_be_followed_by_a_tma_load_with_no_proxy_fence(hopper, any_order):
+def test_a_proxy_fence_lets_a_tma_load_follow_ordinary_reads(hopper, any_order):
     x, out = torch.randint(-9, 10, (9, 64), device=hopper).float(), torch.zeros(64, device=hopper)
     HOPPER_MODULE.run("ordinary_consumers", Map(x, (1, 64)), 9, out, threads=96, shared=272)
     assert torch.equal(out, x.sum(0))

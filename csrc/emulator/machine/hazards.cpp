@@ -51,6 +51,10 @@ void fail_on(Block& block, const Hazard& hazard, const Access& access, const voi
                          other.c_str(), byte, memory);
     fault.remedy = shared ? "the writer must execute fence_proxy_async after the write and before the barrier"
                           : "read it with ordinary loads: fence_proxy_async covers only shared memory";
+  } else if (hazard.type == Hazard::overtakes) {
+    fault.message =
+        text("missing proxy fence: %s may overtake %s, at byte %lld of %s memory", what.c_str(), other.c_str(), byte, memory);
+    fault.remedy = "the thread must execute fence_proxy_async after its access and before it releases the memory";
   } else {
     fault.message = text("%s overlaps %s, at byte %lld of shared memory", what.c_str(), other.c_str(), byte);
   }

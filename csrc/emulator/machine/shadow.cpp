@@ -7,6 +7,8 @@ namespace {
 
 bool ordered(const Access& access, const Past& past) { return past.has_seen(access.agent, access.time); }
 
+bool is_async(Kind kind) { return kind == Kind::tma_load || kind == Kind::tma_store || kind == Kind::wgmma; }
+
 const Access* first_unordered(const std::vector<Access>& accesses, u16 bytes, const Past& past) {
   for (const Access& access : accesses)
     if (access.bytes & bytes && !ordered(access, past)) return &access;
@@ -64,8 +66,7 @@ Hazard Chunk::check_read(u16 bytes, const Past& past, Reader reader) const {
   const auto problem = [&](const Access& write) {
     if (write.kind == Kind::mbarrier) return Hazard::on_mbarrier;
     if (!ordered(write, past)) return Hazard::race;
-    if (reader == Reader::ordinary || write.kind == Kind::tma_load || write.kind == Kind::tma_store)
-      return Hazard::none;
+    if (reader == Reader::ordinary || is_async(write.kind)) return Hazard::none;
     return reader == Reader::async_shared && past.has_fenced(write.agent, write.time) ? Hazard::none : Hazard::unfenced;
   };
   // Of several writes of one value, any one will do.
@@ -112,6 +113,17 @@ Hazard Chunk::update(const Access& access, const Past& past) {
   if (const Access* read = first_unordered(reads_, access.bytes, past)) return {Hazard::race, read};
   remember(updates_, access);
   return {};
+}
+
+Hazard Chunk::check_fenced(u16 bytes, const Past& past) const {
+  Hazard hazard;
+  for (const std::vector<Access>* accesses : {&reads_, &updates_, &writes_})
+    for (const Access& other : *accesses) {
+      if (!(other.bytes & bytes) || is_async(other.kind)) continue;
+      if (other.kind == Kind::mbarrier || !ordered(other, past)) return {};  // `write` has a better report
+      if (!hazard && !past.has_fenced(other.agent, other.time)) hazard = {Hazard::overtakes, &other};
+    }
+  return hazard;
 }
 
 void Chunk::land(int agent, u32 time) {

@@ -29,7 +29,7 @@ constexpr u32 in_flight = ~0u;
 enum class Reader { ordinary, async_shared, async_global };
 
 struct Hazard {
-  enum Type { none, race, unwritten, unfenced, on_mbarrier } type = none;
+  enum Type { none, race, unwritten, unfenced, overtakes, on_mbarrier } type = none;
   const Access* other = nullptr;
   u16 bytes = 0xffff;  // those at fault, where not all are
 
@@ -46,6 +46,9 @@ class Chunk {
   // These check and record. `changed` masks the bytes whose value the write changes.
   Hazard write(const Access& access, u16 changed, const Past& past);
   Hazard update(const Access& access, const Past& past);
+
+  // For a write by TMA to shared memory, which may overtake the ordinary accesses that no proxy fence has followed.
+  Hazard check_fenced(u16 bytes, const Past& past) const;
 
   // Gives a time to the agent's copy in flight, to or from this chunk.
   void land(int agent, u32 time);

@@ -82,7 +82,9 @@ void tma_load(void* destination, const TensorMap& map, u64* address, int rank, c
   const Box box = make_box(block, destination, map, rank, coordinates, site);
   const Access access{in_flight, site, u16(barrier.agent), u16(thread.index), 0xffff, Kind::tma_load};
   box.for_each_chunk([&](u32 offset, const char* global, int count) {
-    if (const Hazard hazard = block.shadow[offset / 16].write(access, access.bytes, thread.past))
+    Chunk& target = block.shadow[offset / 16];
+    Hazard hazard = target.check_fenced(access.bytes, thread.past);
+    if (hazard || (hazard = target.write(access, access.bytes, thread.past)))
       fail_on(block, hazard, access, block.shared.get() + offset);
     if (Chunk* chunk = count ? block.global_shadow.find(box.tensor, global, false) : nullptr) {
       Access read = access;

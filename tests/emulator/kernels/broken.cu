@@ -216,6 +216,22 @@ TILE_KERNEL(128, 1) lane_zero_releases_for_the_warp(PARAMETERS) {
   if (T == 64) mbarrier_wait(MBARRIER, 0, HERE), tma_load(S, map, MBARRIER, HERE, 0);  // load
 }
 
+TILE_KERNEL(128, 1) refill_of_unfenced_reads(PARAMETERS) {
+  store(S + T, T, HERE);
+  make_mbarrier(1);
+  int word;
+  if (T < 32) load_matrices<1, false>(&word, S + 4 * T, HERE);  // read
+  sync(0, 128, HERE);
+  if (T == 64) tma_load(S, map, MBARRIER, HERE, 0);  // load
+}
+
+TILE_KERNEL(128, 1) refill_of_unfenced_writes(PARAMETERS) {
+  make_mbarrier(1);
+  store(S + T, T, HERE);  // write
+  sync(0, 128, HERE);
+  if (T == 64) tma_load(S, map, MBARRIER, HERE, 0);  // load
+}
+
 TILE_KERNEL(128, 1) exit_before_the_load_lands(PARAMETERS) {
   make_mbarrier(1);
   if (T == 0) mbarrier_arrive_expect(MBARRIER, 512, HERE);

@@ -37,6 +37,7 @@ TILE_KERNEL(96, 1) ordinary_consumers(TILE_TENSOR_MAP X, int rows, float* out) {
     } else if (t < 64) {
       mbarrier_wait(full, row % 2, HERE);
       sum += load(slot + 63 - t, HERE);
+      fence_proxy_async();
       sync_warp(HERE);
       if (t % 32 == 0) mbarrier_arrive(empty, HERE);
     }

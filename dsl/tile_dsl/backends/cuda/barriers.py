@@ -1,7 +1,8 @@
 """Places a barrier between any two statements that may touch the same memory from different threads, one writing.
 
 It runs after shared memory is placed, so that it also sees buffers that take over another's bytes. What ordinary
-stores wrote gets a proxy fence too, before TMA or wgmma touches it.
+stores wrote gets a proxy fence too, before TMA or wgmma touches it; so does a stage that ordinary loads have read,
+before it is released. No barrier orders either: TMA can refill a stage while loads from it are still queued.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from tile_dsl.backends.cuda.instructions import (
     Sync,
     Wait,
     Wgmma,
+    ordinary_reads,
 )
 from tile_dsl.ir.explicit import Arrive, AsyncCopy, Await, AwaitCopies, Meet, Team
 from tile_dsl.ir.expr import Buffer
@@ -30,8 +32,9 @@ from tile_dsl.passes.tidy import region_of
 
 # "staged": a staging buffer, which orders its own uses. "sent": a tensor that TMA is writing, which a barrier alone
 # does not wait for. "unfenced": written by ordinary stores since the last proxy fence. "engine": used by TMA or wgmma.
-# "landing": written by a copy that the program itself waits for.
-Kind = Literal["read", "write", "add", "max", "min", "staged", "sent", "unfenced", "engine", "landing"]
+# "landing": written by a copy that the program itself waits for. "loaded": a ring's tile, read by ordinary loads since
+# the last proxy fence.
+Kind = Literal["read", "write", "add", "max", "min", "staged", "sent", "unfenced", "loaded", "engine", "landing"]
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class _Use:
 
 
 _Uses = frozenset[_Use]
-_LASTING = ("unfenced", "sent")  # a plain barrier does not end these
+_LASTING = ("unfenced", "loaded", "sent")  # a plain barrier does not end these
 _NOTHING: _Uses = frozenset()
 
 
@@ -89,6 +92,7 @@ class _Placer:
         uses = {_Use(buffer, "read") for buffer in effect.reads}
         uses |= {_Use(buffer, "write") for buffer in effect.writes}
         uses |= {_Use(buffer, "unfenced") for buffer in effect.changed if buffer.scope == "shared"}
+        uses |= {_Use(buffer, "loaded") for buffer in ordinary_reads(stmt) if buffer in self.context.rings}
         match stmt:
             case Atomic():  # those of one kind commute, unless the old value is looked at
                 uses.add(_Use(stmt.buffer, "write" if stmt.previous else stmt.op))
@@ -152,7 +156,7 @@ class _Placer:
             for new in uses:
                 if not self.overlap(old.buffer, new.buffer) or (old.owner and old.owner is new.owner):
                     continue
-                if old.kind == "landing" or (
+                if old.kind in ("landing", "loaded") or (
                     old.role and new.role and (old.role == new.role or self.context.is_ordered_by_hand)
                 ):
                     continue
@@ -160,13 +164,13 @@ class _Placer:
                     fence |= new.kind == "engine" and old.buffer is new.buffer
                 elif old.kind == "sent":
                     drain = True
-                elif old.kind != "engine" and new.kind not in ("engine", "unfenced"):
+                elif old.kind != "engine" and new.kind not in ("engine", "unfenced", "loaded"):
                     conflict |= not (old.kind == new.kind == "read" or (old == new and old.kind != "write"))
         return Sync(fence, drain, location=stmt.location) if conflict or fence or drain else None
 
     @staticmethod
     def after(pending: _Uses, sync: Sync) -> _Uses:
-        lasting = ["unfenced"] * (not sync.fence) + ["sent"] * (not sync.drain)
+        lasting = ["unfenced", "loaded"] * (not sync.fence) + ["sent"] * (not sync.drain)
         return frozenset(use for use in pending if use.kind in lasting)
 
     def block(self, block: Block, pending: _Uses) -> tuple[Block, _Uses]:
@@ -196,6 +200,9 @@ class _Placer:
                 stmt, pending = (
                     self.team(stmt, pending) if isinstance(stmt, Team) else (stmt, pending | self.all_uses(stmt))
                 )
+            elif isinstance(stmt, Release):
+                order(uses := self.all_uses(stmt), stmt)
+                stmt, pending = self.release(stmt, pending | uses)
             elif _is_one_step(stmt) or self.uniformity.diverges(stmt):
                 order(uses := self.all_uses(stmt), stmt)
                 pending |= uses
@@ -210,6 +217,14 @@ class _Placer:
                 stmt, pending = self.loop(stmt, pending)
             result.append(stmt)
         return tuple(result), pending
+
+    @staticmethod
+    def release(release: Release, pending: _Uses) -> tuple[Stmt, _Uses]:
+        """Every thread fences its own loads, so one fence serves all rings."""
+        loaded = {use for use in pending if use.kind == "loaded"}
+        if release.fence or any(use.buffer in release.ring.buffers for use in loaded):
+            return replace(release, fence=True), pending - loaded
+        return release, pending
 
     def team(self, team: Team, pending: _Uses) -> tuple[Stmt, _Uses]:
         own = frozenset(use for use in pending if use.role == team.members)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tile_dsl.backends.cuda import tma
 from tile_dsl.backends.cuda.architectures import WARP
 from tile_dsl.backends.cuda.context import Context
-from tile_dsl.backends.cuda.instructions import BulkStore, CopyByThread, Wgmma, address, call, site
+from tile_dsl.backends.cuda.instructions import BulkStore, CopyByThread, Wgmma, address, call, ordinary_reads, site
 from tile_dsl.backends.cuda.memory import flat_offset
 from tile_dsl.backends.cuda.shared_layout import PATTERN_ROWS, SharedLayout
 from tile_dsl.ir.explicit import (
@@ -16,6 +16,7 @@ from tile_dsl.ir.explicit import (
     Arrive,
     AsyncCopy,
     Await,
+    AwaitCopies,
     AwaitProducts,
     Meet,
     Signal,
@@ -148,27 +149,46 @@ def lower_thread_copy(context: Context, copy: CopyByThread) -> Stmt:
     return call(f"copy_async<{size}>", target, origin, select(wanted, as_expr(size), as_expr(0)), site(copy, tile))
 
 
+def _meet(first: range, second: range) -> bool:
+    return first.start < second.stop and second.start < first.stop
+
+
 class Signals:
-    """Lowers them, with the proxy fences that ordinary writes need on their way to another team's TMA or wgmma."""
+    """Lowers them, with the proxy fences that ordinary accesses need on their way to another team's TMA or wgmma.
+
+    Any barrier may be the one that hands a tile over, so a team with such accesses fences before each.
+    """
 
     def __init__(self, context: Context, body: Block) -> None:
         self.context = context
-        statements = list(by_team(body, context.members))
-        engine = effects(stmt for stmt, _ in statements if isinstance(stmt, Wgmma | AsyncCopy | BulkStore)).touched
-        engine = frozenset(buffer for buffer in engine if buffer.scope == "shared" and context.architecture.has_tma)
-        writers = [
-            (s, team) for s, team in statements if not isinstance(s, AsyncCopy) and own_effects(s).changed & engine
-        ]
-        self.writing = {team for stmt, team in writers if not isinstance(stmt, CopyByThread)}
-        # What cp.async writes lands after its thread has moved on, so the fence is the reader's.
-        self.fences_after_waits = any(isinstance(stmt, CopyByThread) for stmt, _ in writers)
+        has_fences = context.architecture.has_tma and context.is_ordered_by_hand
+        statements = list(by_team(body, context.members)) if has_fences else []
+        engines = [(stmt, team) for stmt, team in statements if isinstance(stmt, Wgmma | AsyncCopy | BulkStore)]
+        used = {buffer for buffer in effects(stmt for stmt, _ in engines).touched if buffer.scope == "shared"}
+        refilled = {stmt.destination.buffer for stmt, _ in engines if isinstance(stmt, AsyncCopy)}
+        # What cp.async writes may land after its thread has moved on, so the fence is also the reader's.
+        self.fences_after_waits = any(
+            isinstance(stmt, CopyByThread) and stmt.destination.buffer in used for stmt, _ in statements
+        )
+
+        def is_exposed(stmt: Stmt) -> bool:
+            if isinstance(stmt, AwaitCopies):
+                return self.fences_after_waits
+            writes = not isinstance(stmt, AsyncCopy | CopyByThread) and own_effects(stmt).changed & used
+            return bool(writes or ordinary_reads(stmt) & refilled)
+
+        self.exposed = {team for stmt, team in statements if is_exposed(stmt)}
+        # Teams that share a thread need no barrier between them, so these fence as they end.
+        issuers = {team for _, team in engines} - {context.members}
+        self.handing_over = {team for team in self.exposed if any(_meet(team, other) for other in issuers - {team})}
+
+    def must_fence(self) -> bool:
+        """Whether the threads at hand must, before a barrier."""
+        return any(_meet(team, self.context.members) for team in self.exposed)
 
     def lower(self, signal: Signal) -> Iterator[Stmt]:
         context, fence = self.context, call("fence_proxy_async")
-        has_written = any(
-            team.start < context.members.stop and context.members.start < team.stop for team in self.writing
-        )
-        if has_written and not isinstance(signal, Await):
+        if self.must_fence() and not isinstance(signal, Await):
             yield fence
         match signal:
             case Arrive():

@@ -8,8 +8,11 @@ from typing import Any, Literal
 from tile_dsl.backends.cuda.layout import Layout
 from tile_dsl.ir.dtypes import DType, int32
 from tile_dsl.ir.errors import Location
+from tile_dsl.ir.explicit import AsyncCopy
 from tile_dsl.ir.expr import Buffer, Expr, Load, as_expr
 from tile_dsl.ir.stmt import Barrier, Copy, Gemm, Parallel, Region, Stmt
+from tile_dsl.ir.visit import expressions, loads
+from tile_dsl.passes.effects import own_effects
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,10 +102,14 @@ class Acquire(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Release(Stmt):
-    """Consumers give the ring's oldest stage back. `after_wait`: a product that read it has just been waited for."""
+    """Consumers give the ring's oldest stage back, after a proxy fence if `fence`.
+
+    `after_wait`: a product that read it has just been waited for.
+    """
 
     ring: Ring
     after_wait: bool = False
+    fence: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,6 +171,13 @@ class SiteNumber(Expr):
 
     def _identity(self) -> tuple[Any, ...]:
         return self.location, self.buffer
+
+
+def ordinary_reads(stmt: Stmt) -> frozenset[Buffer]:
+    """What `stmt` itself reads other than by TMA or wgmma."""
+    if isinstance(stmt, Wgmma | BulkStore | AsyncCopy):
+        return frozenset(load.buffer for load in loads(*expressions(stmt)))
+    return own_effects(stmt).reads
 
 
 def call(function: str, *arguments: Expr | int) -> Intrinsic:

@@ -19,7 +19,6 @@ from tile_dsl.backends.cuda.instructions import (
     Mma,
     Release,
     Ring,
-    SiteNumber,
     StagedStore,
     Sync,
     Turn,
@@ -211,6 +210,7 @@ class _Consumers:
         for position, team in reversed(list(enumerate(teams))):
             with context.inside(team):
                 body = self.block(team.body)
+            body += (call("fence_proxy_async"),) * (team.members in self.signals.handing_over and not is_last)
             trade = trade_registers(shares[position], context.threads) if shares else ()
             chain = (replace(explicit.lower_team(context, team, (*trade, *body)), orelse=chain),)
         return chain
@@ -247,7 +247,8 @@ class _Consumers:
                 return lower_copy_ahead(context, stmt)
             case Sync():
                 before = [call(f"copy_async_wait<{stmt.pending}>")] if isinstance(stmt, Land) else []
-                before += [call("fence_proxy_async")] * stmt.fence + [call("tma_wait<0>")] * stmt.drain
+                fences = stmt.fence or self.signals.must_fence()
+                before += [call("fence_proxy_async")] * fences + [call("tma_wait<0>")] * stmt.drain
                 if context.is_in_team and context.threads == 1:
                     return before
                 number = context.barrier_number(context.members, stmt)
@@ -276,7 +277,7 @@ class _Consumers:
             case Turn():
                 return self._turn(stmt)
             case Release():
-                return self._release(stmt.ring, stmt.after_wait, site(stmt, stmt.ring.buffers[0]))
+                return self._release(stmt)
         return (map_blocks(self._whole_fragments(stmt), self.block),)
 
     def _turn(self, turn: Turn) -> Block:
@@ -288,9 +289,12 @@ class _Consumers:
         give = call("arrive", (group + 1) % groups + first, 2 * WARPGROUP, site(turn))
         return self.context.when(binary("==", group, groups - 1), [give]) if turn.action == "start" else (give,)
 
-    def _release(self, ring: Ring, after_wait: bool, where: SiteNumber) -> Iterator[Stmt]:
+    def _release(self, release: Release) -> Iterator[Stmt]:
         """One lane speaks for its warp. Waiting for a product has already brought the lanes together."""
-        if not after_wait or any(tile in self.read_by_lanes for tile in ring.buffers):
+        ring, where = release.ring, site(release, release.ring.buffers[0])
+        if release.fence:
+            yield call("fence_proxy_async")
+        if not release.after_wait or any(tile in self.read_by_lanes for tile in ring.buffers):
             yield call("sync_warp", where)
         arrive = call("mbarrier_arrive", address(ring.empty, Load(ring.oldest, ())), where)
         yield from self.context.when(binary("==", self.context.thread % WARP, 0), [arrive])
