@@ -1,5 +1,7 @@
 """What the launcher asks of the CUDA driver, checked without a GPU."""
 
+# ruff: noqa: E501
+
 import os
 import subprocess
 import sys

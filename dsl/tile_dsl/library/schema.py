@@ -6,7 +6,6 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
-from inspect import Parameter
 from typing import Any
 
 import torch
@@ -35,7 +34,7 @@ class Operand:
     name: str
     type: str
     is_written: bool = False
-    default: Any = Parameter.empty
+    default: Any = ...  # older Pythons cannot make a dataclass whose default is inspect.Parameter.empty
     location: Location | None = None
 
     @property
