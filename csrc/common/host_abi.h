@@ -10,6 +10,15 @@ struct HostSpan {
   const char* end;
 };
 
+// A tensor whose span also holds bytes that are not its own. Its axes run from the largest stride to the smallest.
+struct HostGaps {
+  int32_t span;  // an index into `HostLaunch::spans`
+  int32_t rank;
+  int64_t run_bytes;  // the elements that lie side by side, within the last of these axes
+  int64_t sizes[16];
+  int64_t stride_bytes[16];
+};
+
 struct HostLaunch {
   void** arguments;  // as for cuLaunchKernel: the address of each argument's value
   int64_t grid[3];
@@ -22,7 +31,12 @@ struct HostLaunch {
   int32_t fault_site;
   int32_t other_site;  // the second access of a race, say
   char fault_message[1024];
-  char fault_remedy[256];
+  char fault_remedy[232];
+  // Runs the caller's signal handlers, and says whether one has raised: the entry point should then return non-zero.
+  // It may be null. Only the launching thread calls it, on its own stack.
+  bool (*is_interrupted)();
+  const HostGaps* gaps;
+  int64_t gap_count;
 };
 
 // A library exports one of these for each kernel, named `<KernelPlan.symbol>_launch`.

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #include "common/host_abi.h"
+#include "common/interrupts.h"
 #include "common/scalar.h"
 
 #define TILE_ENTRY extern "C" __attribute__((visibility("default")))
@@ -24,8 +25,11 @@ struct Grid {
   i64 count;
   i64 chunk;  // blocks claimed at a time
   int spare_threads;  // how many threads may be started beside torch's
+  bool repeats;       // the kernel has a `while` loop, which may never end
+  Interrupts interrupts{launch};
   int failed = 0;
   alignas(64) i64 next = 0;
+  int busy_workers = 0;
 
   bool has_failed() const { return __atomic_load_n(&failed, __ATOMIC_RELAXED); }
 };
@@ -81,12 +85,23 @@ class Worker {
     funlockfile(stdout);
   }
 
+  // Called on each turn of a `while` loop. Its side effect also keeps the compiler from assuming that the loop ends.
+  TILE_INLINE void repeat() {
+    if (is_due()) attend();
+  }
+
+  TILE_INLINE bool is_due() { return __builtin_expect(++turns % 256 == 0, 0); }
+
+  // Stops the block if another has failed, or on Ctrl-C.
+  __attribute__((noinline)) void attend() {
+    if (has_stopped()) throw Stop{};
+  }
+
   // Called on each turn of a loop that may be waiting for another block. That block may not have started, so a worker
   // that has waited for long starts one more.
   __attribute__((noinline)) void pause() {
     __atomic_thread_fence(__ATOMIC_ACQ_REL);
     if (++pauses % 4096) return;
-    if (grid.has_failed()) throw Stop{};
     start_helper();
     sched_yield();
   }
@@ -108,11 +123,23 @@ class Worker {
   struct Stop {};
 
   Grid& grid;
-  u64 pauses = 0;
+  u64 pauses = 0, turns = 0;
   bool has_helper = false;
   pthread_t helper = {};
 
   explicit Worker(Grid& grid) : grid(grid) {}
+
+  bool has_stopped() {
+    if (!grid.has_failed() && grid.interrupts.poll()) __atomic_store_n(&grid.failed, 1, __ATOMIC_RELAXED);
+    return grid.has_failed();
+  }
+
+  // The launching thread goes on looking for Ctrl-C while others loop.
+  void outlast_the_others() {
+    __atomic_fetch_sub(&grid.busy_workers, 1, __ATOMIC_SEQ_CST);
+    if (!grid.interrupts.are_mine()) return;
+    while (__atomic_load_n(&grid.busy_workers, __ATOMIC_SEQ_CST) && !has_stopped()) grid.interrupts.idle();
+  }
 
   void start_helper(void* (*task)(void*) = work) {
     if (has_helper || __atomic_load_n(&grid.next, __ATOMIC_RELAXED) >= grid.count) return;
@@ -125,8 +152,9 @@ class Worker {
     // On the heap, since a tile may be larger than a thread's stack.
     void* tiles = nullptr;
     const int64_t* sizes = grid.launch.grid;
+    if (grid.repeats) __atomic_fetch_add(&grid.busy_workers, 1, __ATOMIC_SEQ_CST);
     try {
-      for (i64 first; (first = __atomic_fetch_add(&grid.next, grid.chunk, __ATOMIC_RELAXED)) < grid.count;) {
+      for (i64 first; (first = __atomic_fetch_add(&grid.next, grid.chunk, __ATOMIC_ACQ_REL)) < grid.count;) {
         if (!tiles && posix_memalign(&tiles, 64, grid.tile_bytes)) {
           fault(-1, "use smaller tiles", "there is no memory for %zu bytes of tiles", grid.tile_bytes);
         }
@@ -141,13 +169,14 @@ class Worker {
     } catch (Stop) {
     }
     free(tiles);
+    if (grid.repeats) outlast_the_others();
     if (has_helper) pthread_join(helper, nullptr);
   }
 };
 
-// `waits` says that the kernel calls `Worker::pause`.
+// `waits` says that the kernel calls `Worker::pause`, and `repeats` that it has a `while` loop.
 template <class Tiles, void (*Kernel)(Worker&, Tiles&)>
-int run_blocks(HostLaunch& launch, bool waits) {
+int run_blocks(HostLaunch& launch, bool waits, bool repeats) {
   // Looked up rather than linked: it is then torch's own OpenMP runtime, with its pool, whatever the compiler.
   using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
   static const auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
@@ -160,7 +189,8 @@ int run_blocks(HostLaunch& launch, bool waits) {
             sizeof(Tiles),
             count,
             waits ? 1 : max(count / (32 * workers), 1LL),
-            waits ? most_waiting_blocks : workers - 1};
+            waits ? most_waiting_blocks : workers - 1,
+            repeats};
   if (workers > 1 && parallel) {
     // Always the whole team: a smaller one would make the runtime end threads and start them again.
     parallel([](void* shared) { Worker::work(shared); }, &grid, workers, 0);

@@ -5,6 +5,7 @@
 #include <exception>
 #include <initializer_list>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "cpu/blocks.h"
@@ -42,6 +43,7 @@ class Roles {
         if (role.is_done) continue;
         current = &role, starting = this;
         swapcontext(&scheduler, &role.context);
+        while (std::exchange(must_attend, false)) worker.attend(), swapcontext(&scheduler, &role.context);
         if (failure) std::rethrow_exception(failure);
         if (role.is_done) --left, has_moved = true;
       }
@@ -68,6 +70,11 @@ class Roles {
     has_moved = true;
   }
 
+  // As `Worker::repeat`, but on the scheduler's stack. The same role then goes on.
+  TILE_INLINE void repeat() {
+    if (worker.is_due()) must_attend = true, suspend(-1);
+  }
+
   // Lets the others run, in a loop that may be waiting for them.
   void pause() {
     has_moved = true;
@@ -91,7 +98,7 @@ class Roles {
   Role* current = nullptr;
   void* closure = nullptr;
   void (*invoke)(void*, int, int) = nullptr;
-  bool has_moved = false;
+  bool has_moved = false, must_attend = false;
   std::exception_ptr failure;
 
   static void start() {

@@ -66,7 +66,8 @@ class HostBuild : public Build {
       : Build(kernels, has_gpu_limits),
         encoders_{reinterpret_cast<cuda::EncodeTensorMap>(library.find("tile_encode_tensor_map")),
                   reinterpret_cast<cuda::EncodeIm2colMap>(library.find("tile_encode_im2col_map"))},
-        report_fault_(std::move(report_fault)) {
+        report_fault_(std::move(report_fault)),
+        is_emulated_(has_gpu_limits) {
     for (const KernelPlan& kernel : kernels_) {
       entries_.push_back(reinterpret_cast<HostEntry>(library.find(kernel.symbol + "_launch")));
       if (!entries_.back()) throw py::value_error(text("the library does not export ", kernel.symbol, "_launch"));
@@ -91,13 +92,23 @@ class HostBuild : public Build {
       if (argument.is_null() && size_t(launch.span_count) == call.operands.size())
         spans[launch.span_count++] = {reinterpret_cast<const char*>(4096), reinterpret_cast<const char*>(INT64_MAX)};
     launch.spans = spans;
+    std::vector<HostGaps> gaps;
+    for (size_t t = 0; is_emulated_ && t < call.operands.size(); ++t)
+      if (const HostGaps found = call.operands[t].view.gaps(int(t)); found.rank) gaps.push_back(found);
+    launch.gaps = gaps.data();
+    launch.gap_count = gaps.size();
     launch.fault_site = launch.other_site = -1;
+    launch.is_interrupted = [] {
+      const py::gil_scoped_acquire held;
+      return PyErr_CheckSignals() != 0;
+    };
     int status;
     {
       py::gil_scoped_release released;
       status = entries_[index](&launch);
     }
     if (status == 0) return;
+    if (PyErr_Occurred()) throw py::error_already_set();
     // As bytes, since a message may have been cut in the middle of a character.
     const auto field = [](const auto& chars) { return py::bytes(chars, strnlen(chars, sizeof chars)); };
     report_fault_(field(launch.fault_message), field(launch.fault_remedy), launch.fault_site, launch.other_site);
@@ -106,6 +117,7 @@ class HostBuild : public Build {
   std::vector<HostEntry> entries_;
   cuda::MapEncoders encoders_;
   py::object report_fault_;
+  bool is_emulated_;
 };
 
 // Kernels that Python launches. `run` takes a symbol, a number of blocks and a list of arguments, in which a pointer is

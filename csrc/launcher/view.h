@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "common/host_abi.h"
+
 namespace tile {
 
 constexpr int kMaxRank = 16;
@@ -49,6 +51,25 @@ struct View {
       if (width_within(period) <= distance && distance + other.width_within(period) <= period) return false;
     }
     return true;
+  }
+
+  // Of rank 0 if there are none, or if the axes interleave. An expanded axis adds no bytes.
+  HostGaps gaps(int span) const {
+    HostGaps result{span, 0, element_bytes, {}, {}};
+    int axes[kMaxRank], count = 0;
+    for (int axis = 0; axis < rank && !empty(); ++axis)
+      if (sizes[axis] > 1 && strides[axis]) axes[count++] = axis;
+    std::sort(axes, axes + count, [&](int a, int b) { return strides[a] > strides[b]; });
+    for (; count && strides[axes[count - 1]] * element_bytes == result.run_bytes; --count)
+      result.run_bytes *= sizes[axes[count - 1]];
+    for (int64_t n = count - 1, reach = result.run_bytes; n >= 0; --n) {
+      result.sizes[n] = sizes[axes[n]];
+      result.stride_bytes[n] = strides[axes[n]] * element_bytes;
+      if (result.stride_bytes[n] < reach) return result;
+      reach += (result.sizes[n] - 1) * result.stride_bytes[n];
+    }
+    result.rank = count;
+    return result;
   }
 
  private:

@@ -70,7 +70,7 @@ Block::Outcome Block::run() {
   running = this;
   polls = 0;
   paused_.reset();
-  while (!launch.failed) {
+  while (!launch.has_stopped()) {
     if (!ready_.empty() && !paused_) {
       current = &take_ready();
       tile_switch_fiber(&scheduler_, current->stack_pointer);
@@ -142,7 +142,7 @@ void Block::yield() {
   suspend();
 }
 
-void Block::pause(Outcome outcome) {
+void Block::pause(std::optional<Outcome> outcome) {
   paused_ = outcome;
   resume(*current);
   tile_switch_fiber(&current->stack_pointer, scheduler_);
@@ -245,7 +245,7 @@ void repeat(int site) {
   if (block.steps % (1 << 20) == 0)
     block.pause(Block::Outcome::working);
   else if (block.steps % (1 << 12) == 0)
-    block.yield();
+    block.pause({});
 }
 
 int thread_index() { return running->current->index; }

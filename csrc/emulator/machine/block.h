@@ -29,7 +29,8 @@ struct Block {
   // These are called on the running thread's fiber.
   void suspend();
   void yield();
-  void pause(Outcome outcome);
+  // Goes to the scheduler, and with an outcome out of `run` too.
+  void pause(std::optional<Outcome> outcome);
   // Waits for the rest of the team, whose last thread calls `execute`.
   void meet(Team& team, const char* instruction, int site, Team::Instruction execute);
   [[noreturn]] void fail(const Fault& fault);

@@ -72,6 +72,9 @@ class Grid {
       }
     }
     work(0);
+    const auto is_working = [](const std::atomic<u64>& polls) { return polls != retired; };
+    while (std::any_of(idle_polls_.begin(), idle_polls_.end(), is_working) && !launch_.has_stopped())
+      launch_.interrupts.idle();
     for (std::thread& helper : helpers) helper.join();
   }
 

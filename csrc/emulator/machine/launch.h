@@ -5,6 +5,7 @@
 #include <string>
 
 #include "common/host_abi.h"
+#include "common/interrupts.h"
 #include "emulator/machine.h"
 
 namespace tile::emulator {
@@ -24,6 +25,13 @@ struct Launch {
   std::optional<u64> seed = {};  // TILE_EMULATOR_SEED
   u64 step_limit = 1 << 26;      // TILE_EMULATOR_STEPS
   std::atomic<bool> failed{false};
+  Interrupts interrupts{host};
+
+  // Whether a block has failed, or Ctrl-C was pressed. Not for a fiber's stack.
+  bool has_stopped() {
+    if (!failed && interrupts.poll()) failed = true;
+    return failed;
+  }
 
   // Hands the first fault to the caller, and stops every block.
   void report(const Fault& fault);

@@ -13,7 +13,7 @@ from tile_dsl.ir.dtypes import DType, boolean, float32, float64, int32
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.explicit import ExternalCall, ImportSource
 from tile_dsl.ir.expr import Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var, known_int
-from tile_dsl.ir.stmt import Break, Continue, For, If, Let, Region, Stmt, While
+from tile_dsl.ir.stmt import Break, Continue, For, If, Let, Region, Stmt
 
 _TYPES = {
     "bool": "bool",
@@ -143,9 +143,6 @@ class CppWriter:
                         self.block(stmt.orelse)
             case For():
                 self.loop(stmt)
-            case While():
-                with self.braces(f"while ({self.expr(stmt.condition)})"):
-                    self.block(stmt.body)
             case ImportSource():
                 self.imported.setdefault(stmt.text, stmt.location)
             case ExternalCall():

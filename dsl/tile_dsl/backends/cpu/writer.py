@@ -23,7 +23,21 @@ from tile_dsl.ir.errors import Location
 from tile_dsl.ir.explicit import AllocateBarriers, Arrive, Await
 from tile_dsl.ir.expr import Binary, Buffer, Cast, Expr, Load, Var, as_expr, binary, cast, known_int, negate, total
 from tile_dsl.ir.linear import INDEX_DTYPES
-from tile_dsl.ir.stmt import Allocate, Assert, Atomic, Copy, Fill, Gemm, Launch, Print, Program, Region, Stmt, Store
+from tile_dsl.ir.stmt import (
+    Allocate,
+    Assert,
+    Atomic,
+    Copy,
+    Fill,
+    Gemm,
+    Launch,
+    Print,
+    Program,
+    Region,
+    Stmt,
+    Store,
+    While,
+)
 from tile_dsl.ir.visit import walk
 from tile_dsl.passes.effects import effects
 
@@ -75,9 +89,9 @@ class HostWriter(CppWriter):
         members += [f"tile::u8 packing[{self._packing_bytes}]"] * bool(self._packing_bytes)
         self.lines[top:top] = ["struct Tiles {", *(f"  alignas(64) {member};" for member in members), "};", ""]
         self.lines += ["", f"}}  // namespace {symbol}", ""]
-        waits = any(isinstance(stmt, Pause) for stmt in walk(launch.body))
+        waits, repeats = (_boolean(any(isinstance(s, kind) for s in walk(launch.body))) for kind in (Pause, While))
         with self.braces(f"TILE_ENTRY int {symbol}_launch(tile::HostLaunch* launch)"):
-            self.line(f"return tile::run_blocks<{symbol}::Tiles, {symbol}::run>(*launch, {_boolean(waits)});")
+            self.line(f"return tile::run_blocks<{symbol}::Tiles, {symbol}::run>(*launch, {waits}, {repeats});")
         x, y, z, *_ = (*launch.grid, as_expr(1), as_expr(1))
         return KernelPlan(symbol, (x, y, z), launch.threads, 0, arguments)
 
@@ -145,6 +159,10 @@ class HostWriter(CppWriter):
             case Assert():
                 with self.braces(f"if ({self.expr(negate(stmt.condition))})"):
                     self.line(f"worker.failed_assertion({self.site(stmt.location)}, {string_literal(stmt.message)});")
+            case While():
+                with self.braces(f"while ({self.expr(stmt.condition)})"):
+                    self.line(f"{'worker' if self._meetings is None else 'roles'}.repeat();")
+                    self.block(stmt.body)
             case Pause():
                 self.line("worker.pause();")
             case _:

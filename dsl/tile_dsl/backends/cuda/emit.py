@@ -8,7 +8,7 @@ from tile_dsl.backends.cuda.instructions import Address, Intrinsic, SiteNumber
 from tile_dsl.backends.cuda.occupancy import Occupancy
 from tile_dsl.backends.interface import Argument, PointerArgument, ScalarArgument
 from tile_dsl.ir.dtypes import float32, float64, int64, uint64
-from tile_dsl.ir.expr import FUNCTIONS, Call, Expr, Load, Var, as_expr, cast, known_int
+from tile_dsl.ir.expr import FUNCTIONS, Binary, Call, Expr, Load, Var, as_expr, cast, known_int
 from tile_dsl.ir.stmt import Allocate, Assert, Block, For, Let, Print, Stmt, Store, While
 from tile_dsl.ir.visit import expressions, loads, used_variables, walk
 
@@ -73,6 +73,9 @@ class CudaWriter(CppWriter):
                     self.line("#pragma unroll 1")
                 self.loop(stmt)
             case While():
+                # To unroll a loop that waits for one value, NVRTC counts its turns as if it could not miss that value.
+                if not (isinstance(stmt.condition, Binary) and stmt.condition.op in ("<", "<=")):
+                    self.line("#pragma unroll 1")
                 with self.braces(f"while ({self.expr(stmt.condition)})"):
                     self.line(f"tile::repeat({self.site(stmt.location)});")
                     self.block(stmt.body)
