@@ -43,6 +43,22 @@ def test_layer_norm_with_a_residual(device, dtype, shape):
     )
 
 
+@pytest.mark.parametrize(("dtype", "width"), [(SINGLE, 768), (BRAIN, 576), (HALF, 576), (SINGLE, 16411)])
+def test_layer_norm_of_rows_whose_mean_dwarfs_their_spread(device, dtype, width):
+    x = torch.tensor([77.7, -1234.567, 0.1, 6e4, 3.3], device=device).to(dtype)[:, None].repeat(1, width)
+    assert not tile_ops.layer_norm(x, eps=1e-12).any()
+    assert not tile_ops.add_layer_norm(x, x.flip(0) / 16, eps=1e-12)[0].any()
+    # Steps of the last digit: in no column, in the first, in another, and in all.
+    steps = torch.zeros_like(x, dtype=torch.int32 if dtype == SINGLE else torch.int16)
+    steps[1, 0], steps[2, 5], steps[3:] = 1, -1, torch.randint(-3, 4, (2, width))
+    for row in (x.view(steps.dtype) + steps).view(dtype)[int(dtype == HALF) :]:  # float16 cannot hold a gradient of 1e6
+        compare(
+            lambda x, weight: tile_ops.layer_norm(x, weight, None, 1e-12),
+            lambda x, weight: F.layer_norm(x - x[0].detach(), (width,), weight, None, 1e-12),
+            *(row, torch.full_like(row, 2**-8)),
+        )
+
+
 def test_rms_norm_with_a_wider_weight_and_no_eps(device):
     x, weight = torch.randn(2, 37, 100, device=device).half(), torch.randn(100, device=device)
     compare(lambda x, w: tile_ops.rms_norm(x, w, 0.0), lambda x, w: F.rms_norm(x, (100,), w, 0.0), x, weight)

@@ -4,6 +4,8 @@ import tile_dsl
 import tile_dsl.language as T
 from tile_ops.kernels.rows import add_parts, single
 
+_EXACT_TERMS = {T.float16: 2**13, T.bfloat16: 2**16}  # how many values of one magnitude float32 adds without rounding
+
 
 @T.macro
 def _read(X, Residual, x, top, left):
@@ -15,9 +17,27 @@ def _read(X, Residual, x, top, left):
             x[i, j] = single(x[i, j]) + single(residual[i, j])
 
 
+def _has_origin(X, centre):
+    """Whether the mean is summed from a row's first element, as float32 might round a sum of values that are alike."""
+    return centre and X.shape[1] > _EXACT_TERMS.get(X.dtype, 0)
+
+
 @T.macro
-def _measure(X, Residual, x, top, mean, scale, eps, centre):
-    """Sets each row's `mean` and `scale`. A row that fits in `x` is there already."""
+def _read_origin(X, Residual, origin, top):
+    for i in T.Parallel(*origin.shape):
+        if Residual is None:
+            origin[i] = X[top + i, 0]
+        else:
+            origin[i] = single(X[top + i, 0]) + single(Residual[top + i, 0])
+
+
+@T.macro
+def _measure(X, Residual, x, origin, top, mean, rest, scale, eps, centre):
+    """Sets each row's `mean`, `rest` and `scale`. A row that fits in `x` is there already.
+
+    `mean` is rounded to the row's dtype, so that values near it lose nothing when it is subtracted. `rest` is what that
+    rounding left out, times `scale`. It is at most the deviation, so taking it from the variance cancels little.
+    """
     (rows, width), N = x.shape, X.shape[1]
     terms = T.alloc_fragment((rows, width), T.float32)
     T.clear(mean)
@@ -26,10 +46,17 @@ def _measure(X, Residual, x, top, mean, scale, eps, centre):
         for tile in T.serial(T.ceildiv(N, width)):
             if width < N:
                 _read(X, Residual, x, top, tile * width)
-            T.copy(x, terms)
+            if origin is None:
+                T.copy(x, terms)
+            else:
+                for i, j in T.Parallel(rows, width):
+                    terms[i, j] = T.if_then_else(tile * width + j < N, single(x[i, j]) - single(origin[i]), 0.0)
             T.reduce_sum(terms, mean, dim=1, clear=False)
         for i in T.Parallel(rows):
-            mean[i] *= 1 / N
+            start = 0.0 if origin is None else single(origin[i])
+            rounded = single(T.cast(start + mean[i] * (1 / N), x.dtype))
+            rest[i] = (mean[i] - (rounded - start) * N) * (1 / N)
+            mean[i] = rounded
     for tile in T.serial(T.ceildiv(N, width)):
         if width < N:
             _read(X, Residual, x, top, tile * width)
@@ -41,11 +68,16 @@ def _measure(X, Residual, x, top, mean, scale, eps, centre):
                 terms[i, j] = distance * distance
         T.reduce_sum(terms, scale, dim=1, clear=False)
     for i in T.Parallel(rows):
-        scale[i] = T.rsqrt(scale[i] * (1 / N) + eps)
+        if centre:
+            scale[i] = T.rsqrt(scale[i] * (1 / N) - rest[i] * rest[i] + eps)
+            # With an eps of 0, the zeros past the last row have an infinite scale.
+            rest[i] = T.if_then_else(top + i < X.shape[0], rest[i] * scale[i], 0.0)
+        else:
+            scale[i] = T.rsqrt(scale[i] * (1 / N) + eps)
 
 
-def _normal(x, mean, scale, i, j, centre):
-    return (single(x[i, j]) - mean[i] if centre else single(x[i, j])) * scale[i]
+def _normal(x, mean, rest, scale, i, j, centre):
+    return (single(x[i, j]) - mean[i]) * scale[i] - rest[i] if centre else single(x[i, j]) * scale[i]
 
 
 def _weighted(value, Weight, column):
@@ -72,12 +104,16 @@ def norm_rows(X, Residual, Weight, Bias, eps: T.float32, centre: bool, rows: int
 
     with T.Kernel(T.ceildiv(M, rows), threads=threads) as block:
         x = T.alloc_fragment((rows, width), dtype)
+        origin = T.alloc_fragment((rows,), dtype) if _has_origin(X, centre) else None
         mean = T.alloc_fragment((rows,), T.float32)
+        rest = T.alloc_fragment((rows,), T.float32)
         scale = T.alloc_fragment((rows,), T.float32)
         top = block * rows
         if width >= N:
             _read(X, Residual, x, top, 0)
-        _measure(X, Residual, x, top, mean, scale, eps, centre)
+        if origin is not None:
+            _read_origin(X, Residual, origin, top)
+        _measure(X, Residual, x, origin, top, mean, rest, scale, eps, centre)
         for tile in T.serial(T.ceildiv(N, width)):
             left = tile * width
             if width < N:
@@ -85,7 +121,7 @@ def norm_rows(X, Residual, Weight, Bias, eps: T.float32, centre: bool, rows: int
             if Residual is not None:
                 T.copy(x, Sum[top, left])
             for i, j in T.Parallel(rows, width):
-                y = _weighted(_normal(x, mean, scale, i, j, centre), Weight, left + j)
+                y = _weighted(_normal(x, mean, rest, scale, i, j, centre), Weight, left + j)
                 Y[top + i, left + j] = y if Bias is None else y + single(Bias[left + j])
     return results
 
@@ -142,7 +178,9 @@ def norm_rows_gradient(
         terms = T.alloc_fragment((rows, width), T.float32)
         for_weight = T.alloc_fragment((rows, width), T.float32)
         for_bias = T.alloc_fragment((rows, width), T.float32)
+        origin = T.alloc_fragment((rows,), dtype) if _has_origin(X, centre) else None
         mean = T.alloc_fragment((rows,), T.float32)
+        rest = T.alloc_fragment((rows,), T.float32)
         scale = T.alloc_fragment((rows,), T.float32)
         slope = T.alloc_fragment((rows,), T.float32)
         shift = T.alloc_fragment((rows,), T.float32)
@@ -154,13 +192,19 @@ def norm_rows_gradient(
             next_gradient = T.alloc_fragment((rows, width), dtype)
             T.copy(X[block * rows, 0], next_x)
             T.copy(Gradient[block * rows, 0], next_gradient)
+        if origin is not None:
+            next_origin = T.alloc_fragment((rows,), dtype)
+            _read_origin(X, None, next_origin, block * rows)
         for top in T.serial(block * rows, M, blocks * rows):
+            if origin is not None:
+                T.copy(next_origin, origin)
+                _read_origin(X, None, next_origin, top + blocks * rows)
             if width >= N:
                 T.copy(next_x, x)
                 T.copy(next_gradient, gradient)
                 T.copy(X[top + blocks * rows, 0], next_x)
                 T.copy(Gradient[top + blocks * rows, 0], next_gradient)
-            _measure(X, None, x, top, mean, scale, eps, centre)
+            _measure(X, None, x, origin, top, mean, rest, scale, eps, centre)
             for i in T.Parallel(rows):
                 # With an eps of 0, the zeros past the last row would have an infinite scale.
                 scale[i] = T.if_then_else(top + i < M, scale[i], 0.0)
@@ -177,7 +221,7 @@ def norm_rows_gradient(
                     T.reduce_sum(terms, shift, dim=1, clear=False)
                 for i, j in T.Parallel(rows, width):
                     pulled = _weighted(single(gradient[i, j]), Weight, left + j)
-                    terms[i, j] = pulled * _normal(x, mean, scale, i, j, centre)
+                    terms[i, j] = pulled * _normal(x, mean, rest, scale, i, j, centre)
                 T.reduce_sum(terms, slope, dim=1, clear=False)
             for tile in T.serial(T.ceildiv(N, width)):
                 left = tile * width
@@ -187,7 +231,7 @@ def norm_rows_gradient(
                     T.clear(for_weight)
                     T.clear(for_bias)
                 for i, j in T.Parallel(rows, width):
-                    normal = _normal(x, mean, scale, i, j, centre)
+                    normal = _normal(x, mean, rest, scale, i, j, centre)
                     pulled = _weighted(single(gradient[i, j]), Weight, left + j)
                     result = (pulled - (normal * slope[i] + shift[i]) * (1 / N)) * scale[i]
                     GradX[top + i, left + j] = result if Passed is None else result + single(Passed[top + i, left + j])
