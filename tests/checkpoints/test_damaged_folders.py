@@ -1,6 +1,7 @@
 """A folder that is damaged, or of an unknown kind, is refused by name."""
 
 import pickle
+import re
 
 import pytest
 import torch
@@ -87,6 +88,41 @@ def test_unknown_and_mistaken_settings(tmp_path):
     ]:
         folder.config = {**good, **change}
         refused(folder.write(), message)
+
+
+def test_keys_that_change_what_the_weights_mean(tmp_path):
+    folder, rotation = Folder(tmp_path), {"block_size": 32, "hadamard_type": "hadamard"}
+    good = folder.config
+    for settings, key in [
+        ({"rotation_config": rotation}, "rotation_config"),
+        ({"spinquant_config": {"algorithm": "spinquant", "r4": True}}, "spinquant_config"),
+        ({"rotation": "hadamard"}, "rotation"),
+        ({"act_bits": 8, "act_data_type": "int"}, "act_bits"),
+        ({"data_type": "mx_fp"}, "data_type"),
+        ({"super_bits": 6}, "super_bits"),
+        ({"static_kv_dtype": "fp8"}, "static_kv_dtype"),
+        ({"adapter": {"name": "lora", "path": "eora", "rank": 32}}, "adapter"),
+        ({"pack_dtype": "int16"}, "pack_dtype"),
+        ({"backend": "llm-awq"}, "backend"),
+        ({"not_invented_yet": 2}, "not_invented_yet"),
+        ({"extra_config": {DOWN: {"rotation_config": rotation}}}, f"extra_config['{DOWN}'].rotation_config"),
+        ({"extra_config": {DOWN: {"bits": 4, "data_type": "nv_fp"}}}, f"extra_config['{DOWN}'].data_type"),
+    ]:
+        folder.config = {**good, "quantization_config": {**GPTQ, **settings}}
+        refused(folder.write(), re.escape(f"config.json` sets `{key}`"))
+    folder.config = {**good, "spinquant_config": {"r4": True}}
+    refused(folder.write(), "sets `spinquant_config`")
+    folder.config = good
+    refused(folder.write(files={"quantize_config.json": {"rotation_config": rotation}}), "quantize_config.json` sets")
+
+
+def test_a_zero_of_0_is_read_only_from_a_writer_that_keeps_its_neighbours(tmp_path):
+    folder = Folder(tmp_path)
+    folder.tensors[f"{DOWN}.qzeros"][0, 0] = 0xFF777777 - 2**32
+    refused(folder.write(), f"layer `{DOWN}` of .*`qzeros` holds a zero point of 0")
+    folder.config["quantization_config"] = {**GPTQ, "meta": {"quantizer": ["optimum:1.24", "gptqmodel:2.2.0"]}}
+    zeros = load_quantized(folder.write()).get_submodule(DOWN).state_dict()["zeros"]
+    assert zeros[:8, 0].tolist() == [8, 8, 8, 8, 8, 8, 0, 1]
 
 
 def test_experts_that_transformers_would_merge(tmp_path):

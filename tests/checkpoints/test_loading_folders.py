@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from folders import AWQ, DOWN, GPTQ, Folder, dense_model
 from torch.testing import assert_close
 
@@ -29,7 +30,12 @@ def test_a_sharded_folder_computes_what_its_dense_model_does(device, tmp_path, s
 
 
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "data_type": "int"}
+TUNED = {"autoround_version": "0.16.1", "iters": 200, "act_bits": 16, "act_dynamic": True, "rotation_config": None}
+TUNED |= {"extra_config": {"lm_head": {"bits": 16, "data_type": "float", "act_bits": 16}}}
 PLACES = {
+    "every key of transformers' GPTQ": (transformers.GPTQConfig(4, dataset="c4", sym=False).to_dict(), {}, {}),
+    "every key of transformers' AWQ": (transformers.AwqConfig().to_dict(), {}, {"kind": "awq"}),
+    "auto-round's notes": ({**AUTO_ROUND, **TUNED}, {}, {}),
     "quantization_config.json": (None, {"quantization_config.json": GPTQ}, {}),
     "AutoGPTQ's own file": (None, {"quantize_config.json": {"bits": 4, "group_size": -1}}, {"group_size": -1}),
     "AutoAWQ's own file": (

@@ -1,7 +1,5 @@
 """Layers from the tensors of GPTQ and AWQ checkpoints. Literal words come first: a round trip hides shared mistakes."""
 
-import warnings
-
 import pytest
 import torch
 from quant_reference import assert_multiplies_exactly, checkpoint, gptq_layer, integers, on, words
@@ -50,13 +48,18 @@ def test_a_zero_of_0_in_version_1_leaves_its_neighbours_whole(device):
     assert literal("gptq", device, [[0] * 8], [[0xEF23F6F5]])[:, 0].neg().tolist() == [6, 0, 8, 0, 5, 3, 0, 0]
 
 
-def test_symmetric_zeros_of_the_other_version_are_warned_of(device):
-    with pytest.warns(UserWarning, match="`qzeros` is stored as 8.*version=2") as caught:
-        assert literal("gptq", device, [[0] * 8], [[0x88888888]]).unique().tolist() == [-9]
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        assert literal("gptq", device, [[0] * 8], [[0x88888888]], version=2).unique().tolist() == [-8]
+def test_zeros_that_autogptq_overwrote_are_refused(device):
+    """It stores 6, 5, 0, 3, 5, 3, 9, 9 as 0xFFFFFF45. Only after a word's last zero is nothing lost."""
+    for bits, qzeros in ((4, [[0xFFFFFF45]]), (4, [[0xFF777777]]), (8, [[0x7F7F7F7F, 0xFFFF7F7F]])):
+        with pytest.raises(TileError, match="`qzeros` holds a zero point of 0"):
+            literal("gptq", device, [[0] * 8], qzeros, bits=bits)
+    assert literal("gptq", device, [[0] * 8], [[0xF7777745]])[:, 0].neg().tolist() == [6, 5, 8, 8, 8, 8, 8, 0]
+
+
+def test_symmetric_zeros_of_the_other_version_are_refused(device):
+    with pytest.raises(TileError, match="`qzeros` is stored as 8(?s:.*)version=2"):
+        literal("gptq", device, [[0] * 8], [[0x88888888]])
+    assert literal("gptq", device, [[0] * 8], [[0x88888888]], version=2).unique().tolist() == [-8]
 
 
 def test_eight_bit_words(device):
@@ -170,11 +173,10 @@ def test_every_batch_size_of_a_large_layer(device, rows):
     assert_multiplies_exactly(layer, weight, device, rows)
 
 
-def test_a_group_size_that_shapes_leave_open_is_never_guessed_in_silence():
+def test_a_group_size_that_shapes_leave_open_is_refused():
     tensors, _ = checkpoint(192, 8, 96, kind="awq")
-    with pytest.warns(UserWarning, match="read as 128 long, but 96 fits too") as caught:
+    with pytest.raises(TileError, match="fits sizes 96 and 128"):
         QuantLinear.from_awq(**tensors)
-    assert caught[0].filename == __file__
     assert QuantLinear.from_awq(**tensors, group_size=96).group_size == 96
     with pytest.raises(TileError, match="fits sizes 160 to 208"):
         QuantLinear.from_awq(**checkpoint(440, 8, 160, kind="awq")[0])

@@ -71,7 +71,8 @@ def _read_packed(parts: dict[str, Tensor], in_features: int, settings: Settings)
         return read_awq(qweight, qzeros, scales, group_size)
     if settings.needs_order and len(scales) > 1 and (g_idx is None or g_idx.numel() == 0):
         raise TileError("`g_idx` is missing, but the config sets `desc_act`", remedy=FETCH_AGAIN)
-    return read_gptq(qweight, qzeros, scales, g_idx, bits, 2 if settings.packing == "gptq_v2" else 1, group_size)
+    version = 2 if settings.packing == "gptq_v2" else 1
+    return read_gptq(qweight, qzeros, scales, g_idx, bits, version, group_size, settings.borrows)
 
 
 def _check_names(parts: dict[str, Tensor], needed: Iterable[str], allowed: Iterable[str]) -> None:

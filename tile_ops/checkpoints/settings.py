@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tile_dsl import TileError
 from tile_ops.checkpoints.files import FETCH_AGAIN, read_json
+from tile_ops.checkpoints.keys import ROTATIONS, check_keys, exceptions, refuse_key
 from tile_ops.checkpoints.marking import METHOD, VERSION
 
 _FILES = ("quantization_config.json", "quantize_config.json", "quant_config.json")
@@ -34,8 +36,6 @@ _PACKINGS = {
         "auto_round": "gptq_v2",
     },
 }
-# Settings under which the tensors look the same but mean something else, with their harmless values.
-_ORDINARY = {"is_marlin_format": (False,), "rotation": (), "data_type": ("int",)}
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,14 @@ class Settings:
     bits: frozenset[int]
     group_sizes: frozenset[int]
     needs_order: bool
+    borrows: bool  # whether its writer is known to store a zero of 0 so that it can be read back
 
 
 def take_settings(config: dict[str, Any], file: Path) -> dict[str, Any]:
     """Removes them from a model's config, since transformers would hand the model to another package."""
     holders = [holder for holder in (config.get("text_config"), config) if isinstance(holder, dict)]
+    for holder, key in ((holder, key) for holder in holders for key in ROTATIONS if holder.get(key)):
+        raise refuse_key(file, key, holder[key])
     found = [settings for holder in holders if (settings := holder.pop("quantization_config", None)) is not None]
     settings = found[-1] if found else {}
     if not isinstance(settings, dict):
@@ -81,19 +84,23 @@ def read_settings(folder: Path, in_config: dict[str, Any]) -> Settings:
     if format not in packings:
         raise _unknown(origins["checkpoint_format"], f"the format of {method}", format, packings)
 
-    exceptions = [
-        layer
-        for source in sources.values()
-        for key in ("dynamic", "extra_config")
-        if isinstance(layers := source.get(key), dict)
-        for layer in layers.values()
-        if isinstance(layer, dict)
-    ]
+    for file, source in sources.items():
+        check_keys(source, file, {key for keys in _SPELLINGS.values() for key in keys})
+
+    layers = [layer for source in sources.values() for _, layer in exceptions(source)]
     bits, group_sizes = (
-        frozenset(each[name] for each in (values, *exceptions) if isinstance(each.get(name), int))
+        frozenset(each[name] for each in (values, *layers) if isinstance(each.get(name), int))
         for name in ("bits", "group_size")
     )
-    return Settings(packings[format], bits, group_sizes, values.get("desc_act", False))
+    borrows = any(map(_is_from_gptqmodel, sources.values()))
+    return Settings(packings[format], bits, group_sizes, values.get("desc_act", False), borrows)
+
+
+def _is_from_gptqmodel(source: dict[str, Any]) -> bool:
+    """Of version 0.9 or later, which is also how GPTQModel tells the asymmetric files that it can read."""
+    writers = source["meta"].get("quantizer") if isinstance(source.get("meta"), dict) else None
+    version = re.search(r"gptqmodel:(\d+)\.(\d+)", str(writers).lower())
+    return version is not None and (int(version[1]), int(version[2])) >= (0, 9)
 
 
 def _merged(sources: dict[Path, dict[str, Any]]) -> tuple[dict[str, Any], dict[str, Path]]:
@@ -101,10 +108,6 @@ def _merged(sources: dict[Path, dict[str, Any]]) -> tuple[dict[str, Any], dict[s
     values: dict[str, Any] = {}
     origins: dict[str, Path] = {}
     for file, source in sources.items():
-        for key, ordinary in _ORDINARY.items():
-            if source.get(key) not in (None, *ordinary):
-                message = f"`{file}` sets `{key}` to {source[key]!r}, which cannot be read"
-                raise TileError(message, remedy="use a plain GPTQ or AWQ copy of the model")
         for name, keys in _SPELLINGS.items():
             key = next((key for key in keys if source.get(key) is not None), "")
             if not key:

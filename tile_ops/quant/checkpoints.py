@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-
 import torch
 
 from tile_dsl import TileError
@@ -32,7 +30,9 @@ def read_gptq(
     bits: int,
     version: int,
     group_size: int | None,
+    borrows: bool | None = None,
 ) -> QuantizedWeight:
+    """`borrows` says whether the writer is known to store a zero of 0 as GPTQModel does. If None, the words tell."""
     if bits not in (4, 8):
         raise TileError(f"`bits` is {bits!r}", remedy="only checkpoints of 4 and 8 bits can be read")
     if version not in (1, 2):
@@ -52,13 +52,12 @@ def read_gptq(
 
     if version == 1:
         if bool((_fields(qzeros, bits)[:, :out_features] == 2 ** (bits - 1)).all()):
-            warnings.warn(
-                f"all of `qzeros` is stored as {2 ** (bits - 1)}, as a symmetric checkpoint of version 2 has it; "
-                "it is read as version 1. If the outputs are wrong, pass version=2, or in a folder's config set "
-                '`checkpoint_format` to "gptq_v2"',
-                stacklevel=3,
-            )
-        # Writers take 1 from each field of the whole word, so a zero of 0 has borrowed from its neighbour.
+            message = f"all of `qzeros` is stored as {2 ** (bits - 1)}, as a symmetric checkpoint of version 2 has it"
+            remedy = 'pass version=2, or in a folder\'s config set `checkpoint_format` to "gptq_v2"'
+            raise TileError(message, remedy=remedy)
+        if not borrows:
+            _check_zeros_of_0(_fields(qzeros, bits)[:, :out_features], bits, trusts_words=borrows is None)
+        # GPTQModel takes 1 from each field of the whole word, so a zero of 0 has borrowed from its neighbour.
         ones = sum(1 << shift for shift in range(0, 32, bits))
         qzeros = ((qzeros.long() + ones + 2**31) % 2**32 - 2**31).int()
     codes = qweight.T.contiguous().flatten().view(torch.uint8).view(out_features, -1)
@@ -75,6 +74,28 @@ def read_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor, group_size: int | 
     groups = _check_scales_and_zeros(scales, qzeros, out_features, 8, qweight.device)
     group_size = _group_size(in_features, groups, group_size)
     return _weight(4, in_features, group_size, pack_codes(columns(qweight).T, 4), scales, columns(qzeros), None)
+
+
+def _check_zeros_of_0(stored: Tensor, bits: int, trusts_words: bool) -> None:
+    """AutoGPTQ ORs the -1 for a zero of 0 into its word, which fills every later field and loses those zeros.
+
+    In a word's last field it harms nothing. A full field before one that is not full shows a writer that borrows.
+    """
+    is_full, per_word = stored == 2**bits - 1, 32 // bits
+    has_next = torch.arange(1, stored.shape[1], device=stored.device) % per_word != 0
+    doubtful = is_full[:, :-1] & has_next
+    if doubtful.any() and not (trusts_words and (doubtful & ~is_full[:, 1:]).any()):
+        group, output = doubtful.nonzero()[0].tolist()
+        message = (
+            f"`qzeros` holds a zero point of 0 in version 1 (group {group}, output {output}), "
+            "and AutoGPTQ overwrote the zero points that follow one in its word"
+        )
+        ones = "0x11111111" if bits == 4 else "0x01010101"
+        remedy = (
+            "quantise the model again, symmetrically or as gptq_v2. If GPTQModel 0.9 or later wrote it, nothing is "
+            f"lost: restore `meta.quantizer` in the config, or add {ones} to `qzeros` and pass version=2"
+        )
+        raise TileError(message, remedy=remedy)
 
 
 def _check_filled(name: str, words: Tensor) -> None:
@@ -122,8 +143,7 @@ def _group_size(in_features: int, groups: int, given: int | None) -> int:
         message = f"{found}, which fits sizes {fitting[0]} to {fitting[-1]}"
         raise TileError(message, remedy="pass the config's `group_size`")
     if even and even != likely:
-        message = f"{found}; they are read as {likely[0]} long, but {even[0]} fits too: pass the config's `group_size`"
-        warnings.warn(message, stacklevel=4)
+        raise TileError(f"{found}, which fits sizes {even[0]} and {likely[0]}", remedy="pass the config's `group_size`")
     return likely[0]
 
 
