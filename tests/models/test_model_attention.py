@@ -155,12 +155,23 @@ def test_a_model_that_shares_the_config_stays_on_torch():
     assert not any(name.startswith("tile::") for name in counts)
 
 
-def test_asking_for_the_weights_warns_and_a_config_that_wants_them_is_left():
-    with pytest.warns(UserWarning, match="never forms the weights"), torch.no_grad():
-        tile_ops.accelerate(tiny())(**batch(), output_attentions=True)
-    model = tiny()
-    model.set_attn_implementation("eager")
-    model.config.output_attentions = True
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("chosen", ["before", "after"])
+def test_eager_attention_gives_its_maps(kind, chosen):
+    reference, inputs, hooked = tiny(kind), batch(padding="left"), []
+    model = tile_ops.accelerate(copy.deepcopy(reference)) if chosen == "after" else copy.deepcopy(reference)
+    for each in (reference, model):
+        each.set_attn_implementation("eager")
+    name = next(name for name, _ in tile_ops.accelerate(model).named_modules() if name.endswith("attn"))
+    model.get_submodule(name).register_forward_hook(lambda module, given, result: hooked.append(result[1]))
     with torch.no_grad():
-        assert len(tile_ops.accelerate(model)(**batch()).attentions) == 2
-    assert "attention weights" in tile_ops.report(model).left["model.layers.0.self_attn"]
+        model(**inputs)
+        wanted, found = (each(**inputs, output_attentions=True).attentions for each in (reference, model))
+        assert_near(torch.stack(found), torch.stack(wanted))
+        assert_near(hooked[0], wanted[0])
+        assert "attention weights" in tile_ops.report(model).left[name]
+        for implementation in ("sdpa", "tile"):
+            model.set_attn_implementation(implementation)
+            with counting_operators() as counts:
+                model(**inputs)
+            assert counts["tile::attention"] == 2

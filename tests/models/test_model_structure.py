@@ -159,7 +159,7 @@ def test_a_copy_is_accelerated_and_independent(duplicate):
     twin, wanted = duplicate(model), model(**inputs).logits
     assert tile_ops.report(twin) == tile_ops.report(model)
     tile_ops.restore(model).model.norm.weight.detach().zero_()
-    assert torch.equal(twin(**inputs).logits, wanted) and twin.config._attn_implementation == "tile"
+    assert torch.equal(twin(**inputs).logits, wanted) and "tile.attention" in str(tile_ops.report(twin))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -171,13 +171,6 @@ def test_restore_leaves_no_trace(kind):
     assert tile_ops.restore(model) is model and model.config._attn_implementation == "eager"
     assert [(type(module), set(vars(module))) for module in model.modules()] == before
     assert torch.equal(model(**inputs).logits, wanted) and tile_ops.report(model).replaced == {}
-
-
-def test_restore_finds_the_attention_from_before_the_first_of_two_calls():
-    model = tiny("llama")
-    model.set_attn_implementation("eager")
-    tile_ops.accelerate(tile_ops.accelerate(model, skip="layers.0"))
-    assert tile_ops.restore(model).config._attn_implementation == "eager"
 
 
 def test_a_parametrisation_can_be_added_and_removed_around_accelerate():
@@ -247,6 +240,23 @@ def test_skipped_modules_stay_as_they_are_and_the_report_groups_layers():
     assert "model.layers.*.mlp.up_proj 2 Linear it is in `skip`" in lines
     assert "model.layers.1.self_attn 1 LlamaAttention tile.attention and tile.rotary" in lines
     assert "model.embed_tokens 1 Embedding no tile operator does its work" in lines
+
+
+@pytest.mark.parametrize("kind", ["experts", "quantised", "torch"])
+def test_the_report_accounts_for_every_parameter(kind):
+    if kind == "torch":
+        model = nn.Sequential(nn.TransformerEncoderLayer(WIDTH, 4, 96), nn.Linear(WIDTH, 8))
+        model.scale = nn.Parameter(torch.ones(3))
+        nn.utils.parametrizations.weight_norm(model[1])
+    else:
+        model = tiny("mixtral", num_local_experts=16) if kind == "experts" else tiny()
+    total = sum(parameter.numel() for parameter in model.parameters())
+    owners = {name.rpartition(".")[0] for name, _ in model.named_parameters()}
+    report = tile_ops.report(tile_ops.accelerate(model, quantize="int4" if kind == "quantised" else None))
+    assert owners <= {entry.name for entry in report.entries}
+    assert sum(entry.parameters for entry in report.entries) == total and f"of {total:,} parameters" in str(report)
+    if kind == "experts":
+        assert "model.layers.0.mlp.experts" in report.left and "(96%)" in str(report).partition("Left")[2]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,18 @@
-"""An accelerated model inside DDP and FSDP2, in a group of one process."""
+"""An accelerated model inside DDP and FSDP2, in a group of one process, and under context parallelism in two."""
 
+import context_parallel
 import pytest
 import torch
 import torch.distributed as dist
-from tiny_models import assert_near, assert_same_gradients, batch, counting_operators, tiny
+from tiny_models import (
+    VOCABULARY,
+    assert_near,
+    assert_same_gradients,
+    batch,
+    counting_operators,
+    counting_products,
+    tiny,
+)
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 import tile_ops
@@ -29,8 +38,10 @@ def trained_reference():
 def test_ddp_gets_every_gradient(searches):
     reference, wanted, model, tokens = trained_reference()
     wrapped = torch.nn.parallel.DistributedDataParallel(tile_ops.accelerate(model), find_unused_parameters=searches)
-    output = wrapped(tokens, labels=tokens)
-    output.loss.backward()
+    with counting_products() as widths:
+        output = wrapped(tokens, labels=tokens)
+        output.loss.backward()
+    assert VOCABULARY not in widths
     assert_near(output.logits, wanted.logits)
     assert_same_gradients(model, reference)
 
@@ -55,3 +66,9 @@ def test_fsdp_keeps_its_class_and_the_fusions(first):
         output.logits.sum()
     assert isinstance(tile_ops.restore(model), FSDPModule) and tile_ops.report(model).replaced == {}
     assert type(model(tokens, labels=tokens).logits) is torch.Tensor
+
+
+def test_context_parallel_ranks_attend_to_each_others_shards(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    torch.multiprocessing.spawn(context_parallel.run, (tmp_path,), nprocs=2)

@@ -70,3 +70,17 @@ def counting_operators():
         while parent is not None and not parent.name.startswith("tile::"):
             parent = parent.cpu_parent
         counts[event.name] += parent is None
+
+
+@contextmanager
+def counting_products():
+    """The output width of each call of `tile.linear` that is not part of another operator, such as the fused loss."""
+    widths = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        yield widths
+    for event in profile.events():
+        parent = event.cpu_parent
+        while parent is not None and not parent.name.startswith("tile::"):
+            parent = parent.cpu_parent
+        if event.name == "tile::linear" and parent is None:
+            widths.append(event.input_shapes[1][0])

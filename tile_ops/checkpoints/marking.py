@@ -1,4 +1,4 @@
-"""Prepares a quantised transformers model for `save_pretrained`."""
+"""Tells `save_pretrained`, `Trainer` and PEFT that a transformers model is quantised."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from tile_ops.nn.quant_linear import QuantLinear
 METHOD, VERSION = "tile_ops", 1
 
 
-def mark_config(model: nn.Module) -> None:
-    """Makes the config of a transformers model say whether it holds quantised layers.
+def mark_model(model: nn.Module) -> None:
+    """Makes a transformers model and its config say whether it holds quantised layers.
 
     Loading does not depend on the mark. It tells other loaders that they cannot read the folder, and people what can.
     """
@@ -26,8 +26,23 @@ def mark_config(model: nn.Module) -> None:
         _keep_layers_whole(model, names)
         if mark is None:
             config.quantization_config = dict(quant_method=METHOD, version=VERSION, loader="tile_ops.load_quantized")
+        if getattr(model, "hf_quantizer", None) is None:
+            vars(model).update(_flags())
     elif isinstance(mark, dict) and mark.get("quant_method") == METHOD:
         del config.quantization_config
+    if not names and vars(model).get("quantization_method") == METHOD:
+        for name in _flags():
+            vars(model).pop(name, None)
+
+
+def _flags() -> dict[str, Any]:
+    """PEFT prepares a model for training only under the names of methods that it knows.
+
+    Of those, `hqq_quantized` is the one that nothing else reads. It keeps the dtypes, and turns checkpointing on.
+    """
+    from tile_ops.checkpoints.quantizer import Quantizer
+
+    return {"is_quantized": True, "quantization_method": METHOD, "hf_quantizer": Quantizer(), "hqq_quantized": True}
 
 
 def _untie_quantized_weights(model: Any) -> None:

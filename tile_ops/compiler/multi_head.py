@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from tile_ops.compiler.graphs import Mismatch, value
+from tile_ops.nn.fallback import reason_to_call_sdpa
 from tile_ops.ops.attention import scaled_dot_product_attention
 from tile_ops.ops.attention.arguments import LARGEST_HEAD
 from tile_ops.ops.matmul import linear
@@ -24,6 +25,8 @@ def _multi_head_attention(*arguments: Any, **options: Any) -> Any:
 
 
 def redirect_multi_head_attention(graph: fx.Graph) -> None:
+    if reason_to_call_sdpa():
+        return
     for node in graph.find_nodes(op="call_function", target=F.multi_head_attention_forward):
         if len(node.args) > 4 and isinstance(heads := node.args[4], int):
             try:

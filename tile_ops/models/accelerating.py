@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from tile_dsl import TileError
-from tile_ops.checkpoints import mark_config
+from tile_ops.checkpoints import mark_model
 from tile_ops.models import layers, quantizing
 from tile_ops.models.recognition import Place, drop_in_summary, is_transformers_model, places, recognise
 from tile_ops.models.swapping import Swapped, is_wrapped, swap, unswap
@@ -71,7 +71,7 @@ def restore(model: Model) -> Model:
     check_model(model)
     for module in model.modules():
         unswap(module)
-    _mark_configs(model)
+    _mark_models(model)
     return model
 
 
@@ -96,18 +96,16 @@ def _skipped(found: list[Place], patterns: list[Any]) -> set[nn.Module]:
 def _configure(model: nn.Module, fuse_loss: bool, progress: bool | None) -> None:
     module: Any
     for module in model.modules():
-        if hasattr(type(module), "_tile_choose"):
-            module._tile_choose()
         if hasattr(type(module), "_tile_fuse_loss"):
             module._tile_fuse_loss, module._tile_progress = fuse_loss, progress
-    _mark_configs(model)
+    _mark_models(model)
 
 
-def _mark_configs(model: nn.Module) -> None:
+def _mark_models(model: nn.Module) -> None:
     inner: set[nn.Module] = set()
     for module in model.modules():
         if module not in inner and is_transformers_model(module):
-            mark_config(module)
+            mark_model(module)
             inner.update(module.modules())
 
 

@@ -1,11 +1,8 @@
-"""Attention in transformers, through its `AttentionInterface`."""
+"""Attention in transformers. Ours runs where a module would call their SDPA; the config goes on saying "sdpa"."""
 
 from __future__ import annotations
 
-import inspect
-import re
-import sys
-import warnings
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -14,67 +11,78 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from tile_ops.models.masks import Pattern, make_mask, pattern_of, used_lengths
-from tile_ops.models.rotary import with_our_rotary
+from tile_ops.models.renaming import globals_of, named_as, with_globals
+from tile_ops.models.rotary import ROTARY, our_rotary
 from tile_ops.models.static_cache import with_our_appending
 from tile_ops.models.swapping import Swapped
-from tile_ops.nn.fallback import reason_to_fall_back
+from tile_ops.nn.fallback import reason_to_call_sdpa, reason_to_fall_back
 from tile_ops.ops.attention.arguments import LARGEST_HEAD
 from tile_ops.ops.attention.operators import attention, attention_with_cache, seed_for
 from tile_ops.ops.dispatch import autocast_argument
 
 Tensor = torch.Tensor
 
-NAME = "tile"
+NAME = "tile"  # means "sdpa"
+FUNCTIONS = "ALL_ATTENTION_FUNCTIONS"
 
 
 class Attention(Swapped):
-    """Marks the modules that `attend` serves. Models may share a config, and so its choice of attention."""
+    """While the config chooses SDPA, it runs a copy of its `forward` that finds our attention and rotation."""
 
     @classmethod
     def _tile_namespace(cls, original: Any) -> dict[str, Any]:
-        forward = with_our_rotary(original.forward)
-        return {"_tile_rotates": forward is not None, "forward": with_our_appending(forward or original.forward)}
+        theirs = original.forward
+        ours, rotates = _our_forward(theirs)
 
-    def _tile_choose(self: Any) -> None:
-        chosen = self.config._attn_implementation
-        if chosen != NAME:
-            self._tile_previous = chosen
-            self.config._attn_implementation = {"": NAME}  # the empty key leaves sub-configs alone
+        def forward(self: Any, *args: Any, **named: Any) -> Any:
+            if ours is None or self._tile_is_patched() or self._tile_chosen() not in ("sdpa", NAME):
+                return original.forward(self, *args, **named)
+            return ours(self, *args, **with_our_appending(named))
 
-    def _tile_undo(self: Any) -> None:
-        """Only the module that switched the config knows what it was, and others may be undone before it."""
-        knows = hasattr(self, "_tile_previous")
-        if self.config._attn_implementation in ((NAME, "sdpa") if knows else (NAME,)):
-            self.config._attn_implementation = {"": self._tile_previous if knows else "sdpa"}
+        return {"_tile_rotates": rotates, "forward": named_as(theirs, forward)}
+
+    def _tile_chosen(self) -> Any:
+        return getattr(getattr(self, "config", None), "_attn_implementation", None)
 
     def _tile_summary(self: Any) -> str:
-        chosen = self.config._attn_implementation
-        summary = "tile.attention" if chosen == NAME else f"{chosen!r} attention, which the config has since been given"
-        return f"{summary} and tile.rotary" if self._tile_rotates else summary
+        chosen = self._tile_chosen()
+        if chosen in ("sdpa", NAME):
+            return "tile.attention and tile.rotary" if self._tile_rotates else "tile.attention"
+        kept = ", which gives the attention weights" if chosen == "eager" else ""
+        return f"the config chooses {chosen!r} attention{kept}; ours runs in place of 'sdpa'"
 
 
-def reason_to_leave(module: Any, owner: Any) -> str | None:
-    """`owner` is the nearest transformers model above the attention module."""
-    if owner is None or vars(module).get("config", False) is not owner.config:
-        return "the transformers model that makes its masks is not part of what was accelerated"
-    if not owner._supports_sdpa:
-        return "the model does not support SDPA, whose masks ours takes"
-    if owner.config._attn_implementation not in ("sdpa", "eager", NAME):
-        return f"the model was given {owner.config._attn_implementation!r} attention; set it to 'sdpa' first"
-    if getattr(owner.config, "output_attentions", False):
-        return "the config asks for the attention weights"
-    if _tests_for_sdpa(type(module).__module__) or _tests_for_sdpa(type(owner).__module__):
-        return "the model's code treats SDPA specially"
-    return None
+class _Functions:
+    """A table of attention functions, with ours for transformers' SDPA. One that someone else put there stays."""
+
+    def __init__(self, table: Any) -> None:
+        self.table = table
+
+    def get_interface(self, name: str, default: Any) -> Any:
+        return _ours_for(self.table.get_interface(name, default))
+
+    def __getitem__(self, name: str) -> Any:
+        return _ours_for(self.table[name])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.table, name)
+
+
+def _ours_for(function: Any) -> Any:
+    return attend if function is sdpa_attention_forward else function
+
+
+def reason_to_leave(original: Any) -> str | None:
+    return None if _our_forward(original.forward)[0] else "a decorator hides its forward"
 
 
 @cache
-def _tests_for_sdpa(module_name: str) -> bool:
-    try:
-        source = inspect.getsource(sys.modules[module_name])
-    except (KeyError, OSError, TypeError):
-        return False
-    return re.search(r'_attn_implementation (==|!=|in|not in) .*"sdpa"', source) is not None
+def _our_forward(forward: Any) -> tuple[Callable[..., Any] | None, bool]:
+    """The copy, and whether its rotation is ours."""
+    named = globals_of(forward)
+    rotate = our_rotary(named.get(ROTARY))
+    ours = {FUNCTIONS: _Functions(named[FUNCTIONS]), **({ROTARY: rotate} if rotate else {})}
+    return with_globals(forward, ours), rotate is not None
 
 
 def attend(
@@ -89,14 +97,12 @@ def attend(
     **options: Any,
 ) -> Any:
     """Means what transformers' "sdpa" does. Operands are (batch, heads, length, size); the result has length second."""
-    reason = reason_to_fall_back(query, None) or _reason_not_to_attend(query, key, value)
-    if reason or not isinstance(module, Attention):
-        if isinstance(module, Attention):
+    reason = reason_to_fall_back(query, None) or reason_to_call_sdpa() or _reason_not_to_attend(query, key, value)
+    if reason or not isinstance(module, Attention) or options.get("output_attentions"):
+        if reason and isinstance(module, Attention):
             module.fallback = reason
         settings = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
         return sdpa_attention_forward(module, query, key, value, attention_mask, **settings, **options)
-    if options.get("output_attentions") and not torch.compiler.is_compiling():
-        warnings.warn("Tile attention never forms the weights; call tile_ops.restore first to get them.", stacklevel=2)
 
     operands = autocast_argument(query), autocast_argument(key), autocast_argument(value)
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
@@ -106,6 +112,9 @@ def attend(
     # Checkpointing may lose a mask's note, and dropout draws differently in packed sequences.
     if pattern.starts is not None and (dropout > 0 or bias is not None):
         pattern = Pattern(right=0)
+    # Under a bias no score is infinite, so a row of padding sees every key, also those after it.
+    if bias is not None and pattern.rows != "none":
+        pattern = Pattern()
     mask = _mask_to_apply(attention_mask, pattern, bias, operands[0].dtype)
 
     if pattern.lengths is not None:

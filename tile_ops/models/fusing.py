@@ -80,6 +80,8 @@ class GatedMLP(Swapped):
         return {"_tile_form": gated_form(original)}
 
     def forward(self: Any, *args: Tensor, **named: Tensor) -> Any:
+        if self._tile_is_patched():
+            return super().forward(*args, **named)  # type: ignore[misc]
         (x,) = *args, *named.values()
         operands = self._tile_operands(x)
         if operands is None:
@@ -111,6 +113,8 @@ class Chain(Swapped):
         return {"_tile_form": chain_form(original)}
 
     def forward(self: Any, *args: Any, **named: Any) -> Any:
+        if self._tile_is_patched():
+            return super().forward(*args, **named)  # type: ignore[misc]
         (x,) = *args, *named.values()
         steps, fused = steps_of(self, self._tile_form), False
         for step, following in zip(steps, [*steps[1:], None], strict=False):

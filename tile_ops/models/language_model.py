@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import ast
-import functools
 import inspect
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from tile_ops.models.formulas import syntax_of
 from tile_ops.models.fusing import fusable_weight
 from tile_ops.models.head import Head
 from tile_ops.models.logits import factors_of
+from tile_ops.models.pretrained import Pretrained
 from tile_ops.models.rehearsal import rehearse_training
-from tile_ops.models.swapping import Swapped
+from tile_ops.models.renaming import named_as
 from tile_ops.ops.layers import linear_cross_entropy
 
 Tensor = torch.Tensor
 
 
-class LanguageModel(Swapped):
+class LanguageModel(Pretrained):
+    _tile_is_container = False
     _tile_fuse_loss = True
     _tile_progress: bool | None = None
     _tile_rehearsed = False
@@ -31,12 +33,12 @@ class LanguageModel(Swapped):
     def _tile_namespace(cls, original: Any) -> dict[str, Any]:
         names = list(inspect.signature(original.forward).parameters)[1:]
 
-        @functools.wraps(original.forward)  # `generate` and `Trainer` read the signature
         def forward(self: Any, *args: Any, **named: Any) -> Any:
             if not (self.training and torch.is_grad_enabled()):
                 return original.forward(self, *args, **named)
             given = {**dict(zip(names, args, strict=False)), **named}
-            fuses = given.get("labels") is not None and self._tile_reason_not_to_fuse() is None
+            fuses = given.get("labels") is not None and not torch.compiler.is_exporting()
+            fuses = fuses and self._tile_reason_not_to_fuse() is None
             if not torch.compiler.is_compiling() and not self._tile_rehearsed:
                 self._tile_rehearsed = True
                 rehearse_training(self, given, fuses, self._tile_progress)
@@ -49,13 +51,10 @@ class LanguageModel(Swapped):
             finally:
                 head._tile_defers = False
 
-        # transformers looks a model's class up by its full name.
-        return {
-            "forward": forward,
-            "__module__": original.__module__,
-            "_loss_function": staticmethod(causal_loss),  # what `loss_function` gives, until that is set
-            "_tile_plain_logits": _has_plain_logits(original),
-        }
+        namespace = {"forward": named_as(original.forward, forward), "_tile_plain_logits": _has_plain_logits(original)}
+        if original.loss_function is PreTrainedModel.loss_function:
+            namespace["loss_function"] = original.loss_function.getter(_loss_function)
+        return super()._tile_namespace(original) | namespace
 
     def _tile_reason_not_to_fuse(self: Any) -> str | None:
         head = self.get_output_embeddings()
@@ -63,7 +62,7 @@ class LanguageModel(Swapped):
             return "fuse_loss is False"
         if not self._tile_plain_logits:
             return "the model does more to its logits"
-        if self.loss_function is not causal_loss:
+        if type(self).loss_function is self._tile_original.loss_function or _their_loss(self) is not ForCausalLMLoss:
             return "the model has a loss function of its own"
         if not isinstance(head, Head) or fusable_weight(head) is None or head.bias is not None:
             return "the head is quantised or skipped, or has a bias, a hook or an adapter"
@@ -72,6 +71,17 @@ class LanguageModel(Swapped):
     def _tile_summary(self) -> str:
         reason = self._tile_reason_not_to_fuse()
         return f"the loss is not fused: {reason}" if reason else "tile.linear_cross_entropy, in training with labels"
+
+
+def _their_loss(model: Any) -> Any:
+    if hasattr(model, "_loss_function"):
+        return model._loss_function
+    return LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss)
+
+
+def _loss_function(model: Any) -> Any:
+    """Ours only within a call whose head defers its product."""
+    return causal_loss if getattr(model.get_output_embeddings(), "_tile_defers", False) else _their_loss(model)
 
 
 def is_language_model(model: Any) -> bool:
@@ -96,7 +106,7 @@ def causal_loss(
 ) -> Any:
     """transformers' loss, taken from the head's operands while the logits have not been computed."""
     factors = factors_of(logits)
-    if factors is None:
+    if factors is None or factors.weight.shape[0] != vocab_size:
         return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **others)
     hidden = factors.hidden
     targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels

@@ -66,6 +66,8 @@ class WrittenRMSNorm(Swapped):
         return {"_tile_form": rms_norm_form(original)}
 
     def forward(self: Any, *args: Tensor, **named: Tensor) -> Tensor:
+        if self._tile_is_patched():
+            return super().forward(*args, **named)  # type: ignore[misc,no-any-return]
         (x,), weight = (*args, *named.values()), self.weight
         if reason := reason_to_fall_back(x, weight) or _reason_not_to_scale(x, weight):
             self.fallback = reason

@@ -5,6 +5,9 @@ A model may slice or combine a mask as it likes: the result has no note, and is 
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +15,11 @@ import torch.nn.functional as F
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from tile_ops.models.renaming import globals_of, with_globals
+
 Tensor = torch.Tensor
 
+_MASKS = "ALL_MASK_ATTENTION_FUNCTIONS"
 # These models only ever take keys away from a causal mask.
 _CAUSAL_ONLY = ("gemma", "gemma2", "gpt2", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3")
 
@@ -27,6 +33,27 @@ class Pattern(NamedTuple):
     from_end: bool = False
     starts: Tensor | None = None  # of the packed sequences, with the batch flattened
     lengths: Tensor | None = None  # of the part of a static cache that is in use
+
+
+class _Masks:
+    """transformers' table of mask functions, with ours for SDPA's."""
+
+    def __getitem__(self, name: str) -> Any:
+        theirs = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[name]
+        return make_mask if theirs is masking_utils.sdpa_mask else theirs
+
+
+def with_our_masks(method: Any) -> Callable[..., Any] | None:
+    """A model's method, in which masks get notes. None if it makes no mask."""
+    makers = {name: value for name, value in globals_of(method).items() if value is getattr(masking_utils, name, None)}
+    ours = {name: noting for name, maker in makers.items() if callable(maker) and (noting := _noting(maker))}
+    return with_globals(method, ours) if ours else None
+
+
+@cache
+def _noting(maker: Any) -> Callable[..., Any] | None:
+    is_plain = _MASKS in globals_of(maker) and "_global_mapping" not in inspect.unwrap(maker).__code__.co_names
+    return with_globals(maker, {_MASKS: _Masks()}) if is_plain else None
 
 
 def make_mask(**given: Any) -> Tensor | None:

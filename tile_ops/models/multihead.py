@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tile_ops.models.swapping import Swapped
-from tile_ops.nn.fallback import reason_to_fall_back
+from tile_ops.nn.fallback import reason_to_call_sdpa, reason_to_fall_back
 from tile_ops.ops.attention import scaled_dot_product_attention
 from tile_ops.ops.attention.arguments import LARGEST_HEAD
 from tile_ops.ops.matmul import linear
@@ -29,7 +29,7 @@ class MultiheadAttention(Swapped, nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         reason = "the weights were asked for; pass need_weights=False" if need_weights else None
-        reason = reason or reason_to_fall_back(query, self.out_proj.weight)
+        reason = reason or reason_to_fall_back(query, self.out_proj.weight) or reason_to_call_sdpa()
         if reason := reason or self._tile_unusual(query, key, value, key_padding_mask, attn_mask, is_causal):
             self.fallback = reason
             options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal

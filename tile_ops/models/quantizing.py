@@ -30,9 +30,6 @@ class Quantized(Swapped, QuantLinear, nn.Linear):  # type: ignore[misc]
         shape = self.out_features, self.in_features
         return StandIn(self.dequantize, shape, _REFUSAL, dtype=self._dtype, device=self._codes.device)
 
-    def _get_name(self) -> str:
-        return "TileQuantLinear"
-
     def _tile_summary(self) -> str:
         groups = f"groups of {self.group_size}" if self.group_size > 0 else "one group"
         return f"tile.dequant_matmul, {self.format} in {groups}"

@@ -15,6 +15,7 @@ import tile_ops.nn
 from tile_ops.models import fusing, layers, multihead
 from tile_ops.models.head import Head
 from tile_ops.models.quantizing import Quantized
+from tile_ops.models.renaming import globals_of
 from tile_ops.models.swapping import Swapped, own_class
 
 _KNOWN: dict[type[nn.Module], type[Swapped]] = {
@@ -87,6 +88,10 @@ def recognise(place: Place) -> type[Swapped] | str | None:
 
 def _by_class(place: Place) -> type[Swapped] | str | None:
     module, original = place.module, own_class(place.module)
+    if module is place.owner:
+        from tile_ops.models import language_model, pretrained
+
+        return language_model.LanguageModel if language_model.is_language_model(module) else pretrained.Pretrained
     for known, mixin in _KNOWN.items():
         if issubclass(original, known):
             if original.forward is not known.forward:
@@ -105,14 +110,10 @@ def _by_class(place: Place) -> type[Swapped] | str | None:
         return fusing.Chain if _has_pair_to_fuse(fusing.steps_of(module, names)) else None
     code = getattr(inspect.unwrap(original.forward), "__code__", None)
     called = code.co_names if code else ()
-    if "ALL_ATTENTION_FUNCTIONS" in called:
+    if "ALL_ATTENTION_FUNCTIONS" in globals_of(original.forward):
         from tile_ops.models import attention
 
-        return attention.reason_to_leave(module, place.owner) or attention.Attention
-    if module is place.owner:
-        from tile_ops.models import language_model
-
-        return language_model.LanguageModel if language_model.is_language_model(module) else None
+        return attention.reason_to_leave(original) or attention.Attention
     if "scaled_dot_product_attention" in called:
         return 'its forward calls attention itself; use ours there, or torch.compile(backend="tile")'
     if not _is_leaf(module):

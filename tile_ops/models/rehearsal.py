@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 
 import tile_dsl
 from tile_ops.models import fusing, layers
-from tile_ops.models.attention import Attention
+from tile_ops.models.attention import NAME, Attention
 from tile_ops.models.head import Head
 from tile_ops.nn import QuantLinear
 from tile_ops.ops import layers as ops
@@ -113,7 +113,7 @@ def _calls(model: nn.Module, step: _Step) -> Iterator[tuple[Any, ...]]:
     quantized: dict[str, QuantLinear] = {}
     module: Any
     for module in model.modules():
-        if isinstance(module, Attention):
+        if isinstance(module, Attention) and module._tile_chosen() in ("sdpa", NAME):
             yield from _attention_calls(module, step)
         elif isinstance(module, fusing.GatedMLP) and (operands := module._tile_operands(None)):
             activations |= {getattr(module, name): None for name in module._tile_form[2:4]}

@@ -1,14 +1,8 @@
-"""Puts our rotary embedding into the `forward` of an attention module of transformers.
-
-There it is a global function, with no hook. So the module's subclass gets a copy of `forward` in which that one name
-means ours; the rest of the code, and every other model, stays as it is.
-"""
+"""Our rotary embedding, for the attention modules of transformers. There it is a global function, with no hook."""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -18,14 +12,12 @@ from tile_ops.ops.layers import rotary
 
 Tensor = torch.Tensor
 
-_NAME = "apply_rotary_pos_emb"
+ROTARY = "apply_rotary_pos_emb"
 _rotary = rotary.default
 
 
-def with_our_rotary(forward: Any) -> FunctionType | None:
-    """None unless `forward` calls a function that computes what ours does."""
-    inner = inspect.unwrap(forward)
-    theirs = inner.__globals__.get(_NAME) if _NAME in inner.__code__.co_names else None
+def our_rotary(theirs: Any) -> Callable[..., Any] | None:
+    """What stands for their function, if that computes what ours does."""
     if theirs is None or not _rotates_halves(theirs):
         return None
 
@@ -35,26 +27,7 @@ def with_our_rotary(forward: Any) -> FunctionType | None:
         q, k, cos, sin = args
         return tuple(_rotary(x.transpose(1, 2), cos, sin).transpose(1, 2) for x in (q, k))
 
-    # Given a `__name__`, Dynamo would look names up in that module.
-    scope = {name: value for name, value in inner.__globals__.items() if name != "__name__"}
-    return _copy(forward, scope | {_NAME: apply})
-
-
-def _copy(function: Any, scope: dict[str, Any]) -> FunctionType | None:
-    """The function with other globals, inside copies of its decorators."""
-    if not isinstance(function, FunctionType):
-        return None
-    cells, attributes = function.__closure__ or (), dict(vars(function))
-    if wrapped := attributes.get("__wrapped__"):
-        inner = attributes["__wrapped__"] = _copy(wrapped, scope)
-        if inner is None or not any(cell.cell_contents is wrapped for cell in cells):
-            return None
-        cells = tuple(CellType(inner) if cell.cell_contents is wrapped else cell for cell in cells)
-        scope = function.__globals__
-    result = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
-    result.__kwdefaults__, result.__module__ = function.__kwdefaults__, function.__module__
-    vars(result).update(attributes)
-    return result
+    return apply
 
 
 def _rotates_halves(function: Callable[..., Any]) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
 from tile_dsl import TileError
@@ -20,6 +21,7 @@ class StandIn(Tensor):
     make: Callable[[], Tensor]
     refusal: tuple[str, str] | None
     made: Tensor | None
+    is_view = False
 
     @staticmethod
     def __new__(cls: Any, make: Callable[[], Tensor], shape: Any, refusal: Any = None, **layout: Any) -> Any:
@@ -51,17 +53,24 @@ class StandIn(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
-        if op is aten.detach.default:
-            return first.like(first.computed, first)
-        # Mixed-precision training casts every output of a model, whether or not it is used.
-        if op is aten._to_copy.default and kwargs.keys() == {"dtype"} and first.made is None and not first.refusal:
-            return first.like(lambda: op(first.make(), **kwargs), first, kwargs["dtype"])
+        if op is aten.detach.default or (op is aten.view.default and _is_passing() and tuple(args[1]) == first.shape):
+            view = first.like(first.computed, first)
+            view.is_view = True
+            return view
+        # Mixed-precision training casts every output of a model, and DDP copies it, whether or not it is used.
+        is_cast = op is aten._to_copy.default and kwargs.keys() == {"dtype"}
+        is_copy = is_cast or (op is aten.clone.default and not kwargs and _is_passing())
+        if is_copy and first.made is None and not first.refusal and not first.is_view:
+            make = first.make
+            return first.like(lambda: make().to(**kwargs) if kwargs else make(), first, kwargs.get("dtype"))
         given = {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)} | kwargs
         for argument in op._schema.arguments:
             if argument.is_write:
                 tree_map_only(StandIn, StandIn.check_writable, given.get(argument.name))
-        args, kwargs = tree_map_only(StandIn, StandIn.computed, (args, kwargs))
-        result = op(*args, **kwargs)
+        values, named = tree_map_only(StandIn, StandIn.computed, (args, kwargs))
+        result = op(*values, **named)
+        if torch.Tag.inplace_view in op.tags:  # such as `squeeze_`, which changes our shape too
+            return return_and_correct_aliasing(op, args, kwargs, result)  # type: ignore[no-untyped-call]
         if op.is_view and isinstance(first, StandIn) and first.refusal:
             return tree_map_only(Tensor, lambda view: first.like(lambda: view, view), result)
         return result
@@ -69,6 +78,11 @@ class StandIn(Tensor):
     def check_writable(self) -> None:
         if self.refusal:
             raise TileError(self.refusal[0], remedy=self.refusal[1])
+
+
+def _is_passing() -> bool:
+    """Whether this is the `forward` of an autograd function, such as those that wrappers pass a model's outputs to."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 _READERS = {
@@ -80,6 +94,7 @@ _READERS = {
         "untyped_storage",
         "__array__",
         "__deepcopy__",
+        "__dlpack__",
         "__reduce_ex__",
         "__repr__",
     )

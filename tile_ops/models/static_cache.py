@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -26,16 +25,11 @@ class _AppendingCache(StaticCache):  # type: ignore[misc]
         return layer.keys, layer.values
 
 
-def with_our_appending(forward: Any) -> Any:
-    """An attention module's `forward`, which sees a static cache as ours. A compiler fuses the writes by itself."""
-
-    @functools.wraps(forward)
-    def appending(self: Any, *args: Any, **named: Any) -> Any:
-        if not (torch.compiler.is_compiling() or torch.is_grad_enabled()):
-            named = {name: _as_ours(value) if type(value) is StaticCache else value for name, value in named.items()}
-        return forward(self, *args, **named)
-
-    return appending
+def with_our_appending(named: dict[str, Any]) -> dict[str, Any]:
+    """An attention module's arguments, with a static cache seen as ours. A compiler fuses the writes by itself."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled():
+        return named
+    return {name: _as_ours(value) if type(value) is StaticCache else value for name, value in named.items()}
 
 
 def _as_ours(cache: Any) -> Any:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from functools import cache
 from typing import Any, ClassVar
 
 from torch import nn
+
+from tile_ops.models.renaming import named_as
 
 # Of every attribute that is added to a module, so that the undo finds them all.
 PREFIX = "_tile_"
@@ -17,7 +20,8 @@ class Swapped:
     """The base of the mixins that go in front of a module's class."""
 
     _tile_mixin: ClassVar[type[Swapped]]
-    _tile_original: ClassVar[type]
+    _tile_original: ClassVar[Any]
+    _tile_read: ClassVar[Any]  # its `forward`, when the subclass was made
     _tile_form: ClassVar[Any]  # what was read from the original's `forward`
     _parameters: dict[str, Any]
     fallback: str | None = None  # why a call went to torch, if one did
@@ -31,11 +35,12 @@ class Swapped:
         """What runs now, for the report. The module counts as replaced while this names a `tile.` operator."""
         raise NotImplementedError
 
+    def _tile_is_patched(self) -> bool:
+        """Whether the original class has been given another `forward` than the one that was read."""
+        return self._tile_original.forward is not type(self)._tile_read
+
     def _tile_undo(self) -> None:
         """Takes back whatever was changed besides the class and the attributes with the prefix."""
-
-    def _get_name(self) -> str:
-        return f"Tile{type(self).__name__}"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """The subclass cannot be found by name, so it is made again."""
@@ -81,10 +86,13 @@ def _with_base(found: type, base: type) -> Any:
 
 
 @cache
-def _subclass(mixin: type[Swapped], original: type) -> Any:
-    """It keeps the name, by which transformers and FSDP's policies know a class and a checkpoint records it."""
-    namespace = {"_tile_mixin": mixin, "_tile_original": original, "__module__": mixin.__module__}
-    namespace |= {"__qualname__": original.__qualname__, "__doc__": original.__doc__}
+def _subclass(mixin: type[Swapped], original: Any) -> Any:
+    """It keeps the names and the signature, by which `Trainer`, FSDP's policies and checkpoints know a class."""
+    namespace = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    namespace |= {"_tile_mixin": mixin, "_tile_original": original, "_tile_read": original.forward}
+    forward = vars(mixin).get("forward")
+    if forward and forward.__code__.co_flags & inspect.CO_VARARGS:
+        namespace["forward"] = named_as(original.forward, forward)
     return type(original.__name__, (mixin, original), namespace | mixin._tile_namespace(original))
 
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from tile_ops.ops.layers.rows import DTYPES
 
@@ -27,3 +30,11 @@ def reason_to_fall_back(x: Tensor, weight: Tensor | None) -> str | None:
     if weight is not None and weight.layout != torch.strided:
         return "the weight is sparse"
     return None
+
+
+def reason_to_call_sdpa() -> str | None:
+    """None unless someone has taken over torch's attention. Context parallelism does, to reach the other shards."""
+    if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
+        return "F.scaled_dot_product_attention was replaced, as context parallelism does"
+    modes = [] if torch.compiler.is_compiling() else _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return next((f"a {type(mode).__name__} was active" for mode in modes if not isinstance(mode, DeviceContext)), None)

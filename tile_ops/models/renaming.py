@@ -1,0 +1,69 @@
+"""Copies of a library's functions in which some global names mean ours. Every other caller keeps the original."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any
+
+
+def globals_of(function: Any) -> dict[str, Any]:
+    """The globals that the function names, inside its decorators."""
+    inner = inspect.unwrap(function)
+    names = inner.__code__.co_names if isinstance(inner, FunctionType) else ()
+    return {name: inner.__globals__[name] for name in names if name in inner.__globals__}
+
+
+def with_globals(function: Any, ours: dict[str, Any]) -> Callable[..., Any] | None:
+    """None if a decorator hides the function. Once someone patches a global that it names, the original runs."""
+    inner = inspect.unwrap(function)
+    module = sys.modules.get(inner.__globals__.get("__name__", "")) if isinstance(inner, FunctionType) else None
+    if module is None or vars(module) is not inner.__globals__:
+        return None
+    # Given a `__name__`, Dynamo would look names up in that module.
+    copy = _copy(function, {name: value for name, value in vars(module).items() if name != "__name__"} | ours)
+    if copy is None:
+        return None
+    seen = tuple((name, value) for name, value in globals_of(function).items() if callable(value) or name in ours)
+
+    def call(*args: Any, **named: Any) -> Any:
+        for name, value in seen:
+            if getattr(module, name) is not value:
+                return function(*args, **named)
+        return copy(*args, **named)
+
+    return named_as(function, call)
+
+
+def named_as(original: Any, function: Any) -> FunctionType:
+    """A copy of `function` that shows the name and signature of `original`, which `generate` and `Trainer` read."""
+    result = _function_like(function, function.__globals__, function.__closure__)
+    vars(result).update(getattr(original, "__dict__", {}), __wrapped__=original)
+    for name in ("__name__", "__qualname__", "__doc__"):
+        setattr(result, name, getattr(original, name, getattr(function, name)))
+    return result
+
+
+def _copy(function: Any, scope: dict[str, Any]) -> FunctionType | None:
+    """The function with other globals, inside copies of its decorators."""
+    if not isinstance(function, FunctionType):
+        return None
+    cells, attributes = function.__closure__ or (), dict(vars(function))
+    if wrapped := attributes.get("__wrapped__"):
+        inner = attributes["__wrapped__"] = _copy(wrapped, scope)
+        if inner is None or not any(cell.cell_contents is wrapped for cell in cells):
+            return None
+        cells = tuple(CellType(inner) if cell.cell_contents is wrapped else cell for cell in cells)
+        scope = function.__globals__
+    result = _function_like(function, scope, cells)
+    vars(result).update(attributes)
+    return result
+
+
+def _function_like(function: FunctionType, scope: dict[str, Any], cells: Any) -> FunctionType:
+    """Its code is a new object, since Dynamo keeps graphs with the code and their names in the globals."""
+    result = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, cells)
+    result.__kwdefaults__, result.__module__ = function.__kwdefaults__, function.__module__
+    return result
