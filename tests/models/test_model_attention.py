@@ -137,6 +137,14 @@ def test_an_encoder_looks_both_ways(device):
         assert counts["tile::attention"] == 1
 
 
+def test_under_a_position_bias_a_row_of_padding_sees_what_it_does_in_sdpa(device):
+    (reference, model), inputs = pair("llama", device), batch(device, "left")
+    bias = torch.randn(1, 4, LENGTH, LENGTH, device=device)
+    with torch.no_grad(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        found = [each(**inputs, position_bias=bias).logits for each in (reference, model)]
+    assert_near(found[1], found[0])
+
+
 def test_attention_dropout_applies_in_training_alone(device, calls):
     model, inputs = tile_ops.accelerate(tiny("gpt2", device, attn_pdrop=0.5)), batch(device)
     with torch.no_grad():

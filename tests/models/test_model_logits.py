@@ -115,6 +115,33 @@ def test_logits_that_were_edited_in_a_graph_leave_it_edited(models):
     check(lambda logits: logits * 2, compiled(run), *models)
 
 
+@pytest.mark.parametrize("way", ["hook", "retain", "grad"])
+def test_the_gradient_of_the_loss_passes_through_logits_that_are_watched(models, way):
+    (reference, model, tokens), found = models, []
+    for each in (reference, model):
+        output = each(tokens, labels=tokens)
+        if way == "hook":
+            output.logits.register_hook(lambda gradient: found.append(gradient) or gradient.clamp(min=0))
+        elif way == "retain":
+            output.logits.retain_grad()
+        else:
+            found.extend(torch.autograd.grad(3 * output.loss, output.logits, retain_graph=True))
+        (3 * output.loss).backward()
+        if way == "retain":
+            found.append(output.logits.grad)
+    assert_near(found[1], found[0])
+    assert_same_gradients(model, reference)
+
+
+def test_torch_func_differentiates_the_loss(models):
+    def gradients(model):
+        loss = lambda state: torch.func.functional_call(model, state, tokens, {"labels": tokens}).loss  # noqa: E731
+        return torch.func.grad(loss)(dict(model.named_parameters()))["model.norm.weight"]
+
+    reference, model, tokens = models
+    assert_near(gradients(model), gradients(reference), 1e-4)
+
+
 def test_logits_go_into_another_graph(models):
     _, model, tokens = models
     output = model(tokens, labels=tokens)

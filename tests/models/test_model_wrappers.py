@@ -58,7 +58,9 @@ def test_fsdp_keeps_its_class_and_the_fusions(first):
     model.zero_grad()
     with counting_operators() as counts:
         output = model(tokens, labels=tokens)
-    output.loss.backward()
+    with counting_products() as widths:
+        output.loss.backward()
+    assert VOCABULARY not in widths
     assert (counts["tile::gated_linear"], counts["tile::linear_cross_entropy"], counts["tile::linear"]) == (2, 1, 10)
     for found, wanted in zip(model.parameters(), reference.parameters(), strict=True):
         assert_near(found.grad.full_tensor(), wanted.grad, 1e-4)

@@ -7,20 +7,16 @@ import inspect
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from tile_ops.models.formulas import syntax_of
 from tile_ops.models.fusing import fusable_weight
 from tile_ops.models.head import Head
-from tile_ops.models.logits import factors_of
+from tile_ops.models.loss import causal_loss
 from tile_ops.models.pretrained import Pretrained
 from tile_ops.models.rehearsal import rehearse_training
 from tile_ops.models.renaming import named_as
-from tile_ops.ops.layers import linear_cross_entropy
-
-Tensor = torch.Tensor
 
 
 class LanguageModel(Pretrained):
@@ -34,10 +30,12 @@ class LanguageModel(Pretrained):
         names = list(inspect.signature(original.forward).parameters)[1:]
 
         def forward(self: Any, *args: Any, **named: Any) -> Any:
-            if not (self.training and torch.is_grad_enabled()):
+            is_transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+            if is_transformed or not (self.training and torch.is_grad_enabled()):
                 return original.forward(self, *args, **named)
             given = {**dict(zip(names, args, strict=False)), **named}
-            fuses = given.get("labels") is not None and not torch.compiler.is_exporting()
+            # An exported program returns plain tensors. In torch 2.11, `is_exporting()` is true in any compile.
+            fuses = given.get("labels") is not None and not torch.compiler._is_exporting_flag
             fuses = fuses and self._tile_reason_not_to_fuse() is None
             if not torch.compiler.is_compiling() and not self._tile_rehearsed:
                 self._tile_rehearsed = True
@@ -93,29 +91,6 @@ def is_language_model(model: Any) -> bool:
         and model.get_output_embeddings() is not None
         and "labels" in inspect.signature(model.forward).parameters
     )
-
-
-def causal_loss(
-    logits: Any,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Any = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **others: Any,
-) -> Any:
-    """transformers' loss, taken from the head's operands while the logits have not been computed."""
-    factors = factors_of(logits)
-    if factors is None or factors.weight.shape[0] != vocab_size:
-        return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **others)
-    hidden = factors.hidden
-    targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
-    targets = targets.reshape(hidden.shape[:-1]).to(hidden.device)
-    reduction = "mean" if num_items_in_batch is None else "sum"
-    loss = linear_cross_entropy(hidden, factors.weight, targets, ignore_index, reduction)
-    if isinstance(num_items_in_batch, Tensor):
-        num_items_in_batch = num_items_in_batch.to(loss.device)
-    return loss if num_items_in_batch is None else loss / num_items_in_batch
 
 
 def _has_plain_logits(original: Any) -> bool:

@@ -21,13 +21,14 @@ class StandIn(Tensor):
     make: Callable[[], Tensor]
     refusal: tuple[str, str] | None
     made: Tensor | None
+    watchers: list[str]  # the calls that asked to see its gradient
     is_view = False
 
     @staticmethod
     def __new__(cls: Any, make: Callable[[], Tensor], shape: Any, refusal: Any = None, **layout: Any) -> Any:
         """`layout` is the dtype, the device and perhaps the strides."""
         tensor: Any = Tensor._make_wrapper_subclass(cls, shape, **layout)
-        tensor.make, tensor.refusal, tensor.made = make, refusal, None
+        tensor.make, tensor.refusal, tensor.made, tensor.watchers = make, refusal, None, []
         return tensor
 
     def like(self, make: Callable[[], Tensor], model: Tensor, dtype: torch.dtype | None = None) -> Any:
@@ -45,6 +46,8 @@ class StandIn(Tensor):
         """Serves what reads memory without going through the dispatcher. Who detaches a result means to keep it."""
         if function in _READERS or (function is Tensor.detach and not args[0].refusal):
             return function(args[0].computed(), *args[1:], **kwargs or {})
+        if function is Tensor.retain_grad or (function is Tensor.register_hook and not _only_schedules(args[1])):
+            args[0].watchers.append(function.__name__)
         if function == _SET_DATA and isinstance(args[0], StandIn):
             args[0].check_writable()
         with torch._C.DisableTorchFunctionSubclass():
@@ -78,6 +81,11 @@ class StandIn(Tensor):
     def check_writable(self) -> None:
         if self.refusal:
             raise TileError(self.refusal[0], remedy=self.refusal[1])
+
+
+def _only_schedules(hook: Any) -> bool:
+    """Sharding wrappers hook every output of a model, to learn when its backward pass starts."""
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed.")
 
 
 def _is_passing() -> bool:

@@ -33,8 +33,12 @@ def reason_to_fall_back(x: Tensor, weight: Tensor | None) -> str | None:
 
 
 def reason_to_call_sdpa() -> str | None:
-    """None unless someone has taken over torch's attention. Context parallelism does, to reach the other shards."""
+    """None if ours may stand for torch's attention. Context parallelism takes that over, to reach the other shards."""
     if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
         return "F.scaled_dot_product_attention was replaced, as context parallelism does"
-    modes = [] if torch.compiler.is_compiling() else _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    if torch.compiler.is_compiling():
+        return None
+    if torch._C._are_functorch_transforms_active():
+        return "it was under a transform of torch.func"
+    modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
     return next((f"a {type(mode).__name__} was active" for mode in modes if not isinstance(mode, DeviceContext)), None)
