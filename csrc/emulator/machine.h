@@ -15,11 +15,19 @@ struct alignas(64) TensorMap {
 
 namespace tile::emulator {
 
+// What the compiler knows of a kernel. The defaults suit any that is launched the ordinary way.
+struct Facts {
+  u64 read_only = 0;       // a mask of the launch's tensors
+  bool overlaps = false;   // it may start before the previous kernel has ended
+  bool has_fences = true;  // it calls `fence_memory`
+};
+
 struct Kernel {
   void (*body)(void** arguments);
   int architecture;  // such as 90
   int max_threads;
   int blocks_per_multiprocessor;
+  Facts facts;
 };
 
 int launch(HostLaunch* host, const Kernel& kernel);
@@ -50,10 +58,25 @@ void repeat(int site);
 // Each checks and records one access, which the twin then makes.
 void before_load(const void* address, int bytes, int site);
 void before_store(void* address, const void* value, int bytes, int site);
-void before_atomic(void* address, int bytes, int site);
 void check_vector_registers(const void* registers, int bytes, bool writes, int site);
 void store_matrices(void* row, const void* registers, bool transposed, int site);
 void load_matrices(void* registers, const void* row, int count, bool transposed, int site);
+
+struct Operation {
+  void (*run)(void* closure);
+  void* closure;
+};
+
+// Checks and records an atomic, and has `operation` make it.
+void atomic(void* address, int bytes, const Operation& operation, int site);
+
+template <class T, class Function>
+TILE_INLINE T atomically(T* address, int site, Function function) {
+  T old;
+  auto step = [&] { old = function(); };
+  atomic(address, sizeof(T), {[](void* closure) { (*static_cast<decltype(step)*>(closure))(); }, &step}, site);
+  return old;
+}
 
 void copy_async(void* shared, const void* global, int bytes, int source_bytes, int site);
 void copy_async_commit();
@@ -64,7 +87,10 @@ void named_barrier(int id, int count, bool waits, int site);
 void sync_warp(int site);
 u64 shuffle(u64 value, int source_lane, int site);
 void set_registers(int count, bool grows);
+void fence_memory();
 void fence_proxy_async();
+void fence_proxy_async_global();
+void wait_for_previous_grid();
 void mbarrier_init(u64* barrier, int count, int site);
 void mbarrier_arrive(u64* barrier, int expected_bytes, int site);
 void mbarrier_expect(u64* barrier, int bytes, int site);

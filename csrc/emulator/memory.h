@@ -88,20 +88,20 @@ TILE_INLINE T atomic_update(T* address, Update update) {
 
 template <class T>
 TILE_INLINE T atomic_add(T* address, T value, int site) {
-  emulator::before_atomic(address, sizeof(T), site);
-  return atomic_update(address, [=](T old) { return T(old + value); });
+  const auto update = [=](T old) { return T(old + value); };
+  return emulator::atomically(address, site, [=] { return atomic_update(address, update); });
 }
 
 template <class T>
 TILE_INLINE T atomic_max(T* address, T value, int site) {
-  emulator::before_atomic(address, sizeof(T), site);
-  return atomic_update(address, [=](T old) { return tile::max(old, value); });
+  const auto update = [=](T old) { return tile::max(old, value); };
+  return emulator::atomically(address, site, [=] { return atomic_update(address, update); });
 }
 
 template <class T>
 TILE_INLINE T atomic_min(T* address, T value, int site) {
-  emulator::before_atomic(address, sizeof(T), site);
-  return atomic_update(address, [=](T old) { return tile::min(old, value); });
+  const auto update = [=](T old) { return tile::min(old, value); };
+  return emulator::atomically(address, site, [=] { return atomic_update(address, update); });
 }
 
 }  // namespace tile

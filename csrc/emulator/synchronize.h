@@ -7,7 +7,7 @@ namespace tile {
 TILE_INLINE void sync(int id, int count, int site) { emulator::named_barrier(id, count, true, site); }
 TILE_INLINE void arrive(int id, int count, int site) { emulator::named_barrier(id, count, false, site); }
 TILE_INLINE void sync_warp(int site) { emulator::sync_warp(site); }
-TILE_INLINE void fence_memory() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+TILE_INLINE void fence_memory() { emulator::fence_memory(); }
 
 template <class T>
 TILE_INLINE T shuffle_xor(T value, int mask, int site) {
@@ -45,12 +45,10 @@ TILE_INLINE void mbarrier_arrive_expect(u64* barrier, int bytes, int site) {
 
 TILE_INLINE void mbarrier_wait(u64* barrier, int parity, int site) { emulator::mbarrier_wait(barrier, parity, site); }
 TILE_INLINE void fence_proxy_async() { emulator::fence_proxy_async(); }
+TILE_INLINE void fence_proxy_async_global() { emulator::fence_proxy_async_global(); }
+TILE_INLINE void wait_for_previous_grid() { emulator::wait_for_previous_grid(); }
 
-// Generated code uses it only between writes, where the machine asks for no fence.
-TILE_INLINE void fence_proxy_async_global() {}
-
-// Emulated kernels run one after another.
-TILE_INLINE void wait_for_previous_grid() {}
+// Every kernel is taken to allow it at once.
 TILE_INLINE void allow_next_grid() {}
 
 template <int N>

@@ -60,10 +60,14 @@ class Shape:
 
 
 class Module:
-    """One file of `kernels/`, between `before` and `after`. It is compiled once, however many kernels it has."""
+    """One file of `kernels/`, between `before` and `after`. It is compiled once, however many kernels it has.
 
-    def __init__(self, file, shapes=(), before="", after=""):
+    The emulator takes the `overlapping` ones to start before the previous kernel has ended.
+    """
+
+    def __init__(self, file, shapes=(), before="", after="", overlapping=()):
         self.path = KERNELS / file
+        self.facts = tuple((f"{name}.facts", "0, true") for name in overlapping)
         text = self.path.read_text()
         self.source = f"{_PRELUDE}{before}\n#line 1\n{text}\n{after}"
         self.lines = ["", *text.splitlines()]
@@ -86,7 +90,7 @@ class Module:
         blocks = _constants((*grid, 1, 1)[:3])
         plan = KernelPlan(name, blocks, threads, shared, tuple(plan_arguments))
         sites = tuple(Site(Location(str(self.path), line)) for line in range(len(self.lines)))
-        lowered = Lowered(self.source, (plan,), sites, headers=(("wgmma_shapes.cuh", self.header),))
+        lowered = Lowered(self.source, (plan,), sites, headers=(("wgmma_shapes.cuh", self.header), *self.facts))
         # The disk cache knows a build by its program, so the program's name must stand for the source.
         identity = hashlib.sha256(repr((self.source, self.header, name, shared, _maps(arguments))).encode()).hexdigest()
         launch = Launch(tuple(Var(axis) for axis in "xyz"), blocks, Var("thread"), threads, ())

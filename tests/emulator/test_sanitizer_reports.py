@@ -1,6 +1,7 @@
 """Each kind of mistake is reported with its lines, its threads and a remedy."""
 
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,7 +9,6 @@ from handwritten import Map, Module, Shape
 
 from tile_dsl.ir.errors import TileError
 
-MODULE = Module("broken.cu", [Shape(8, "half")])
 pytestmark = pytest.mark.backends("emulator")
 
 REPORTS = {
@@ -27,6 +27,15 @@ REPORTS = {
     "global_read_after_write": "race on global memory: a read by thread 70 is not ordered after a write by thread 3, "
     "at byte 8",
     "global_write_after_read": "race on global memory: a write by thread 127 is not ordered after a read by thread 0",
+    "global_write_after_the_first_read": "race on global memory: a write by thread 127 is not ordered after a read",
+    "tma_store_over_unfenced_writes": "missing proxy fence: a TMA store issued by thread 0 may overtake a write by",
+    "release_before_the_store_lands": "is not ordered after a TMA store issued by thread 0 of block (0, 0, 0)",
+    "release_by_a_thread_that_has_not_seen_the_write": "a read by thread 0 is not ordered after a write by thread 5 of",
+    "acquire_by_another_thread": "a read by thread 1 is not ordered after a write by thread 0 of block (0, 0, 0)",
+    "read_before_the_previous_kernel_ends": "thread 32 touches global memory while the previous kernel may still be",
+    "tma_load_before_the_previous_kernel_ends": "thread 0 touches global memory while the previous kernel may still be",
+    "exit_before_the_previous_kernel_ends": "the block ends without waiting for the previous kernel",
+    "one_warp_waits_for_all_four": "a write by thread 0 is not ordered after a wgmma of threads 0 to 127",
     "tma_load_of_ordinary_writes": "missing proxy fence: a TMA load issued by thread 0 may not see a write by thread 0",
     "read_before_the_store_lands": "race on global memory: a read by thread 0 is not ordered after a TMA store",
     "past_shared": "out of bounds: thread 127 writes 4 bytes at byte 4096 of shared memory, which has 4096",
@@ -81,11 +90,14 @@ REPORTS = {
     "copy_of_too_many_bytes": "thread 0 asks a cp.async of 4 bytes to read 8",
     "mma_by_half_a_warp": "mma needs all 32 threads of the warp of thread 0",
 }
+MODULE = Module("broken.cu", [Shape(8, "half")], overlapping=[name for name in REPORTS if "previous_kernel" in name])
 
 
 def run(kernel, threads=128, grid=(4,), shared=4096):
     out = torch.zeros(128, dtype=torch.int32)
-    MODULE.run(kernel, out, Map(out, (128,)), threads=threads, grid=grid, shared=shared)
+    MODULE.run(
+        kernel, out, Map(out, (128,)), torch.zeros(1, dtype=torch.int32), threads=threads, grid=grid, shared=shared
+    )
     return out
 
 
@@ -135,6 +147,17 @@ def test_blocks_that_wait_for_more_blocks_than_a_gpu_holds_are_reported(device, 
         module.run("grid_barrier", counter, 133, out, threads=64, grid=(133,), shared=120_000)
     assert module.marked_lines(caught.value) == {"spin"}
     assert counter.item() == 132
+
+
+@pytest.mark.parametrize("shape, strides", [((8, 16), (20, 1)), ((16, 8), (1, 20)), ((2, 4, 16), (100, 16, 1))])
+def test_the_gaps_of_a_strided_tensor_are_out_of_bounds(device, shape, strides):
+    kernel = "TILE_KERNEL(1, 1) poke(int* out, int at) { store(out + at, 1, -1); }"
+    module, storage = Module("copies.cu", after=kernel), torch.zeros(164, dtype=torch.int32)
+    owned = torch.arange(164).as_strided(shape, strides).flatten().tolist()
+    for at in (0, 15, 16, 19, 20, 63, 64, 99, 100, 155):
+        with nullcontext() if at in owned else pytest.raises(TileError, match="between its elements"):
+            module.run("poke", storage.as_strided(shape, strides), at, threads=1)
+        assert storage[at] == (at in owned)
 
 
 def test_a_launch_that_the_driver_would_refuse_is_refused(device):

@@ -10,40 +10,59 @@ Access access_by(const Thread& thread, Kind kind, const void* address, int bytes
   return {thread.past.time, site, u16(thread.index), u16(thread.index), byte_mask(address, bytes), kind};
 }
 
-// Checks bounds and alignment, and finds the chunk that keeps the access, if one does.
-TILE_INLINE Chunk* begin_access(Block& block, const void* address, int bytes, bool writes, int site) {
+[[noreturn, gnu::cold]] void fail_outside(Block& block, const void* address, int bytes, const char* verb, int site) {
+  const int thread = block.current->index;
+  // The nearest memory is the likeliest to have been meant.
+  i64 offset = block.shared_offset(address), size = block.shared_bytes;
+  const auto distance = [](i64 offset, i64 size) { return offset < 0 ? -offset : offset - size; };
+  const char* memory = "shared memory";
+  for (const Tensor& tensor : block.launch.tensors) {
+    const i64 into = i64(address) - i64(tensor.span.begin), extent = tensor.span.end - tensor.span.begin;
+    if (tensor.spans(address, bytes))
+      block.fail({text("out of bounds: thread %d %s %d bytes at byte %lld of a strided tensor, between its elements",
+                       thread, verb, bytes, into),
+                  check_indices, site});
+    if (distance(into, extent) < distance(offset, size)) offset = into, size = extent, memory = "the nearest tensor";
+  }
+  block.fail({text("out of bounds: thread %d %s %d bytes at byte %lld of %s, which has %lld", thread, verb, bytes,
+                   offset, memory, size),
+              check_indices, site});
+}
+
+// Nothing can race on a thread's own memory, or on a tensor that the launch only reads.
+enum class Memory { shared, global, unwatched };
+
+// Checks bounds and alignment.
+TILE_INLINE Memory begin_access(Block& block, const void* address, int bytes, bool writes, int site) {
   if (block.launch.seed && block.random(256) == 0) block.yield();
   Thread& thread = *block.current;
   thread.footprint = thread.footprint * 31 + u64(address);
   const u64 offset = block.shared_offset(address);
   const bool shared = offset < block.shared_bytes && offset + bytes <= block.shared_bytes;
-  const int tensor = shared ? -1 : block.launch.tensor_at(address, bytes);
   const char* verb = writes ? "writes" : "reads";
-  if (!shared && tensor < 0 && !block.stacks.holds(thread.index, address))
-    fail_outside(block, address, bytes, verb, site);
+  const bool global = !shared && !block.stacks.holds(thread.index, address) &&
+                      (locate_global(block, address, bytes, verb, site) || writes);
   if (u64(address) & (bytes - 1))
     block.fail({text("misaligned access: thread %d %s %d bytes of %s memory, %d past a multiple of %d", thread.index,
                      verb, bytes, shared ? "shared" : "global", int(u64(address) % bytes), bytes),
                 report_this, site});
-  if (shared) return &block.shadow[offset / 16];
-  return tensor < 0 ? nullptr : block.global_shadow.find(tensor, address, writes);
+  return shared ? Memory::shared : global ? Memory::global : Memory::unwatched;
 }
 
-TILE_INLINE void record_load(Block& block, Chunk& chunk, const Thread& thread, const void* address, int bytes,
-                             int site) {
+Chunk& shared_chunk(Block& block, const void* address) { return block.shadow[block.shared_offset(address) / 16]; }
+
+TILE_INLINE void record_load(Block& block, const Thread& thread, const void* address, int bytes, int site) {
   const Access access = access_by(thread, Kind::load, address, bytes, site);
-  if (const Hazard hazard = chunk.check_read(access.bytes, thread.past, Reader::ordinary))
+  Chunk& chunk = shared_chunk(block, address);
+  if (const Hazard hazard = chunk.check_read(access.bytes, thread.past, Proxy::generic))
     fail_on(block, hazard, access, address);
   chunk.record_read(access);
 }
 
-void record_store(Block& block, Chunk& chunk, const Thread& thread, const void* address, const void* value, int bytes,
-                  int site) {
-  const char *before = static_cast<const char*>(address), *after = static_cast<const char*>(value);
-  u16 changed = 0;
-  for (int i = 0; i < bytes; ++i) changed |= (before[i] != after[i]) << i;
+void record_store(Block& block, const Thread& thread, const void* address, const void* value, int bytes, int site) {
   const Access access = access_by(thread, Kind::store, address, bytes, site);
-  if (const Hazard hazard = chunk.write(access, changed << u64(address) % 16, thread.past))
+  const u16 changed = changed_bytes(address, value, access.bytes);
+  if (const Hazard hazard = shared_chunk(block, address).write(access, changed, thread.past))
     fail_on(block, hazard, access, address);
 }
 
@@ -60,8 +79,7 @@ void execute_store_matrices(Block& block, Team& warp) {
       values[i] = static_cast<const u16*>(warp.begin[4 * row + column / 2].operands.input)[lane / 8 * 2 + column % 2];
     }
     void* address = warp.begin[lane].operands.output;
-    record_store(block, block.shadow[block.shared_offset(address) / 16], warp.begin[lane], address, values, 16,
-                 first.site);
+    record_store(block, warp.begin[lane], address, values, 16, first.site);
     std::memcpy(address, values, 16);
   }
   block.resume(warp);
@@ -74,7 +92,7 @@ void execute_load_matrices(Block& block, Team& warp) {
   const bool transposed = first.operands.values[0];
   for (u32 lane = 0; lane < 8 * first.operands.values[1]; ++lane) {
     const u16* values = static_cast<const u16*>(warp.begin[lane].operands.input);
-    record_load(block, block.shadow[block.shared_offset(values) / 16], warp.begin[lane], values, 16, first.site);
+    record_load(block, warp.begin[lane], values, 16, first.site);
     for (int i = 0; i < 8; ++i) {
       const int row = transposed ? i : lane % 8, column = transposed ? lane % 8 : i;
       static_cast<u16*>(warp.begin[4 * row + column / 2].operands.output)[lane / 8 * 2 + column % 2] = values[i];
@@ -85,20 +103,11 @@ void execute_load_matrices(Block& block, Team& warp) {
 
 }  // namespace
 
-void fail_outside(Block& block, const void* address, int bytes, const char* verb, int site) {
-  const int thread = block.current->index;
-  // The nearest memory is the likeliest to have been meant.
-  i64 offset = block.shared_offset(address), size = block.shared_bytes;
-  const auto distance = [](i64 offset, i64 size) { return offset < 0 ? -offset : offset - size; };
-  const char* memory = "shared memory";
-  const HostLaunch& host = block.launch.host;
-  for (const HostSpan* span = host.spans; span != host.spans + host.span_count; ++span) {
-    const i64 into = i64(address) - i64(span->begin), extent = span->end - span->begin;
-    if (distance(into, extent) < distance(offset, size)) offset = into, size = extent, memory = "the nearest tensor";
-  }
-  block.fail({text("out of bounds: thread %d %s %d bytes at byte %lld of %s, which has %lld", thread, verb, bytes,
-                   offset, memory, size),
-              check_indices, site});
+bool locate_global(Block& block, const void* address, int bytes, const char* verb, int site) {
+  const Tensor* tensor = block.launch.tensor_at(address, bytes);
+  if (!tensor) fail_outside(block, address, bytes, verb, site);
+  if (block.current->is_early) check_previous_grid(block, site);
+  return !tensor->is_read_only;
 }
 
 void check_words(Block& block, const RegisterUse& use) {
@@ -131,22 +140,33 @@ u32 locate(Block& block, const void* address, u32 bytes, u32 alignment, const ch
 
 void before_load(const void* address, int bytes, int site) {
   Block& block = *running;
-  if (Chunk* chunk = begin_access(block, address, bytes, false, site))
-    record_load(block, *chunk, *block.current, address, bytes, site);
+  const Memory memory = begin_access(block, address, bytes, false, site);
+  if (memory == Memory::shared) record_load(block, *block.current, address, bytes, site);
+  if (memory == Memory::global)
+    access_global(block, access_by(*block.current, Kind::load, address, bytes, site), Use::read, address);
 }
 
 void before_store(void* address, const void* value, int bytes, int site) {
   Block& block = *running;
-  if (Chunk* chunk = begin_access(block, address, bytes, true, site))
-    record_store(block, *chunk, *block.current, address, value, bytes, site);
+  const Memory memory = begin_access(block, address, bytes, true, site);
+  if (memory == Memory::shared) record_store(block, *block.current, address, value, bytes, site);
+  if (memory == Memory::global)
+    access_global(block, access_by(*block.current, Kind::store, address, bytes, site), Use::write, address, value);
 }
 
-void before_atomic(void* address, int bytes, int site) {
+void atomic(void* address, int bytes, const Operation& operation, int site) {
   Block& block = *running;
-  Chunk* chunk = begin_access(block, address, bytes, true, site);
-  if (!chunk) return;
-  const Access access = access_by(*block.current, Kind::atomic, address, bytes, site);
-  if (const Hazard hazard = chunk->update(access, block.current->past)) fail_on(block, hazard, access, address);
+  const Memory memory = begin_access(block, address, bytes, true, site);
+  const Thread& thread = *block.current;
+  const Access access = access_by(thread, Kind::atomic, address, bytes, site);
+  if (memory == Memory::global) return update_global(block, access, address, bytes, operation);
+  if (memory == Memory::shared)
+    if (const Hazard hazard = shared_chunk(block, address).update(access, thread.past))
+      fail_on(block, hazard, access, address);
+  if (thread.fence || !block.shared_flags.empty())
+    pass_flag(block, block.shared_flags[address], perform(operation, address, bytes));
+  else
+    operation.run(operation.closure);
 }
 
 void check_vector_registers(const void* registers, int bytes, bool writes, int site) {

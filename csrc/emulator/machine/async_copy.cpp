@@ -8,18 +8,13 @@ namespace {
 
 void read_global(Block& block, const void* global, int alignment, int bytes, Access access) {
   const Thread& thread = *block.current;
-  const int tensor = block.launch.tensor_at(global, bytes);
-  if (tensor < 0) fail_outside(block, global, bytes, "copies", access.site);
+  const bool is_watched = locate_global(block, global, bytes, "copies", access.site);
   if (const int excess = u64(global) % alignment)
     block.fail({text("misaligned access: thread %d copies from global memory, %d bytes past a multiple of %d",
                      thread.index, excess, alignment),
                 report_this, access.site});
-  Chunk* chunk = block.global_shadow.find(tensor, global, false);
-  if (!chunk) return;
   access.bytes = byte_mask(global, bytes);
-  if (const Hazard hazard = chunk->check_read(access.bytes, thread.past, Reader::ordinary))
-    fail_on(block, hazard, access, global);
-  chunk->record_read(access);
+  if (is_watched) access_global(block, access, Use::read, global);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <cstdarg>
 #include <cstdio>
 #include <cstring>
+#include <utility>
 
 namespace tile::emulator {
 
@@ -39,6 +40,7 @@ Block::Block(Launch& launch)
 void Block::start(i64 linear_index) {
   random_state_ = launch.seed.value_or(0) * 0xd1342543de82ef95 + linear_index;
   latency_ = 4 << random(12);
+  history = {linear_index};
   for (int axis = 0; axis < 3; ++axis) {
     index[axis] = linear_index % launch.host.grid[axis];
     linear_index /= launch.host.grid[axis];
@@ -50,13 +52,14 @@ void Block::start(i64 linear_index) {
     Thread& thread = threads[i] = Thread();
     thread.index = thread.past.self = i;
     thread.past.clock = nothing;
+    thread.is_early = launch.kernel.facts.overlaps;
     thread.stack_pointer = stacks.prepare(i, enter);
     resume(thread);
   }
   for (size_t i = 0; i < warps.size(); ++i) warps[i] = team_of(threads, 32 * i, 32);
   for (size_t i = 0; i < warpgroups.size(); ++i) {
     warpgroups[i].team = team_of(threads, 128 * i, 128);
-    warpgroups[i].agent = new_agent();
+    warpgroups[i].agent = std::exchange(agents_, agents_ + 5);
     warpgroups[i].group = 1;
     warpgroups[i].registers = initial_registers(launch.kernel);
   }
@@ -64,6 +67,9 @@ void Block::start(i64 linear_index) {
   for (Chunk& chunk : shadow) chunk.clear(false);
   global_shadow.clear();
   mbarriers.clear();
+  shared_flags.clear();
+  observations.clear();
+  witnesses.clear();
 }
 
 Block::Outcome Block::run() {
@@ -97,6 +103,9 @@ Block::Outcome Block::finish() {
     if (barrier.load_phase > barrier.awaited_phase)
       report({text("the block ends while a TMA load from thread %d may be in flight", barrier.load_thread),
               "wait on its mbarrier before the block ends", barrier.load_site});
+  if (std::all_of(threads.begin(), threads.end(), [](const Thread& thread) { return thread.is_early; }))
+    report({"the block ends without waiting for the previous kernel, which the next one may then overlap",
+            "execute wait_for_previous_grid"});
   return Outcome::finished;
 }
 

@@ -1,6 +1,7 @@
 // One thread block: a fiber for each thread, and the scheduler that runs them on one host thread.
 #pragma once
 #include <cstdlib>
+#include <set>
 
 #include "emulator/machine/fiber.h"
 #include "emulator/machine/launch.h"
@@ -56,6 +57,12 @@ struct Block {
   std::vector<Warpgroup> warpgroups;
   std::vector<Chunk> shadow;
   GlobalShadow global_shadow;
+  std::pair<u64, GridPage*> pages[251] = {};  // a cache of the launch's, by number
+  History history;
+  std::unordered_map<const void*, const Release*> shared_flags;
+  std::set<std::pair<int, const Release*>> observations;  // by thread
+  // For each block, the acquisition and the fence that last showed one of its accesses to be ordered.
+  std::unordered_map<i64, std::pair<const Acquisition*, const MemoryFence*>> witnesses;
   NamedBarrier named_barriers[16];
   std::deque<Mbarrier> mbarriers;
   std::deque<TmaLoad> loads;  // in flight
@@ -85,7 +92,8 @@ extern thread_local Block* running;
 // access.cpp
 // The offset in shared memory of something that must lie there.
 u32 locate(Block& block, const void* address, u32 bytes, u32 alignment, const char* what, int site);
-[[noreturn, gnu::cold]] void fail_outside(Block& block, const void* address, int bytes, const char* verb, int site);
+// Checks that the bytes are some tensor's, and says whether the launch may write that.
+bool locate_global(Block& block, const void* address, int bytes, const char* verb, int site);
 // For an instruction that takes whole 32-bit registers.
 void check_words(Block& block, const RegisterUse& use);
 void check_whole_warp(Block& block, const Team& warp);
@@ -93,9 +101,24 @@ void check_whole_warp(Block& block, const Team& warp);
 // async_copy.cpp
 void land_copies(Thread& thread, u32 last_group);
 
+// flags.cpp
+// For an atomic of the running thread. `latest` is the last release on its address.
+void pass_flag(Block& block, const Release*& latest, bool changes);
+
+// global.cpp
+// These check and record an access by the running thread, to a tensor that may be written.
+void access_global(Block& block, Access access, Use use, const void* address, const void* value = nullptr,
+                   u32 landing_time = 0);
+void update_global(Block& block, Access access, void* address, int bytes, const Operation& operation);
+// Whether it changes those bytes.
+bool perform(const Operation& operation, const void* address, int bytes);
+// For a thread that `is_early`.
+void check_previous_grid(Block& block, int site);
+
 // hazards.cpp
 // `address` lies in the chunk that has the hazard.
 [[noreturn]] void fail_on(Block& block, const Hazard& hazard, const Access& access, const void* address);
+[[noreturn]] void fail_on(Block& block, const Conflict& conflict, const Access& access, const void* address);
 
 // barriers.cpp
 void order_warp(Team& warp);

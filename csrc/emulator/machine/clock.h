@@ -1,8 +1,8 @@
 // Happens-before, as vector clocks.
 //
 // An agent is whatever touches memory in an order of its own: a thread, the reads or the writes of a thread's TMA
-// stores, a thread's cp.async copies, a warpgroup's products, or the TMA loads that signal one mbarrier. Each counts
-// its own time from 1.
+// stores, a thread's cp.async copies, a warp's part in products, or the TMA loads that signal one mbarrier. Each
+// counts its own time from 1.
 #pragma once
 #include <algorithm>
 #include <memory>
@@ -60,7 +60,7 @@ struct Past {
   u32 fence_time = 0;  // `time` and `clock` at the thread's last proxy fence
   SharedClock fence_clock;
 
-  bool has_seen(int agent, u32 at) const { return agent == self || at <= (*clock)[agent].seen; }
+  bool has_seen(int agent, u32 at) const { return at <= (agent == self ? time : (*clock)[agent].seen); }
 
   bool has_fenced(int agent, u32 at) const {
     return at <= (*clock)[agent].fenced || (agent == self && at <= fence_time) ||

@@ -49,6 +49,15 @@ void check_plan(Launch& launch) {
                    "put the long axis first"});
 }
 
+void list_tensors(Launch& launch) {
+  const HostLaunch& host = launch.host;
+  for (int i = 0; i < host.span_count; ++i)
+    launch.tensors.push_back({host.spans[i], nullptr, i < 64 && launch.kernel.facts.read_only >> i & 1});
+  for (const HostGaps* gaps = host.gaps; gaps != host.gaps + host.gap_count; ++gaps)
+    launch.tensors[gaps->span].gaps = gaps;
+  std::stable_partition(launch.tensors.begin(), launch.tensors.end(), [](const Tensor& t) { return !t.is_read_only; });
+}
+
 // Runs each block to its end. Only when all of a worker's blocks spin does it start one more beside them, up to
 // the number that a GPU would hold at once.
 class Grid {
@@ -152,6 +161,15 @@ std::string text(const char* format, ...) {
   return buffer;
 }
 
+bool Tensor::owns(const void* address, size_t bytes) const {
+  i64 offset = static_cast<const char*>(address) - span.begin;
+  for (int axis = 0; axis < gaps->rank; ++axis) {
+    if (offset / gaps->stride_bytes[axis] >= gaps->sizes[axis]) return false;
+    offset %= gaps->stride_bytes[axis];
+  }
+  return offset + i64(bytes) <= gaps->run_bytes;
+}
+
 void Launch::report(const Fault& fault) {
   if (failed.exchange(true)) return;
   host.fault_site = fault.site;
@@ -166,6 +184,7 @@ int launch(HostLaunch* host, const Kernel& kernel) {
   launch.seed = setting(launch, "TILE_EMULATOR_SEED");
   launch.step_limit = setting(launch, "TILE_EMULATOR_STEPS").value_or(launch.step_limit);
   check_plan(launch);
+  list_tensors(launch);
   if (!launch.failed) Grid(launch).run();
   return launch.failed;
 }

@@ -7,6 +7,7 @@
 #include "common/host_abi.h"
 #include "common/interrupts.h"
 #include "emulator/machine.h"
+#include "emulator/machine/grid_shadow.h"
 
 namespace tile::emulator {
 
@@ -19,6 +20,19 @@ struct Fault {
 
 [[gnu::format(printf, 1, 2)]] std::string text(const char* format, ...);
 
+struct Tensor {
+  HostSpan span;
+  const HostGaps* gaps;
+  bool is_read_only;
+
+  bool spans(const void* address, size_t bytes) const {
+    const char* begin = static_cast<const char*>(address);
+    return span.begin <= begin && begin < span.end && bytes <= size_t(span.end - begin);
+  }
+
+  bool owns(const void* address, size_t bytes) const;
+};
+
 struct Launch {
   HostLaunch& host;
   const Kernel& kernel;
@@ -26,6 +40,9 @@ struct Launch {
   u64 step_limit = 1 << 26;      // TILE_EMULATOR_STEPS
   std::atomic<bool> failed{false};
   Interrupts interrupts{host};
+  std::vector<Tensor> tensors = {};  // those that may be written come first, since tensors may overlap
+  GridShadow grid_shadow = {};
+  Archive archive = {};
 
   // Whether a block has failed, or Ctrl-C was pressed. Not for a fiber's stack.
   bool has_stopped() {
@@ -36,13 +53,11 @@ struct Launch {
   // Hands the first fault to the caller, and stops every block.
   void report(const Fault& fault);
 
-  // The index of a tensor that holds all of these bytes, or -1.
-  int tensor_at(const void* address, size_t bytes) const {
-    const char* begin = static_cast<const char*>(address);
-    for (int i = 0; i < host.span_count; ++i)
-      if (host.spans[i].begin <= begin && begin < host.spans[i].end && bytes <= size_t(host.spans[i].end - begin))
-        return i;
-    return -1;
+  // The tensor that owns all of these bytes, if one does.
+  const Tensor* tensor_at(const void* address, size_t bytes) const {
+    for (const Tensor& tensor : tensors)
+      if (tensor.spans(address, bytes) && (!tensor.gaps || tensor.owns(address, bytes))) return &tensor;
+    return nullptr;
   }
 };
 

@@ -2,12 +2,19 @@
 
 #include <unordered_set>
 
+#include "emulator/machine/block.h"
+
 namespace tile::emulator {
 namespace {
 
-bool ordered(const Access& access, const Past& past) { return past.has_seen(access.agent, access.time); }
+bool ordered(const Access& access, const Past& past) {
+  return access.is_before(past) || is_ordered_by_atomics(access, running->history.block, past);
+}
 
-bool is_async(Kind kind) { return kind == Kind::tma_load || kind == Kind::tma_store || kind == Kind::wgmma; }
+bool fenced(const Access& access, const Past& past, Proxy proxy) {
+  if (proxy == Proxy::async_global) return is_fenced_globally(access, running->history.block, past);
+  return past.has_fenced(access.agent, access.time) || is_fenced_by_atomics(access, past);
+}
 
 const Access* first_unordered(const std::vector<Access>& accesses, u16 bytes, const Past& past) {
   for (const Access& access : accesses)
@@ -61,13 +68,13 @@ void Chunk::remember(std::vector<Access>& accesses, const Access& access) {
   accesses.push_back(access);
 }
 
-Hazard Chunk::check_read(u16 bytes, const Past& past, Reader reader) const {
+Hazard Chunk::check_read(u16 bytes, const Past& past, Proxy proxy) const {
   if (bytes & unwritten_) return {Hazard::unwritten, nullptr, unwritten_};
   const auto problem = [&](const Access& write) {
     if (write.kind == Kind::mbarrier) return Hazard::on_mbarrier;
     if (!ordered(write, past)) return Hazard::race;
-    if (reader == Reader::ordinary || is_async(write.kind)) return Hazard::none;
-    return reader == Reader::async_shared && past.has_fenced(write.agent, write.time) ? Hazard::none : Hazard::unfenced;
+    if (proxy == Proxy::generic || is_async(write.kind)) return Hazard::none;
+    return fenced(write, past, proxy) ? Hazard::none : Hazard::unfenced;
   };
   // Of several writes of one value, any one will do.
   u16 unsettled = bytes;
@@ -115,15 +122,21 @@ Hazard Chunk::update(const Access& access, const Past& past) {
   return {};
 }
 
-Hazard Chunk::check_fenced(u16 bytes, const Past& past) const {
+Hazard Chunk::check_fenced(u16 bytes, const Past& past, Proxy proxy, bool adds) const {
   Hazard hazard;
   for (const std::vector<Access>* accesses : {&reads_, &updates_, &writes_})
     for (const Access& other : *accesses) {
-      if (!(other.bytes & bytes) || is_async(other.kind)) continue;
+      if (!(other.bytes & bytes) || is_async(other.kind) || (adds && accesses == &updates_)) continue;
       if (other.kind == Kind::mbarrier || !ordered(other, past)) return {};  // `write` has a better report
-      if (!hazard && !past.has_fenced(other.agent, other.time)) hazard = {Hazard::overtakes, &other};
+      if (!hazard && !fenced(other, past, proxy)) hazard = {Hazard::overtakes, &other};
     }
   return hazard;
+}
+
+u16 Chunk::written() const {
+  u16 bytes = 0;
+  for (const Access& write : writes_) bytes |= write.bytes;
+  return bytes;
 }
 
 void Chunk::land(int agent, u32 time) {
@@ -132,14 +145,8 @@ void Chunk::land(int agent, u32 time) {
       if (access.agent == agent && access.time == in_flight) access.time = time;
 }
 
-void GlobalShadow::clear() {
-  written_tensors_ = 0;
-  pages_.clear();
-}
-
 GlobalShadow::Page& GlobalShadow::page(u64 number) {
   if (const auto found = pages_.find(number); found != pages_.end()) return *found->second;
-  if (pages_.size() == max_pages) pages_.clear();
   if (pages_.size() == pool_.size()) pool_.emplace_back();
   Page& page = pool_[pages_.size()];
   for (Chunk& chunk : page) chunk.clear(true);

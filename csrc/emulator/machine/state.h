@@ -1,9 +1,10 @@
 // The state of a block's threads, barriers and asynchronous work.
 #pragma once
 #include <deque>
+#include <optional>
 
 #include "emulator/machine.h"
-#include "emulator/machine/clock.h"
+#include "emulator/machine/flags.h"
 #include "emulator/machine/tensor_map.h"
 
 namespace tile::emulator {
@@ -97,6 +98,13 @@ struct Thread {
   u32 copy_group = 1;             // the open one
   std::vector<AsyncCopy> copies;  // those that have not landed
 
+  bool is_early = false;  // the previous kernel may still be running
+  u32 wait_time = 0;      // when the thread itself waited for that
+
+  std::optional<MemoryFence> fence;         // its last
+  const MemoryFence* kept_fence = nullptr;  // the same, once an atomic has released it
+  std::vector<const Release*> observed;     // by its atomics since then
+
   bool wgmma_fenced = false;
   std::vector<RegisterUse> unfenced_uses;
 };
@@ -134,7 +142,7 @@ struct Product {
 
 struct Warpgroup {
   Team team;
-  int agent = -1;
+  int agent = -1;                // that of its first warp. The others' follow, and then one for all four.
   u32 group = 1;                 // the open one
   std::deque<Product> products;  // issued, and not yet waited for
   int registers = 0, wanted_registers = 0;

@@ -30,7 +30,7 @@ struct Box {
   MapFields map;
   int origin[6];  // for an im2col map: four coordinates, then the tap's offsets in width and height
   u32 offset;  // in shared memory
-  int tensor;  // among the launch's
+  bool is_watched;  // its tensor may be written, or has gaps
 
   u32 row_bytes() const { return map.box[0] * map.element_bytes; }
   u64 bytes() const { return u64(row_bytes()) * map.box[1] * map.box[2] * map.box[3] * map.box[4]; }

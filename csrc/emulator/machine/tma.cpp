@@ -28,8 +28,11 @@ Box make_box(Block& block, const void* shared, const TensorMap& map, int rank, c
   box.offset = locate(block, shared, bytes, 128, "a TMA box", site);
   u64 span = box.map.element_bytes;
   for (int axis = 0; axis < box.map.rank; ++axis) span += (box.map.sizes[axis] - 1) * box.map.strides[axis];
-  box.tensor = block.launch.tensor_at(box.map.base, span);
-  if (box.tensor < 0)
+  bool is_inside = false;
+  for (const Tensor& tensor : block.launch.tensors)
+    if (tensor.spans(box.map.base, span)) is_inside = true, box.is_watched |= !tensor.is_read_only || tensor.gaps;
+  if (block.current->is_early) check_previous_grid(block, site);
+  if (!is_inside)
     block.fail({text("out of bounds: the tensor map of thread %d's TMA copy reaches outside its tensor", thread),
                 report_this, site});
   return box;
@@ -83,16 +86,13 @@ void tma_load(void* destination, const TensorMap& map, u64* address, int rank, c
   const Access access{in_flight, site, u16(barrier.agent), u16(thread.index), 0xffff, Kind::tma_load};
   box.for_each_chunk([&](u32 offset, const char* global, int count) {
     Chunk& target = block.shadow[offset / 16];
-    Hazard hazard = target.check_fenced(access.bytes, thread.past);
+    Hazard hazard = target.check_fenced(access.bytes, thread.past, Proxy::async_shared);
     if (hazard || (hazard = target.write(access, access.bytes, thread.past)))
       fail_on(block, hazard, access, block.shared.get() + offset);
-    if (Chunk* chunk = count ? block.global_shadow.find(box.tensor, global, false) : nullptr) {
-      Access read = access;
-      read.bytes = (1 << count) - 1;
-      if (const Hazard hazard = chunk->check_read(read.bytes, thread.past, Reader::async_global))
-        fail_on(block, hazard, read, global);
-      chunk->record_read(read);
-    }
+    if (!count || !box.is_watched || !locate_global(block, global, count, "copies", site)) return;
+    Access read = access;
+    read.bytes = (1 << count) - 1;
+    access_global(block, read, Use::read, global, nullptr, barrier.phase + 1);
   });
   block.loads.push_back({box, &barrier, thread.index, site});
 }
@@ -109,8 +109,8 @@ void land_load(Block& block, size_t position) {
     std::memset(chunk, 0, 16);
     if (count) std::memcpy(chunk, global, count);
     block.shadow[offset / 16].land(barrier.agent, barrier.load_phase);
-    if (Chunk* source = count ? block.global_shadow.find(load.box.tensor, global, false) : nullptr)
-      source->land(barrier.agent, barrier.load_phase);
+    if (count && load.box.is_watched && !block.launch.tensor_at(global, count)->is_read_only)
+      block.global_shadow.find(global).land(barrier.agent, barrier.load_phase);
   });
   complete_bytes(block, barrier, load.box.bytes());
 }
@@ -141,12 +141,11 @@ void tma_store(const TensorMap& map, const void* source, int rank, const int* co
                        thread.index, 16 - count),
                   report_this, site});
     Chunk& chunk = block.shadow[offset / 16];
-    if (const Hazard hazard = chunk.check_read(access.bytes, thread.past, Reader::async_shared))
+    if (const Hazard hazard = chunk.check_read(access.bytes, thread.past, Proxy::async_shared))
       fail_on(block, hazard, access, block.shared.get() + offset);
     chunk.record_read(access);
-    Chunk& target = *block.global_shadow.find(box.tensor, global, true);
-    if (const Hazard hazard = adds ? target.update(write, thread.past) : target.write(write, write.bytes, thread.past))
-      fail_on(block, hazard, write, global);
+    locate_global(block, global, 16, "writes", site);
+    access_global(block, write, adds ? Use::update : Use::write, global, block.shared.get() + offset);
   });
   thread.stores.push_back({box, thread.store_group, site, deliver});
   if (block.launch.seed && block.random(2)) read_source(block, thread.stores.back());

@@ -77,7 +77,7 @@ void read_matrix(Block& block, const Warpgroup& warpgroup, const Product& produc
     distinct[warp] =
         !warp || pasts[warp]->clock != pasts[0]->clock || pasts[warp]->fence_clock != pasts[0]->fence_clock;
   }
-  const Access access{product.group, product.site, u16(warpgroup.agent), u16(first), 0xffff, Kind::wgmma};
+  Access access{product.group, product.site, 0, u16(first), 0xffff, Kind::wgmma, !is_a};
   const Matrix matrix(descriptor, is_a ? 64 : product.shape.columns,
                       is_a ? product.shape.major_m : product.shape.major_n);
   matrix.for_each_chunk([&](u32 offset, u32 position, u32) {
@@ -86,9 +86,10 @@ void read_matrix(Block& block, const Warpgroup& warpgroup, const Product& produc
                        first, first + 127, is_a ? "A" : "B", int(offset), block.shared_bytes),
                   report_this, product.site});
     Chunk& chunk = block.shadow[offset / 16];
+    access.agent = warpgroup.agent + (is_a ? position / 16 : 4);
     for (u32 warp = 0; warp < 4; ++warp)
       if (is_a ? warp == position / 16 : distinct[warp])
-        if (const Hazard hazard = chunk.check_read(access.bytes, *pasts[warp], Reader::async_shared))
+        if (const Hazard hazard = chunk.check_read(access.bytes, *pasts[warp], Proxy::async_shared))
           fail_on(block, hazard, access, block.shared.get() + offset);
     chunk.record_read(access);
   });
@@ -130,10 +131,10 @@ void execute_wait(Block& block, Team& team) {
   const i64 last_group = i64(warpgroup.group) - 1 - i64(team.begin->operands.values[0]);
   for (auto& products = warpgroup.products; !products.empty() && products[0].group <= last_group; products.pop_front())
     if (!products[0].landed) land_product(block, warpgroup);
-  // The wait converges each warp, but does not order one warp's ordinary accesses before another's.
+  // The wait converges each warp, but tells it nothing of the others: not even that their parts are done.
   for (int i = 0; i < 4; ++i) {
     Team& warp = block.warps[team.begin->index / 32 + i];
-    if (last_group > 0) warp.begin->past.learn(warpgroup.agent, last_group);
+    if (last_group > 0) warp.begin->past.learn(warpgroup.agent + i, last_group);
     order_warp(warp);
   }
   block.resume(team);

@@ -1,6 +1,6 @@
 // Each kernel has one mistake. A report must show the lines of that kernel that end in a comment, and no others.
-// All take a tensor of 128 ints and a tensor map of it, and have 4096 bytes of shared memory.
-#define PARAMETERS int* out, TILE_TENSOR_MAP map
+// All take a tensor of 128 ints, a tensor map of it and a flag, and have 4096 bytes of shared memory.
+#define PARAMETERS int* out, TILE_TENSOR_MAP map, int* flag
 #define T thread_index()
 #define S reinterpret_cast<int*>(shared_memory())
 #define MBARRIER reinterpret_cast<u64*>(shared_memory() + 4088)
@@ -102,6 +102,51 @@ TILE_KERNEL(128, 1) global_write_after_read(PARAMETERS) {
   sync(0, 128, HERE);
   load(out + 127 - T, HERE);  // read
   if (T == 127) store(out + T, T, HERE);  // write
+}
+
+TILE_KERNEL(128, 1) global_write_after_the_first_read(PARAMETERS) {
+  if (T == 0) load(out + 127, HERE);  // read
+  sync_warp(HERE);
+  if (T == 127) store(out + T, T, HERE);  // write
+}
+
+TILE_KERNEL(128, 1) tma_store_over_unfenced_writes(PARAMETERS) {
+  store(out + T, 0, HERE);  // write
+  zeroed_operand();
+  if (T == 0) tma_store(map, S, HERE, 0);  // store
+}
+
+TILE_KERNEL(128, 1) release_before_the_store_lands(PARAMETERS) {
+  zeroed_operand();
+  if (T != 0) return;
+  if (block_x() == 0) {
+    tma_store(map, S, HERE, 0);  // store
+    tma_commit();
+    tma_wait_read<0>();
+    fence_memory();
+    atomic_add(flag, 1, HERE);
+  } else {
+    while (atomic_add(flag, 0, HERE) == 0) repeat(HERE);
+    fence_memory();
+    load(out, HERE);  // read
+  }
+}
+
+TILE_KERNEL(128, 1) release_by_a_thread_that_has_not_seen_the_write(PARAMETERS) {
+  if (block_x() == 0 && T == 5) store(out, 1, HERE);  // write
+  if (block_x() == 0 && T == 64) fence_memory(), atomic_add(flag, 1, HERE);
+  if (block_x() != 1 || T != 0) return;
+  while (atomic_add(flag, 0, HERE) == 0) repeat(HERE);
+  fence_memory();
+  load(out, HERE);  // read
+}
+
+TILE_KERNEL(128, 1) acquire_by_another_thread(PARAMETERS) {
+  if (block_x() == 0 && T == 0) store(out, 1, HERE), fence_memory(), atomic_add(flag, 1, HERE);  // write
+  if (block_x() != 1) return;
+  while (atomic_add(flag, 0, HERE) == 0) repeat(HERE);
+  if (T == 0) fence_memory();
+  if (T == 1) load(out, HERE);  // read
 }
 
 TILE_KERNEL(128, 1) tma_load_of_ordinary_writes(PARAMETERS) {
@@ -339,6 +384,16 @@ TILE_KERNEL(128, 1) tile_written_under_its_product(PARAMETERS) {
   store(S + T, 1, HERE);  // write
 }
 
+TILE_KERNEL(128, 1) one_warp_waits_for_all_four(PARAMETERS) {
+  float d[4];
+  const u64 operand = zeroed_operand();
+  wgmma_fence();
+  Product::shared(d, operand, operand, false, HERE);  // product
+  wgmma_commit();
+  wgmma_wait<0>();
+  if (T == 0) store(S, 1, HERE);  // write
+}
+
 TILE_KERNEL(128, 1) accumulator_never_cleared(PARAMETERS) {
   float d[4];
   const u64 operand = zeroed_operand();
@@ -447,4 +502,21 @@ TILE_KERNEL(128, 1) copy_of_too_many_bytes(PARAMETERS) {
 TILE_KERNEL(128, 1) mma_by_half_a_warp(PARAMETERS) {
   float d[4] = {}, a[4] = {};
   if (T < 16) mma(d, a, a, HERE);  // product
+}
+
+// These run with the fact that they overlap the previous kernel.
+TILE_KERNEL(128, 1) read_before_the_previous_kernel_ends(PARAMETERS) {
+  if (T == 0) wait_for_previous_grid();
+  sync_warp(HERE);
+  load(out + T, HERE);  // read
+}
+
+TILE_KERNEL(128, 1) tma_load_before_the_previous_kernel_ends(PARAMETERS) {
+  make_mbarrier(1);
+  if (T == 0) tma_load(S, map, MBARRIER, HERE, 0);  // load
+  wait_for_previous_grid();
+}
+
+TILE_KERNEL(128, 1) exit_before_the_previous_kernel_ends(PARAMETERS) {
+  allow_next_grid();
 }

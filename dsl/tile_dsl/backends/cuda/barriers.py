@@ -96,9 +96,9 @@ class _Placer:
         match stmt:
             case Atomic():  # those of one kind commute, unless the old value is looked at
                 uses.add(_Use(stmt.buffer, "write" if stmt.previous else stmt.op))
-                uses |= {
-                    _Use(buffer, "write") for buffer in self.changed if stmt.is_ordered and buffer.scope == "global"
-                }
+                # Another role may wait for this to use a tile, as another block may to use a tensor.
+                handed = ("global", "shared") if self.context.is_ordered_by_hand else ("global",)
+                uses |= {_Use(buffer, "write") for buffer in self.changed if stmt.is_ordered and buffer.scope in handed}
             case Wgmma():
                 uses |= {_Use(stmt.a.buffer, "engine"), _Use(stmt.b.buffer, "engine")}
             case AsyncCopy() | CopyByThread():

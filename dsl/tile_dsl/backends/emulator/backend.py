@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from tile_dsl.backends import host_compiler
 from tile_dsl.backends.emulator.machine import machine_object
 from tile_dsl.backends.emulator.unwritten import check_registers_are_written
-from tile_dsl.backends.interface import Assumptions, Built, Lowered, Options, Target
+from tile_dsl.backends.interface import Assumptions, Built, KernelPlan, Lowered, Options, Target
 from tile_dsl.ir.errors import TileError
-from tile_dsl.ir.stmt import Program
+from tile_dsl.ir.stmt import Launch, Program
+from tile_dsl.passes.effects import effects
 
 _DEFAULT_ARCHITECTURE = "sm_90a"
 
@@ -37,7 +39,7 @@ _LIMITED_WRAPPERS = (
 _ENTRY = """
 extern "C" __attribute__((visibility("default"))) int {name}_launch(tile::HostLaunch* launch) {{
   const auto body = [](void** arguments) {{ tile::emulator::call(kernels::{name}, arguments); }};
-  return tile::emulator::launch(launch, {{body, TILE_ARCHITECTURE, {bounds}}});
+  return tile::emulator::launch(launch, {{body, TILE_ARCHITECTURE, {bounds}, {{{facts}}}}});
 }}
 """
 
@@ -47,7 +49,16 @@ def lower(program: Program, target: Target, assumptions: Assumptions, options: O
 
     lowered = cuda.lower(program, Target("cuda", target.architecture or _DEFAULT_ARCHITECTURE), assumptions, options)
     check_registers_are_written(program)
-    return lowered
+    pairs = zip(program.launches, lowered.kernels, strict=True)
+    facts = ((f"{plan.symbol}.facts", _facts(program, launch, plan, lowered)) for launch, plan in pairs)
+    return replace(lowered, headers=(*lowered.headers, *facts))
+
+
+def _facts(program: Program, launch: Launch, plan: KernelPlan, lowered: Lowered) -> str:
+    """The fields of `Facts` in "emulator/machine.h"."""
+    changed = {program.owner(buffer) for buffer in effects(launch.body).changed}
+    read_only = sum(1 << index for index, tensor in enumerate(program.operands[:64]) if tensor not in changed)
+    return f"{read_only}ull, {plan.overlaps:d}, {'fence_memory' in lowered.source:d}"
 
 
 def build(lowered: Lowered, target: Target, options: Options) -> Built:
@@ -100,10 +111,11 @@ def _refuse_missing_wrapper(lowered: Lowered, target: Target) -> None:
 
 def _host_source(lowered: Lowered, target: Target) -> str:
     imported = '#include "common/imported.h"\n' * ("common/imported.h" in lowered.source)  # not inside the namespace
+    headers, kernels = dict(lowered.headers), (match.groupdict() for match in _KERNEL.finditer(lowered.source))
     return (
         f'#define TILE_ARCHITECTURE {_capability(target)}\n#include "emulator/device.h"\n{imported}'
         f'namespace kernels {{\n#line 1 "kernel.cu"\n{lowered.source}\n'
-        + "".join(_ENTRY.format(**kernel.groupdict()) for kernel in _KERNEL.finditer(lowered.source))
+        + "".join(_ENTRY.format(**kernel, facts=headers.get(f"{kernel['name']}.facts", "")) for kernel in kernels)
         + "}\n"
     )
 
