@@ -153,18 +153,20 @@ def test_one_block_cannot_clear_what_others_add_to(device, any_workers):
 @tile_dsl.jit
 def flag_between_roles(X: T.Tensor((2, 16, 64)), order: str):
     """The readers of a tile tell the loader, by a flag in shared memory, that it may be refilled."""
-    Y = T.empty((2, 16, 64), T.float32)
+    Y = T.empty((16, 64), T.float32)
     with T.Kernel(1, threads=96):
         x, flag, full = T.alloc_shared((16, 64)), T.alloc_shared((1,), T.int32), T.alloc_barrier(32)
         thread = T.get_thread_binding()
         T.clear(flag)
         if thread < 64:
-            for turn in T.serial(2):
-                T.barrier_wait(full, turn)
-                for i, j in T.Parallel(16, 64):
-                    Y[turn, i, j] = x[15 - i, j]
-                if thread == 0:
-                    T.atomic_add(flag[0], 1, memory_order=order)
+            y = T.alloc_fragment((16, 64))
+            T.barrier_wait(full, 0)
+            T.copy(x, y)
+            if thread == 0:
+                T.atomic_add(flag[0], 1, memory_order=order)
+            T.barrier_wait(full, 1)
+            for i, j in T.Parallel(16, 64):
+                Y[i, j] = y[i, j] + x[15 - i, j]
         else:
             for turn in T.serial(2):
                 seen = T.alloc_var(T.int32)
@@ -180,7 +182,7 @@ def flag_between_roles(X: T.Tensor((2, 16, 64)), order: str):
 @on_both
 def test_ordered_atomics_hand_a_tile_from_role_to_role(device):
     x = torch.randn(2, 16, 64, device=device)
-    assert torch.equal(flag_between_roles(x, "acq_rel"), x.flip(1))
+    assert torch.equal(flag_between_roles(x, "acq_rel"), x[0] + x[1].flip(0))
 
 
 def test_relaxed_atomics_do_not(device):
