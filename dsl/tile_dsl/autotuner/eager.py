@@ -14,7 +14,7 @@ from tile_dsl.autotuner.settings import Settings, constants_of
 from tile_dsl.autotuner.tuned import Tuned
 from tile_dsl.frontend.constants import decode, encode, spell
 from tile_dsl.frontend.eager import EagerKernel
-from tile_dsl.frontend.kernel import OperatorKernel
+from tile_dsl.frontend.kernel import OperatorKernel, settle_changes
 from tile_dsl.frontend.source import refuse
 from tile_dsl.ir.errors import TileError
 from tile_dsl.library.operator import PLAIN_TENSORS, Operator, is_observed, traced_op
@@ -46,7 +46,9 @@ class TunedKernel(Tuned, OperatorKernel):  # type: ignore[misc]
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if is_dynamo_compiling():
-            return self.jit_impl._returned(traced_op(self._token)(*self._operands(arguments, keywords)))
+            operands = self._operands(arguments, keywords)
+            settle_changes(self.jit_impl._token, operands[-1])
+            return self.jit_impl._returned(traced_op(self._token)(*operands))
         given = self._given(arguments, keywords)
         tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
         if is_observed() or any(type(tensor) not in PLAIN_TENSORS or tensor.is_meta for tensor in tensors):
@@ -61,14 +63,14 @@ class TunedKernel(Tuned, OperatorKernel):  # type: ignore[misc]
         return [*run_time, encode((), {name: given[name] for name in kernel._constants if name in given})]
 
     def _config(self, key: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Config:
-        self._forget_if_stale()
-        config: Config | None = self._calls.get(key)
-        if config is None:
+        config: Config
+        config, kernel = self._calls.get(key, ({}, None))
+        if kernel is None or not kernel._is_current():
             self._operator.schema.check(self._operator.stem, tuple(self._operands(arguments, keywords)[:-1]))
             result, is_final = self._choose(arguments, keywords)
             config = constants_of(result.config)
             if is_final:
-                self._calls[key] = config
+                self._calls[key] = config, result.kernel
         return config
 
     def _as_call(self, operands: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -91,6 +93,7 @@ class TunedKernel(Tuned, OperatorKernel):  # type: ignore[misc]
         return outputs
 
     def _fake(self, operands: tuple[Any, ...]) -> list[torch.Tensor]:
+        self._guard_gradient(operands)
         *earlier, last = self._completions(operands)
         for values in earlier:
             try:

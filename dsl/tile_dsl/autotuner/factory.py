@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from tile_dsl.autotuner.settings import Settings
 from tile_dsl.autotuner.tuned import Tuned
 from tile_dsl.frontend.constants import decode, encode
-from tile_dsl.frontend.factory import KernelFactory, made_reachable, reached
+from tile_dsl.frontend.factory import KernelFactory, guarded_token, reached
 from tile_dsl.frontend.kernel import JITKernel
 from tile_dsl.library.operator import constant_under_compile
 
@@ -22,7 +22,7 @@ _factories = SimpleNamespace()
 @constant_under_compile
 def _tuned_token(factory: str, constants: str) -> str:
     arguments, keywords = decode(constants)
-    return made_reachable(getattr(_factories, factory).compile(*arguments, **keywords))
+    return guarded_token(getattr(_factories, factory).compile(*arguments, **keywords))
 
 
 class TunedFactory(Tuned):
@@ -42,11 +42,11 @@ class TunedFactory(Tuned):
     def __call__(self, /, *arguments: Any, **keywords: Any) -> JITKernel:
         text = encode(arguments, keywords)
         if is_dynamo_compiling():
+            self.jit_impl._settle_changes(text)
             return reached(_tuned_token(self._token, text))
-        self._forget_if_stale()
         key = text, os.environ.get("TILE_TARGET")
         kernel: JITKernel | None = self._calls.get(key)
-        if kernel is None:
+        if kernel is None or not kernel._is_current():
             result, is_final = self._choose(arguments, keywords)
             kernel = result.kernel
             if is_final:

@@ -12,7 +12,6 @@ from tile_dsl.autotuner.inputs import Inputs, get_autotune_inputs
 from tile_dsl.autotuner.kernels import Tuning, labelled
 from tile_dsl.autotuner.results import AutotuneResult, Config
 from tile_dsl.autotuner.settings import Settings, check_names, constants_of, listed
-from tile_dsl.frontend.dependencies import Dependencies
 from tile_dsl.frontend.kernel import JITKernel
 from tile_dsl.frontend.source import refuse
 
@@ -43,7 +42,6 @@ class Tuned(ABC):
         self._known: dict[str, AutotuneResult] = {}  # by the key of the record
         self._alike: dict[Any, AutotuneResult] = {}  # by the arguments that are specialised on
         self._calls: dict[Any, Any] = {}  # each style's short cut
-        self._dependencies = Dependencies()
 
     def _checked(self, configs: Any) -> list[Config]:
         found = listed(configs)
@@ -56,11 +54,6 @@ class Tuned(ABC):
 
     def _given(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         return {**dict(zip(self._positional, arguments, strict=False)), **keywords}
-
-    def _forget_if_stale(self) -> None:
-        if self._dependencies.have_changed() or len(self._calls) >= _REMEMBERED_CALLS:
-            self._calls.clear()
-            self._alike.clear()
 
     @abstractmethod
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
@@ -76,7 +69,9 @@ class Tuned(ABC):
 
     def _choose(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[AutotuneResult, bool]:
         """And whether the choice is final. Its configuration holds none of the arguments that were given."""
-        self._forget_if_stale()
+        if len(self._calls) >= _REMEMBERED_CALLS:
+            self._calls.clear()
+            self._alike.clear()
         given, configs = self._given(arguments, keywords), self._configs_for(arguments, keywords)
         make = functools.partial(self.jit_impl.compile, *arguments, **keywords)
         if any(name in given for config in configs for name in config):
@@ -85,18 +80,17 @@ class Tuned(ABC):
             return AutotuneResult(make(**rest), rest, None, None), True
         alike = self._key({name: value for name, value in given.items() if name not in self._unspecialised})
         result = self._alike.get(alike)
-        if result is None:
+        if result is None or not result.kernel._is_current():
             own = self._own_arguments(given)
             problem = {name: item.default for name, item in self._parameters.items() if self._has_default(name)} | given
             unwanted = {*own, *self._unspecialised, *(name for config in configs for name in config)}
             problem = {name: value for name, value in problem.items() if name not in unwanted}
             inputs = Inputs(self._settings, get_autotune_inputs(), own)
             result = Tuning(self._name, self._function, make, configs, problem, self._settings, inputs).run(self._known)
-            self._dependencies.record(self._function)
-        if result.latency is not None:
-            self._alike[alike] = result
         kernel = labelled(make(**constants_of(result.config)), result)
         chosen = AutotuneResult(kernel, result.config, result.latency, result.ref_latency, result.trials)
+        if result.latency is not None:
+            self._alike[alike] = chosen
         return chosen, result.latency is not None
 
     def _has_default(self, name: str) -> bool:

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
+import enum
+import functools
+import itertools
+import numbers
 import operator
 import uuid
-from collections.abc import Mapping, Sequence
-from types import FunctionType
+from collections.abc import Callable, Mapping, Sequence
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -15,14 +20,19 @@ from torch.compiler import is_dynamo_compiling
 
 from tile_dsl.frontend.scalar_types import ScalarType
 from tile_dsl.frontend.source import refuse
+from tile_dsl.library import dynamo
 from tile_dsl.library.operator import constant_under_compile
 
 FORMAT = "v1"
+_ATOMS = {type(None), bool, int, float, complex, str, bytes}
+_DEEPEST = 8  # below this, and so in a cycle, parts of a constant compare by identity
 
 # Values with no literal form, such as functions, stand in the text as tokens that only this process knows.
 _PROCESS = uuid.uuid4().hex[:8]
 _tokens: dict[Any, str] = {}
 _objects: dict[str, Any] = {}
+_tokens_by_id: dict[int, str] = {}  # of the values in `_objects`
+_serials = itertools.count()
 
 
 def spell(value: Any) -> str:
@@ -47,17 +57,45 @@ def spell(value: Any) -> str:
         return "(" + "".join([spell(item) + "," for item in value]) + ")"
     if kind is dict:
         return "{" + ",".join([spell(key) + ":" + spell(item) for key, item in value.items()]) + "}"
-    if kind is FunctionType:
-        # Dynamo guards a function by its code, which closures share. Reading the token off it adds a guard on that.
-        _token(value)
-        return str(value.__tile_token__)
-    return spell(value.item()) if isinstance(value, np.generic) else _token(value)
+    if isinstance(value, np.generic):
+        return spell(value.item())
+    if not is_dynamo_compiling():
+        return _token(value)
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return _named_tuple_token(kind, encode(list(value), {}))
+    return _traced_token() or _untraced_token(value)
 
 
 def _specialised(value: float) -> Any:
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import, but Dynamo has done that
 
-    return guard_scalar(value)
+    number = guard_scalar(value)
+    return float(_traced_zero()) if number == 0 else number
+
+
+@constant_under_compile
+def _named_tuple_token(kind: Any, items: str) -> str:
+    return _token(kind._make(decode(items)[0]))
+
+
+# These two are about their caller's `value`. As an argument it would reach them without its sign, or its fields.
+@constant_under_compile
+def _traced_zero() -> str:
+    return repr(dynamo.signed_zero("value"))
+
+
+@constant_under_compile
+def _traced_token() -> str:
+    return "".join(map(_token, dynamo.objects_in("value")))
+
+
+def plain(value: Any) -> Any:
+    """The value that its spelling stands for: NumPy's scalars become Python's, and containers are copied."""
+    if type(value) in (list, tuple):
+        return type(value)(map(plain, value))
+    if type(value) is dict:
+        return {plain(key): plain(item) for key, item in value.items()}
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def literal(value: Any) -> str | None:
@@ -72,27 +110,62 @@ def is_portable(text: str) -> bool:
     return f"object_{_PROCESS}_" not in text
 
 
-@constant_under_compile
 def _token(value: Any) -> str:
+    return _tokens_by_id.get(id(value)) or _token_by_value(value)
+
+
+_untraced_token: Callable[[Any], str] = torch._disable_dynamo(_token)  # a call of it breaks the graph
+
+
+def _token_by_value(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         raise refuse(
             "A tensor was passed for a compile-time parameter.",
             "In an eager-style kernel, annotate the parameter with T.Tensor(shape, dtype). "
             "A factory takes only constants: pass tensors to the kernel that it returns.",
         )
+    key = _exact(value)
     try:
-        key = type(value), value
-        if key not in _tokens:
-            _tokens[key] = f"object_{_PROCESS}_{len(_tokens)}"
-            _objects[_tokens[key]] = value
+        # With the value itself in the key, an object that has changed since it got its token no longer matches.
+        token = _tokens.get((key, value))
     except TypeError:
         raise refuse(
             f"A {type(value).__name__} cannot be a compile-time argument, since it is not hashable.",
             "Pass numbers, strings, dtypes, functions, frozen dataclasses, or tuples, lists and dicts of them.",
         ) from None
-    if isinstance(value, FunctionType):
-        vars(value)["__tile_token__"] = _tokens[key]
-    return _tokens[key]
+    if token is None:
+        token = f"object_{_PROCESS}_{next(_serials)}"
+        _objects[token] = value
+        _tokens[key, value] = _tokens_by_id[id(value)] = token
+    return token
+
+
+def _exact(value: Any, depth: int = 0) -> Any:
+    """What `==` overlooks: types, signs of zero, and fields that it leaves out."""
+    kind: Any = type(value)
+    if kind in _ATOMS:
+        return repr(value)
+    form, slots = _form(kind)
+    if form == "identity" or depth > _DEEPEST:
+        return id(value)
+    parts = [*value.items()] if form == "mapping" else [*value] if form == "items" else []
+    parts += getattr(value, "__dict__", {}).values()
+    parts += [getattr(value, name, None) for name in slots] if slots else ()
+    if form == "opaque":
+        parts.append(repr(value) if isinstance(value, numbers.Number | np.generic) or not parts else None)
+    return kind, *[repr(part) if type(part) in _ATOMS else _exact(part, depth + 1) for part in parts]
+
+
+@functools.lru_cache(maxsize=1024)
+def _form(kind: Any) -> tuple[str, tuple[str, ...]]:
+    """How the values of a class hold their contents, and the names of its slots."""
+    members = [item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).values()]
+    slots = tuple(item.__name__ for item in members if isinstance(item, MemberDescriptorType))
+    if kind.__eq__ is object.__eq__ or issubclass(kind, enum.Enum | torch.Tensor | np.ndarray):
+        return "identity", ()
+    if issubclass(kind, tuple | list | set | frozenset | dict):
+        return "mapping" if issubclass(kind, dict) else "items", slots
+    return "fields" if dataclasses.is_dataclass(kind) else "opaque", slots
 
 
 def encode(positional: Sequence[Any], named: Mapping[str, Any]) -> str:

@@ -22,14 +22,14 @@ def direct{signature}:
     if {unusual} or _t_is_observed() or ({requires_grad}) and _t_is_grad_enabled():
         return _t_dispatch(({run_time}), ({constants}))
     _t_key = ({key})
-    _t_run = None if _t_is_stale() else _t_find(_t_key)
-    _t_outputs = _t_miss(_t_key, ({run_time}), ({constants})) if _t_run is None else _t_run({run_time})
+    _t_is_current, _t_run = _t_find(_t_key, _t_unknown)
+    _t_outputs = _t_run({run_time}) if _t_is_current() else _t_miss(_t_key, ({run_time}), ({constants}))
     return {result}
 
 def keyed({run_time} {constants}):
     _t_key = ({key})
-    _t_run = None if _t_is_stale() else _t_find(_t_key)
-    return _t_miss(_t_key, ({run_time}), ({constants})) if _t_run is None else _t_run({run_time})
+    _t_is_current, _t_run = _t_find(_t_key, _t_unknown)
+    return _t_run({run_time}) if _t_is_current() else _t_miss(_t_key, ({run_time}), ({constants}))
 """
 
 
@@ -37,11 +37,13 @@ def direct_call(
     definition: Definition,
     sees_strides: bool,
     calls: dict[Any, Any],
-    is_stale: Callable[[], bool],
     miss: Callable[..., Any],
     dispatch: Callable[..., Any],
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Two functions that look a call up in `calls`, or else ask `miss`. The first hands unusual calls to `dispatch`."""
+    """Two functions that look a call up in `calls`, or else ask `miss`. The first hands unusual calls to `dispatch`.
+
+    `calls` holds pairs of a test that the trace is still current, and what runs it.
+    """
     names = {
         kind: [item.name for item in definition.parameters if item.kind == kind] for kind in ("tensor", "constant")
     }
@@ -76,11 +78,11 @@ def direct_call(
         "type_of_argument": type_of_argument,
         "plain": PLAIN_TENSORS,
         "find": calls.get,
+        "unknown": (bool, None),
         "is_observed": is_observed,
         "is_grad_enabled": torch.is_grad_enabled,
         "miss": miss,
         "dispatch": dispatch,
-        "is_stale": is_stale,
     }
     scope: dict[str, Any] = {f"_t_{name}": helper for name, helper in helpers.items()}
     exec(compile(text, __file__ + ".generated", "exec"), scope)

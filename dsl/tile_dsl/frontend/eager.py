@@ -13,9 +13,10 @@ from torch.compiler import is_dynamo_compiling
 from tile_dsl.frontend import source
 from tile_dsl.frontend.constants import decode, encode, joined, spell
 from tile_dsl.frontend.direct import direct_call
-from tile_dsl.frontend.kernel import JITKernel, OperatorKernel
+from tile_dsl.frontend.kernel import JITKernel, OperatorKernel, settle_changes
 from tile_dsl.frontend.naming import function_identity, qualified_name
 from tile_dsl.frontend.options import Settings
+from tile_dsl.frontend.reads import Checks
 from tile_dsl.frontend.scalar_types import to_dtype
 from tile_dsl.frontend.signature import Definition, Parameter
 from tile_dsl.frontend.tracer import PrimFunc
@@ -41,8 +42,9 @@ class EagerKernel(OperatorKernel):
         self._run_time = tuple(parameter.name for parameter in parameters if parameter.kind != "constant")
         self._constants = tuple(parameter.name for parameter in parameters if parameter.kind == "constant")
         self._defaults = {parameter.name: parameter.default for parameter in parameters if parameter.has_default}
-        # Spelled now, since Dynamo would take a float default for a run-time value.
-        self._spelled = {name: spell(self._defaults[name]) for name in self._constants if name in self._defaults}
+        # Spelled now, since Dynamo would take a float default for a run-time value. A list or a dict may yet change.
+        fixed = [name for name in self._constants if type(self._defaults.get(name, [])) not in (list, dict)]
+        self._spelled = {name: spell(self._defaults[name]) for name in fixed}
         self._positional = tuple(
             name for name, item in definition.signature.parameters.items() if item.kind != item.KEYWORD_ONLY
         )
@@ -51,7 +53,7 @@ class EagerKernel(OperatorKernel):
         operands = [_operand(item, written, required) for item in parameters if item.kind != "constant"]
         name, gradient = settings.name or function.__name__, Gradient(settings.reference)
         self._variants = Variants(definition, settings, name, written, gradient)
-        self._calls = self._variants.calls
+        self._calls: dict[Any, Any] = {}
         self._decoded = functools.lru_cache(maxsize=_REMEMBERED_CALLS)(self._decode)
         self._sees_strides = False
         self._generate()
@@ -63,23 +65,31 @@ class EagerKernel(OperatorKernel):
 
     def _generate(self) -> None:
         """`_direct` has the user's signature; `_keyed` takes run-time values, then constants, and never dispatches."""
-        is_stale = self._variants.dependencies.have_changed
         self._direct, self._keyed = direct_call(
-            self._definition, self._sees_strides, self._calls, is_stale, self._miss, self._dispatch
+            self._definition, self._sees_strides, self._calls, self._miss, self._dispatch
         )
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if is_dynamo_compiling():
             values = self._bind(arguments, keywords)
-            spelled = [spell(values[name]) if name in values else self._spelled[name] for name in self._constants]
+            text = joined([], self._constants, [self._spelling(name, values) for name in self._constants])
             run_time = [values[name] if name in values else self._defaults[name] for name in self._run_time]
-            return self._returned(traced_op(self._token)(*run_time, joined([], self._constants, spelled)))
+            settle_changes(self._token, text)
+            return self._returned(traced_op(self._token)(*run_time, text))
         try:
             return self._direct(*arguments, **keywords)
         except TypeError as error:
             if error.__traceback__ is not None and error.__traceback__.tb_next is None:
                 self._bind(arguments, keywords)
             raise
+
+    def _spelling(self, name: str, values: dict[str, Any]) -> str:
+        if name not in values and name in self._spelled:
+            return self._spelled[name]
+        return spell(values[name] if name in values else self._defaults[name])
+
+    def _reads(self, text: str) -> Checks:
+        return self._variants.reads(self._defaults | decode(text)[1])
 
     def _bind(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         """The arguments that were given, by name."""
@@ -115,7 +125,7 @@ class EagerKernel(OperatorKernel):
         else:
             if len(self._calls) >= _REMEMBERED_CALLS:
                 self._calls.clear()
-            self._calls[key] = variant.run
+            self._calls[key] = variant.is_current, variant.run
         return variant.run(*run_time)
 
     def _decode(self, text: str) -> tuple[Any, ...]:
@@ -134,6 +144,7 @@ class EagerKernel(OperatorKernel):
         return outputs
 
     def _fake(self, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+        self._guard_gradient(arguments)
         return self._variants.fake(self._named(arguments))
 
     def _named(self, arguments: tuple[Any, ...]) -> dict[str, Any]:

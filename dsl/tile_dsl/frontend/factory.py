@@ -10,18 +10,20 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from tile_dsl.frontend import source
-from tile_dsl.frontend.constants import FORMAT, decode, encode, is_portable
-from tile_dsl.frontend.dependencies import Dependencies
-from tile_dsl.frontend.kernel import JITKernel, Origin
+from tile_dsl.frontend.constants import FORMAT, decode, encode, is_portable, plain
+from tile_dsl.frontend.kernel import CHANGED_IN_GRAPH, JITKernel, Origin
 from tile_dsl.frontend.naming import function_identity, qualified_name
 from tile_dsl.frontend.options import Settings
+from tile_dsl.frontend.reads import Checks, Recording
 from tile_dsl.frontend.tracer import PrimFunc
 from tile_dsl.frontend.values import describe
 from tile_dsl.ir.errors import Location, TileError
-from tile_dsl.library import namespace
+from tile_dsl.ir.printer import format_program
+from tile_dsl.library import dynamo, namespace
 from tile_dsl.library.gradients import Gradient
 from tile_dsl.library.operator import constant_under_compile
 
@@ -38,8 +40,10 @@ _reachable = _Reachable()
 _prefix_owners: dict[str, KernelFactory] = {}
 
 
-def made_reachable(kernel: JITKernel) -> str:
-    """The token with which code under Dynamo finds `kernel` by `reached`."""
+def guarded_token(kernel: JITKernel) -> str:
+    """The token with which code under Dynamo finds a factory's kernel by `reached`, for as long as that is current."""
+    if dynamo.is_making_graph():
+        dynamo.guard(kernel._operator.stem, kernel._recording.checks)
     setattr(_reachable, kernel._token, kernel)
     return str(kernel._token)
 
@@ -52,7 +56,12 @@ def reached(token: str) -> JITKernel:
 @constant_under_compile
 def _kernel_token(factory: str, constants: str) -> str:
     arguments, keywords = decode(constants)
-    return made_reachable(getattr(_reachable, factory)._kernel(arguments, keywords))
+    return guarded_token(getattr(_reachable, factory)._kernel(arguments, keywords))
+
+
+@constant_under_compile
+def _reads_pending_change(factory: str, constants: str) -> bool:
+    return dynamo.has_pending_change(getattr(_reachable, factory)._reads(*decode(constants)))
 
 
 def _escaped(text: str) -> str:
@@ -67,7 +76,7 @@ def _unescaped(text: str) -> str:
 
 
 class KernelFactory:
-    """Calling it gives the `JITKernel` for those constants, which is made once."""
+    """Calling it gives the `JITKernel` for those constants, which is made once for each state that it reads."""
 
     def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
         functools.update_wrapper(self, function)
@@ -77,7 +86,7 @@ class KernelFactory:
         self._gradient = Gradient(settings.reference)
         self._identity = function_identity(function)
         self._kernels: dict[str, JITKernel] = {}
-        self._dependencies = Dependencies()
+        self._programs: dict[tuple[str, str], JITKernel] = {}  # stale ones too, by constants and program
         self._token = f"factory_{id(self)}"
         setattr(_reachable, self._token, self)
         self._prefix = self._claim_prefix()
@@ -99,11 +108,11 @@ class KernelFactory:
         """The function was defined again. These kernels still work, under other names."""
         self._identity = None
         self._prefix = self._claim_prefix()
-        self._release_names()
+        for kernel in self._programs.values():
+            self._release_name(kernel)
 
-    def _release_names(self) -> None:
-        for kernel in self._kernels.values():
-            namespace.rename(kernel._operator, f"{self._prefix}{kernel._token}")
+    def _release_name(self, kernel: JITKernel) -> None:
+        namespace.rename(kernel._operator, f"{self._prefix}{kernel._token}")
 
     def _make_named(self, escaped: str) -> None:
         with suppress(TileError, UnicodeDecodeError):  # the name is someone else's
@@ -112,13 +121,23 @@ class KernelFactory:
     def __call__(self, *arguments: Any, **keywords: Any) -> JITKernel:
         text = encode(arguments, keywords)
         if is_dynamo_compiling():
+            self._settle_changes(text)
             return reached(_kernel_token(self._token, text))
         kernel = self._kernels.get(text)
-        if kernel is None or self._dependencies.have_changed():
+        if kernel is None or not kernel._is_current():
             kernel = self._kernels[text] = self._kernel(arguments, keywords)
         return kernel
 
     compile = __call__
+
+    def _settle_changes(self, text: str) -> None:
+        if _reads_pending_change(self._token, text):
+            torch._dynamo.graph_break(msg=CHANGED_IN_GRAPH)
+
+    def _reads(self, arguments: Any, keywords: dict[str, Any]) -> Checks:
+        """What a trace would read. Tuned arguments may be missing."""
+        given = dict(zip(self._signature.parameters, arguments, strict=False)) | keywords
+        return Recording(self._function, given).checks()
 
     def get_tir(self, *arguments: Any, **keywords: Any) -> PrimFunc:
         """The traced program for these constants, which `tile_dsl.compile` takes."""
@@ -126,7 +145,7 @@ class KernelFactory:
 
     def _bound(self, arguments: Any, keywords: dict[str, Any]) -> inspect.BoundArguments:
         try:
-            bound = self._signature.bind(*arguments, **keywords)
+            bound = self._signature.bind(*plain(tuple(arguments)), **plain(keywords))
         except TypeError as error:
             raise source.refuse(
                 f"Cannot call `{self._name}`: {error}.", f"Its parameters are {self._signature}."
@@ -137,16 +156,32 @@ class KernelFactory:
     def _kernel(self, arguments: Any, keywords: dict[str, Any]) -> JITKernel:
         bound = self._bound(arguments, keywords)
         text = encode(bound.args, bound.kwargs)
-        if self._dependencies.have_changed():
-            self._release_names()
-            self._kernels.clear()
-        if text not in self._kernels:
-            name = self._prefix + _escaped(text[len(FORMAT) + 1 : -1])
-            op_name = name if is_portable(text) and len(name) <= _LONGEST_NAME else None
-            origin = Origin(self._name, self._gradient.child(), dict(bound.arguments), op_name)
-            self._kernels.setdefault(text, JITKernel._of(self._traced(bound).program, self._settings, origin))
-            self._dependencies.record(self._function)
-        return self._kernels[text]
+        old = self._kernels.get(text)
+        if old is not None and old._is_current():
+            return old
+        recording = Recording(self._function, dict(bound.arguments))
+        with recording.running():
+            program = self._traced(bound).program
+        is_current, key = recording.checks().compiled(), (text, format_program(program))
+        with namespace.lock:
+            if key not in self._programs:
+                origin = Origin(self._name, self._gradient.child(), dict(bound.arguments), self._op_name(text))
+                self._programs[key] = JITKernel._of(program, self._settings, origin)
+            kernel = self._programs[key]
+            kernel._is_current, kernel._recording = is_current, recording
+            self._kernels[text] = kernel
+        return kernel
+
+    def _op_name(self, text: str) -> str | None:
+        """A stale kernel hands its name on, unless a compiled graph calls it by that."""
+        name = self._prefix + _escaped(text[len(FORMAT) + 1 : -1])
+        earlier = [kernel for (constants, _), kernel in self._programs.items() if constants == text]
+        holders = [kernel for kernel in earlier if kernel._operator.names() == [name]]
+        if not is_portable(text) or len(name) > _LONGEST_NAME or any(each._operator.was_traced for each in holders):
+            return None
+        for kernel in holders:
+            self._release_name(kernel)
+        return name
 
     def _traced(self, bound: inspect.BoundArguments) -> PrimFunc:
         function = self._function

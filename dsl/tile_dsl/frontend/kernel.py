@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from tile_dsl.frontend.absent import without_tensors
 from tile_dsl.frontend.options import Settings, read_settings
 from tile_dsl.frontend.pointers import taking_pointers
+from tile_dsl.frontend.reads import Recording
 from tile_dsl.frontend.scalar_types import ScalarType
 from tile_dsl.frontend.shapes import bind_sizes, fake_outputs
 from tile_dsl.frontend.source import refuse
@@ -21,10 +22,11 @@ from tile_dsl.ir.errors import Remark, TileError
 from tile_dsl.ir.expr import Buffer
 from tile_dsl.ir.printer import format_program
 from tile_dsl.ir.stmt import Program
+from tile_dsl.library import dynamo, namespace
 from tile_dsl.library.fingerprints import digest
 from tile_dsl.library.gradients import Gradient
 from tile_dsl.library.namespace import legal
-from tile_dsl.library.operator import PLAIN_TENSORS, Operator, is_observed, traced_op
+from tile_dsl.library.operator import PLAIN_TENSORS, Operator, constant_under_compile, is_observed, traced_op
 from tile_dsl.library.schema import Operand, Schema, scalar_type
 from tile_dsl.passes.effects import written_operands
 from tile_dsl.profiler.kernels import Profiler
@@ -34,6 +36,24 @@ from tile_dsl.utils.parameters import KernelParam
 from tile_dsl.utils.tensor import TensorSupplyType
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+CHANGED_IN_GRAPH = (
+    "This function changes Python state that a tile kernel reads. Change it before the compiled function is called, "
+    "or pass the value to the kernel as an argument."
+)
+
+
+@constant_under_compile
+def _reads_pending_change(token: str, constants: str) -> bool:
+    kernel: Any = namespace.operators[token].implementation
+    return dynamo.has_pending_change(kernel._reads(constants))
+
+
+def settle_changes(token: str, constants: str) -> None:
+    """Under Dynamo, before an op that may trace when it runs."""
+    if _reads_pending_change(token, constants):
+        torch._dynamo.graph_break(msg=CHANGED_IN_GRAPH)
 
 
 class OperatorKernel:
@@ -55,6 +75,17 @@ class OperatorKernel:
     def _adopt(self, operator: Operator) -> None:
         # Dynamo reads only these plain attributes.
         self._operator, self._token, self._results = operator, operator.token, operator.schema.results
+
+    def _guard_gradient(self, arguments: tuple[Any, ...]) -> None:
+        """A compiled backward pass holds whatever the rule or the reference read when it was traced."""
+        gradient = self._operator.gradient
+        function = gradient.active_rule or gradient.reference
+        if function is not None and dynamo.is_making_graph() and torch._C._any_requires_grad(*arguments):
+            given = {name: value for name, value in self._named(arguments).items() if not isinstance(value, _TRACED)}
+            dynamo.guard(self._operator.stem, Recording(function, given).checks)
+
+    def _named(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
+        raise NotImplementedError
 
     def __deepcopy__(self, memo: Any) -> OperatorKernel:
         return self
@@ -80,6 +111,10 @@ class JITKernel(OperatorKernel):
     config: dict[str, Any] | None = None
     latency: float | None = None
     ref_latency: float | None = None
+
+    # Set by the jit function that made it: what its trace read, and whether that is unchanged.
+    _recording: Recording
+    _is_current: Callable[[], bool]
 
     def __init__(self, func: PrimFunc, out_idx: int | Sequence[int] | None = None, **settings: Any) -> None:
         """Takes the keywords of `jit`. Nothing is compiled before the first call."""
@@ -170,6 +205,7 @@ class JITKernel(OperatorKernel):
         return outputs
 
     def _fake(self, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+        self._guard_gradient(arguments)
         outputs = [
             buffer
             for position in self.program.outputs

@@ -81,14 +81,6 @@ class Definition:
         return rewriter.rewrite(self.function, self.outer)
 
     @property
-    def annotation_globals(self) -> set[str]:
-        """The globals that annotations in the body name. Python compiles no code for those."""
-        code = self.function.__code__
-        nodes = [node for line in self.body_annotations.values() for node in ast.walk(line)]
-        names = {node.id for node in nodes if isinstance(node, ast.Name)}
-        return names - {*code.co_varnames, *code.co_cellvars, *code.co_freevars, *self.outer}
-
-    @property
     def is_eager(self) -> bool:
         functions = [node for node in self.nodes if isinstance(node, ast.FunctionDef)]
         if any(last_name(item) == "prim_func" for node in functions for item in node.decorator_list):

@@ -5,17 +5,20 @@ Those caches know an op by its name alone, so the code behind each op goes into 
 
 from __future__ import annotations
 
+import enum
 import functools
 import hashlib
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 import torch.compiler.config
 
@@ -24,6 +27,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _OUR_TAG = re.compile(r"\+tile-[0-9a-f]+")
 
 _parts: dict[str, str] = {}
+_graph_parts: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()  # by tracing context
 
 
 def digest(text: str, length: int = 16) -> str:
@@ -104,12 +108,36 @@ def _function_contents(function: FunctionType) -> list[Any]:
 @functools.cache
 def _own_digest() -> str:
     package = Path(__file__).parent.parent
-    files = sorted(path for folder in ("library", "frontend") for path in (package / folder).glob("*.py"))
+    files = sorted(path for folder in ("library", "frontend") for path in (package / folder).rglob("*.py"))
     return digest("".join(path.read_text(encoding="utf-8") for path in files))
 
 
 def tag_compile_caches(owner: str, code_digest: str) -> None:
-    """Records the code behind one op or package. The user's own part of the tag is kept."""
+    """Records the code behind one op or package."""
     _parts[owner] = code_digest
-    theirs = _OUR_TAG.sub("", torch.compiler.config.cache_key_tag)
-    torch.compiler.config.cache_key_tag = f"{theirs}+tile-{digest(_own_digest() + repr(sorted(_parts.items())))}"
+
+
+def tag_this_graph(values: Iterable[Any]) -> None:
+    """Records state that the graph being traced depends on. Objects are left out, since their contents follow."""
+    pending, words = list(values), []
+    while pending:
+        item = pending.pop()
+        if type(item) in (tuple, list, torch.Size):
+            pending += [*item, len(item)]
+        elif isinstance(item, int | float | str | bytes | torch.dtype | np.generic | enum.Enum | CodeType | type):
+            words.append(fingerprint(item) if isinstance(item, CodeType) else _ADDRESS.sub("", repr(item)))
+        else:
+            words.append(item.__qualname__ if inspect.isroutine(item) else type(item).__name__)
+    _graph_parts.setdefault(torch._guards.TracingContext.get(), set()).add(digest("\n".join(words)))
+
+
+def _tag(config: Any) -> str:
+    """The user's own tag, and ours."""
+    theirs = _OUR_TAG.sub("", config.__getattr__("cache_key_tag"))
+    context = torch._guards.TracingContext.try_get()
+    parts = [*sorted(_parts.copy().items()), *sorted(_graph_parts.get(context, ()) if context else ())]
+    return f"{theirs}+tile-{digest(_own_digest() + repr(parts))}" if parts else theirs
+
+
+# Added on reading, since a value that is set holds only in one thread, and only until the user sets their own.
+type(torch.compiler.config).cache_key_tag = property(_tag)  # type: ignore[attr-defined]

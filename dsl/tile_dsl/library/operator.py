@@ -93,7 +93,7 @@ class Operator:
         self.token = f"kernel_{next(_serials)}"
         self._library: Any = None
         self._overload: Any = None
-        self._was_traced = False
+        self.was_traced = False
         self._tensors = [position for position, operand in enumerate(schema.operands) if operand.is_tensor]
         namespace.operators[self.token] = self
 
@@ -132,8 +132,8 @@ class Operator:
     def invalidate(self) -> None:
         """Compiled graphs hold the shapes and the gradient that they traced, and have no guard on either."""
         _untagged.append(self)
-        if self._was_traced:
-            self._was_traced = False
+        if self.was_traced:
+            self.was_traced = False
             torch.compiler.reset()
 
     def _real(self, *arguments: Any) -> Any:
@@ -142,7 +142,7 @@ class Operator:
     def _fake(self, *arguments: Any) -> Any:
         # Tracing comes before the look-up in the disk cache. Ops that only a cached backward calls are never traced.
         if torch._guards.TracingContext.try_get() is not None:
-            self._was_traced = True
+            self.was_traced = True
             for operator in {self, *_untagged}:
                 if operator.name is not None:
                     tag_compile_caches(operator.name, fingerprint(operator.implementation))
