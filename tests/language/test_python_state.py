@@ -35,6 +35,13 @@ CASES = {
     "base class": ("class B: v = 2\nclass C(B): pass\nc = C()", "c.v", "B.v = 3"),
     "instance shadows class": ("class C: v = 2\nc = C()", "c.v", "c.v = 3"),
     "nested": ("c = made(d={'a': [made(v=2)]})", "c.d['a'][-1].v", "c.d['a'].append(made(v=3))"),
+    "either object": ("a, b = made(v=2), made(v=0)", "(a or b).v", "a.v = 3"),
+    "self rebound": (
+        "class C:\n  def f(s):\n    s = s.o\n    return s.v\nc = C(); c.o = made(v=2)",
+        "c.f()",
+        "c.o.v = 3",
+    ),
+    "repr": ("class C:\n  def __repr__(self): return self.v\nc = C(); c.v = '2'", "int(f'{c}')", "c.v = '3'"),
     "slots": ("class C: __slots__ = ('v',)\nc = C(); c.v = 2\ndef f(o): return o.v", "f(c)", "c.v = 3"),
     "property": ("class C:\n  @property\n  def v(self): return self._v + G\nc = C(); c._v = G = 1", "c.v", "c._v = 2"),
     "property's global": ("class C: v = property(lambda self: G)\nc = C(); G = 2", "c.v", "G = 3"),

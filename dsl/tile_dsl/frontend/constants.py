@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
 from tile_dsl.frontend.scalar_types import ScalarType
@@ -114,7 +115,7 @@ def _token(value: Any) -> str:
     return _tokens_by_id.get(id(value)) or _token_by_value(value)
 
 
-_untraced_token: Callable[[Any], str] = torch._disable_dynamo(_token)  # a call of it breaks the graph
+_untraced_token: Callable[[Any], str] = _disable_dynamo(_token)  # a call of it breaks the graph
 
 
 def _token_by_value(value: Any) -> str:

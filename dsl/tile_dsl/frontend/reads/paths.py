@@ -74,6 +74,8 @@ def _tokens(code: CodeType) -> Iterator[_Token]:
     for step in dis.get_instructions(code):
         before, height = height, height + dis.stack_effect(step.opcode, step.arg, jump=False)
         name, value, line = step.opname, step.argval, lines.get(step.offset) or line
+        if step.is_jump_target:  # as in `(a or b).c`, what follows is not about the last name alone
+            yield _Token("o", None, "", line, before, before)
         if "LOAD_FAST" in name:
             # From Python 3.13 on, one instruction may have two names; and loading a cell only makes a closure.
             for local in (value if isinstance(value, tuple) else (value,))[name.startswith("STORE") :]:
@@ -113,6 +115,10 @@ def uses_of(code: CodeType) -> Uses:
         uses.attributes |= nested.attributes
         uses.probed |= nested.probed
         uses.imports += nested.imports
+    # A parameter that is assigned to may hold another object than its argument.
+    stores = [step.argval for step in dis.get_instructions(code) if step.opname.startswith("STORE_")]
+    assigned = {name for stored in stores for name in (stored if isinstance(stored, tuple) else [stored])}
+    uses.attributes.update(name for path in uses.paths if path.name in assigned for name in attributes_in(path.steps))
     return uses
 
 

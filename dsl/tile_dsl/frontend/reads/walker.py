@@ -1,7 +1,7 @@
 """Follows a function's paths through live objects, and takes a reading of each thing that it passes.
 
 An object at the end of a path *escapes*: it may be handed to any code that was reached. Then all of a container is
-read, and of any other object each attribute that this code names. So more may be read than the trace did, but not less.
+read, and of any other object each attribute that this code names. So it reads more than the trace did, never less.
 """
 
 from __future__ import annotations
@@ -12,8 +12,6 @@ import inspect
 import operator
 import os
 import sys
-import threading
-import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType, NoneType
@@ -25,6 +23,16 @@ import torch
 from tile_dsl.frontend import source
 from tile_dsl.frontend.reads import libraries
 from tile_dsl.frontend.reads.checks import MISSING, Checks, same
+from tile_dsl.frontend.reads.objects import (
+    answers,
+    has_hook,
+    instance_dict,
+    is_followed,
+    is_library_class,
+    is_method,
+    is_ours,
+    own_classes,
+)
 from tile_dsl.frontend.reads.paths import Path, Step, Uses, attributes_in, uses_in_annotations, uses_of
 from tile_dsl.frontend.signature import Definition
 from tile_dsl.ir.errors import Location
@@ -35,53 +43,12 @@ _ATOMS = {NoneType, bool, int, float, complex, str, bytes, range, torch.dtype, t
 _BUILTIN_CONTAINERS = (dict, list, set, frozenset, tuple)
 _ONLY_ADDING = {Step("attribute", name) for name in ("append", "extend", "add")}
 _CONSTRUCTING = {"__new__", "__init__", "__post_init__", "__getattr__"}
-_NOT_READING = {
-    "__repr__",
-    "__hash__",
-    "__setattr__",
-    "__delattr__",
-    "__getattribute__",
-    "__init_subclass__",
-    "__del__",
-}
-_NOT_READING |= {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__deepcopy__", "__dir__", "__dict__"}
+_ACCESSING = {"__call__", "__getitem__", "__len__", "__init__", "__index__", "__int__", "__float__", "__bool__"}
+_NOT_READING = {"__hash__", "__setattr__", "__delattr__", "__getattribute__", "__init_subclass__", "__del__", "__dir__"}
+_NOT_READING |= {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__deepcopy__"}
 _MODULE_MACHINERY = set(vars(torch.nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 # Calls within other installed packages, and attributes that `__getattr__` makes up. Neither need have an end.
 _DEEPEST = 3
-
-
-def _is_ours(value: Any) -> bool:
-    return str(type(value).__module__).startswith("tile_dsl.")
-
-
-def _is_followed(function: Any) -> bool:
-    if not isinstance(function, FunctionType):
-        return False
-    return not is_library(function.__globals__.get("__name__")) or function.__code__.co_filename == "<string>"
-
-
-def _is_library_class(kind: type) -> bool:
-    """Those of `make_dataclass` claim to come from `types`."""
-    module = kind.__module__ if isinstance(kind.__module__, str) else "builtins"
-    return is_library(module) and (module not in ("types", "abc") or hasattr(sys.modules[module], kind.__name__))
-
-
-def _own_classes(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if not _is_library_class(base)]
-
-
-def _instance_dict(value: Any) -> dict[str, Any]:
-    with suppress(AttributeError, TypeError):
-        if isinstance(found := object.__getattribute__(value, "__dict__"), dict):
-            return found
-    return {}
-
-
-def _has_hook(value: Any) -> bool:
-    """Whether attributes may come from elsewhere than its dictionary and its classes."""
-    kind = type(value)
-    is_proxy = issubclass(kind, (threading.local, *weakref.ProxyTypes))
-    return is_proxy or hasattr(kind, "__getattr__") or isinstance(kind.__getattribute__, FunctionType)
 
 
 def _package(scope: Mapping[str, Any]) -> str:
@@ -92,8 +59,8 @@ class Walker:
     def __init__(self) -> None:
         self.checks = Checks()
         self.draws: list[tuple[Any, Location]] = []  # generators of random numbers, and where a method is named
-        self._names: set[str] = set()
-        self._probed: set[str] = set()
+        self._names: set[str] = set()  # the attributes that may be read of any object that has escaped
+        self._probed: set[str] = set()  # those of them whose absence matters too
         self._reflection: set[bool] = set()  # for each use of it, whether that is in the user's own code
         self._reflected_on: set[int] = set()  # where the object is known
         self._seen: dict[Any, tuple[Any, int]] = {}  # with the least depth
@@ -109,7 +76,8 @@ class Walker:
         """Each function that is reached may name more attributes, and each attribute may lead to more functions."""
         before = None
         while before != (before := self._progress()):
-            for value, self._depth, tried in list(self._objects):
+            for value, depth, tried in list(self._objects):
+                self._depth = depth
                 self._read_attributes(value, tried)
             while self._pending:
                 value, self._depth = self._pending.pop()
@@ -168,7 +136,7 @@ class Walker:
         return "-packages" in str(scope.get("__file__")) and _package(scope) not in self._packages
 
     def _is_foreign_class(self, kind: type) -> bool:
-        return self._is_foreign(_instance_dict(sys.modules.get(kind.__module__)))
+        return self._is_foreign(instance_dict(sys.modules.get(kind.__module__)))
 
     def _method(self, function: Any, owner: Any) -> None:
         if function.__code__.co_argcount:
@@ -220,7 +188,7 @@ class Walker:
             self._reflected_on.add(id(value))
         elif steps[-1:] == (Step("any attribute"),):
             self._reflection.add(not self._depth)
-        self._names.update(attributes_in(steps))
+        self._names.update(attributes_in(path.steps if path.scope == "any" else steps))
         self.escape(value)
 
     def _step(self, value: Any, step: Step) -> Any:
@@ -237,13 +205,13 @@ class Walker:
                 return self.checks.entry(value, key)
             if kind == "item" and type(value) in (list, tuple) and type(key) is int and -len(value) <= key < len(value):
                 return value[key] if type(value) is tuple else self.checks.item(value, key)
-        elif kind == "attribute" and not (type(value) in _ATOMS or isinstance(value, torch.Tensor) or _is_ours(value)):
+        elif kind == "attribute" and not (type(value) in _ATOMS or isinstance(value, torch.Tensor) or is_ours(value)):
             return self._attribute(value, key)
         return NotImplemented
 
     def _attribute(self, owner: Any, name: str) -> Any:
         if isinstance(owner, ModuleType | type):
-            if _is_library_class(owner) if isinstance(owner, type) else libraries.is_constant(owner):
+            if is_library_class(owner) if isinstance(owner, type) else libraries.is_constant(owner):
                 with suppress(Exception):
                     return getattr(owner, name)
                 return MISSING
@@ -255,7 +223,7 @@ class Walker:
             value = getattr(owner, name, MISSING)
             if same(getattr(owner, name, MISSING), value):
                 return self.checks.attribute(owner, name)
-        for held in self.checks.call(libraries.entries, _instance_dict(owner)):  # it is made anew from these
+        for held in self.checks.call(libraries.entries, instance_dict(owner)):  # it is made anew from these
             self.escape(held)
         return NotImplemented
 
@@ -263,22 +231,22 @@ class Walker:
         """The user's function behind a property. It is followed rather than run."""
         found = inspect.getattr_static(type(owner), name, None)
         if isinstance(found, functools.cached_property):
-            is_cached = self.checks.entry(_instance_dict(owner), name) is not MISSING
-            return found.func if not is_cached and _is_followed(found.func) else None
-        return found.fget if isinstance(found, property) and _is_followed(found.fget) else None
+            is_cached = self.checks.entry(instance_dict(owner), name) is not MISSING
+            return found.func if not is_cached and is_followed(found.func) else None
+        return found.fget if isinstance(found, property) and is_followed(found.fget) else None
 
     def _open(self, value: Any) -> None:
         """Reads what an escaped object holds, but for attributes, which depend on the names that will be found."""
         held: Any = ()
+        if value is sys.modules or isinstance(value, (torch.Tensor, np.generic, *libraries.GENERATORS)):
+            return
+        if self._depth and isinstance(value, ModuleType | type):  # a package's own parts
+            return
         if value is os.environ or value is os.getenv:
             self.checks.call(libraries.entries, libraries.ENVIRONMENT)
-        elif value is sys.modules or isinstance(value, (torch.Tensor, np.generic, *libraries.GENERATORS)):
-            pass
-        elif self._depth and isinstance(value, ModuleType | type):  # a package's own parts
-            pass
-        elif isinstance(value, MethodType) and _is_followed(value.__func__):
+        elif isinstance(value, MethodType) and is_followed(value.__func__):
             self._method(value.__func__, value.__self__)
-        elif _is_ours(value):
+        elif is_ours(value):
             held = self._held_by_ours(value)
         else:
             held = [*self._held(value), *self._state_behind(value)]
@@ -288,11 +256,11 @@ class Walker:
             self.escape(item)
 
     def _held_by_ours(self, value: Any) -> list[Any]:
-        fields = _instance_dict(value)
+        fields = instance_dict(value)
         if isinstance(definition := fields.get("_definition"), Definition):
             self.definition(definition, {}, [])
             return [parameter.default for parameter in definition.signature.parameters.values()]
-        return [item for item in fields.values() if _is_followed(item)]  # a factory's function, or a layout's
+        return [item for item in fields.values() if is_followed(item)]  # a factory's function, or a layout's
 
     def _held(self, value: Any) -> Iterator[Any]:
         if isinstance(value, tuple | frozenset):
@@ -309,12 +277,12 @@ class Walker:
             yield from (value.__func__, getattr(value, "__self__", None))
         elif isinstance(value, BuiltinMethodType | MethodWrapperType):
             yield value.__self__
-        elif _is_followed(value):
+        elif is_followed(value):
             self._function(value, {})
         elif (reader := libraries.reader_of(value)) is not None and same(reader(value), reader(value)):
             yield self.checks.call(reader, value)
         if callable(value):
-            fields = _instance_dict(value)
+            fields = instance_dict(value)
             yield from (fields.get("__wrapped__"), fields.get("registry") if "dispatch" in fields else None)
 
     def _state_behind(self, value: Any) -> list[Any]:
@@ -330,24 +298,32 @@ class Walker:
         # Operators and constructors run methods that no attribute names.
         is_class = isinstance(value, type)
         skipped = _NOT_READING if is_class else _NOT_READING | _CONSTRUCTING
-        members = [item for base in _own_classes(value if is_class else type(value)) for item in vars(base).items()]
-        return [item for name, item in members if name.endswith("__") and name not in skipped and _is_method(item)]
+        return [
+            item
+            for base in own_classes(value if is_class else type(value))
+            for name, item in vars(base).items()
+            if name.endswith("__") and name not in skipped and is_method(item)
+            if name in _ACCESSING or not self._is_foreign_class(base)
+        ]
 
     def _read_attributes(self, value: Any, tried: set[str]) -> None:
         kind = value if isinstance(value, type) else type(value)
-        if isinstance(value, type) and _is_library_class(value):
+        if isinstance(value, type) and is_library_class(value):
             return
-        classes, fields = _own_classes(kind), _instance_dict(value)
+        classes, fields = own_classes(kind), instance_dict(value)
         defined = {*fields, *(name for base in classes for name in vars(base))}
         is_constant = isinstance(value, ModuleType) and is_library(value.__name__)
-        takes_any = _has_hook(value) and self._depth < _DEEPEST and not isinstance(value, ModuleType | type)
+        takes_any = has_hook(value) and self._depth < _DEEPEST and not isinstance(value, ModuleType | type)
         names = self._names if takes_any else self._names & defined
         if not (is_constant or inspect.isroutine(value)):
-            names = names | self._probed
-            names |= self._reflected(value, classes, fields)
+            reflected = self._reflected(value, classes, fields)
+            names = names | self._probed | (reflected - fields.keys())
+            for name in sorted(reflected & fields.keys()):  # past any hook, which may be slow
+                if not isinstance(found := self.checks.entry(fields, name), ModuleType):
+                    self.escape(found)
         for name in sorted(names - tried):
             tried.add(name)
-            if name not in defined and name not in self._probed and not _answers(value, name):
+            if name not in defined and name not in self._probed and not answers(value, name):
                 continue
             # With all that `super()` could find.
             for found in (self._attribute(value, name), *(vars(base).get(name) for base in classes[1:])):
@@ -369,14 +345,3 @@ class Walker:
         if isinstance(value, torch.nn.Module):  # its hooks and other machinery are left out
             names = names - _MODULE_MACHINERY
         return {name for name in names if not name.startswith("__") or name == "__getattr__"}
-
-
-def _is_method(item: Any) -> bool:
-    return isinstance(item, FunctionType | staticmethod | classmethod) or _is_ours(item)
-
-
-def _answers(value: Any, name: str) -> bool:
-    """Whether a hook has this attribute. What a library's class defines holds no state of the user's."""
-    with suppress(Exception):
-        return not hasattr(type(value), name) and hasattr(value, name)
-    return False
