@@ -6,18 +6,16 @@ import importlib.util
 import re
 import shutil
 import subprocess
-import sys
-import tempfile
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
+from tile_dsl.backends.cuda import nvrtc_library
 from tile_dsl.backends.interface import Built, Lowered, Options, Target
 from tile_dsl.backends.sources import include_directory
+from tile_dsl.backends.temporary import temporary_folder
 from tile_dsl.ir.errors import Remark, TileError
 
-_INSTALL = "Install a CUDA build of torch, or this package with its `cuda` extra."
 _MOST_CURABLE_SPILL = 256  # bytes; beyond that the tiles themselves are too large, and a second build only takes time
 _CAUTIOUS = Remark(
     "Registers are so scarce that ptxas runs at -O1 to stay within them, which costs up to 7%. "
@@ -26,29 +24,18 @@ _CAUTIOUS = Remark(
 
 
 @cache
-def _library() -> Any:
-    try:
-        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError) as error:
-        raise TileError(f"Compiling for CUDA needs NVRTC and cuda-bindings: {error}", remedy=_INSTALL) from error
-    return nvrtc
+def _library() -> nvrtc_library.Nvrtc:
+    return nvrtc_library.Nvrtc(nvrtc_library.path())
 
 
 def version() -> str:
-    return ".".join(map(str, _library().nvrtcVersion()[1:]))
-
-
-@cache
-def _installed_compilers() -> str:
-    """The names and sizes of NVRTC's wheels' libraries, which identify it without loading a hundred megabytes."""
-    folders = [folder for root in sys.path for folder in Path(root or ".", "nvidia").glob("cu*/lib")]
-    found = [f"{path.name}:{path.stat().st_size}" for folder in folders for path in folder.glob("libnvrtc*.so*")]
-    return " ".join(sorted(found)) or f"nvrtc {_library().nvrtcVersion()[1:]}"
+    return ".".join(map(str, _library().version))
 
 
 def toolchain(target: Target) -> str:
-    return _installed_compilers()
+    """The library's name and size identify it without loading a hundred megabytes."""
+    library = nvrtc_library.path()
+    return f"{library.name}:{library.stat().st_size}"
 
 
 def build(lowered: Lowered, target: Target, options: Options) -> Built:
@@ -77,41 +64,24 @@ def assembly(lowered: Lowered, target: Target, options: Options, form: str | Non
         return _compile(lowered, target, options, "PTX")[0].rstrip(b"\0").decode()
     if form != "sass":
         raise TileError(f"CUDA kernels have no assembly of the form {form!r}.", remedy='Ask for "ptx" or "sass".')
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(build(lowered, target, options).binary)
-        file.flush()
-        return subprocess.run([disassembler(), "-c", file.name], capture_output=True, text=True, check=True).stdout
+    with temporary_folder("cubin") as folder:
+        (file := folder / "kernel.cubin").write_bytes(build(lowered, target, options).binary)
+        return subprocess.run([disassembler(), "-c", file], capture_output=True, text=True, check=True).stdout
 
 
 def _compile(lowered: Lowered, target: Target, options: Options, product: str) -> tuple[bytes, str]:
-    nvrtc = _library()
-    flags = [f"-arch={target.architecture}", "-std=c++17", f"-I{include_directory()}", "--ptxas-options=-v"]
-    imports = "common/imported.h" in lowered.source
-    flags += [
-        f"-I{folder}" for root in sys.path * imports for folder in Path(root or ".", "nvidia").glob("cu*/include")
-    ]
+    nvrtc, imports = _library(), "common/imported.h" in lowered.source
+    flags = [f"-arch={nvrtc.architecture_for(target.architecture)}", "-std=c++17", "--ptxas-options=-v"]
+    flags += [f"-I{folder}" for folder in (include_directory(), *(nvrtc_library.include_folders() if imports else ()))]
     # A hit in NVRTC's own cache has an empty log, so its spills and other remarks would be lost.
-    flags += ["--no-cache"] * (nvrtc.nvrtcVersion()[1:] >= (12, 9))
+    flags += ["--no-cache"] * (nvrtc.version >= (12, 9))
     flags += ["--use_fast_math"] * options.fast_math + list(options.compile_flags)
-    names, texts = ([header[part].encode() for header in lowered.headers] for part in (0, 1))
-    _, program = nvrtc.nvrtcCreateProgram(lowered.source.encode(), b"kernel.cu", len(names), texts, names)
-
-    def fetch(what: str) -> bytes:
-        # The bindings write into the object that they are given, so it must be mutable.
-        result = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
-        getattr(nvrtc, f"nvrtcGet{what}")(program, result)
-        return bytes(result)
-
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
-        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            remedy = "Check `compile_flags`." if options.compile_flags else "Please report this, with the program."
-            remedy = "Check the imported source, and the names in T.call_extern." if imports else remedy
-            raise TileError(f"NVRTC could not compile the generated source:\n{log}", remedy=remedy)
-        return fetch(product), log
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+    result, log = nvrtc.compile(lowered.source, lowered.headers, flags, product)
+    if result is None:
+        remedy = "Check `compile_flags`." if options.compile_flags else "Please report this, with the program."
+        remedy = "Check the imported source, and the names in T.call_extern." if imports else remedy
+        raise TileError(f"NVRTC could not compile the generated source:\n{log}", remedy=remedy)
+    return result, log
 
 
 def resources(lowered: Lowered, target: Target, options: Options) -> tuple[dict[str, tuple[int, int]], Built]:
