@@ -102,7 +102,7 @@ def test_a_handler_that_does_not_raise_lets_the_loop_go_on(device):
 
 @pytest.mark.backends("cpu")
 def test_nvrtc_keeps_a_loop_that_has_no_side_effect(backend, monkeypatch):
-    pytest.importorskip("cuda.bindings.nvrtc")
+    pytest.importorskip("nvidia")
     monkeypatch.setenv("TILE_TARGET", "cuda:sm_90a")
     kernel = count_down.compile(N=1)
     assert kernel.get_assembly().count("pmevent") == 1  # not unrolled

@@ -113,7 +113,7 @@ def test_every_way_to_a_lazy_kernel_gives_the_same():
 
 
 def test_generated_code_can_be_read_with_no_gpu(monkeypatch):
-    pytest.importorskip("cuda.bindings")
+    pytest.importorskip("nvidia")
     monkeypatch.setenv("TILE_TARGET", "cuda:sm_90a")
     kernel = doubled.compile(torch.ones(3, 6, device="meta"))
     assert "row" in kernel.get_kernel_source() and "sm_90a" in kernel.get_assembly() and kernel.remarks() == ()

@@ -160,7 +160,7 @@ def test_the_key_follows_the_compilers_content_and_not_its_place_or_times(tmp_pa
 
 
 def test_each_target_has_its_entry_and_a_hit_loads_no_nvrtc(folder):
-    pytest.importorskip("cuda.bindings")
+    pytest.importorskip("nvidia")
     for target in ("cuda:sm_80", "cuda:sm_90a"):
         mapper(target=target).remarks()
     entries = sorted(folder.glob("*.*"))
@@ -168,7 +168,7 @@ def test_each_target_has_its_entry_and_a_hit_loads_no_nvrtc(folder):
     script = f"""
 import runpy, sys
 runpy.run_path({__file__!r})["mapper"](target="cuda:sm_90a").remarks()
-print("cuda.bindings.nvrtc" in sys.modules)
+print(sys.modules["tile_dsl.backends.cuda.nvrtc"]._library.cache_info().currsize > 0)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "False\n", result.stderr

@@ -73,7 +73,7 @@ def test_the_variable_is_read_on_every_call(monkeypatch):
 
 
 def test_a_named_architecture_compiles_without_a_gpu(monkeypatch):
-    pytest.importorskip("cuda.bindings")
+    pytest.importorskip("nvidia")
     monkeypatch.setenv("TILE_TARGET", "cuda:sm_90a")
     kernel = tile_dsl.compile(increment, out_idx=[1])
     assert "increment_kernel" in kernel.get_kernel_source()

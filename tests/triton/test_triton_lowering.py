@@ -284,7 +284,7 @@ def run(*arguments):
 
 
 def test_a_slice_of_the_shipped_kernels_is_in_order_on_absent_cards(backend):
-    pytest.importorskip("cuda.bindings")
+    pytest.importorskip("nvidia")
     targets, cases = ["hip:gfx942", "hip:gfx1100", "cuda:sm_120"], "^(matmul|decode|quant int4)$"
     assert "12 of 12 programs" in run("-m", "tests.triton.survey", "--targets", *targets, "--match", cases)
 
@@ -298,7 +298,7 @@ def test_a_slice_of_the_shipped_kernels_is_in_order_on_absent_cards(backend):
     ],
 )
 def test_the_kernels_that_are_hardest_to_compile_are_in_order(backend, target, case):
-    pytest.importorskip("cuda.bindings")
+    pytest.importorskip("nvidia")
     assert "2 of 2 programs" in run("-m", "tests.triton.survey", "--targets", target, "--match", f"^{case}$")
 
 

@@ -17,7 +17,6 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
@@ -27,12 +26,11 @@ import torch
 from tile_dsl.autotuner.candidates import Candidate, reason_for
 from tile_dsl.autotuner.workers import Failure, ended_by, set_alarm
 from tile_dsl.frontend.pointers import taking_pointers
-from tile_dsl.ir.dtypes import BY_NAME, DType
 from tile_dsl.ir.explicit import ExternalCall
-from tile_dsl.ir.expr import Expr
 from tile_dsl.ir.stmt import While
 from tile_dsl.ir.visit import walk
 from tile_dsl.profiler.comparing import outcome_of
+from tile_dsl.runtime import serial
 from tile_dsl.runtime.executable import Executable
 from tile_dsl.runtime.placement import torch_allows_tf32
 
@@ -43,21 +41,6 @@ _START = "import sys; sys.path[:] = sys.argv[3:]; from tile_dsl.autotuner.guard 
 
 class _Unavailable(Exception):
     pass
-
-
-class _Pickler(pickle.Pickler):
-    """Expressions remember hashes and analyses that hold only in this process, and dtypes compare by identity."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, DType):
-            return _dtype_named, (str(value),)
-        if isinstance(value, Expr) and is_dataclass(value):
-            return object.__new__, (type(value),), {field.name: getattr(value, field.name) for field in fields(value)}
-        return NotImplemented
-
-
-def _dtype_named(name: str) -> DType:
-    return BY_NAME[name]
 
 
 class _Guard:
@@ -73,9 +56,7 @@ class _Guard:
 
     def _ask(self, seconds: float, *request: Any) -> Any:
         """None for success; else the runner's error as text, or its exit code."""
-        pickled = io.BytesIO()
-        _Pickler(pickled).dump(request)
-        self._pipe.send_bytes(pickled.getbuffer())
+        self._pipe.send_bytes(serial.dumps(request))
         if not self._pipe.poll(min(seconds, 1e6) + _PATIENCE_SECONDS):
             raise _Unavailable("it does not answer")
         return self._pipe.recv()

@@ -14,10 +14,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+from tile_dsl.backends import eviction
 from tile_dsl.backends.sources import include_directory
 
-MAGIC = b"tile-ops cache "
-_FORMAT = MAGIC + b"1\n"
+_FORMAT = eviction.MAGIC + b"1\n"
 _COMPILER_PACKAGES = ("ir", "passes", "backends", "runtime")
 _SOURCE_SUFFIXES = (".py", ".h", ".cuh", ".cpp")
 _PATIENCE_SECONDS = 60
@@ -60,8 +60,15 @@ def read(name: str) -> bytes | None:
         stored = (cache_directory() / name).read_bytes()
     except OSError:
         return None
+    note_use(cache_directory() / name)
     payload = stored[len(_header(name, b"")) :]
     return payload if stored.startswith(_header(name, payload)) else None
+
+
+def note_use(path: Path) -> None:
+    """What has gone longest without use is evicted first."""
+    with suppress(OSError):
+        os.utime(path)
 
 
 def write(name: str, payload: bytes) -> None:
@@ -73,6 +80,7 @@ def write(name: str, payload: bytes) -> None:
             folder.mkdir(parents=True, exist_ok=True)
             aside.write_bytes(_header(name, payload) + payload)
             aside.replace(folder / name)
+            eviction.account(folder, len(_header(name, b"")) + len(payload))
     except OSError:
         with suppress(OSError):
             aside.unlink()

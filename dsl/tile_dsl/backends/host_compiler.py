@@ -8,14 +8,13 @@ import platform
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Iterable
 from functools import cache
-from pathlib import Path
 
 import ninja
 
 from tile_dsl.backends.sources import include_directory
+from tile_dsl.backends.temporary import check_log, temporary_folder
 from tile_dsl.ir.errors import TileError
 
 _INSTALL_A_COMPILER = "install g++ or clang++, or set CXX to a C++17 compiler"
@@ -89,14 +88,14 @@ def _compile(source: str, headers: Iterable[tuple[str, str]], flags: Iterable[st
     runner = shutil.which("ninja", path=ninja.BIN_DIR) or shutil.which("ninja")
     if runner is None:
         raise TileError("the ninja program is missing", remedy="run `pip install --force-reinstall ninja`")
-    with tempfile.TemporaryDirectory(prefix="tile-build-") as name:
-        directory = Path(name)
+    with temporary_folder("build") as directory:
         for file, text in (*headers, ("kernel.cpp", source), ("build.ninja", rules)):
             (directory / file).parent.mkdir(parents=True, exist_ok=True)
             (directory / file).write_text(text, encoding="utf-8")
         run = subprocess.run([runner], cwd=directory, stdin=subprocess.DEVNULL, capture_output=True, check=False)
         if run.returncode:
             log = (run.stdout + run.stderr).decode(errors="replace").splitlines()
+            check_log("\n".join(log))
             raise TileError(
                 "the C++ compiler failed:\n" + "\n".join(log[:40]),
                 remedy="check CXX; if it names a C++17 compiler, report this with the kernel's source",

@@ -165,7 +165,8 @@ class KernelFactory:
         is_current, key = recording.checks().compiled(), (text, format_program(program))
         with namespace.lock:
             if key not in self._programs:
-                origin = Origin(self._name, self._gradient.child(), dict(bound.arguments), self._op_name(text))
+                call = (self, text) if is_portable(text) else None
+                origin = Origin(self._name, self._gradient.child(), dict(bound.arguments), self._op_name(text), call)
                 self._programs[key] = JITKernel._of(program, self._settings, origin)
             kernel = self._programs[key]
             kernel._is_current, kernel._recording = is_current, recording
@@ -206,6 +207,9 @@ class KernelFactory:
 
     def __tile_sources__(self) -> Iterable[Any]:
         return self._function, repr(self._settings.out_idx), self._gradient
+
+    def __deepcopy__(self, memo: Any) -> KernelFactory:
+        return self
 
     def __reduce__(self) -> str:
         return str(self._function.__qualname__)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import functools
+import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from tile_dsl.frontend import pickling
 from tile_dsl.frontend.absent import without_tensors
+from tile_dsl.frontend.constants import decode
 from tile_dsl.frontend.options import Settings, read_settings
 from tile_dsl.frontend.pointers import taking_pointers
 from tile_dsl.frontend.reads import Recording
@@ -30,6 +34,7 @@ from tile_dsl.library.operator import PLAIN_TENSORS, Operator, constant_under_co
 from tile_dsl.library.schema import Operand, Schema, scalar_type
 from tile_dsl.passes.effects import written_operands
 from tile_dsl.profiler.kernels import Profiler
+from tile_dsl.runtime import serial
 from tile_dsl.runtime.executable import Executable
 from tile_dsl.runtime.targets import device_type, gpu_ordinal, resolve_target
 from tile_dsl.utils.parameters import KernelParam
@@ -93,12 +98,16 @@ class OperatorKernel:
 
 @dataclass(frozen=True)
 class Origin:
-    """The jit function that a kernel came from. `op_name` is None if the program's text should name the op."""
+    """The jit function that a kernel came from. `op_name` is None if the program's text should name the op.
+
+    `call` is a factory and the text of its arguments, if another process could read those.
+    """
 
     name: str
     gradient: Gradient
     constants: Mapping[str, Any] = field(default_factory=dict)
     op_name: str | None = None
+    call: tuple[Any, str] | None = None
 
 
 class JITKernel(OperatorKernel):
@@ -139,7 +148,7 @@ class JITKernel(OperatorKernel):
         self.launch = taking_pointers(self._executable.launch, self._inputs)
         self._names = tuple(parameter.name for parameter in self._inputs)
         self._constants, self._target = origin.constants, settings.target
-        self._settings = settings
+        self._settings, self._origin = settings, origin
         self._reduced: dict[tuple[int, ...], JITKernel] = {}
         changed = written_operands(program)
         self._tensors = [position for position, item in enumerate(self._inputs) if isinstance(item, Buffer)]
@@ -265,5 +274,43 @@ class JITKernel(OperatorKernel):
         is_gpu = device_type(resolve_target(self._target)) == "cuda"
         return torch.device("cuda", gpu_ordinal(None)) if is_gpu else torch.device("cpu")
 
+    def __copy__(self) -> JITKernel:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        origin, gradient = self._origin, self._operator.gradient
+        factory, constants = origin.call or (None, "")
+        settings = replace(self._settings, out_idx=None, reference=None)
+        stored = serial.dumps((self.program, settings, gradient.order))
+        call = factory and pickling.by_name(factory), constants, digest(self._text)
+        state: dict[str, Any] = {"rule": gradient.active_rule, "reference": gradient.reference}
+        state["constants"] = dict(self._constants) if any(state.values()) else {}
+        state["tuning"] = self.config, self.latency, self.ref_latency
+        return _unpickled, (pickling.VERSION, origin.name, call, stored), pickling.portable(state, {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """This may be a factory's own kernel, which keeps what it has."""
+        gradient = self._operator.gradient
+        gradient.reference = gradient.reference or state["reference"]
+        if gradient.active_rule is None and state["rule"] is not None:
+            gradient.set_rule(state["rule"])
+        self._constants = self._constants or state["constants"]
+        if self.config is None:
+            self.config, self.latency, self.ref_latency = state["tuning"]
+
     def __repr__(self) -> str:
         return f"<JITKernel {self._operator.stem}({', '.join(self._names)})>"
+
+
+def _unpickled(version: int, name: str, call: tuple[bytes | None, str, str], stored: bytes) -> JITKernel:
+    """The factory's kernel if it still gives this program, so that the op keeps its name. Else the stored program."""
+    pickling.check_version(version)
+    factory, constants, text = call
+    with suppress(Exception):  # the factory may be gone, or take other arguments by now
+        if factory is not None:
+            arguments, keywords = decode(constants)
+            kernel: JITKernel = pickle.loads(factory)(*arguments, **keywords)
+            if digest(kernel._text) == text:
+                return kernel
+    program, settings, order = pickling.restored(version, stored)
+    return JITKernel._of(program, settings, Origin(name, Gradient(order=order)))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tile_dsl.frontend import pickling
 from tile_dsl.frontend.aliases import resolve_aliases
 from tile_dsl.frontend.arguments import Argument, Probe, Retrace, TensorType
 from tile_dsl.frontend.builder import Builder, Mode, building
@@ -169,6 +170,9 @@ class PrimFunc:
         return format_program(self.program)
 
     __str__ = script
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PrimFunc._of, (pickling.stored(self.program),)
 
     def __tile_sources__(self) -> tuple[str]:
         return (self.script(),)

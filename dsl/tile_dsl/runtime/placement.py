@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 
 from tile_dsl.backends import triton
 from tile_dsl.backends.interface import Assumptions, Site, Target, is_amd
+from tile_dsl.backends.temporary import temporary_folder
 from tile_dsl.ir.dtypes import float32
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import as_int, known_int
@@ -135,10 +135,10 @@ def _allocator(ordinal: int) -> Allocator:
 def _host_library(artifact: Artifact) -> _launcher.HostLibrary:
     """Loads a private copy, so that nothing done to the cache later can change code that is running."""
     if artifact.identity not in _host_libraries:
-        with tempfile.NamedTemporaryFile(prefix=f"tile-{artifact.identity[:16]}-", suffix=".so") as file:
-            file.write(artifact.binary)
-            file.flush()
-            _host_libraries[artifact.identity] = _launcher.HostLibrary(file.name)
+        with temporary_folder("load") as folder:
+            path = folder / f"tile-{artifact.identity[:16]}.so"
+            path.write_bytes(artifact.binary)
+            _host_libraries[artifact.identity] = _launcher.HostLibrary(str(path))
     return _host_libraries[artifact.identity]
 
 

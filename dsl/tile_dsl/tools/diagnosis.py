@@ -20,11 +20,13 @@ import tile_dsl.language as T
 from tile_dsl.backends import host_compiler
 from tile_dsl.backends.cache import cache_directory
 from tile_dsl.backends.cuda import nvrtc
+from tile_dsl.backends.eviction import size_limit
 from tile_dsl.backends.interface import Options
 from tile_dsl.ir.errors import TileError
 from tile_dsl.runtime.executable import Executable
 from tile_dsl.runtime.targets import gpu_target, parse_target, resolve_target
 from tile_dsl.tools.disk_cache import cache_size
+from tile_dsl.tools.wording import in_bytes
 
 _SIZE = 256
 _LONGEST_MESSAGE = 6  # lines
@@ -162,7 +164,7 @@ def _cache() -> str:
     except OSError as error:
         message = f"cannot write to {folder} ({error.strerror}), so each process compiles anew"
         raise TileError(message, remedy="set TILE_CACHE_DIR to a folder of your own") from None
-    return str(cache_size())
+    return f"{cache_size()}; the limit is {in_bytes(size_limit())}"
 
 
 def _target() -> str:

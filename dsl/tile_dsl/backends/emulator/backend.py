@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 from tile_dsl.backends import host_compiler
 from tile_dsl.backends.emulator.machine import machine_object
 from tile_dsl.backends.emulator.unwritten import check_registers_are_written
 from tile_dsl.backends.interface import Assumptions, Built, KernelPlan, Lowered, Options, Target
+from tile_dsl.backends.temporary import temporary_folder
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.stmt import Launch, Program
 from tile_dsl.passes.effects import effects
@@ -63,8 +62,8 @@ def _facts(program: Program, launch: Launch, plan: KernelPlan, lowered: Lowered)
 
 def build(lowered: Lowered, target: Target, options: Options) -> Built:
     """The user's `compile_flags` are for NVRTC, and do not reach the host's compiler."""
-    with tempfile.TemporaryDirectory(prefix="tile-machine-") as folder:
-        machine = Path(folder, "machine.o")
+    with temporary_folder("machine") as folder:
+        machine = folder / "machine.o"
         machine.write_bytes(machine_object(toolchain(target)))
         source = _host_source(lowered, target)
         try:

@@ -9,16 +9,20 @@ import re
 import subprocess
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tile_dsl.backends.cache import cache_directory
+from tile_dsl.backends import eviction
+from tile_dsl.backends.cache import cache_directory, note_use
+from tile_dsl.backends.temporary import check_log, needing_room, temporary_folder
 from tile_dsl.backends.triton.architectures import Architecture
 from tile_dsl.backends.triton.hazards import keeps_operand_across_turns
 from tile_dsl.ir.errors import Location, Remark, TileError
@@ -56,7 +60,24 @@ def own_cache() -> Iterator[None]:
         triton.knobs.compilation.store_binary_only = False  # we read the other forms
         triton.knobs.cache.dir = directory
         triton.knobs.propagate_env = propagates
-        yield
+        with eviction.using_triton(folder), needing_room(directory):
+            yield
+
+
+def _compiled(source: Any, target: Any, options: dict[str, Any]) -> Any:
+    """`triton.compile`, counted towards the cache's limit."""
+    with own_cache():
+        started = time.time()
+        try:
+            kernel = triton.compile(source, target, options)
+        except (triton.TritonError, RuntimeError) as error:
+            check_log(str(error))
+            raise
+        files = [Path(path) for path in kernel.metadata_group.values()]
+        written = sum(fact.st_size for fact in map(Path.stat, files) if fact.st_mtime >= started - 1)
+        note_use(files[0])
+    eviction.account(cache_directory(), written)
+    return kernel
 
 
 @contextmanager
@@ -141,10 +162,9 @@ class Module:
     def _spilled_bytes(self, kernel: Any) -> int:
         if self._architecture.is_amd:
             return 4 * _reported(kernel, "vgpr_spill_count")
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(kernel.asm["cubin"])
-            file.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        with temporary_folder("cubin") as folder:
+            (file := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", str(file)]
             with LANGUAGE_LOCK:  # or `_warpgroups_off` might change the environment as the process starts
                 report = subprocess.run(command, capture_output=True, text=True, check=False).stdout
         found = re.search(r"STACK:(\d+)", report)
@@ -173,12 +193,12 @@ class Module:
             options |= {"enable_reflect_ftz": settings["fast_math"]}
         source = ASTSource(function, settings["signature"] | dict.fromkeys(stages, "constexpr"), stages, attributes)
         try:
-            with own_cache():
-                kernel = triton.compile(source, target, options)
+            with LANGUAGE_LOCK:
+                kernel = _compiled(source, target, options)
                 if architecture.has_warpgroups and keeps_operand_across_turns(kernel.asm["ttgir"]):
                     self._without_warpgroups.add(name)
                     with _warpgroups_off():
-                        kernel = triton.compile(source, target, options)
+                        kernel = _compiled(source, target, options)
                 return kernel
         except (triton.TritonError, RuntimeError) as error:
             raise TileError(
