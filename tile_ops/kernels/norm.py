@@ -36,7 +36,7 @@ def _measure(X, Residual, x, origin, top, mean, rest, scale, eps, centre):
     """Sets each row's `mean`, `rest` and `scale`. A row that fits in `x` is there already.
 
     `mean` is rounded to the row's dtype, so that values near it lose nothing when it is subtracted. `rest` is what that
-    rounding left out, times `scale`. It is at most the deviation, so taking it from the variance cancels little.
+    rounding added, times `scale`. It is at most the deviation, so taking it from the variance cancels little.
     """
     (rows, width), N = x.shape, X.shape[1]
     terms = T.alloc_fragment((rows, width), T.float32)
@@ -55,7 +55,7 @@ def _measure(X, Residual, x, origin, top, mean, rest, scale, eps, centre):
         for i in T.Parallel(rows):
             start = 0.0 if origin is None else single(origin[i])
             rounded = single(T.cast(start + mean[i] * (1 / N), x.dtype))
-            rest[i] = (mean[i] - (rounded - start) * N) * (1 / N)
+            rest[i] = ((rounded - start) * N - mean[i]) * (1 / N)
             mean[i] = rounded
     for tile in T.serial(T.ceildiv(N, width)):
         if width < N:
@@ -77,7 +77,7 @@ def _measure(X, Residual, x, origin, top, mean, rest, scale, eps, centre):
 
 
 def _normal(x, mean, rest, scale, i, j, centre):
-    return (single(x[i, j]) - mean[i]) * scale[i] - rest[i] if centre else single(x[i, j]) * scale[i]
+    return (single(x[i, j]) - mean[i]) * scale[i] + rest[i] if centre else single(x[i, j]) * scale[i]
 
 
 def _weighted(value, Weight, column):
