@@ -105,6 +105,32 @@ def test_a_change_inside_the_compiled_function_comes_first(style, change):
     assert [y.tolist() for y in torch.compile(step, backend="aot_eager")(torch.ones(1))] == [[2, 2], [6, 6]]
 
 
+def test_a_tensor_that_is_changed_in_the_graph_is_read_afterwards():
+    factor, other = torch.tensor(1.0).add_(1), torch.zeros(3)
+
+    def by_values():
+        return factor.item()
+
+    def by_shape():
+        return other.shape[0]
+
+    @tile_dsl.jit
+    def filled(X: T.Tensor(1), function):
+        Y = T.empty(1)
+        with T.Kernel(1):
+            Y[0] = function()
+        return Y
+
+    def compiled(changed, function, **options):
+        return torch.compile(
+            lambda: filled((changed.add_(1) * factor).sum()[None], function), backend="aot_eager", **options
+        )
+
+    assert [compiled(factor, by_values)().item() for _ in range(2)] == [3, 4]
+    torch.compiler.reset()
+    assert [compiled(other, function, fullgraph=True)().item() for function in (by_shape, by_values)] == [3, 4]
+
+
 def test_a_change_that_no_kernel_reads_breaks_no_graph():
     def step(x):
         state.other = 1

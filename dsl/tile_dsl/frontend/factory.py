@@ -61,7 +61,8 @@ def _kernel_token(factory: str, constants: str) -> str:
 
 @constant_under_compile
 def _reads_pending_change(factory: str, constants: str) -> bool:
-    return dynamo.has_pending_change(getattr(_reachable, factory)._reads(*decode(constants)))
+    reads = getattr(_reachable, factory)._reads(*decode(constants))
+    return dynamo.has_pending_change(reads, reads.tensors)
 
 
 def _escaped(text: str) -> str:

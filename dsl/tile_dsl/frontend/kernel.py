@@ -52,7 +52,8 @@ CHANGED_IN_GRAPH = (
 @constant_under_compile
 def _reads_pending_change(token: str, constants: str) -> bool:
     kernel: Any = namespace.operators[token].implementation
-    return dynamo.has_pending_change(kernel._reads(constants))
+    reads = kernel._reads(constants)
+    return dynamo.has_pending_change(reads, reads.tensors)
 
 
 def settle_changes(token: str, constants: str) -> None:

@@ -87,9 +87,13 @@ def _install(add: Callable[[Any, Any], None]) -> None:
     install_guard(GlobalStateSource().make_guard(add))
 
 
-def has_pending_change(readings: Iterable[Reading]) -> bool:
+def has_pending_change(readings: Iterable[Reading], tensors: list[torch.Tensor]) -> bool:
     """Whether the function being compiled has changed any of this. Dynamo defers that until the graph has run."""
     output = _translator().output
+    for argument in output.graphargs:
+        is_read = any(argument.example is tensor for tensor in tensors)
+        if is_read and argument.fake_tensor is not None and argument.fake_tensor._version:
+            return True
     effects, changed = output.side_effects, dict[int, Any]()
     for item in effects.keepalive:
         variable = effects.id_to_variable.get(id(item))

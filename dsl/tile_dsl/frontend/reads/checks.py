@@ -69,6 +69,7 @@ class Checks:
 
     def __init__(self) -> None:
         self._readings: dict[Any, Reading] = {}
+        self.tensors: list[torch.Tensor] = []  # those whose values may be read; only running the trace can tell
 
     def __iter__(self) -> Iterator[Reading]:
         return iter(self._readings.values())

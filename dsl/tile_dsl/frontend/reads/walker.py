@@ -42,6 +42,7 @@ _UNKNOWN: Any = object()
 _ATOMS = {NoneType, bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, type(MISSING)}
 _BUILTIN_CONTAINERS = (dict, list, set, frozenset, tuple)
 _ONLY_ADDING = {Step("attribute", name) for name in ("append", "extend", "add")}
+_DESCRIBING = {Step("attribute", name) for name in ("shape", "size", "stride", "ndim", "numel", "dtype", "device")}
 _CONSTRUCTING = {"__new__", "__init__", "__post_init__", "__getattr__"}
 _ACCESSING = {"__call__", "__getitem__", "__len__", "__init__", "__index__", "__int__", "__float__", "__bool__"}
 _NOT_READING = {"__hash__", "__setattr__", "__delattr__", "__getattribute__", "__init_subclass__", "__del__", "__dir__"}
@@ -64,13 +65,14 @@ class Walker:
         self._reflection: set[bool] = set()  # for each use of it, whether that is in the user's own code
         self._reflected_on: set[int] = set()  # where the object is known
         self._seen: dict[Any, tuple[Any, int]] = {}  # with the least depth
+        self._described: set[int] = set()  # tensors
         self._packages: set[str] = set()  # those that hold the kernel or a macro, and so are followed to any depth
         self._depth = 0  # of what is being read
         self._pending: list[tuple[Any, int]] = []
         self._objects: list[tuple[Any, int, set[str]]] = []  # with their depths, and the names that were tried
 
     def has_reached(self, value: Any) -> bool:
-        return id(value) in self._seen
+        return id(value) in self._seen or id(value) in self._described
 
     def finish(self) -> None:
         """Each function that is reached may name more attributes, and each attribute may lead to more functions."""
@@ -184,6 +186,9 @@ class Walker:
         owner = value.__self__ if isinstance(value, MethodType | BuiltinMethodType) else value
         if isinstance(owner, libraries.GENERATORS):
             self.draws.append((owner, Location(function.__code__.co_filename, path.line)))
+        if isinstance(value, torch.Tensor) and steps and steps[0] in _DESCRIBING:
+            self._described.add(id(value))
+            return
         if steps == (Step("any attribute"),) and value is not _UNKNOWN:
             self._reflected_on.add(id(value))
         elif steps[-1:] == (Step("any attribute"),):
@@ -238,7 +243,10 @@ class Walker:
     def _open(self, value: Any) -> None:
         """Reads what an escaped object holds, but for attributes, which depend on the names that will be found."""
         held: Any = ()
-        if value is sys.modules or isinstance(value, (torch.Tensor, np.generic, *libraries.GENERATORS)):
+        if isinstance(value, torch.Tensor):
+            self.checks.tensors.append(value)
+            return
+        if value is sys.modules or isinstance(value, (np.generic, *libraries.GENERATORS)):
             return
         if self._depth and isinstance(value, ModuleType | type):  # a package's own parts
             return
