@@ -43,7 +43,8 @@ class Uses:
 
 # Each instruction becomes a letter, so that regular expressions can pick out the forms.
 _LETTERS = {
-    **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"), "a"),
+    **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD"), "a"),
+    **dict.fromkeys(("LOAD_SUPER_ATTR", "IMPORT_FROM"), "b"),  # attributes, but not of what was loaded last
     **dict.fromkeys(("LOAD_CONST", "LOAD_SMALL_INT"), "c"),
     **dict.fromkeys(("CALL", "CALL_FUNCTION", "CALL_METHOD"), "k"),
     **dict.fromkeys(("COPY", "DUP_TOP", "DUP_TOP_TWO"), "d"),
@@ -98,7 +99,7 @@ def uses_of(code: CodeType) -> Uses:
         if token.letter == "n":
             position = _read_path(uses, tokens, letters, position)
             continue
-        if token.letter == "a":
+        if token.letter in "ab":
             uses.attributes.add(token.value)
         elif token.letter == "c" and isinstance(token.value, str):
             uses.attributes.update(name for field in _FORMAT_FIELD.findall(token.value) for name in field.split("."))
