@@ -63,8 +63,36 @@ template <class T> TILE_INLINE T min(T a, T b) {
   else return b < a ? b : a;
 }
 
+enum class Update { add, mul, max, min, max_nan, min_nan, bit_and, bit_or, bit_xor };
+
+template <Update Op, class T> TILE_INLINE T updated(T old, T term) {
+  if constexpr (is_narrow_float<T>) return T(updated<Op>(float(old), float(term)));
+  else if constexpr (Op == Update::add) return T(old + term);
+  else if constexpr (Op == Update::mul && (same<T, float> || same<T, double>)) return old * term;
+  else if constexpr (Op == Update::mul) return T(u64(old) * u64(term));
+  else if constexpr (Op == Update::max) return tile::max(old, term);
+  else if constexpr (Op == Update::min) return tile::min(old, term);
+  else if constexpr (Op == Update::max_nan) return tile::max_nan(old, term);
+  else if constexpr (Op == Update::min_nan) return tile::min_nan(old, term);
+  else if constexpr (Op == Update::bit_and) return T(old & term);
+  else if constexpr (Op == Update::bit_or) return T(old | term);
+  else return T(old ^ term);
+}
+
 template <class T> TILE_INLINE T absolute(T value) {
   return value < 0 ? T(0 - (typename Unsigned<sizeof(T)>::type)value) : value;
+}
+
+// A float or double as an integer. What does not fit gives the nearest that does, and NaN gives 0.
+template <class T, class F> TILE_INLINE T truncated(F value) {
+  constexpr bool is_signed = T(-1) < 0;
+  constexpr T greatest = T(~0ull >> (64 - 8 * sizeof(T) + is_signed)), least = is_signed ? -greatest - 1 : 0;
+#ifdef __CUDACC__
+  if constexpr (same<F, float> && same<T, u32>) return __float2uint_rz(value);
+  if constexpr (same<F, float> && same<T, i32>) return __float2int_rz(value);
+  if constexpr (same<F, float> && sizeof(T) < 4) return T(tile::min<int>(tile::max<int>(__float2int_rz(value), least), greatest));
+#endif
+  return value >= F(greatest) ? greatest : value > F(least) ? T(value) : value == value ? least : 0;
 }
 
 template <class T> TILE_INLINE T infinity() { return reinterpret<float>(0x7f800000u); }

@@ -22,14 +22,11 @@ template <class T> TILE_INLINE void store(T* address, T value) {
   if (address) *address = value;
 }
 
-enum class Update { add, max, min };
-
 // Returns the previous value. It serves as an atomic on shared memory, which only one host thread sees.
 template <Update Op, class T>
 TILE_INLINE T update(T* address, T value) {
   const T previous = *address;
-  if constexpr (Op == Update::add) *address = T(previous + value);
-  else *address = Op == Update::max ? tile::max(previous, value) : tile::min(previous, value);
+  *address = updated<Op>(previous, value);
   return previous;
 }
 
@@ -44,9 +41,9 @@ TILE_INLINE T atomic_update(T* address, T value) {
     Bits* const word = reinterpret_cast<Bits*>(address);
     Bits seen = __atomic_load_n(word, __ATOMIC_RELAXED);
     while (true) {
-      T updated = reinterpret<T>(seen);
-      const T previous = update<Op>(&updated, value);
-      if (__atomic_compare_exchange_n(word, &seen, reinterpret<Bits>(updated), true, __ATOMIC_ACQ_REL,
+      T next = reinterpret<T>(seen);
+      const T previous = update<Op>(&next, value);
+      if (__atomic_compare_exchange_n(word, &seen, reinterpret<Bits>(next), true, __ATOMIC_ACQ_REL,
                                       __ATOMIC_RELAXED)) {
         return previous;
       }

@@ -29,7 +29,11 @@ TILE_INLINE int afresh(int index) {
 }
 
 // An index into an on-chip buffer that the compiler could not prove to be in range.
-TILE_INLINE int checked(int index, int extent, int site) { return index; }
+// It traps, since a call of the assertion handler would make ptxas run the kernel's products one at a time.
+TILE_INLINE int checked(int index, int extent, int site) {
+  if (u32(index) >= u32(extent)) __trap();
+  return index;
+}
 
 // Says that the next statement reads (or also writes) registers that some asynchronous product uses.
 template <class T, int N>
@@ -86,8 +90,8 @@ TILE_INLINE void store_matrices(T* row, const T* registers, int site) {
 }
 
 // Replaces *address by update(*address) with compare-and-swap on the word that holds it; returns the old value.
-template <class T, class Update>
-TILE_INLINE T atomic_update(T* address, Update update) {
+template <class T, class Function>
+TILE_INLINE T atomic_update(T* address, Function update) {
   using W = typename Unsigned<sizeof(T) == 8 ? 8 : 4>::type;
   using Bits = typename Unsigned<sizeof(T)>::type;
   const int misalignment = (u64)address % sizeof(W), shift = 8 * misalignment;
@@ -126,6 +130,15 @@ TILE_INLINE T atomic_min(T* address, T value, int site) {
     return atomicMin(address, value);
   else
     return atomic_update(address, [=](T old) { return tile::min(old, value); });
+}
+
+template <Update Op, class T>
+TILE_INLINE T atomic_fold(T* address, T value, int site) {
+  constexpr bool is_word = same<T, i32> || same<T, u32>;
+  if constexpr (is_word && Op == Update::bit_and) return atomicAnd(address, value);
+  else if constexpr (is_word && Op == Update::bit_or) return atomicOr(address, value);
+  else if constexpr (is_word && Op == Update::bit_xor) return atomicXor(address, value);
+  else return atomic_update(address, [=](T old) { return updated<Op>(old, value); });
 }
 
 }  // namespace tile

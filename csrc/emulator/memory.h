@@ -75,8 +75,8 @@ TILE_INLINE void store_matrices(T* row, const T* registers, int site) {
 #endif
 
 // Blocks run on several host threads, so this is a real atomic.
-template <class T, class Update>
-TILE_INLINE T atomic_update(T* address, Update update) {
+template <class T, class Function>
+TILE_INLINE T atomic_update(T* address, Function update) {
   using Bits = typename Unsigned<sizeof(T)>::type;
   Bits* word = reinterpret_cast<Bits*>(address);
   Bits seen = __atomic_load_n(word, __ATOMIC_RELAXED), next;
@@ -86,22 +86,25 @@ TILE_INLINE T atomic_update(T* address, Update update) {
   return reinterpret<T>(seen);
 }
 
+template <Update Op, class T>
+TILE_INLINE T atomic_fold(T* address, T value, int site) {
+  const auto update = [=](T old) { return updated<Op>(old, value); };
+  return emulator::atomically(address, site, [=] { return atomic_update(address, update); });
+}
+
 template <class T>
 TILE_INLINE T atomic_add(T* address, T value, int site) {
-  const auto update = [=](T old) { return T(old + value); };
-  return emulator::atomically(address, site, [=] { return atomic_update(address, update); });
+  return atomic_fold<Update::add>(address, value, site);
 }
 
 template <class T>
 TILE_INLINE T atomic_max(T* address, T value, int site) {
-  const auto update = [=](T old) { return tile::max(old, value); };
-  return emulator::atomically(address, site, [=] { return atomic_update(address, update); });
+  return atomic_fold<Update::max>(address, value, site);
 }
 
 template <class T>
 TILE_INLINE T atomic_min(T* address, T value, int site) {
-  const auto update = [=](T old) { return tile::min(old, value); };
-  return emulator::atomically(address, site, [=] { return atomic_update(address, update); });
+  return atomic_fold<Update::min>(address, value, site);
 }
 
 }  // namespace tile

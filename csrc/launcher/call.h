@@ -71,6 +71,20 @@ class Call {
     });
   }
 
+  // The slots, with 0 for each float.
+  py::tuple integers() const {
+    py::tuple values(slots.size());
+    for (size_t i = 0; i < slots.size(); ++i) values[i] = py::int_(integer(i));
+    return values;
+  }
+
+  // The sign and the number of bits of each.
+  std::string magnitudes() const {
+    std::string key(slots.size(), 0);
+    for (size_t i = 0; i < slots.size(); ++i) key[i] = char(__builtin_clrsbll(integer(i)) << 1 | (integer(i) < 0));
+    return key;
+  }
+
   py::list finish() const {
     for (size_t t = 0; t < operands.size(); ++t)
       if (operands[t].needs_copy && signature_.tensors[t].is_written)
@@ -84,6 +98,8 @@ class Call {
  private:
   // Otherwise a slot's origin is the index of the tensor that bound it.
   enum { kUnbound = -2, kScalar = -1 };
+
+  int64_t integer(size_t i) const { return signature_.variables[i].type.is_float() ? 0 : slots[i]; }
 
   template <class Function>
   void for_inputs(Function function) {

@@ -12,9 +12,10 @@ namespace tile {
 struct Placement {
   Device device;
   std::string target_override;
-  py::object allocate, load, allows_tf32;
+  py::object allocate, load, allows_tf32, needs_long_indices;
   bool counts_bytes;
-  std::unordered_map<uint64_t, std::shared_ptr<Build>> builds;
+  std::unordered_map<uint64_t, std::shared_ptr<Build>> builds[2];  // without long indices, and with them
+  std::unordered_map<std::string, bool> long_indices;              // by `Call::magnitudes`
 };
 
 // While this is set, a thread's calls are checked and their builds asked for, but nothing is launched.
@@ -28,6 +29,7 @@ class Launcher {
   py::list operator()(const py::args& arguments) {
     Call call(signature_, arguments);
     Placement& placement = placement_for(call);
+    if (!signature_.check.is_none()) signature_.check(*call.integers());
     call.allocate(placement.allocate);
     const Build* build = call.has_blocks() ? build_for(placement, call) : nullptr;
     if (build && !rehearsing) build->run(signature_, call);
@@ -53,7 +55,8 @@ class Launcher {
       if (placement.device == device && placement.target_override == target_override) return placement;
     const py::object placed = place();
     Placement placement{device, target_override, placed.attr("allocate"), placed.attr("load"),
-                        placed.attr("allows_tf32"), placed.attr("counts_bytes").cast<bool>(), {}};
+                        placed.attr("allows_tf32"), placed.attr("needs_long_indices"),
+                        placed.attr("counts_bytes").cast<bool>(), {}, {}};
     return placements_.emplace_back(std::move(placement));
   }
 
@@ -63,12 +66,21 @@ class Launcher {
     const bool tf32 = !placement.allows_tf32.is_none() && placement.allows_tf32().cast<bool>();
     uint64_t key = uint64_t(wide) << 1 | tf32;
     for (size_t t = 0; t < call.operands.size(); ++t) key = key << 1 | call.is_aligned(t);
-    if (const auto found = placement.builds.find(key); found != placement.builds.end()) return found->second.get();
+    const bool is_long = has_long_indices(placement, call);
+    auto& builds = placement.builds[is_long];
+    if (const auto found = builds.find(key); found != builds.end()) return found->second.get();
     py::tuple aligned(call.operands.size());
     for (size_t t = 0; t < call.operands.size(); ++t) aligned[t] = py::bool_(call.is_aligned(t));
     // Other threads run during the compile. If one of them adds this build first, that one is kept.
-    auto build = placement.load(aligned, wide, tf32).cast<std::shared_ptr<Build>>();
-    return build ? placement.builds.emplace(key, std::move(build)).first->second.get() : nullptr;
+    auto build = placement.load(aligned, wide, tf32, is_long).cast<std::shared_ptr<Build>>();
+    return build ? builds.emplace(key, std::move(build)).first->second.get() : nullptr;
+  }
+
+  static bool has_long_indices(Placement& placement, const Call& call) {
+    std::string key = call.magnitudes();
+    if (const auto found = placement.long_indices.find(key); found != placement.long_indices.end()) return found->second;
+    const bool needed = placement.needs_long_indices(*call.integers()).cast<bool>();
+    return placement.long_indices[std::move(key)] = needed;
   }
 
   Signature signature_;

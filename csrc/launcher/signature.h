@@ -76,13 +76,15 @@ struct Signature {
   std::vector<Input> inputs;
   std::vector<int> outputs;
   std::vector<std::vector<Formula>> grids;
+  py::object check;  // None, or a function of a call's integers that may refuse it
 
   explicit Signature(py::handle encoded)
       : name(encoded["name"].cast<std::string>()),
         location(encoded["location"]),
         variables(read_list<Variable>(encoded["variables"])),
         tensors(read_list<TensorParameter>(encoded["tensors"])),
-        inputs(read_list<Input>(encoded["inputs"])) {
+        inputs(read_list<Input>(encoded["inputs"])),
+        check(encoded["check"]) {
     for (py::handle index : encoded["outputs"]) outputs.push_back(index.cast<int>());
     for (py::handle grid : encoded["grids"]) grids.push_back(read_list<Formula>(grid));
     if (tensors.size() > kMaxTensors)

@@ -14,7 +14,7 @@ _cells = itertools.count()
 HEADER = """\
 @T.prim_func
 def program(A: T.Tensor((64,), "int32"), X: T.Tensor((64, 64)), Y: T.Tensor((64, 64)), n: T.int32):
-    with T.Kernel(4, threads=64) as block:
+    with T.Kernel({}, threads=64) as block:
         t = T.get_thread_binding()
 """
 
@@ -28,15 +28,16 @@ def run_cell(text):
     return scope
 
 
-def traced(body):
+def traced(body, blocks=4):
     """The program whose T.Kernel block goes on with `body`."""
-    program = run_cell(HEADER + textwrap.indent(textwrap.dedent(body).strip("\n"), " " * 8) + "\n")["program"].program
+    text = HEADER.format(blocks) + textwrap.indent(textwrap.dedent(body).strip("\n"), " " * 8) + "\n"
+    program = run_cell(text)["program"].program
     verify(program)
     return program
 
 
 def printed(body):
-    return format_block(traced(body).launches[0].body)
+    return format_block(traced(body, blocks=1).launches[0].body)
 
 
 def cases(text):

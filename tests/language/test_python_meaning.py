@@ -53,7 +53,7 @@ def test_names_hold_snapshots_and_variables_hold_state(device):
                 add(k)
             Out[6], Out[7], Out[8] = *sums, b
             for k in range(2):
-                Out[9 + k] = A[-1 - k]
+                Out[9 + k] = A[7 - k]
             Out[11] = factorial(4)
         return Out
 

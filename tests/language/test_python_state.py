@@ -310,6 +310,6 @@ def test_equal_constants_that_a_trace_can_tell_apart_are_different(first, second
 
 
 def test_equal_constants_of_other_types_give_their_own_results():
-    x = torch.tensor([2**24 + 1], dtype=torch.int32)
-    assert [scaled(x, Pair(factor)).item() for factor in (1.0, 1)] == [2**24, 2**24 + 1]
+    x = torch.tensor([2**30], dtype=torch.int32)
+    assert [scaled(x, Pair(factor)).item() for factor in (2.0, 2)] == [2**31 - 1, -(2**31)]  # saturates; wraps
     assert scaled.compile(x, Frozen(1)) is scaled.compile(x, Frozen(1))

@@ -51,9 +51,9 @@ state = {"count": 0}
 if n > 0:
     state["count"] += 1  # A Python dict is changed
 
-kept = []
+kept = {}
 def keep(value):
-    kept.append(value)
+    kept[0] = value
 for i in range(4):
     keep(A[i])
 A[0] = kept[0]  # does not exist outside it
@@ -93,7 +93,34 @@ for i in range(2):
 
 A[0] = n and n > 1  # takes booleans
 
-A[0] = T.atomic_add(A[1], 1, return_prev=True) if n > 0 else 0  # inside a run-time conditional
+def slot(wanted):
+    return T.if_then_else(wanted, T.atomic_add(A[1], 1, return_prev=True), -1)  # would happen everywhere
+Y[block, t] = slot(t < 5)
+
+A[t] = T.atomic_add(A[0], T.shfl_xor(t, 1), return_prev=True) if t < 5 else 0  # Every lane must reach
+
+for i in T.Parallel(4):
+    Y[block, i] = A[-1 - i]  # only a Python constant counts from the end
+
+values = iter([5, 6, 7, 8])
+for j in range(4):
+    A[j] = next(values)  # is changed in the device loop
+
+queue = [5, 6]
+def take(items):
+    return items.pop()
+for j in range(2):
+    A[j] = take(queue)  # is changed in the device loop
+
+def counter(count=0):
+    def step():
+        nonlocal count
+        count += 1
+        return count
+    return step
+step = counter()
+if n > 0:
+    A[0] = step()  # is changed in the run-time `if`
 
 def helper():
     for i in T.Parallel(8):  # Put @T.macro
@@ -122,7 +149,7 @@ A[0] = round(X[0, 0])  # Use T.round
 
 A[0] = n // 0  # divides by zero
 
-A[0] = n << 32  # no defined result
+A[0] = n << 32  # leaves none of them
 
 A[X[0, 0]] = 1  # must be an integer
 
@@ -247,11 +274,15 @@ for i in T.Parallel(8):
 
 f, r = T.alloc_fragment((8, 8)), T.alloc_fragment((8,))
 for i, j in T.Parallel(8, 8):
-    r[i] += f[i, j]  # reads `r[0]` while another writes it
+    r[i] = r[i] * 2 + f[i, j]  # reads `r[0]` while another writes it
 
-for i, j in T.Parallel(64, n):
-    if block * 64 + j < n:
-        Y[i, 0] += X[i, j]  # while another writes it
+for i, j in T.Parallel(64, 64):
+    Y[i, 0] += X[i, j]
+    X[i, j] = Y[i, 0]  # reads `Y[0, 0]` while another writes it
+
+for i, j in T.Parallel(64, 64):
+    Y[i, 0] += X[i, j]
+    Y[i, 0] = T.max(Y[i, 0], X[i, j])  # changes it in another way
 
 S = T.alloc_shared((65,))
 for i in T.Parallel(64):
@@ -267,6 +298,7 @@ for i, j in T.Parallel(64, 64):
 for i in T.Parallel(64):
     if X[0, i] > Y[0, 0]:  # while another writes it
         Y[0, 0] = X[0, i]
+        A[0] = i
 
 S = T.alloc_shared((48,))
 if t < 48:
@@ -292,6 +324,111 @@ for i in T.Parallel(64):
         found = 1
 if t == 0:
     A[block] = found  # Each thread has its own `found`
+
+v = T.alloc_var(T.int32)
+for i in T.Parallel(64):
+    if A[i] > 0:
+        v = A[i]
+    Y[block, i] = v  # Each thread has its own `v`
+
+seen = T.alloc_var(T.int32)
+for i in T.Parallel(64):
+    seen += 1
+    if seen == 1:
+        T.atomic_add(Y[block, 0], 1)  # Each thread has its own `seen`
+
+v = T.alloc_var(T.int32)
+for i in T.Parallel(64):
+    v = A[i]
+for i in T.Parallel(64):
+    Y[block, i] = v  # Each thread has its own `v`
+
+T.copy(X[t, 0:n], Y[t, 0:n])  # T.copy is run by the whole block
+
+T.fill(Y[block, 0:t], 1)  # T.fill is run by the whole block
+
+T.atomic_add(Y[block, :], X[t, 0])  # T.atomic_add is run by the whole block
+
+S = T.alloc_shared((8, 8))
+T.transpose(X[t : t + 8, 0:8], S)  # T.transpose is run by the whole block
+
+for j in T.Parallel(64):
+    Y[t, j] = 1  # This subscript differs between threads
+
+T.atomic_add(Y[0, 0], X[block, 0])  # unclear whether each of them should add it
+"""
+
+ROLES = """
+S = T.alloc_shared((64,))
+if t < 32:
+    for i in T.Parallel(64):
+        S[i // 2] = X[0, i]  # write different values to `S[0]`
+
+S, ready = T.alloc_shared((64,)), T.alloc_barrier(48)
+if t < 48:
+    T.barrier_arrive(ready)
+    S[t] = X[0, t]
+    Y[block, t] = S[47 - t]  # One thread reads `S[47]` while another writes it
+
+S, ready = T.alloc_shared((64,)), T.alloc_barrier(32)
+if t < 32:
+    T.barrier_arrive(ready)
+    T.copy(X[0, :], S)
+else:
+    T.barrier_wait(ready, 0)
+    T.copy(S, Y[block, :])  # no barrier orders this with that
+"""
+
+BLOCKS = """
+for i in T.Parallel(64):
+    Y[0, i] += 1  # One block reads `Y[0, 0]` while another writes it
+
+f = T.alloc_fragment((64,))
+T.copy(X[block, :], f)
+T.copy(f, Y[block // 2, :])  # Several blocks write different values to `Y[0, 0]`
+
+for i in T.Parallel(64):
+    Y[block, i] = Y[block + 1, i]  # One block reads `Y[1, 0]` while another writes it
+
+if block == 0:
+    T.clear(Y)
+T.atomic_add(Y, X)  # One block writes `Y[0, 0]` while another writes it
+
+for i in T.Parallel(32):
+    Y[0, block * 16 + i] = X[block, i]  # Several blocks write different values to `Y[0, 16]`
+"""
+
+UNWRITTEN = """
+S = T.alloc_shared((64,))
+T.atomic_add(S[A[t]], 1)  # `S` is uninitialised
+
+a, c = T.alloc_shared((64, 64)), T.alloc_fragment((64, 64))
+T.copy(X, a)
+for k in range(n):
+    T.gemm(a, a, c, clear_accum=block == 1)  # `c` is uninitialised
+T.copy(c, Y)
+
+f, g = T.alloc_fragment((64,)), T.alloc_fragment((64,))
+for k in range(64):
+    for i in T.Parallel(64):
+        g[i] = f[i] + X[k, i]  # `f` is uninitialised
+    T.copy(g, f)
+T.copy(f, Y[block, :])
+
+f, total = T.alloc_fragment((64,)), T.alloc_fragment((1,))
+T.copy(X[0, 0:48], f[0:48])
+T.reduce_sum(f, total, dim=0)  # `f` is uninitialised
+Y[block, 0] = total[0]
+
+own = T.alloc_local((4,))
+for k in range(3):
+    own[k] = X[k, t]
+Y[block, t] = own[3]  # `own` is uninitialised
+
+x, top = T.alloc_fragment((128,)), T.alloc_fragment((1,))
+T.copy(X[0, 0:64], x[0:64])
+T.copy(X[1, n : n + 64], x[64:128])  # may pad it
+T.reduce_max(x, top, dim=0)
 """
 
 LIMITS = """
@@ -317,19 +454,14 @@ def nest(depth):
                 nest(depth + 1)
 nest(0)
 
-def grown(x):
-    for _ in range(60):
-        x = x * x  # more than 320 operations
-    return x
-A[0] = grown(n) if n > 0 else 0
-
 S = T.alloc_shared((4096, 4096))  # can hold 1048576 elements
 
 for k in T.Pipelined(8, num_stages=1_000_000):  # up to 64 stages
     pass
 """
 
-REFUSED = [case for group in (NAMES, CONTROL_FLOW, SCALARS, TILES, THREADS, LIMITS) for case in cases(group)]
+GROUPS = NAMES, CONTROL_FLOW, SCALARS, TILES, THREADS, ROLES, BLOCKS, UNWRITTEN, LIMITS
+REFUSED = [case for group in GROUPS for case in cases(group)]
 
 
 def expectation(case):
@@ -361,17 +493,18 @@ for i, j in T.Parallel(64, 64):
 
 for i, j in T.Parallel(64, 64):
     if j == 0:
-        Y[i, 0] += X[i, j]
+        Y[i, block] = Y[i, block] * X[i, j] + 1
 
 for i in T.Parallel(64):
     for k in range(n):
-        Y[i, 0] += X[i, k]
-    Y[A[i], 1] = i
+        Y[i, block] += X[i, k]
+    Y[A[i], 4] = i
 
 for i in T.Parallel(128):
     Y[0, T.min(i, 63)] = X[0, T.min(i, 63)]
 
 S = T.alloc_shared((64,))
+S[t] = X[0, t]
 for stride in [32, 16, 8]:
     if t < stride:
         S[t] += S[t + stride]
@@ -380,6 +513,7 @@ if t == 0:
     Y[0, 0] = S[0] + S[1]
 
 S = T.alloc_shared((8,))
+T.clear(S)
 for i in T.Parallel(64):
     Y[0, i] = T.if_then_else(i < 8, S[i], 0) + (S[i - 1] if 0 < i <= 8 else 0)
     if i < n:
@@ -408,11 +542,55 @@ for i in T.Parallel(64):
 if place >= 0:
     Y[0, 0] = place
 
+v, w = T.alloc_var(T.float32), T.alloc_var(T.float32)
+for i in T.Parallel(64):
+    if A[i] > 0:
+        v = 1
+    else:
+        v = 2
+    if A[i] > 5:
+        w = X[0, i]
+    if A[i] > 5 and n > 0:
+        Y[block, i] = v + w
+
+f = T.alloc_fragment((32,))
+T.copy(X[0, block * 8], f)
+T.copy(f, Y[0, block * 8])
+
+f = T.alloc_fragment((64,))
+T.copy(X[block // 2, :], f)
+T.copy(f, Y[block // 2, :])
+T.copy(Y[block // 2, :], f)
+
+a, c = T.alloc_shared((64, 64)), T.alloc_fragment((64, 64))
+b = T.alloc_shared((64, 64))
+T.copy(X[0:16, :], a[0:16, :])
+T.copy(X, b)
+for k in range(n):
+    T.gemm(a, b, c, clear_accum=k == 0)
+T.copy(c[0:16, :], Y[block * 16, 0])
+
+f, old = T.alloc_fragment((64,)), T.alloc_fragment((64,))
+for k in range(n):
+    T.copy(f, old)
+    for i in T.Parallel(64):
+        f[i] = X[k, i] + (old[i] if k > 0 else 0)
+    if A[k] > 0:
+        T.copy(f, Y[block, :])
+
+S, ready = T.alloc_shared((64,)), T.alloc_barrier(32)
+if t >= 32:
+    T.barrier_wait(ready, 0)
+    T.copy(S, Y[block, :])
+else:
+    T.copy(X[0, :], S)
+    T.barrier_arrive(ready)
+
 x = 1
 for i in range(4):
     x = A[i]
     x += 1
-    A[i] = x
+    Y[block, i] = x
 """
 
 
@@ -487,6 +665,29 @@ kernel.compile()
 @tile_dsl.jit(outs=[1])  # There is no option `outs`
 def factory():
     pass
+
+@tile_dsl.jit
+def kernel(X: T.Tensor((4,))):
+    Y = T.empty((4,))
+    with T.Kernel(1):
+        for i in T.Parallel(4):
+            Y[i] += X[i]  # `Y` is uninitialised
+    return Y
+kernel.compile()
+
+@T.prim_func
+def program(X: T.Tensor((8, 4)), Y: T.Tensor((4,))):
+    with T.Kernel(8) as block:
+        T.atomic_add(Y, X[block, :])  # `Y` is uninitialised
+tile_dsl.compile(program, out_idx=1)
+
+@tile_dsl.jit
+def kernel(X):
+    N = T.dynamic("N")
+    X: T.Tensor((N,))
+    for _ in range(9):
+        N = N * N  # more than 320 operations
+kernel.compile()
 
 @tile_dsl.jit
 def factory(size):

@@ -66,7 +66,7 @@ def test_the_text_is_the_same_in_another_process():
 
 
 def test_every_statement_and_load_has_a_location():
-    statements = list(walk(traced(PIPELINE + "    A[t] = T.alloc_var('int32', A[t])").launches))
+    statements = list(walk(traced(PIPELINE + "    A[t] = T.alloc_var('int32', A[t])", blocks=1).launches))
     reads = [load for stmt in statements for load in loads(*expressions(stmt))]
     assert reads and all(node.location.file.startswith("<cell") for node in statements + reads)
 

@@ -10,6 +10,7 @@ def kernel(A):
     A: T.Tensor((64, 64), "float32")
     with T.Kernel(1):
         tile = T.alloc_shared((64, 64))
+        T.clear(tile)
         {}
 """
 

@@ -333,3 +333,22 @@ def test_a_teams_threads_cannot_store_their_own_values_in_its_tile(device):
     with pytest.raises(TileError, match=r"different values to `held\[0\]`") as caught:
         compiled(span=1)
     assert "held[0] = X" in caught.value.location.excerpt()
+
+
+def test_a_barrier_inside_a_role_orders_nothing_for_the_rest_of_the_block(device):
+    @tile_dsl.jit
+    def kernel(X: T.Tensor((256,), T.float32)):
+        Y, Z = T.empty((256,), T.float32), T.empty((256,), T.float32)
+        with T.Kernel(1, threads=256):
+            first, second = T.alloc_shared((256,), T.float32), T.alloc_shared((256,), T.float32)
+            with T.ws(0):
+                T.copy(X, first)
+                T.copy(X, second)
+                for i in T.Parallel(256):
+                    Y[i] = second[255 - i]
+            for i in T.Parallel(256):
+                Z[i] = first[255 - i]
+        return Y, Z
+
+    x = torch.arange(256.0, device=device)
+    assert all(torch.equal(result, x.flip(0)) for result in kernel(x))

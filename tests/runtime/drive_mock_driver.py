@@ -30,6 +30,7 @@ def launcher(stream=41, waits=False, **changes):
         allocate=lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype),
         allows_tf32=None,
         counts_bytes=False,
+        needs_long_indices=lambda *_: False,
         load=lambda *_: _launcher.CudaBuild(module, plans, {1: stream}.get, None),
     )
     return _launcher.Launcher(encoder.signature(), lambda *_: placement)

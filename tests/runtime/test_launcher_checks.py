@@ -34,6 +34,7 @@ def launcher(parameters, symbols=(), outputs=(), written=(), blocks=ZERO):
         load=report_assumptions,
         allows_tf32=None,
         counts_bytes=False,
+        needs_long_indices=lambda *_: False,
         ordinal=-1,
     )
     program = Program("probe", tuple(parameters), tuple(symbols), (launch,), outputs)
@@ -104,7 +105,7 @@ def test_assumptions_describe_the_tensor():
     def assumed(sizes, strides, offset=0):
         with pytest.raises(Assumed) as caught:
             launch(memory.as_strided(sizes, strides, offset))
-        (aligned,), wide, _ = caught.value.args
+        (aligned,), wide, *_ = caught.value.args
         return " ".join(["aligned"] * aligned + ["wide"] * wide)
 
     memory = torch.empty(2**31 + 64, dtype=torch.int8)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from tile_dsl.backends.interface import Site
-from tile_dsl.backends.literals import as_float32, shortest_float32
+from tile_dsl.backends.literals import as_float32, on_the_way_to_narrow, shortest_float32
 from tile_dsl.ir.dtypes import DType, boolean, float32, float64, int32
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.explicit import ExternalCall, ImportSource
@@ -80,7 +80,7 @@ class CppWriter:
         self.imported: dict[str, Location | None] = {}
         self._depth = 0
         self._names: dict[Var | Buffer, str] = {}
-        self._scopes: list[set[str]] = [set()]
+        self._scopes: list[dict[str, int]] = [{}]  # each name, with the last number that a namesake of it has there
 
     def text(self) -> str:
         return "\n".join(self.lines) + "\n"
@@ -91,7 +91,7 @@ class CppWriter:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Names that are declared inside are free again afterwards."""
-        self._scopes.append(set())
+        self._scopes.append({})
         yield
         self._scopes.pop()
 
@@ -107,11 +107,11 @@ class CppWriter:
     def fresh_name(self, hint: str) -> str:
         """A name that no enclosing scope uses."""
         base = name = identifier(hint)
-        count = 1
+        count = max(scope.get(base, 1) for scope in self._scopes)
         while any(name in scope for scope in self._scopes):
             count += 1
             name = f"{base.rstrip('_')}_{count}"
-        self._scopes[-1].add(name)
+        self._scopes[-1] |= {name: 1, base: count}
         return name
 
     def declare(self, thing: Var | Buffer) -> str:
@@ -176,7 +176,7 @@ class CppWriter:
 
     def loop(self, stmt: For) -> None:
         start, stop = self.expr(stmt.start), self.operand(stmt.stop, _PRECEDENCE["<"] + 1)
-        self._scopes.append(set())
+        self._scopes.append({})
         var = self.declare(stmt.var)
         test = f"{var} {'<' if stmt.step > 0 else '>'} {stop}"
         step = f"++{var}" if stmt.step == 1 else f"{var} += {stmt.step}"
@@ -211,6 +211,9 @@ class CppWriter:
                 return self.name(expr), _ATOM
             case Load():
                 return self.load(expr), _ATOM
+            case Cast() if expr.value.dtype.is_float and expr.dtype.is_integer:
+                value = self.expr(_widen(expr.value) if expr.value.dtype.is_narrow_float else expr.value)
+                return f"tile::truncated<{type_name(expr.dtype)}>({value})", _ATOM
             case Cast():
                 through_float = expr.value.dtype.is_narrow_float or expr.dtype.is_narrow_float
                 direct = not through_float or float32 in (expr.value.dtype, expr.dtype)
@@ -288,7 +291,7 @@ def _constant(constant: Const) -> Spelled:
     if dtype == boolean:
         return "true" if value else "false", _ATOM
     if dtype.is_float:
-        text = _float_literal(value, dtype == float64)
+        text = _float_literal(on_the_way_to_narrow(value) if dtype.is_narrow_float else value, dtype == float64)
     elif value == dtype.limits[0] and dtype.kind == "int" and dtype.bits >= 32:
         text = f"({value + 1}{'ll' * (dtype.bits == 64)} - 1)"
     else:

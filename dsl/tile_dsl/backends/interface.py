@@ -30,12 +30,14 @@ class Assumptions:
     a multiple of 16, its last stride is 1 if that is a run-time value, and every other run-time stride is a positive
     multiple of 16 bytes below 2**40. Constant strides promise nothing: the back end can see them.
     Unless `wide` is set, every tensor spans fewer than 2**31 elements. On AMD it spans fewer than 2**31 bytes,
-    which is as far as buffer instructions reach.
+    which is as far as buffer instructions reach. Unless `long_indices` is set, the run-time sizes are too small to take
+    any 32-bit arithmetic on them past its range.
     """
 
     aligned: tuple[bool, ...]
     wide: bool = False
     allow_tf32: bool = False
+    long_indices: bool = False
 
 
 def is_amd(target: Target) -> bool:

@@ -171,7 +171,7 @@ def _ending_with(point: Box, source: Box) -> Box:
 
 
 @contextmanager
-def each_element(builder: Builder, *boxes: Box) -> Iterator[tuple[Expr, ...]]:
+def each_element(builder: Builder, operation: str, *boxes: Box) -> Iterator[tuple[Expr, ...]]:
     """Loops over paired boxes: in one thread if any is local. A run-time extent is the last box's that has one."""
     extents = []
     for positions in zip(*(box.moving for box in boxes), strict=True):
@@ -183,5 +183,5 @@ def each_element(builder: Builder, *boxes: Box) -> Iterator[tuple[Expr, ...]]:
         with serial_nest(builder, extents, unroll=is_short) as offsets:
             yield offsets
     else:
-        with parallel_loop(builder, extents or [as_expr(1)]) as offsets:
+        with parallel_loop(builder, extents or [as_expr(1)], operation) as offsets:
             yield offsets[: len(extents)]

@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 from tile_dsl.frontend import limits
 from tile_dsl.frontend.source import here, refuse
+from tile_dsl.frontend.watching import Watched
 from tile_dsl.ir.dtypes import DType
-from tile_dsl.ir.errors import Location
+from tile_dsl.ir.errors import Location, TileError
 from tile_dsl.ir.expr import Buffer, Const, Expr, Var
 from tile_dsl.ir.linear import Linear
 from tile_dsl.ir.ranges import Ranges
@@ -38,6 +39,7 @@ class Frame:
     statements: list[Stmt] = field(default_factory=list)
     late: dict[int, list[Let]] = field(default_factory=dict)
     outer_reads: set[object] = field(default_factory=set)
+    watched: dict[int, Watched] = field(default_factory=dict)  # Python objects from outside, by identity
     is_open: bool = True
     has_break: bool = False  # whether a `Break` leaves it
 
@@ -52,9 +54,24 @@ class Frame:
             yield frame
             frame = frame.parent
 
+    def block(self, start: int = 0) -> Block:
+        """The statements from `start` on, with the late bindings between and after them."""
+        result: list[Stmt] = []
+        for position, stmt in enumerate(self.statements[start:], start + 1):
+            result += [stmt, *self.late.pop(position, ())]
+        return tuple(result)
+
     def describe(self) -> str:
         noun = {"launch": "T.Kernel block", "branch": "run-time `if`", "host": "kernel"}.get(self.kind, "device loop")
         return f"the {noun} at line {self.location.line}" if self.location else f"a {noun}"
+
+
+def changed_once(what: str, frame: Frame, location: Location | None) -> TileError:
+    return TileError(
+        f"{what} is changed in {frame.describe()}, which is traced only once.",
+        location,
+        "Keep the values in T.alloc_local or T.alloc_var, or unroll the loop with `list(range(n))`.",
+    )
 
 
 @dataclass
@@ -84,7 +101,7 @@ class Builder:
         self.open_launch: OpenLaunch | None = None
         self.ranges = Ranges()
         self.epoch = 0  # advances whenever memory may have changed
-        self.lazy_arms = 0
+        self.is_in_layout = False  # whose indices are no variables of the kernel, so that nothing may be bound
         self.macro_depth = 0
         self._step_count = 0
         self._statement_count = 0
@@ -93,7 +110,7 @@ class Builder:
 
     @property
     def can_bind(self) -> bool:
-        return self.open_launch is not None and not self.lazy_arms
+        return self.open_launch is not None and not self.is_in_layout
 
     @property
     def in_parallel(self) -> bool:
@@ -105,11 +122,8 @@ class Builder:
         return self.open_launch
 
     def emit(self, stmt: Stmt) -> None:
-        if self.lazy_arms:
-            raise refuse(
-                "A statement cannot run inside a run-time conditional expression, `and` or `or`.",
-                "Use an `if` statement, and T.alloc_var for its result.",
-            )
+        if self.is_in_layout:
+            raise refuse("A layout's function cannot hold a statement.", "Compute the place from the indices alone.")
         if not isinstance(stmt, Launch):
             self.launch("This statement")
         self._statement_count += 1
@@ -150,12 +164,18 @@ class Builder:
     def close(self) -> Block:
         frame = self.frame
         assert frame.parent is not None
+        for watched in frame.watched.values():
+            if watched.has_changed:
+                raise changed_once(f"What `{watched.name}` holds", frame, watched.location)
         frame.is_open, self.frame = False, frame.parent
         self.epoch += 1
-        block: list[Stmt] = []
-        for position, stmt in enumerate(frame.statements):
-            block += [*frame.late.get(position, ()), stmt]
-        return (*block, *frame.late.get(len(frame.statements), ()))
+        return (*frame.late.get(0, ()), *frame.block())
+
+    def take_back(self, start: int) -> Block:
+        """Removes the open block's statements from `start` on."""
+        block = self.frame.block(start)
+        del self.frame.statements[start:]
+        return block
 
     def let(self, name: str, value: Expr) -> Expr:
         if isinstance(value, Const | Var):

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
+from tile_dsl.frontend.arms import evaluated_if
 from tile_dsl.frontend.builder import Builder, Frame
 from tile_dsl.frontend.loops import DeviceLoop
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.values import Value, choose, describe, scalar, truth
 from tile_dsl.ir.dtypes import boolean
-from tile_dsl.ir.expr import TRUE, Const, Expr, binary, negate
+from tile_dsl.ir.expr import TRUE, Const, Expr, binary, is_plain_constant, negate
 from tile_dsl.ir.stmt import Assert, Block, Break, Continue, If, While
 
 
@@ -176,17 +178,14 @@ class WhileLoop(Loop):
         self.builder.emit(While(self.condition, self.builder.close(), location=self.frame.location))
 
 
-def _lazily(builder: Builder, arm: Callable[[], Any]) -> Any:
-    builder.lazy_arms += 1
-    value = arm()
-    builder.lazy_arms -= 1
-    return value
-
-
 def conditional(builder: Builder, test: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    if run_time_condition(test) is None:
-        return if_true() if _is_true(test) else if_false()
-    return Value(choose(test, _lazily(builder, if_true), _lazily(builder, if_false)))
+    if (condition := run_time_condition(test)) is None:
+        result = if_true() if _is_true(test) else if_false()
+        is_folded = isinstance(test, Value) and not is_plain_constant(truth(test))
+        return choose(test, result, result) if is_folded and type(result) is int else result
+    taken = Value(condition)
+    first = evaluated_if(builder, lambda: taken, if_true, may_run_anyway=False)
+    return choose(taken, first, evaluated_if(builder, lambda: logical_not(taken), if_false, may_run_anyway=False))
 
 
 def logical(builder: Builder, op: str, left: Any, *others: Callable[[], Any]) -> Any:
@@ -196,7 +195,10 @@ def logical(builder: Builder, op: str, left: Any, *others: Callable[[], Any]) ->
                 break
             left = other()
             continue
-        operands = scalar(left), scalar(_lazily(builder, other))
+        first = Value(scalar(left))
+        guard = partial(logical_not, first) if op == "or" else partial(Value.astype, first, boolean)
+        second = evaluated_if(builder, guard, other, may_run_anyway=False)
+        operands = first.use(), scalar(second)
         for operand in operands:
             if operand.dtype != boolean:
                 raise refuse(f"A run-time `{op}` takes booleans, not {operand.dtype}.", "Compare it: `x != 0`.")

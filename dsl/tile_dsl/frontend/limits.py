@@ -10,7 +10,7 @@ LOCAL_ELEMENTS = 1 << 14
 RANK = 8
 STAGES = 64
 
-# An expression is bound to a variable once it has this many nodes. Where that cannot be done (outside T.Kernel, or in
-# an arm that may not be evaluated) it may grow to EXPRESSION_NODES.
+# An expression is bound to a variable once it has this many nodes. Where that cannot be done (outside T.Kernel) it
+# may grow to EXPRESSION_NODES.
 INLINE_NODES = 128
 EXPRESSION_NODES = 320

@@ -114,12 +114,12 @@ def guarded(builder: Builder, condition: Expr) -> Iterator[None]:
 
 
 @contextmanager
-def parallel_loop(builder: Builder, extents: Sequence[Expr]) -> Iterator[tuple[Expr, ...]]:
+def parallel_loop(builder: Builder, extents: Sequence[Expr], operation: str = "") -> Iterator[tuple[Expr, ...]]:
     extents = [builder.snapshot("extent", extent) for extent in extents]
     indices = tuple(builder.ranges.bind(_index(builder, extent), 0, extent - 1) for extent in extents)
     frame = builder.open("parallel")
     yield indices
-    loop = Parallel(indices, tuple(extents), builder.close(), location=frame.location)
+    loop = Parallel(indices, tuple(extents), builder.close(), operation=operation, location=frame.location)
     builder.emit(loop if builder.in_parallel else _flattened(loop))
 
 

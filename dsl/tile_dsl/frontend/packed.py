@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from tile_dsl.frontend.builder import current, in_kernel
 from tile_dsl.frontend.scalar_types import ScalarType
 from tile_dsl.frontend.source import here, refuse
-from tile_dsl.frontend.tensors import Span, Tensor
+from tile_dsl.frontend.tensors import Span, Tensor, indices_of
 from tile_dsl.frontend.values import Value, as_python, integer
 from tile_dsl.ir.dtypes import float16, float32, int32, uint16
 from tile_dsl.ir.expr import Binary, Call, Expr, Load, binary, cast, const, known_int
@@ -60,7 +60,7 @@ class PackedTensor(Tensor):
 
     def load(self, point: tuple[Value, ...]) -> Expr:
         in_kernel(f"A read of `{self.name}`")
-        return self.element(self.elements.element_indices(point))
+        return self.element(indices_of(point))
 
     def element(self, indices: tuple[Expr, ...]) -> Expr:
         """An int32, or a float32."""

@@ -18,6 +18,7 @@ N = TypeVar("N", ast.stmt, ast.expr)
 
 _SCOPE, _NEW_SCOPE = "__tile__", "__tile_scope__"
 _CHANGING_METHODS = ("append", "extend", "insert", "pop", "remove", "clear", "update", "add", "setdefault", "reverse")
+_SHORT_CIRCUITING = ("if_then_else", "Select", "all", "any")
 _REFUSED = {
     ast.Try: ("`try`", "Device code raises no exceptions; check with `if` or T.device_assert."),
     ast.Match: ("`match`", "Use `if` and `elif`."),
@@ -125,6 +126,12 @@ def _thread_returns_as_returns(block: list[ast.stmt]) -> list[ast.stmt]:
     return [ast.Return() if isinstance(s, ast.Expr) and _calls(s.value, "thread_return") else s for s in block]
 
 
+def _starts_negative(node: ast.expr) -> bool:
+    while isinstance(node, ast.BinOp):
+        node = node.left
+    return isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub | ast.Invert)
+
+
 def root_name(node: ast.expr) -> str | None:
     while isinstance(node, ast.Subscript | ast.Attribute):
         node = node.value
@@ -225,9 +232,30 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         root = root_name(node.func)
+        consumed = root_name(node.args[0]) if node.args else None
+        is_plain = not node.keywords and not any(isinstance(argument, ast.Starred) for argument in node.args)
+        short_circuits = is_plain and any(_calls(node, name) for name in _SHORT_CIRCUITING)
         self.generic_visit(node)
+        if _calls(node, "next") and node.args and consumed:
+            node.args[0] = _at(_call(_SCOPE, "watch", consumed, node.args[0]), node)
+        if short_circuits:
+            return _call(_SCOPE, "short_circuit", node.func, *map(_deferred, node.args))
         if isinstance(node.func, ast.Attribute) and node.func.attr in _CHANGING_METHODS:
             node.func.value = _at(_call(_SCOPE, "method_owner", node.func.value, root), node)
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        keys = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+        negated = [_starts_negative(key) for key in keys]
+        self.generic_visit(node)
+        if any(negated):
+            keys = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+            keys = [
+                _at(_call(_SCOPE, "negated_index", key), node) if is_negated else key
+                for key, is_negated in zip(keys, negated, strict=True)
+            ]
+            node.slice = ast.Tuple(keys, ast.Load()) if isinstance(node.slice, ast.Tuple) else keys[0]
+            _at(node.slice, node)
         return node
 
     def assignment(self, target: ast.expr, value: ast.expr, method: str = "assign") -> list[ast.stmt]:
@@ -255,7 +283,7 @@ class _Rewriter(ast.NodeTransformer):
         """A subscript or attribute that is assigned to."""
         assert isinstance(target, ast.Subscript | ast.Attribute)
         root = root_name(target)
-        self.generic_visit(target)
+        self.visit(target)
         method = "target" if isinstance(target, ast.Subscript) else "changed"
         target.value = _at(_call(_SCOPE, method, target.value, root), target)
         return target

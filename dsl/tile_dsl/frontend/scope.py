@@ -9,21 +9,23 @@ from __future__ import annotations
 
 import builtins
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
 from tile_dsl.frontend import control
 from tile_dsl.frontend.arguments import Argument, Retrace
-from tile_dsl.frontend.builder import Frame, current
+from tile_dsl.frontend.arms import ShortCircuiting
+from tile_dsl.frontend.builder import Frame, changed_once, current
 from tile_dsl.frontend.loops import serial
 from tile_dsl.frontend.scalar_types import Pointer, to_dtype
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import Element, Reference, Slice, Tensor
-from tile_dsl.frontend.values import Value, as_python, is_literal, scalar
+from tile_dsl.frontend.values import Provisional, Value, as_python, is_literal, scalar
+from tile_dsl.frontend.watching import Watched, may_change
 from tile_dsl.ir.dtypes import DType, promote
-from tile_dsl.ir.expr import Var, tile_buffer
+from tile_dsl.ir.expr import Var, is_plain_constant, tile_buffer
 from tile_dsl.ir.stmt import Allocate
 
 _USE_A_VARIABLE = "Make it mutable: `{} = T.alloc_var(dtype, init=...)` before {}."
@@ -80,11 +82,23 @@ class Scope:
 
     def read(self, name: str, value: Any) -> Any:
         self._check_read(name)
+        if may_change(value):
+            self.watch(name, value)
         function = getattr(value, "__wrapped__", value) if callable(value) else None
         if isinstance(function, FunctionType):
             for captured in function.__code__.co_freevars:
                 self._check_read(captured)
         return value.read() if isinstance(value, Reference) else value
+
+    def watch(self, name: str, value: Any) -> Any:
+        """Sees that the loops and branches which were opened after `name` was bound leave `value` as it is."""
+        binding, frame = self.bindings.get(name), self.builder.frame
+        if frame.is_control_flow and frame is not (binding.frame if binding else None):
+            if isinstance(value, Iterator):
+                raise changed_once(f"The iterator `{name}`", frame, here())
+            if id(value) not in frame.watched:
+                frame.watched[id(value)] = Watched.of(name, value, here())
+        return value
 
     def _check_read(self, name: str) -> None:
         binding = self.bindings.get(name)
@@ -161,7 +175,8 @@ class Scope:
             expr = value.use()
             if isinstance(expr, Var):
                 builder.offer_name(expr, name)
-            return as_python(builder.let(name, expr) if builder.can_bind else expr)
+            expr = builder.let(name, expr) if builder.can_bind else expr
+            return value.bound_to(expr) if isinstance(value, Provisional) else as_python(expr)
         if isinstance(value, Tensor):
             builder.offer_name(value.buffer, name)
         elif hasattr(type(value), "name_as"):
@@ -195,10 +210,7 @@ class Scope:
         binding = self.bindings.get(root or "")
         frame = self.builder.frame
         if frame.is_control_flow and frame is not (binding.frame if binding else None):
-            raise refuse(
-                f"A Python {type(container).__name__} is changed in {frame.describe()}, which is traced only once.",
-                "Keep the values in T.alloc_local or T.alloc_var, or unroll the loop with `list(range(n))`.",
-            )
+            raise changed_once(f"A Python {type(container).__name__}", frame, here())
         return container
 
     def method_owner(self, owner: Any, root: str | None) -> Any:
@@ -235,6 +247,21 @@ class Scope:
 
     def logical(self, op: str, left: Any, *others: Callable[[], Any]) -> Any:
         return control.logical(self.builder, op, left, *others)
+
+    def short_circuit(self, function: Any, *arguments: Callable[[], Any]) -> Any:
+        if isinstance(function, ShortCircuiting):
+            return function.lazily(self.builder, arguments)
+        return function(*(argument() for argument in arguments))
+
+    def negated_index(self, index: Any) -> Any:
+        """An index that is written with a leading minus, as in `X[-1 - i]`."""
+        expr = index.use() if isinstance(index, Value) else None
+        if expr and expr.dtype.is_integer and not is_plain_constant(expr) and self.builder.ranges.bounds(expr)[1] < 0:
+            raise refuse(
+                "This index is always negative, and only a Python constant counts from the end.",
+                "Add the size of the axis, as in `X[N - 1 - i]`.",
+            )
+        return index
 
     def logical_not(self, value: Any) -> Any:
         return control.logical_not(value)

@@ -42,13 +42,14 @@ def here() -> Location | None:
         frame = frame.f_back
     location = None
     for user in reversed(frames[: _CALL_CHAIN if frame is not None else 1]):
-        location = replace(_frame_location(user), caller=location)
+        location = _frame_location(id(user.f_code), user.f_code, user.f_lasti, user.f_lineno, location)
     return location
 
 
 def _is_machinery(frame: FrameType) -> bool:
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return package in ("contextlib", "functools", "importlib", "torch") or frame.f_code.co_filename.startswith(_PACKAGE)
+    if frame.f_code.co_filename.startswith(_PACKAGE):
+        return True
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("contextlib", "functools", "importlib", "torch")
 
 
 def refuse(message: str, remedy: str | None = None) -> TileError:
@@ -59,15 +60,16 @@ def node_location(file: str, node: ast.stmt | ast.expr | ast.arg) -> Location:
     return _location(file, node.lineno, node.end_lineno, node.col_offset, node.end_col_offset)
 
 
-def _frame_location(frame: FrameType) -> Location:
-    code = frame.f_code
+@lru_cache(maxsize=1024)
+def _frame_location(identity: int, code: CodeType, offset: int, first_line: int, caller: Location | None) -> Location:
+    """Code objects of two files may be equal, hence `identity`."""
     if sys.version_info >= (3, 11):
         if id(code) not in _positions:
             _positions[id(code)] = code, list(code.co_positions())
-        line, end_line, column, end_column = _positions[id(code)][1][frame.f_lasti // 2]
+        line, end_line, column, end_column = _positions[id(code)][1][offset // 2]
         if line is not None and column is not None:
-            return _location(code.co_filename, line, end_line, column, end_column)
-    return Location(code.co_filename, frame.f_lineno)
+            return replace(_location(code.co_filename, line, end_line, column, end_column), caller=caller)
+    return Location(code.co_filename, first_line, caller=caller)
 
 
 def _location(file: str, line: int, end_line: int | None, column: int, end_column: int | None) -> Location:

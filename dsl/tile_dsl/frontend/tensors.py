@@ -10,7 +10,7 @@ from tile_dsl.frontend.missing import MissingName
 from tile_dsl.frontend.scalar_types import ScalarType
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.values import Value, as_python, constant, converted, describe, integer, is_literal
-from tile_dsl.ir.expr import Buffer, Expr, Load, known_int
+from tile_dsl.ir.expr import Buffer, Expr, Load, as_int, is_plain_constant, known_int
 from tile_dsl.ir.stmt import Store
 
 SCOPE_NOUNS = {"global": "tensor", "shared": "shared tile", "fragment": "fragment", "local": "local buffer"}
@@ -104,20 +104,11 @@ class Tensor(_NoArithmetic):
 
     def load(self, point: tuple[Value, ...]) -> Expr:
         in_kernel(f"A read of `{self.name}`")
-        return Load(self.buffer, self.element_indices(point), here())
+        return Load(self.buffer, indices_of(point), here())
 
     def store(self, point: tuple[Value, ...], value: Any) -> None:
         builder = in_kernel(f"A write to `{self.name}`")
-        builder.emit(Store(self.buffer, self.element_indices(point), converted(value, self.buffer.dtype)))
-
-    def element_indices(self, point: tuple[Value, ...]) -> tuple[Expr, ...]:
-        """An index that is always negative counts from the end. The origin of a tile does only if it is a literal."""
-        ranges = current().ranges
-        indices = [index.use() for index in point]
-        return tuple(
-            index + size if known_int(index) is None and ranges.bounds(index)[1] < 0 else index
-            for index, size in zip(indices, self.buffer.shape, strict=True)
-        )
+        builder.emit(Store(self.buffer, indices_of(point), converted(value, self.buffer.dtype)))
 
     def _keys(self, key: Any) -> tuple[Any, ...]:
         keys = key if isinstance(key, tuple) else tuple(key) if isinstance(key, list) else (key,)
@@ -138,8 +129,9 @@ class Tensor(_NoArithmetic):
         return tuple(Value(self._position(axis, key)) for axis, key in enumerate(keys))
 
     def _position(self, axis: int, key: Any) -> Expr:
+        """Only a constant counts from the end, and not one that is a constant at this size alone."""
         index = integer(key, "An index")
-        return index + self.buffer.shape[axis] if (known_int(index) or 0) < 0 else index
+        return index + self.buffer.shape[axis] if is_plain_constant(index) and as_int(index) < 0 else index
 
     def _span(self, axis: int, key: Any) -> Span:
         if not isinstance(key, slice):
@@ -222,6 +214,10 @@ class Reference(Element):
 
     def write(self, value: Any) -> None:
         self.tensor.store(self.point, value)
+
+
+def indices_of(point: tuple[Value, ...]) -> tuple[Expr, ...]:
+    return tuple(index.use() for index in point)
 
 
 def as_slice(operand: Any, what: str) -> Slice:

@@ -21,6 +21,7 @@ from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.printer import format_program
 from tile_dsl.ir.stmt import Launch, Program
 from tile_dsl.passes.check import check_symbols, checked
+from tile_dsl.passes.check_unwritten import check_unwritten
 
 
 @dataclass
@@ -138,6 +139,8 @@ def with_outputs(program: Program, out_idx: int | Sequence[int] | None) -> Progr
         outputs.append(position % count)
     program = replace(program, outputs=tuple(outputs))
     check_symbols(program)
+    if positions:
+        check_unwritten(program)
     return program
 
 

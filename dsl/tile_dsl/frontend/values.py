@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -17,14 +18,18 @@ from tile_dsl.ir.dtypes import DType, boolean, float32, float64, int32, int64, p
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import (
     COMPARISONS,
+    TRUE,
     Call,
     Const,
     Expr,
     Var,
+    all_of,
     as_expr,
+    as_int,
     binary,
     cast,
     const,
+    is_plain_constant,
     known_int,
     negate,
     select,
@@ -35,11 +40,13 @@ from tile_dsl.ir.visit import loads, variables
 
 _BITWISE = ("&", "|", "^")
 _SHIFTS = ("<<", ">>")
+_WRAPPING = ("+", "-", "*", "<<", *_BITWISE)  # the low bits of a result depend on those of the operands alone
+_LONGEST_REDONE = 64  # operations in a chain
 
 
 def _operator(op: str, swap: bool = False) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Any) -> Value:
-        return Value(operate(op, other, self) if swap else operate(op, self, other))
+        return operate(op, other, self) if swap else operate(op, self, other)
 
     return method
 
@@ -49,7 +56,8 @@ class Value:
 
     __array_ufunc__ = None  # so that numpy scalars defer to the reflected operators
 
-    def __init__(self, expr: Expr) -> None:
+    def __init__(self, expr: Expr, guard: Expr = TRUE) -> None:
+        """It is only ever used where `guard` holds."""
         builder = active()
         if expr.weight > limits.INLINE_NODES and builder is not None and builder.can_bind:
             expr = builder.let("part", expr)
@@ -58,7 +66,7 @@ class Value:
                 f"This expression has more than {limits.EXPRESSION_NODES} operations and operands.",
                 "Compute parts of it in statements of their own, inside T.Kernel.",
             )
-        self._expr = expr
+        self._expr, self._guard = expr, guard
         self._frame: Frame | None = None
         self._epoch: int | None = None
         if builder is not None and builder.open_launch is not None and not isinstance(expr, Const):
@@ -77,7 +85,9 @@ class Value:
                 )
             if self._epoch is not None and self._epoch != builder.epoch:
                 var = Var("earlier", self._expr.dtype)
-                binding = Let(var, self._expr, location=self._location or here())
+                binding = Let(
+                    var, select(self._guard, self._expr, const(0, var.dtype)), location=self._location or here()
+                )
                 self._frame.late.setdefault(self._position, []).append(binding)
                 self._expr, self._epoch = var, None
         return self._expr
@@ -104,10 +114,10 @@ class Value:
     __le__, __ge__ = _operator("<="), _operator("<=", True)
 
     def __eq__(self, other: object) -> Any:
-        return NotImplemented if other is None or isinstance(other, str) else Value(operate("==", self, other))
+        return NotImplemented if other is None or isinstance(other, str) else operate("==", self, other)
 
     def __ne__(self, other: object) -> Any:
-        return NotImplemented if other is None or isinstance(other, str) else Value(operate("!=", self, other))
+        return NotImplemented if other is None or isinstance(other, str) else operate("!=", self, other)
 
     def __hash__(self) -> int:
         if isinstance(self._expr, Const):
@@ -118,25 +128,19 @@ class Value:
         return object.__hash__(self)
 
     def __neg__(self) -> Value:
-        value = numeric(self)
-        if isinstance(value, Const):
-            return Value(const(-value.value, value.dtype))
-        return Value(Call("neg", (value,), value.dtype) if value.dtype.is_float else const(0, value.dtype) - value)
+        return computed(_negated, self, keeps_integers=True)
 
     def __pos__(self) -> Value:
-        return Value(numeric(self))
+        return computed(_as_number, self, keeps_integers=True)
 
     def __abs__(self) -> Value:
-        value = numeric(self)
-        if isinstance(value, Const):
-            return Value(const(abs(value.value), value.dtype))
-        return Value(value if value.dtype.kind == "uint" else Call("abs", (value,), value.dtype))
+        return computed(_magnitude, self, keeps_integers=True, wraps=False)
 
     def __invert__(self) -> Value:
-        value = self.use()
-        if value.dtype.is_float:
+        value = _whole(self)
+        if value.use().dtype.is_float:
             raise refuse(f"`~` takes an integer, not {value.dtype}.", "Use T.reinterpret to reach its bits.")
-        return Value(negate(value) if value.dtype == boolean else Call("invert", (value,), value.dtype))
+        return computed(lambda x: negate(x) if x.dtype == boolean else Call("invert", (x,), x.dtype), value)
 
     def __pow__(self, other: Any) -> Value:
         raise refuse("`**` does not work on run-time values.", "Use T.pow, T.exp2, a shift, or a product.")
@@ -190,6 +194,34 @@ class Value:
         return format_expr(self._expr)
 
 
+class Provisional(Value):
+    """A value whose type is only a default. Where it meets a type that holds more of it, it is worked out in that.
+
+    These are the floats that come from literals and integers alone, and narrow integers that were shifted left.
+    `redo` gives the value in such a type. A float is an integer wherever all of `whole_if` hold, if that is not None.
+    """
+
+    def __init__(
+        self, expr: Expr, redo: Callable[[DType], Expr], whole_if: tuple[Value, ...] | None = None, depth: int = 0
+    ) -> None:
+        super().__init__(expr)
+        self.redo, self.whole_if, self.depth = redo, whole_if, depth
+        self.shift: int | None = None  # if it is the result of `<<`: the least count that that may have had
+        self._redone: dict[DType, Value] = {}
+
+    def in_type(self, dtype: DType) -> Expr:
+        known = self._redone.get(dtype)
+        if known is None or (known._frame and not known._frame.is_open):
+            known = self._redone[dtype] = Value(self.redo(dtype))
+        return known.use()
+
+    def bound_to(self, expr: Expr) -> Provisional:
+        """The same value, with `expr` standing for its default form."""
+        named = Provisional(expr, self.in_type, self.whole_if, self.depth + 1)
+        named.shift = self.shift
+        return named
+
+
 def is_literal(value: Any) -> bool:
     return isinstance(value, numbers.Real) or type(value).__name__ in ("bool", "bool_")  # numpy's bool is no Real
 
@@ -230,18 +262,43 @@ def describe(value: Any) -> str:
 
 def numeric(value: Any) -> Expr:
     """In arithmetic a bool counts as 0 or 1, as in Python."""
-    expr = scalar(value)
+    return _as_number(scalar(value))
+
+
+def _as_number(expr: Expr) -> Expr:
     return cast(expr, int32) if expr.dtype == boolean else expr
+
+
+def _negated(expr: Expr) -> Expr:
+    value = _as_number(expr)
+    if isinstance(value, Const):
+        return const(-value.value, value.dtype, value)
+    return Call("neg", (value,), value.dtype) if value.dtype.is_float else const(0, value.dtype) - value
+
+
+def _magnitude(expr: Expr) -> Expr:
+    value = _as_number(expr)
+    if isinstance(value, Const):
+        return const(abs(value.value), value.dtype, value)
+    return value if value.dtype.kind == "uint" else Call("abs", (value,), value.dtype)
+
+
+def _whole(value: Any) -> Any:
+    """A float that stands for an integer, such as a power of integers, as that integer."""
+    is_whole = isinstance(value, Provisional) and value.whole_if is not None and value.use().dtype.is_float
+    return Value(converted(value, int64)) if is_whole else value
 
 
 def integer(value: Any, what: str) -> Expr:
     """An int32 or int64, for use as an index or a size."""
     expr = numeric(value)
+    if isinstance(value, Provisional) and (value.whole_if is not None or not expr.dtype.is_float):
+        expr = converted(value, int64 if expr.dtype.is_float else int32)
     if expr.dtype.is_float:
         raise refuse(f"{what} must be an integer, not {expr.dtype}.", "Use `//`, or T.cast(x, T.int32).")
     known = known_int(expr)
     if known is not None and known <= int64.limits[1]:
-        return as_expr(known)
+        return const(known, as_expr(known).dtype, expr)
     return cast(expr, int32 if expr.dtype.bits < 32 or expr.dtype == int32 else int64)
 
 
@@ -260,66 +317,166 @@ def constant(value: Any, what: str, least: int | None = None) -> int:
 def converted(value: Any, dtype: DType) -> Expr:
     """A literal is rounded once, straight to `dtype`."""
     expr = scalar(value)
+    if isinstance(value, Provisional) and dtype != expr.dtype:
+        return value.in_type(dtype)
     if is_literal(value) and isinstance(expr, Const) and expr.dtype.is_float:
         if dtype.is_integer and not math.isfinite(expr.value):
             raise refuse(f"{expr.value} has no value in {dtype}.", "Use T.min_value or T.max_value.")
-        return const(expr.value, dtype)
+        low, high = dtype.limits if dtype.is_integer else (expr.value, expr.value)
+        return const(min(max(expr.value, low), high), dtype)
     return cast(expr, dtype)
 
 
 def truth(value: Any) -> Expr:
-    expr = scalar(value)
+    expr = converted(value, int64) if _is_shifted(value) else scalar(value)
     if isinstance(expr, Const):
-        return const(bool(expr.value), boolean)
+        return const(bool(expr.value), boolean, expr)
     return expr if expr.dtype == boolean else binary("!=", expr, const(0, expr.dtype))
 
 
-def unify(*values: Any) -> tuple[Expr, ...]:
-    """The values in their common type. Beside a float64, a Python float keeps all its digits."""
-    exprs = [scalar(value) for value in values]
-    dtype = exprs[0].dtype
-    for expr in exprs[1:]:
-        dtype = promote(dtype, expr.dtype)
-    return tuple(
-        converted(value, dtype) if dtype == float64 and is_literal(value) else cast(expr, dtype)
-        for value, expr in zip(values, exprs, strict=True)
-    )
+def _is_shifted(value: Any) -> bool:
+    return isinstance(value, Provisional) and value.use().dtype.is_integer
 
 
-def choose(condition: Any, if_true: Any, if_false: Any) -> Expr:
-    return select(truth(condition), *unify(if_true, if_false))
+def _common_type(values: Sequence[Any]) -> DType:
+    return reduce(promote, (scalar(value).dtype for value in values))
 
 
-def operate(op: str, left: Any, right: Any) -> Expr:
-    a, b = _bit_operands(op, left, right) if op in _BITWISE + _SHIFTS else unify(left, right)
-    if a.dtype == boolean and op not in (*COMPARISONS, *_BITWISE, "min", "max"):
-        a, b = cast(a, int32), cast(b, int32)
-    if op == "/" and not a.dtype.is_float:
+def _held(value: Any) -> Any:
+    """`value` as it is now, for use later: a mutable variable would be read anew."""
+    return value if is_literal(value) or isinstance(value, Provisional) else Value(scalar(value))
+
+
+def _whole_if(values: Sequence[Any]) -> tuple[Value, ...] | None:
+    conditions: dict[int, Value] = {}
+    for value in values:
+        if scalar(value).dtype.is_float:
+            if not isinstance(value, Provisional) or value.whole_if is None:
+                return None
+            conditions |= {id(condition): condition for condition in value.whole_if}
+    return tuple(conditions.values())
+
+
+def _chain_length(values: Sequence[Any]) -> int:
+    return 1 + max((value.depth for value in values if isinstance(value, Provisional)), default=0)
+
+
+def _is_provisional(dtype: DType, values: Sequence[Any]) -> bool:
+    """Whether a result of this type, computed from `values`, has it by default alone."""
+    if _chain_length(values) > _LONGEST_REDONE:
+        return False
+    if dtype.is_float:
+        return all(is_literal(v) or isinstance(v, Provisional) or not scalar(v).dtype.is_float for v in values)
+    return dtype.is_integer and dtype.bits < 32 and any(map(_is_shifted, values))
+
+
+def computed(
+    build: Callable[..., Expr],
+    *values: Any,
+    dtype: DType | None = None,
+    keeps_integers: bool = False,
+    wraps: bool = True,
+    shifts: bool = False,
+    conditions: tuple[Value, ...] = (),
+) -> Value:
+    """`build` of the values, each converted to `dtype`: by default their common type.
+
+    `keeps_integers`: `build` takes integers too, and is exact on them where the `conditions` hold. `wraps`: a narrow
+    integer's lost bits do not matter to the result's own. `shifts`: the result may lose bits.
+    """
+    dtype = dtype or _common_type(values)
+
+    def in_type(working: DType) -> Expr:
+        return build(*(converted(value, working) for value in values))
+
+    is_provisional = _is_provisional(dtype, values) or (shifts and dtype.is_integer and dtype.bits < 32)
+    if not is_provisional:
+        return Value(in_type(dtype))
+    values = tuple(map(_held, values))
+    whole_if = _whole_if(values) if dtype.is_float and keeps_integers else None
+    whole_if = None if whole_if is None else whole_if + conditions
+    expr = in_type(dtype if wraps or dtype.is_float else int64)
+    if expr.dtype == boolean:
+        is_exact = whole_if is not None and dtype.is_float
+        exact = all_of(truth(condition) for condition in whole_if or ())
+        return Value(select(exact, in_type(int64), in_type(float64)) if is_exact else expr)
+
+    def redo(wanted: DType) -> Expr:
+        if not dtype.is_float:
+            is_wider = wanted.bits > dtype.bits or not wanted.is_integer
+            working = wanted if wraps and wanted.is_integer and wanted.bits == 32 else int64
+            return cast(in_type(working) if is_wider else default.use(), wanted)
+        if whole_if is not None and wanted.is_integer:
+            exact = all_of(truth(condition) for condition in whole_if)
+            return select(exact, cast(in_type(int64), wanted), cast(in_type(float64), wanted))
+        return cast(in_type(float64) if wanted == float64 or wanted.is_integer else default.use(), wanted)
+
+    default = Value(cast(expr, dtype))
+    return Provisional(default.use(), redo, whole_if, _chain_length(values))
+
+
+def choose(condition: Any, *arms: Any) -> Value:
+    """The first of two arms where `condition` holds, and otherwise the second."""
+    dtype = _common_type(arms)
+
+    def in_type(wanted: DType) -> Expr:
+        return select(truth(condition), *(converted(arm, wanted) for arm in arms))
+
+    if not _is_provisional(dtype, arms):
+        return Value(in_type(dtype))
+    condition, arms = _held(condition), tuple(map(_held, arms))
+    return Provisional(in_type(dtype), in_type, _whole_if(arms) if dtype.is_float else None, _chain_length(arms))
+
+
+def operate(op: str, left: Any, right: Any) -> Value:
+    if op in ("//", "%", *_BITWISE, *_SHIFTS):
+        left, right = _whole(left), _whole(right)
+    dtype = _bit_type(op, left, right) if op in _BITWISE + _SHIFTS else _common_type((left, right))
+    if dtype == boolean and op not in (*COMPARISONS, *_BITWISE, "min", "max"):
+        dtype = int32
+    if op == "/" and not dtype.is_float:
         raise refuse("`/` between integers is ambiguous.", "Use `//` or T.ceildiv, or cast one side to a float.")
     if op in ("//", "%"):
-        if a.dtype.is_float:
-            raise refuse(f"`{op}` takes integers, not {a.dtype}.", "Use T.floor(a / b) or T.fmod.")
-        if known_int(b) == 0:
+        if dtype.is_float:
+            raise refuse(f"`{op}` takes integers, not {dtype}.", "Use T.floor(a / b) or T.fmod.")
+        if scalar(right) == const(0, scalar(right).dtype) and is_plain_constant(scalar(right)):
             raise refuse("This divides by zero.", "Check the value that the divisor is computed from.")
-    return binary(op, a, b)
+    if op == ">>" and _extends_sign(left, known_int(scalar(right)), dtype):
+        left = Value(scalar(left))
+    build, wraps = partial(binary, op), op in _WRAPPING
+    result = computed(build, left, right, dtype=dtype, keeps_integers=op != "/", wraps=wraps, shifts=op == "<<")
+    if op == "<<" and isinstance(result, Provisional):
+        result.shift = known_int(scalar(right)) or 0
+    return result
 
 
-def _bit_operands(op: str, left: Any, right: Any) -> tuple[Expr, ...]:
+def _extends_sign(left: Any, count: int | None, dtype: DType) -> bool:
+    """`(x << 4) >> 4` is the usual way to read a signed field, and needs the bits above it to be lost."""
+    if not isinstance(left, Provisional) or left.shift is None or count is None:
+        return False
+    return dtype.kind == "int" and left.use().dtype == dtype and left.shift <= count < dtype.bits
+
+
+def _bit_type(op: str, left: Any, right: Any) -> DType:
     """A literal takes the other side's type, if it has no more bits than that."""
-    exprs = [scalar(left), scalar(right)]
-    if any(expr.dtype.is_float for expr in exprs):
+    dtypes = [scalar(left).dtype, scalar(right).dtype]
+    if any(dtype.is_float for dtype in dtypes):
         raise refuse(f"`{op}` takes integers, not floats.", "Use T.cast or T.reinterpret.")
     for side, value in enumerate((left, right)):
-        dtype = exprs[1 - side].dtype
+        dtype = dtypes[1 - side]
         if is_literal(value) and dtype.is_integer and -(2 ** (dtype.bits - 1)) <= value < 2**dtype.bits:
-            exprs[side] = const(int(value), dtype)
-    dtype = promote(exprs[0].dtype, exprs[1].dtype)
-    count = known_int(exprs[1])
-    if op in _SHIFTS and count is not None and not 0 <= count < max(32, dtype.bits):
-        raise refuse(f"A shift of {dtype} by {count} bits has no defined result.", "Cast to a wider type first.")
-    return tuple(cast(expr, dtype) for expr in exprs)
+            dtypes[side] = dtype
+    dtype, count = promote(*dtypes), scalar(right)
+    if op in _SHIFTS and is_plain_constant(count) and not 0 <= as_int(count) < max(32, dtype.bits):
+        raise refuse(f"A shift of {dtype} by {as_int(count)} bits leaves none of them.", "Cast to a wider type first.")
+    return dtype
 
 
 def as_python(expr: Expr) -> Any:
     """An int32 constant as a Python int, and anything else as a value."""
-    return int(expr.value) if isinstance(expr, Const) and expr.dtype == int32 else Value(expr)
+    return as_int(expr) if is_plain_constant(expr) and expr.dtype == int32 else Value(expr)
+
+
+def plainly(value: Value) -> Any:
+    """`as_python`, for what is already a value."""
+    return value if isinstance(value, Provisional) else as_python(value.use())

@@ -2,7 +2,7 @@
 
 Expressions are pure, and compare by structure; variables and buffers compare by identity. Operands of a binary
 operation have one dtype: whoever builds the node inserts the casts. Every operation rounds or wraps to its dtype,
-except that arithmetic on run-time sizes is taken not to overflow (see `ranges.py`).
+except that arithmetic on run-time sizes does not overflow (see `passes/integers.py`).
 """
 
 from __future__ import annotations
@@ -126,10 +126,14 @@ class Expr:
 
 @dataclass(frozen=True, eq=False)
 class Const(Expr):
-    """A float constant holds the unrounded Python value; it means that value rounded to `dtype`."""
+    """A float constant holds the unrounded Python value; it means that value rounded to `dtype`.
+
+    One that `is_folded` came from run-time values, as `row % 1` does: at another size it would be no constant.
+    """
 
     value: int | float
     dtype: DType
+    is_folded: bool = False
 
     def _identity(self) -> tuple[Any, ...]:
         # The text keeps 0.0 apart from -0.0, and makes NaN equal itself.
@@ -271,10 +275,16 @@ INTEGER_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def const(value: int | float, dtype: DType) -> Const:
+def const(value: int | float, dtype: DType, *sources: Expr) -> Const:
+    """`sources` are the operands that it is folded from."""
+    is_folded = bool(sources) and not all(map(is_plain_constant, sources))
     if dtype.is_float:
-        return Const(float(value), dtype)
-    return Const(int(bool(value)) if dtype == boolean else dtype.wrap(int(value)), dtype)
+        return Const(float(value), dtype, is_folded)
+    return Const(int(bool(value)) if dtype == boolean else dtype.wrap(int(value)), dtype, is_folded)
+
+
+def is_plain_constant(expr: Expr) -> bool:
+    return isinstance(expr, Const) and not expr.is_folded
 
 
 def as_expr(value: Expr | int) -> Expr:
@@ -299,7 +309,7 @@ def cast(value: Expr, dtype: DType) -> Expr:
         return value
     known = known_int(value)
     if known is not None and (not dtype.is_float or abs(known) <= 2**24):
-        return const(known, dtype)
+        return const(known, dtype, value)
     return Cast(value, dtype)
 
 
@@ -313,16 +323,16 @@ def binary(op: str, left: Expr | int, right: Expr | int) -> Expr:
     result = boolean if op in COMPARISONS else dtype
     x, y = known_int(a), known_int(b)
     if x is not None and y is not None:
-        return const(INTEGER_OPERATIONS[op](x, y), result)
+        return const(INTEGER_OPERATIONS[op](x, y), result, a, b)
     if op in ("and", "or") and (x is not None or y is not None):
         known, other = (a, b) if x is not None else (b, a)
-        return other if known == (TRUE if op == "and" else FALSE) else known
+        return other if known == (TRUE if op == "and" else FALSE) else const(op == "or", boolean, other)
     if (y == 0 and op in ("+", "-", "|", "^", "<<", ">>")) or (y == 1 and op in ("*", "//", "quot")):
         return a
     if (x == 0 and op in ("+", "|", "^")) or (x == 1 and op == "*"):
         return b
     if (op == "*" and 0 in (x, y)) or (y == 1 and op in ("%", "rem")):
-        return const(0, dtype)
+        return const(0, dtype, a, b)
     return Binary(op, a, b, result)
 
 
@@ -331,13 +341,14 @@ def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
     if_true, if_false = cast(if_true, dtype), cast(if_false, dtype)
     known = known_int(condition)
     if known is not None:
-        return if_true if known else if_false
+        chosen = if_true if known else if_false
+        return const(chosen.value, dtype, chosen, condition) if isinstance(chosen, Const) else chosen
     return Select(condition, if_true, if_false, dtype)
 
 
 def negate(condition: Expr) -> Expr:
     known = known_int(condition)
-    return const(not known, boolean) if known is not None else Call("not", (condition,), boolean)
+    return const(not known, boolean, condition) if known is not None else Call("not", (condition,), boolean)
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:

@@ -1,7 +1,8 @@
 """What is known about integers: their bounds, what divides them, and which comparisons must hold.
 
 Every variable is bound once, so one `Ranges` serves a whole launch. Arithmetic on run-time sizes, and on indices that
-run up to them, is taken not to overflow; any other arithmetic may wrap, and then nothing is known of its result.
+run up to them, does not overflow (see `passes/integers.py`); any other arithmetic may wrap, and then nothing is
+known of its result.
 """
 
 from __future__ import annotations
@@ -237,7 +238,7 @@ class Ranges:
                 arms = self.bounds(expr.if_true) + self.bounds(expr.if_false)
                 return min(arms), max(arms)
             case Binary() if expr.dtype.is_integer:
-                return _binary_bounds(expr.op, self.bounds(expr.left), self.bounds(expr.right)) or expr.dtype.limits
+                return binary_bounds(expr.op, self.bounds(expr.left), self.bounds(expr.right)) or expr.dtype.limits
         return expr.dtype.limits
 
     def _unwrapped_divisor(self, expr: Expr) -> int:
@@ -263,7 +264,7 @@ class Ranges:
         return math.gcd(*(0 if known_int(expr) == 0 else self.divisor(expr) for expr in exprs))
 
 
-def _binary_bounds(op: str, left: Interval, right: Interval) -> Interval | None:
+def binary_bounds(op: str, left: Interval, right: Interval) -> Interval | None:
     (a, b), (c, d) = left, right
     if op in ("+", "-"):
         return (a + c, b + d) if op == "+" else (a - d, b - c)

@@ -131,15 +131,20 @@ class Store(Stmt):
     value: Expr
 
 
+AtomicOp = Literal["add", "mul", "max", "min", "max_nan", "min_nan", "bit_and", "bit_or", "bit_xor"]
+
+
 @dataclass(frozen=True, eq=False)
 class Atomic(Stmt):
     """An update of global or shared memory; binds `previous` like a `Let` (0 outside a global tensor).
+
+    It may also update a fragment, and is then relaxed and has no `previous`.
 
     It is relaxed, unless it `is_ordered`: then other blocks see it after the block's earlier accesses, and before its
     later ones.
     """
 
-    op: Literal["add", "max", "min"]
+    op: AtomicOp
     buffer: Buffer
     indices: tuple[Expr, ...]
     value: Expr
@@ -195,11 +200,15 @@ class Continue(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Parallel(Stmt):
-    """Independent iterations, each run once by some thread. Extents hold no `Load` and are the same for all threads."""
+    """Independent iterations, each run once by some thread. Extents hold no `Load` and are the same for all threads.
+
+    `operation` names the tile operation that the loop stands for, if the user did not write it.
+    """
 
     vars: tuple[Var, ...]
     extents: tuple[Expr, ...]
     body: Block
+    operation: str = field(default="", kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -297,6 +306,7 @@ class Launch(Stmt):
     """One grid of blocks. `grid` (one to three axes, the first fastest) depends on scalar parameters and sizes alone.
 
     `thread` is the flat index among `threads`. `panel` asks that blocks be run in panels of that many, for locality.
+    `style` says how its author counts: by "tiles", by tiles but with a "thread_index", or by "threads" alone.
     """
 
     blocks: tuple[Var, ...]
@@ -306,6 +316,7 @@ class Launch(Stmt):
     body: Block
     panel: int = 0
     panel_order: Literal["row", "column"] = "row"
+    style: Literal["tiles", "thread_index", "threads"] = "tiles"
 
 
 @dataclass(frozen=True)
@@ -326,7 +337,8 @@ class Program:
 
     `parameters` are global buffers and scalars. `outputs` indexes those that the runtime allocates and returns.
     `symbols` are the run-time sizes and strides: each is bare in the shape or strides of some input, and is never
-    negative. `scratch` are further global buffers that the runtime allocates for one call.
+    negative. `scratch` are further global buffers that the runtime allocates for one call. If it `may_race`,
+    its blocks race at some run-time sizes, so each call's are checked.
     """
 
     name: str
@@ -337,6 +349,7 @@ class Program:
     scratch: tuple[Buffer, ...] = ()
     location: Location | None = None
     views: tuple[View, ...] = ()
+    may_race: bool = False
 
     @property
     def operands(self) -> tuple[Buffer, ...]:

@@ -113,7 +113,7 @@ class _Verifier:
             case ir.Store() | ir.Atomic():
                 self.access(stmt.buffer, stmt.indices)
                 _require(stmt.value.dtype == stmt.buffer.dtype, "the types differ")
-                _require(isinstance(stmt, ir.Store) or stmt.buffer.scope in ("global", "shared"), "wrong scope")
+                _require(isinstance(stmt, ir.Store) or stmt.buffer.scope != "local", "wrong scope")
             case ir.If() | ir.While() | ir.Assert():
                 _require(stmt.condition.dtype == boolean, "the condition is not a boolean")
             case ir.For() | ir.Parallel() | ir.Launch():

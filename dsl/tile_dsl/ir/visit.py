@@ -106,6 +106,10 @@ def expressions(stmt: Stmt) -> list[Expr]:
     return found
 
 
+def regions_of(stmt: Stmt) -> Iterator[Region]:
+    return (value for name in _operands(stmt) if isinstance(value := getattr(stmt, name), Region))
+
+
 def map_expressions(stmt: S, function: Callable[[Expr], Expr]) -> S:
     """`stmt` with `function` applied to each of its `expressions`."""
 
@@ -149,7 +153,9 @@ def redirect(stmt: Stmt, buffers: Mapping[Buffer, Buffer]) -> Stmt:
         return replace(node, buffer=buffers[node.buffer]) if isinstance(node, Load) and node.buffer in buffers else node
 
     stmt = map_expressions(stmt, lambda expr: rewrite(expr, rule))
-    return replace(stmt, buffer=buffers[stmt.buffer]) if isinstance(stmt, Store) and stmt.buffer in buffers else stmt
+    if isinstance(stmt, Store | Atomic) and stmt.buffer in buffers:
+        return replace(stmt, buffer=buffers[stmt.buffer])
+    return stmt
 
 
 def used_variables(block: Iterable[Stmt]) -> set[Var]:

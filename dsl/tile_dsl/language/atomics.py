@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 from tile_dsl.frontend.boxes import Box, each_element, paired
 from tile_dsl.frontend.builder import in_kernel
 from tile_dsl.frontend.loops import guarded
 from tile_dsl.frontend.source import refuse
-from tile_dsl.frontend.tensors import Element, Slice, Tensor, as_slice, neighbours
+from tile_dsl.frontend.tensors import Element, Slice, Tensor, as_slice, indices_of, neighbours
 from tile_dsl.frontend.values import Value, converted
 from tile_dsl.ir.dtypes import boolean
 from tile_dsl.ir.expr import Buffer, Var, all_of, cast
-from tile_dsl.ir.stmt import Atomic
+from tile_dsl.ir.stmt import Atomic, AtomicOp
 from tile_dsl.language.copies import apart
-
-AtomicOp = Literal["add", "max", "min"]
 
 _ORDERS = ("relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
 
@@ -79,11 +77,7 @@ def _atomic(op: AtomicOp, dst: Any, value: Any, memory_order: str | None, return
     if isinstance(dst, Element) and not isinstance(value, Tensor | Slice):
         buffer = _updatable(as_slice(dst, f"The destination of {name}").tensor.buffer, name)
         previous = Var("previous", buffer.dtype) if return_prev else None
-        builder.emit(
-            Atomic(
-                op, buffer, dst.tensor.element_indices(dst.point), converted(value, buffer.dtype), previous, is_ordered
-            )
-        )
+        builder.emit(Atomic(op, buffer, indices_of(dst.point), converted(value, buffer.dtype), previous, is_ordered))
         if previous is None:
             return None
         builder.awaits_name(previous)
@@ -97,7 +91,7 @@ def _atomic(op: AtomicOp, dst: Any, value: Any, memory_order: str | None, return
         boxes = [Box.of(builder, dst, f"The destination of {name}").bounded()]
         operand = builder.snapshot("operand", converted(value, boxes[0].buffer.dtype))
     buffer = _updatable(boxes[-1].buffer, name)
-    with each_element(builder, *boxes) as offsets, guarded(builder, all_of(box.holds(offsets) for box in boxes)):
+    with each_element(builder, name, *boxes) as offsets, guarded(builder, all_of(box.holds(offsets) for box in boxes)):
         element = cast(boxes[0].load(offsets), buffer.dtype) if operand is None else operand
         builder.emit(Atomic(op, buffer, boxes[-1].indices(offsets), element, None, is_ordered))
     return None

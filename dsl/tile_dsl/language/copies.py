@@ -48,7 +48,7 @@ def _move(builder: Builder, source: Box, destination: Box) -> None:
     if source.is_static and "local" not in (source.buffer.scope, destination.buffer.scope):
         builder.emit(Copy(source.region(), destination.region()))
         return
-    with each_element(builder, source, destination) as offsets, guarded(builder, destination.holds(offsets)):
+    with each_element(builder, "T.copy", source, destination) as offsets, guarded(builder, destination.holds(offsets)):
         value = cast(source.load(offsets), destination.buffer.dtype)
         builder.emit(Store(destination.buffer, destination.indices(offsets), value))
 
@@ -124,7 +124,7 @@ def fill(buffer: Any, value: Any, annotations: Any = None) -> None:
     if box.is_static and box.buffer.scope != "local":
         builder.emit(Fill(box.region(), filler))
         return
-    with each_element(builder, box) as offsets, guarded(builder, box.holds(offsets)):
+    with each_element(builder, "T.fill", box) as offsets, guarded(builder, box.holds(offsets)):
         builder.emit(Store(box.buffer, box.indices(offsets), filler))
 
 
@@ -145,7 +145,7 @@ def transpose(src: Any, dst: Any, annotations: Any = None) -> None:
         held = allocate(f"{source.buffer.name}_copy", source.extents, source.buffer.dtype, "shared")
         copy(src, held)
         source = Region.whole(held.buffer)
-    with parallel_loop(builder, [as_expr(extent) for extent in source.extents]) as offsets:
+    with parallel_loop(builder, [as_expr(extent) for extent in source.extents], "T.transpose") as offsets:
         swapped = (*offsets[:-2], offsets[-1], offsets[-2])
         value = Load(source.buffer, tuple(map(operator.add, source.starts, offsets)), here())
         place = tuple(map(operator.add, target.starts, swapped))

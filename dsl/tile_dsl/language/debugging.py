@@ -26,7 +26,7 @@ def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int =
         # Memory that every thread can read is printed in order.
         is_ordered = box.is_static and box.buffer.scope != "fragment"
         extents = [as_expr(extent) for extent in box.region().shape]
-        with serial_nest(builder, extents) if is_ordered else each_element(builder, box) as offsets:
+        with serial_nest(builder, extents) if is_ordered else each_element(builder, "T.print", box) as offsets:
             indices = [part for index in box.indices(offsets) for part in (", ", index)][1:]
             with guarded(builder, box.holds(offsets)):
                 builder.emit(Print((*label, f"{box.buffer.name}[", *indices, "] = ", box.load(offsets))))

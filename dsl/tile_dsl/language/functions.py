@@ -2,23 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tile_dsl.frontend.source import refuse
-from tile_dsl.frontend.values import Value, choose, numeric, scalar, unify
-from tile_dsl.ir.dtypes import boolean, float32
-from tile_dsl.ir.expr import FALSE, TRUE, Call, cast
+from tile_dsl.frontend.values import Provisional, Value, choose, computed, numeric, scalar
+from tile_dsl.ir.dtypes import boolean, float32, int64
+from tile_dsl.ir.expr import FALSE, TRUE, Call, Expr, const
+from tile_dsl.language import exact
 
 
-def _float_call(function: str, *values: Any) -> Value:
-    """Integers are taken as float32."""
-    operands = tuple(expr if expr.dtype.is_float else cast(expr, float32) for expr in unify(*values))
-    return Value(Call(function, operands, operands[0].dtype))
+def _float_call(function: str, *values: Any, on_integers: Callable[..., Expr] | None = None, **traits: Any) -> Value:
+    """Integers are taken as float32 by default. `on_integers` is the exact form, for a result that meets an integer."""
+
+    def build(*operands: Expr) -> Expr:
+        dtype = operands[0].dtype
+        return Call(function, operands, dtype) if dtype.is_float or on_integers is None else on_integers(*operands)
+
+    dtype = None if any(scalar(value).dtype.is_float for value in values) else float32
+    return computed(build, *values, dtype=dtype, keeps_integers=on_integers is not None, **traits)
 
 
 def _rounding(function: str, value: Any) -> Value:
-    expr = numeric(value)
-    return Value(Call(function, (expr,), expr.dtype) if expr.dtype.is_float else expr)
+    if not numeric(value).dtype.is_float:
+        return value if isinstance(value, Provisional) else Value(numeric(value))
+    return _float_call(function, value, on_integers=lambda x: x)
+
+
+def _raised(function: str, base: int, x: Any) -> Value:
+    if scalar(x).dtype.is_float:
+        return _float_call(function, x)
+    on_integers = partial(exact.power, const(base, int64))
+    return _float_call(function, x, on_integers=on_integers, conditions=(Value(numeric(x)) >= 0,))
 
 
 def _classification(function: str, value: Any) -> Value:
@@ -40,12 +56,12 @@ def exp(x: Any) -> Value:
 
 def exp2(x: Any) -> Value:
     """2 to the power x."""
-    return _float_call("exp2", x)
+    return _raised("exp2", 2, x)
 
 
 def exp10(x: Any) -> Value:
     """10 to the power x."""
-    return _float_call("exp10", x)
+    return _raised("exp10", 10, x)
 
 
 def expm1(x: Any) -> Value:
@@ -174,7 +190,7 @@ def round(x: Any, rounding_mode: str = "ties-to-even") -> Value:
         raise refuse(f"{rounding_mode!r} is not a way to round.", 'Use "ties-to-even" or "ties-away-from-zero".')
     if rounding_mode != "ties-to-even" and numeric(x).dtype.is_float:
         whole = trunc(x)
-        return Value(choose(abs(x - whole) >= 0.5, whole + copysign(1, whole).astype(whole.dtype), whole))
+        return choose(abs(x - whole) >= 0.5, whole + copysign(1, whole).astype(whole.dtype), whole)
     return _rounding("round", x)
 
 
@@ -204,8 +220,10 @@ def clz(x: Any) -> Value:
 
 
 def pow(x: Any, y: Any) -> Value:
-    """x to the power y, as a float."""
-    return _float_call("pow", x, y)
+    """x to the power y."""
+    if scalar(y).dtype.is_float:
+        return _float_call("pow", x, y)
+    return _float_call("pow", x, y, on_integers=exact.power, conditions=(Value(numeric(y)) >= 0,))
 
 
 def atan2(y: Any, x: Any) -> Value:
@@ -214,15 +232,15 @@ def atan2(y: Any, x: Any) -> Value:
 
 
 def fmod(x: Any, y: Any) -> Value:
-    """The float remainder of x / y, with the sign of x."""
-    return _float_call("fmod", x, y)
+    """The remainder of x / y, with the sign of x."""
+    return _float_call("fmod", x, y, on_integers=exact.remainder)
 
 
 def copysign(x: Any, y: Any) -> Value:
     """The magnitude of x with the sign of y."""
-    return _float_call("copysign", x, y)
+    return _float_call("copysign", x, y, on_integers=exact.with_sign)
 
 
 def fma(x: Any, y: Any, z: Any) -> Value:
     """x * y + z with one rounding."""
-    return _float_call("fma", x, y, z)
+    return _float_call("fma", x, y, z, on_integers=lambda a, b, c: a * b + c)

@@ -47,6 +47,7 @@ class Kernel:
             builder.ranges.bind(var, 0, size - 1)
             builder.awaits_name(var)
         launch = Launch(blocks, grid, thread, math.prod(shape), (), location=self._location)
+        launch = launch if builder.carried is None else replace(launch, style="threads")
         builder.open("launch")
         builder.open_launch = OpenLaunch(launch, shape)
         import_source(self._prelude)
@@ -79,9 +80,9 @@ def _axis(dim: Any) -> int:
 
 def get_thread_binding(dim: int = 0) -> Value:
     """This thread's index along one axis of `threads=`."""
-    open_launch, axis = current("T.get_thread_binding").launch("T.get_thread_binding"), _axis(dim)
-    shape = (*open_launch.thread_shape, 1, 1)
-    index = open_launch.launch.thread // math.prod(shape[:axis])
+    thread, axis = _flat_thread("T.get_thread_binding").use(), _axis(dim)
+    shape = get_thread_extents()
+    index = thread // math.prod(shape[:axis])
     return Value(index if math.prod(shape[axis + 1 :]) == 1 and shape[axis] > 1 else index % shape[axis])
 
 
@@ -122,7 +123,10 @@ def get_block_extents() -> list[Any]:
 
 
 def _flat_thread(what: str) -> Value:
-    return Value(current(what).launch(what).launch.thread)
+    open_launch = current(what).launch(what)
+    if open_launch.launch.style == "tiles":
+        open_launch.launch = replace(open_launch.launch, style="thread_index")
+    return Value(open_launch.launch.thread)
 
 
 def get_lane_idx(warp_size: int = 32) -> Value:

@@ -67,9 +67,9 @@ class _Traced:
     def __init__(self, layout: Layout) -> None:
         self.sizes = {Var("index"): integer(size, "A size") for size in layout.shape}
         builder = current("A layout's shape")
-        builder.lazy_arms += 1  # the indices are no variables of the kernel, so nothing may be bound
+        builder.is_in_layout = True
         self.stored = [integer(index, "An index") for index in layout(*map(Value, self.sizes))]
-        builder.lazy_arms -= 1
+        builder.is_in_layout = False
         self.ranges = Ranges()
         for index, size in self.sizes.items():
             self.ranges.bind(index, 0, size - 1)

@@ -36,7 +36,7 @@ def unpack(builder: Builder, src: Any, dst: Any, origin: PackedTensor) -> None:
     source, destination = paired(builder, _by_element(src), dst, "T.copy")
     if source.is_empty:
         return
-    with each_element(builder, source, destination) as offsets, guarded(builder, destination.holds(offsets)):
+    with each_element(builder, "T.copy", source, destination) as offsets, guarded(builder, destination.holds(offsets)):
         value = select(source.holds(offsets), origin.element(source.indices(offsets)), const(0, source.buffer.dtype))
         builder.emit(Store(destination.buffer, destination.indices(offsets), cast(value, destination.buffer.dtype)))
 

@@ -31,10 +31,6 @@ def _halves(value: Expr) -> tuple[Expr, Expr]:
 def philox(seed: Any, c0: Any, c1: Any = 0, c2: Any = 0, c3: Any = 0) -> tuple[Value, ...]:
     """Four random uint32 values: Philox 4x32-10 of the low 32 bits of four counters, under a 64-bit seed."""
     builder = in_kernel("T.philox")
-    if not builder.can_bind:
-        raise refuse(
-            "Random numbers cannot be drawn inside a conditional expression.", "Assign them to a name on a line above."
-        )
     key = _halves(builder.let("seed", _bits(seed, uint64, "A seed")))
     words = [builder.let("counter", _bits(counter, uint32, "A counter")) for counter in (c0, c1, c2, c3)]
     for number in range(_ROUNDS):

@@ -86,7 +86,7 @@ def reducer_init(reducer: Reducer, init: Any = None) -> None:
 def reducer_update(target: Any, value: Any) -> None:
     """Folds `value` into one element of a reducer."""
     reducer = _reducer(target.tensor if isinstance(target, Element) else None, "T.reducer_update")
-    reducer.store(target.point, Value(operate(_OPERATORS[reducer.op], Element(reducer, target.point), value)))
+    reducer.store(target.point, operate(_OPERATORS[reducer.op], Element(reducer, target.point), value))
 
 
 def finalize_reducer(reducer: Reducer, dst: Any = None, batch: int = 1, annotations: Any = None) -> None:

@@ -25,7 +25,20 @@ from tile_dsl.ir.explicit import (
     Meet,
     ThreadCopy,
 )
-from tile_dsl.ir.expr import TRUE, Buffer, Expr, Load, as_expr, binary, cast, const, known_int, select, tile_buffer
+from tile_dsl.ir.expr import (
+    TRUE,
+    Buffer,
+    Expr,
+    Load,
+    as_expr,
+    as_int,
+    binary,
+    cast,
+    const,
+    is_plain_constant,
+    select,
+    tile_buffer,
+)
 from tile_dsl.ir.stmt import Barrier, Store
 from tile_dsl.language.copies import copy
 from tile_dsl.language.extern import Pointer
@@ -63,7 +76,7 @@ class Barriers:
         if self.index is not None:
             raise refuse("A barrier cannot be indexed again.", "Index the result of T.alloc_barrier once.")
         index, count = integer(key, "A barrier's index"), self.buffer.size
-        if not -count <= (known := known_int(index) or 0) < count:
+        if not -count <= (known := as_int(index) if is_plain_constant(index) else 0) < count:
             raise refuse(f"There is no barrier {known} among {count}.", "Give T.alloc_barrier one count for each.")
         return Barriers(self.buffer, in_kernel("A barrier").snapshot("index", cast(index + count * (known < 0), int32)))
 

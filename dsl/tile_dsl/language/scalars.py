@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 
+from tile_dsl.frontend.arms import short_circuiting
+from tile_dsl.frontend.control import logical_not
 from tile_dsl.frontend.scalar_types import to_dtype, torch_dtype
 from tile_dsl.frontend.source import refuse
-from tile_dsl.frontend.values import Value, as_python, choose, converted, operate, scalar, truth, unify
+from tile_dsl.frontend.values import Value, choose, computed, converted, operate, plainly, scalar, truth
 from tile_dsl.ir.dtypes import boolean
-from tile_dsl.ir.expr import Call, all_of, const, negate
+from tile_dsl.ir.expr import Call, Expr, all_of, binary, const, negate
 
 
 def _are_sizes(*values: Any) -> bool:
@@ -41,29 +43,32 @@ def reinterpret(value: Any, dtype: Any) -> Value:
     return Value(expr if expr.dtype == target else Call("reinterpret", (expr,), target))
 
 
+@short_circuiting(lambda condition, *earlier: logical_not(condition) if earlier else condition)
 def if_then_else(condition: Any, if_true: Any, if_false: Any) -> Any:
     """One of two values, in their common type. Only the chosen one is evaluated."""
-    return as_python(choose(condition, if_true, if_false))
+    return plainly(choose(condition, if_true, if_false))
 
 
+@short_circuiting(lambda *earlier: Value(all_of(map(truth, earlier))))
 def all(*conditions: Any) -> Value:
     """Whether every condition holds."""
-    return Value(all_of(truth(condition) for condition in conditions))
+    return Value(all_of(map(truth, conditions)))
 
 
+@short_circuiting(lambda *earlier: Value(all_of(map(negate, map(truth, earlier)))))
 def any(*conditions: Any) -> Value:
     """Whether some condition holds."""
-    return Value(negate(all_of(negate(truth(condition)) for condition in conditions)))
+    return Value(negate(all_of(map(negate, map(truth, conditions)))))
 
 
 def floordiv(a: Any, b: Any) -> Any:
     """`a // b`."""
-    return a // b if _are_sizes(a, b) and b else as_python(operate("//", a, b))
+    return a // b if _are_sizes(a, b) and b else plainly(operate("//", a, b))
 
 
 def floormod(a: Any, b: Any) -> Any:
     """`a % b`."""
-    return a % b if _are_sizes(a, b) and b else as_python(operate("%", a, b))
+    return a % b if _are_sizes(a, b) and b else plainly(operate("%", a, b))
 
 
 def ceildiv(a: Any, b: Any) -> Any:
@@ -87,13 +92,13 @@ def fmul(x: Any, y: Any) -> Any:
 
 
 def _extreme(op: str, values: tuple[Any, ...], nan_propagate: bool) -> Any:
+    def build(a: Expr, b: Expr) -> Expr:
+        return Call(f"{op}_nan", (a, b), a.dtype) if nan_propagate and a.dtype.is_float else binary(op, a, b)
+
     def pair(a: Any, b: Any) -> Any:
         if _are_sizes(a, b):
             return getattr(torch, f"sym_{op}")(a, b)
-        operands = unify(a, b)
-        if nan_propagate and operands[0].dtype.is_float:
-            return Value(Call(f"{op}_nan", operands, operands[0].dtype))
-        return as_python(operate(op, a, b))
+        return plainly(computed(build, a, b, keeps_integers=True, wraps=False))
 
     return functools.reduce(pair, values)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import math
+import operator
 from typing import Any
 
 from tile_dsl.frontend.boxes import Box, static_region
@@ -10,9 +12,9 @@ from tile_dsl.frontend.builder import in_kernel
 from tile_dsl.frontend.loops import parallel_loop, serial_nest
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.values import Value, constant, truth
-from tile_dsl.ir.dtypes import boolean
-from tile_dsl.ir.expr import Load, as_expr, binary
-from tile_dsl.ir.stmt import Cumsum, Gemm, Reduce, ReduceOp, Region, Store
+from tile_dsl.ir.dtypes import boolean, float32
+from tile_dsl.ir.expr import Load, as_expr, binary, const
+from tile_dsl.ir.stmt import Copy, Cumsum, Gemm, Reduce, ReduceOp, Region, Store
 from tile_dsl.language.copies import copy
 from tile_dsl.language.memory import alloc_var, allocate
 
@@ -101,7 +103,14 @@ def _reduce(op: ReduceOp, src: Any, out: Any, dim: Any, clear: Any) -> None:
         raise refuse("A reduction cannot accumulate in bool.", "Reduce into an int32 fragment.")
     if not destination.buffer.dtype.is_float and op in ("max_nan", "min_nan"):
         op = "max" if op == "max_nan" else "min"
-    builder.emit(Reduce(op, source, destination, axis, bool(clear)))
+    if not (destination.buffer.dtype.is_narrow_float and op.endswith("sum")):
+        builder.emit(Reduce(op, source, destination, axis, bool(clear)))
+        return
+    sums = Region.whole(allocate(f"{destination.buffer.name}_wide", destination.extents, float32, "fragment").buffer)
+    if not clear:
+        builder.emit(Copy(destination, sums))
+    builder.emit(Reduce(op, source, sums, axis, bool(clear)))
+    builder.emit(Copy(sums, destination))
 
 
 def reduce(buffer: Any, out: Any, reduce_type: str, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
@@ -115,7 +124,7 @@ def reduce(buffer: Any, out: Any, reduce_type: str, dim: int = -1, clear: bool =
 def reduce_sum(
     buffer: Any, out: Any, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
 ) -> None:
-    """Sums along `dim`, in the dtype of `out`. Without `clear` the old value of `out` is added once."""
+    """Sums along `dim`, in the dtype of `out` or float32. Without `clear` the old value of `out` is added once."""
     _reduce("sum", buffer, out, dim, clear)
 
 
@@ -162,15 +171,20 @@ def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annot
     builder = in_kernel("T.cumsum")
     region = static_region(builder, src, "The source of T.cumsum")
     axis = _axis(region, dim)
+    target = region if dst is None else static_region(builder, dst, "The destination of T.cumsum")
+    if target.buffer.dtype == boolean:
+        raise refuse("T.cumsum cannot accumulate in bool.", "Give it an int32 destination.")
+    if target.buffer.dtype.is_narrow_float:
+        sums = allocate(f"{target.buffer.name}_wide", region.extents, float32, "shared")
+        cumsum(src, sums, dim, reverse)
+        copy(sums, src if dst is None else dst)
+        return
     if dst is not None and dst is not src:
-        target = static_region(builder, dst, "The destination of T.cumsum")
         copy(src, dst)
         if axis not in region.axes:
             return
-        region, axis = target, target.axes[region.axes.index(axis)]
-    if region.buffer.dtype == boolean:
-        raise refuse("T.cumsum cannot accumulate in bool.", "Give it an int32 destination.")
-    builder.emit(Cumsum(region, axis, bool(reverse)))
+        axis = target.axes[region.axes.index(axis)]
+    builder.emit(Cumsum(target, axis, bool(reverse)))
 
 
 def cummax(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None) -> None:
@@ -179,7 +193,12 @@ def cummax(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annot
     region = static_region(builder, src, "The source of T.cummax")
     axis = _axis(region, dim)
     old, new = (allocate("maxima", region.extents, region.buffer.dtype, "shared") for _ in range(2))
-    copy(src, old)
+    dtype = region.buffer.dtype
+    with parallel_loop(builder, [as_expr(extent) for extent in region.extents], "T.cummax") as place:
+        # As a running maximum of one element, so that a copy's padding is skipped.
+        builder.emit(Store(old.buffer, place, const(math.nan if dtype.is_float else dtype.limits[0], dtype)))
+        element = Load(region.buffer, tuple(map(operator.add, region.starts, place)), here())
+        builder.emit(Store(old.buffer, place, binary("max", Load(old.buffer, place), element)))
     length = region.extents[axis]
     for level in range((length - 1).bit_length()):  # each doubles the stretch that an element has seen
         with parallel_loop(builder, [as_expr(extent) for extent in region.extents]) as place:

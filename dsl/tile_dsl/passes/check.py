@@ -5,34 +5,52 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tile_dsl.ir.errors import Location, TileError
-from tile_dsl.ir.explicit import SyncWarp
 from tile_dsl.ir.expr import Buffer, Expr, Var
-from tile_dsl.ir.stmt import Program
+from tile_dsl.ir.stmt import Launch, Program
 from tile_dsl.ir.visit import bound_variables, expressions, variables, walk
+from tile_dsl.passes.accumulations import find_accumulations, lower_accumulations
+from tile_dsl.passes.block_atomics import settle_atomics
 from tile_dsl.passes.check_accesses import Facts
+from tile_dsl.passes.check_blocks import checked_for_block_races
 from tile_dsl.passes.check_bounds import check_bounds
-from tile_dsl.passes.check_races import check_fragment_stores, check_races
+from tile_dsl.passes.check_races import check_races
+from tile_dsl.passes.check_roles import check_roles
 from tile_dsl.passes.check_threads import check_threads
+from tile_dsl.passes.check_unwritten import check_unwritten
+from tile_dsl.passes.check_variables import check_variables_in_loops
+from tile_dsl.passes.padding import skip_padding
 from tile_dsl.passes.private_fragments import localise_fragments
-from tile_dsl.passes.teams import form_teams, has_signals
+from tile_dsl.passes.subscripts import Subscripts
+from tile_dsl.passes.teams import form_teams
 from tile_dsl.passes.uniformity import Uniformity
 
 
 def checked(program: Program) -> Program:
-    """The traced program with its private fragments made local, and its teams formed."""
+    """The traced program, with what its statements mean made explicit for the back ends."""
     _check_variables(program)
-    program = replace(program, launches=tuple(map(localise_fragments, program.launches)))
-    launches = tuple(map(form_teams, program.launches))
-    for traced, launch in zip(program.launches, launches, strict=True):
-        uniformity, facts = Uniformity(launch), Facts(list(walk([traced])))
-        check_threads(launch, uniformity)
-        check_bounds(program, traced, facts)
-        by_hand = has_signals(launch.body) or any(isinstance(stmt, SyncWarp) for stmt in walk(launch.body))
-        if launch is traced and not by_hand:  # what the user orders by hand is the emulator's to check
-            check_races(launch, facts, uniformity)
-        else:
-            check_fragment_stores(traced, launch, facts, uniformity)
-    return replace(program, launches=launches)
+    program = replace(program, launches=tuple(_checked(program, launch) for launch in program.launches))
+    check_unwritten(program)
+    program = checked_for_block_races(program)
+    return replace(program, launches=tuple(_explicit(program, launch) for launch in program.launches))
+
+
+def _checked(program: Program, launch: Launch) -> Launch:
+    traced = localise_fragments(launch)
+    launch = form_teams(traced)
+    uniformity = Uniformity(launch)
+    check_threads(launch, uniformity)
+    check_variables_in_loops(launch, uniformity)
+    check_bounds(program, traced, Facts(list(walk([traced]))))
+    launch = find_accumulations(launch, Subscripts(program, launch), uniformity)
+    facts = Facts(list(walk([launch])))
+    check_races(launch, facts, uniformity)
+    check_roles(launch, facts)
+    return settle_atomics(launch, uniformity)
+
+
+def _explicit(program: Program, launch: Launch) -> Launch:
+    uniformity, subscripts = Uniformity(launch), Subscripts(program, launch)
+    return lower_accumulations(skip_padding(launch, subscripts, uniformity), subscripts, uniformity)
 
 
 def check_symbols(program: Program) -> None:

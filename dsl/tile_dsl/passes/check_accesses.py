@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
+from tile_dsl.ir.explicit import Team
 from tile_dsl.ir.expr import Binary, Buffer, Expr, Load, Select, Var, as_expr, conjuncts, negate
-from tile_dsl.ir.stmt import Atomic, Block, For, If, Launch, Let, Parallel, Region, Stmt, Store, While
-from tile_dsl.ir.visit import child_blocks, expressions, leaves_loop
+from tile_dsl.ir.stmt import Atomic, AtomicOp, Block, For, If, Launch, Let, Parallel, Stmt, Store, While
+from tile_dsl.ir.visit import child_blocks, expressions, leaves_loop, regions_of
 
 _WORK = 30_000_000  # array elements for one launch, which keeps the checks within a second or so
 _NODE_COST = 100
+MIXER = 1_000_003  # folds several integers into one
 
 
 @dataclass(frozen=True)
@@ -32,15 +34,17 @@ Path = tuple[Loop | Expr | None, ...]
 
 @dataclass(frozen=True, eq=False)
 class Access:
-    """`value` is set for a plain store. `extents` are those of a region, which `indices` starts."""
+    """`value` is set for a plain store, and `update` for an atomic. A region has `extents` from `indices` on."""
 
     buffer: Buffer
     indices: tuple[Expr, ...]
     path: Path
     location: Location | None
-    is_atomic: bool = False
+    update: AtomicOp | None = None
+    returns: bool = False  # whether an atomic's old value is used
     value: Expr | None = None
     extents: tuple[int, ...] = ()
+    is_masked: bool = False
 
 
 def loops_of(stmt: Stmt) -> tuple[Loop, ...]:
@@ -50,6 +54,8 @@ def loops_of(stmt: Stmt) -> tuple[Loop, ...]:
             return (Loop(stmt.var, stmt.start, stmt.stop, stmt.step),)
         case Parallel():
             return tuple(Loop(var, zero, extent) for var, extent in zip(stmt.vars, stmt.extents, strict=True))
+        case Team():
+            return (Loop(stmt.thread, zero, as_expr(len(stmt.members))),)
         case Launch():
             blocks = (Loop(var, zero, size) for var, size in zip(stmt.blocks, stmt.grid, strict=True))
             return (*blocks, Loop(stmt.thread, zero, as_expr(stmt.threads)))
@@ -68,12 +74,12 @@ def accesses(block: Block, path: Path) -> Iterator[Access]:
     for stmt in block:
         for expr in expressions(stmt):
             yield from _reads(expr, path)
-        if isinstance(stmt, Store | Atomic):
-            value = stmt.value if isinstance(stmt, Store) else None
-            yield Access(stmt.buffer, stmt.indices, path, stmt.location, isinstance(stmt, Atomic), value)
-        for field in fields(stmt):
-            if isinstance(region := getattr(stmt, field.name), Region):
-                yield Access(region.buffer, region.starts, path, stmt.location, extents=region.extents)
+        if isinstance(stmt, Store):
+            yield Access(stmt.buffer, stmt.indices, path, stmt.location, value=stmt.value)
+        elif isinstance(stmt, Atomic):
+            yield Access(stmt.buffer, stmt.indices, path, stmt.location, stmt.op, stmt.previous is not None)
+        for box in regions_of(stmt):
+            yield Access(box.buffer, box.starts, path, stmt.location, extents=box.extents, is_masked=box.is_masked)
         for child, inner in children(stmt, path):
             yield from accesses(child, inner)
 
@@ -100,6 +106,8 @@ class Facts:
     def __init__(self, statements: list[Stmt]) -> None:
         self.definitions = {stmt.var: stmt.value for stmt in statements if isinstance(stmt, Let)}
         self.loops = {loop.var: loop for stmt in statements for loop in loops_of(stmt)}
+        # The number of axes in the parallel loop of each variable.
+        self.spread = {var: len(loop.vars) for loop in statements if isinstance(loop, Parallel) for var in loop.vars}
         self.work = _WORK
 
     def spend(self, amount: int) -> None:
@@ -165,6 +173,17 @@ class Sample(Mapping[Var, Any]):
         self.in_range[var] = turns < counts
         return start + turns * loop.step
 
+    def address(self, access: Access) -> tuple[Any, Any, tuple[int, ...]]:
+        """The element's row-major number, whether it is inside the buffer, and the buffer's shape."""
+        address: Any = np.zeros((), np.int64)
+        inside: Any = np.True_
+        shape = tuple(int(np.max(self.value(size))) for size in access.buffer.shape)
+        for index, size in zip(access.indices, shape, strict=True):
+            position = self.value(index)
+            with np.errstate(over="ignore"):
+                address, inside = address * size + position, inside & (position >= 0) & (position < size)
+        return address, inside, shape
+
     def holds(self, step: Loop | Expr | None) -> Any:
         """Where one step of a path is taken. Ask after the indices, since that settles which loops have an axis."""
         if step is None:
@@ -183,3 +202,10 @@ class Sample(Mapping[Var, Any]):
 
     def __len__(self) -> int:
         return len(self.known)
+
+
+def extremes(values: Any, slots: Any, count: int) -> tuple[Any, Any]:
+    """The least and greatest value in each slot."""
+    order = np.lexsort((values, slots))
+    ends = np.cumsum(np.bincount(slots, minlength=count))
+    return values[order[np.concatenate([[0], ends[:-1]])]], values[order[ends - 1]]

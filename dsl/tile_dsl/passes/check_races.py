@@ -10,66 +10,48 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.evaluate import NotEvaluable
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import Signal, SyncWarp, Team
 from tile_dsl.ir.expr import Buffer, Const, Expr, Var
 from tile_dsl.ir.linear import Linear
-from tile_dsl.ir.stmt import Block, Launch, Parallel, Stmt, Store
-from tile_dsl.ir.visit import child_blocks, expressions, inner_variables, loads, variables
-from tile_dsl.passes.check_accesses import Access, Facts, Loop, Path, Sample, accesses, children
+from tile_dsl.ir.stmt import Block, Launch, Parallel, Store
+from tile_dsl.ir.visit import expressions, inner_variables, loads, variables, walk
+from tile_dsl.passes.check_accesses import MIXER, Access, Facts, Loop, Path, Sample, accesses, children, extremes
 from tile_dsl.passes.uniformity import Uniformity
 
 _POINTS = 1 << 16
 _INNER_TURNS = 8
-_MIXER = 1_000_003
 
 
 def check_races(launch: Launch, facts: Facts, uniformity: Uniformity) -> None:
-    def visit(block: Block, path: Path) -> None:
+    def visit(block: Block, path: Path, team: Team | None) -> None:
         for stmt in block:
             if isinstance(stmt, Parallel):
-                _Lanes(stmt, path, stmt.vars, facts, uniformity).check()
+                _Lanes((stmt,), path, stmt.vars, facts, uniformity, team).check()
             elif uniformity.diverges(stmt) or (isinstance(stmt, Store) and uniformity.differs(*expressions(stmt))):
-                _Lanes(stmt, path, (launch.thread,), facts, uniformity).check()
+                for stretch, inner in _unordered((stmt,), path):
+                    _Lanes(stretch, inner, ((team or launch).thread,), facts, uniformity, team).check()
             else:
                 for child, inner in children(stmt, path):
-                    visit(child, inner)
+                    visit(child, inner, stmt if isinstance(stmt, Team) else team)
 
-    visit(launch.body, ())
+    visit(launch.body, (), None)
 
 
-def check_fragment_stores(traced: Launch, teamed: Launch, facts: Facts, uniformity: Uniformity) -> None:
-    """For a launch with roles or barriers by hand. None of those can order a team's one store to a fragment.
-
-    `uniformity` is that of `teamed`, and `traced` is the same launch with its teams still as branches.
-    """
-
-    def by_whole_teams(block: Block) -> Iterator[Store]:
-        for stmt in block:
-            if isinstance(stmt, Store) and stmt.buffer.scope == "fragment" and uniformity.differs(stmt.value):
-                yield stmt
-            elif isinstance(stmt, Team) and len(stmt.members) == 1:
-                continue
-            elif not (isinstance(stmt, Parallel) or uniformity.diverges(stmt)):
-                for child in child_blocks(stmt):
-                    yield from by_whole_teams(child)
-
-    def visit(block: Block, path: Path) -> None:
-        for stmt in block:
-            if isinstance(stmt, Store) and (stmt.buffer, stmt.location) in suspects:
-                _Lanes(stmt, path, (traced.thread,), facts, as_traced).check()
-            elif not isinstance(stmt, Parallel):
-                for child, inner in children(stmt, path):
-                    visit(child, inner)
-
-    if suspects := {(store.buffer, store.location) for store in by_whole_teams(teamed.body)}:
-        as_traced = Uniformity(traced)
-        visit(traced.body, ())
+def _unordered(block: Block, path: Path) -> Iterator[tuple[Block, Path]]:
+    """The stretches of a thread-dependent block that hold no barrier of the user's."""
+    for orders, run in groupby(block, lambda stmt: any(isinstance(s, Signal | SyncWarp) for s in walk([stmt]))):
+        if orders:
+            for child, inner in (pair for stmt in run for pair in children(stmt, path)):
+                yield from _unordered(child, inner)
+        else:
+            yield tuple(run), path
 
 
 @dataclass(frozen=True)
@@ -84,11 +66,19 @@ class _Touches:
 
 
 class _Lanes(Sample):
-    def __init__(self, stmt: Stmt, path: Path, lanes: tuple[Var, ...], facts: Facts, uniformity: Uniformity) -> None:
+    def __init__(
+        self, block: Block, path: Path, lanes: tuple[Var, ...], facts: Facts, uniformity: Uniformity, team: Team | None
+    ) -> None:
         super().__init__(facts, _POINTS)
-        self.stmt, self.path, self.lanes, self.uniformity = stmt, path, lanes, uniformity
-        self.inner = inner_variables([stmt])
+        self.block, self.path, self.lanes, self.uniformity, self.team = block, path, lanes, uniformity, team
+        self.is_loop = isinstance(block[0], Parallel)
+        self.inner = inner_variables(block)
         self.unknowns = 0
+
+    def _compute(self, var: Var) -> Any:
+        if self.team and var is self.uniformity.thread:
+            return self[self.team.thread] + self.team.members.start
+        return super()._compute(var)
 
     def turns(self, loop: Loop, count: int) -> Any:
         if loop.var in self.lanes:
@@ -105,11 +95,13 @@ class _Lanes(Sample):
 
     def check(self) -> None:
         by_buffer: dict[Buffer, list[Access]] = defaultdict(list)
-        for access in accesses((self.stmt,), self.path):
-            if access.buffer.scope != "local" and not access.is_atomic:
+        for access in accesses(self.block, self.path):
+            # Threads may watch each other's atomics. Iterations may share a thread, and so may not.
+            if access.buffer.scope != "local" and not access.extents and (self.is_loop or access.update is None):
                 by_buffer[access.buffer].append(access)
         for group in by_buffer.values():
-            if any(access.value is not None for access in group) and not self._is_one_to_one(group):
+            kinds = {"store" if access.value is not None else access.update for access in group}
+            if ("store" in kinds or len(kinds) > 1) and not self._is_one_to_one(group):
                 self._check_buffer(group)
 
     def _is_one_to_one(self, group: list[Access]) -> bool:
@@ -131,7 +123,13 @@ class _Lanes(Sample):
         for access in group:
             with suppress(NotEvaluable):
                 touches.append(self._touches(access))
-        writes = [touch for touch in touches if touch.access.value is not None and touch.addresses.size]
+        self._check_against([touch for touch in touches if touch.access.value is not None], touches)
+        for op in sorted({access.update for access in group if access.update}):
+            others = [touch for touch in touches if touch.access.update != op and touch.access.value is None]
+            self._check_against([touch for touch in touches if touch.access.update == op], others)
+
+    def _check_against(self, writes: list[_Touches], touches: list[_Touches]) -> None:
+        writes = [touch for touch in writes if touch.addresses.size]
         if not writes:
             return
         addresses, lanes, signatures = (
@@ -139,8 +137,8 @@ class _Lanes(Sample):
             for field in ("addresses", "lanes", "signatures")
         )
         places, slots = np.unique(addresses, return_inverse=True)
-        first, last = _extremes(lanes, slots, len(places))
-        is_mixed = np.not_equal(*_extremes(signatures, slots, len(places)))
+        first, last = extremes(lanes, slots, len(places))
+        is_mixed = np.not_equal(*extremes(signatures, slots, len(places)))
         for touch in touches:
             slot = np.minimum(np.searchsorted(places, touch.addresses), len(places) - 1)
             clashes = (places[slot] == touch.addresses) & ((first[slot] != touch.lanes) | (last[slot] != touch.lanes))
@@ -152,20 +150,19 @@ class _Lanes(Sample):
     def _touches(self, access: Access) -> _Touches:
         lane: Any = 0
         for var in self.lanes:
-            lane = lane * _MIXER + self[var]
-        address: Any = 0
-        active: Any = np.True_
-        shape = tuple(int(np.max(self.value(size))) for size in access.buffer.shape)
-        for index, size in zip(access.indices, shape, strict=True):
-            position = self.value(index)
-            address, active = address * size + position, active & (position >= 0) & (position < size)
+            lane = lane * MIXER + self[var]
+        address, active, shape = self.address(access)
         signature = 0 if access.value is None else self._signature(access.value)
         for step in reversed(access.path[len(self.path) :]):
             if not self._compares_with_target(step, access, signature):
                 active = active & self.holds(step)
         for step in self.path:
-            with suppress(NotEvaluable):  # all lanes go through it alike
+            try:
                 active = active & self.holds(step)
+            except NotEvaluable:  # no matter, if all lanes go through it alike
+                bounds = (step.start, step.stop) if isinstance(step, Loop) else (step,) if step else ()
+                if self.uniformity.differs(*bounds):
+                    raise
         for var in self.lanes:
             active = active & self.in_range.get(var, True)
         self.facts.spend(4 * np.broadcast(active, address, lane, signature).size)
@@ -193,7 +190,7 @@ class _Lanes(Sample):
             seen.add(node)
             self.facts.spend(1000)
             try:
-                signature = signature * _MIXER + self.value(node)
+                signature = signature * MIXER + self.value(node)
             except NotEvaluable:
                 definition = self.facts.definitions.get(node) if isinstance(node, Var) else None
                 pending += node.operands if definition is None else (definition,)
@@ -202,7 +199,7 @@ class _Lanes(Sample):
     def _error(self, touch: _Touches, address: int) -> TileError:
         place = ", ".join(str(index) for index in np.unravel_index(address, touch.shape))
         element = f"`{touch.access.buffer.name}[{place}]`"
-        if isinstance(self.stmt, Parallel):
+        if self.is_loop:
             lane, remedy = (
                 "iteration",
                 "To combine values use a reduction or an atomic; otherwise write to another buffer.",
@@ -217,8 +214,10 @@ class _Lanes(Sample):
                 "thread",
                 "Read and write in separate statements under no thread-dependent control flow, or use an atomic.",
             )
-        where = " of this T.Parallel loop" if isinstance(self.stmt, Parallel) else ""
-        if touch.access.value is None:
+        where = " of this T.Parallel loop" if self.is_loop else ""
+        if touch.access.update:
+            message = f"One {lane}{where} updates {element} while another changes it in another way."
+        elif touch.access.value is None:
             message = f"One {lane}{where} reads {element} while another writes it."
         else:
             message = f"Several {lane}s{where} write different values to {element}."
@@ -227,11 +226,4 @@ class _Lanes(Sample):
 
 def _constant_signature(value: Expr) -> int:
     """Tells literals apart, and takes any other shared values to be equal."""
-    return hash(value.value) % _MIXER if isinstance(value, Const) and value.value == value.value else 0
-
-
-def _extremes(values: Any, slots: Any, count: int) -> tuple[Any, Any]:
-    """The least and greatest value in each slot."""
-    order = np.lexsort((values, slots))
-    ends = np.cumsum(np.bincount(slots, minlength=count))
-    return values[order[np.concatenate([[0], ends[:-1]])]], values[order[ends - 1]]
+    return hash(value.value) % MIXER if isinstance(value, Const) and value.value == value.value else 0

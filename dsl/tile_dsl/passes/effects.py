@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from tile_dsl.ir.explicit import ExternalCall
 from tile_dsl.ir.expr import TRUE, Buffer
@@ -28,8 +29,17 @@ class Effects:
         return self.reads | self.writes | self.updates
 
 
+_own: WeakKeyDictionary[Stmt, Effects] = WeakKeyDictionary()  # nearly every pass asks
+
+
 def own_effects(stmt: Stmt) -> Effects:
     """The effects of `stmt` apart from the statements nested in it."""
+    if (known := _own.get(stmt)) is None:
+        known = _own[stmt] = _own_effects(stmt)
+    return known
+
+
+def _own_effects(stmt: Stmt) -> Effects:
     reads = {load.buffer for load in loads(*expressions(stmt))}
     writes: set[Buffer] = set()
     match stmt:

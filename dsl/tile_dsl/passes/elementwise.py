@@ -45,6 +45,11 @@ def serially(loop: Parallel) -> Block:
     return body
 
 
+def once(*body: Stmt) -> Parallel:
+    """The statements, run by one thread."""
+    return Parallel(index_variables(1), (as_expr(1),), body, location=body[0].location)
+
+
 def gather_patches(body: Block) -> Block:
     """For a back end whose copies take only boxes."""
     return transform(body, lambda s: as_parallel(s) if isinstance(s, Copy) and isinstance(s.source, Patches) else s)

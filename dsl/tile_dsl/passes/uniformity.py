@@ -7,9 +7,23 @@ from collections.abc import Iterable, Iterator
 
 from tile_dsl.ir.explicit import ExternalCall, Team
 from tile_dsl.ir.expr import Buffer, Expr, Load, Var
-from tile_dsl.ir.stmt import Atomic, Block, Break, Continue, For, If, Launch, Let, Parallel, Stmt, Store, While
-from tile_dsl.ir.visit import child_blocks, expressions, subexpressions, walk
-from tile_dsl.passes.effects import own_effects
+from tile_dsl.ir.stmt import (
+    Allocate,
+    Atomic,
+    Block,
+    Break,
+    Continue,
+    For,
+    If,
+    Launch,
+    Let,
+    Parallel,
+    Stmt,
+    Store,
+    While,
+)
+from tile_dsl.ir.visit import child_blocks, expressions, inner_variables, subexpressions, used_variables, walk
+from tile_dsl.passes.effects import effects, own_effects
 from tile_dsl.passes.teams import by_team
 
 # A statement stands for the control flow inside it, and None for that outside all statements.
@@ -33,13 +47,18 @@ class Uniformity:
         self.varying = {node for node in reached if isinstance(node, Var | Buffer)}
 
     def differs(self, *exprs: Expr) -> bool:
-        return not self.varying.isdisjoint(_inputs(*exprs))
+        return not self.varying.isdisjoint(inputs(*exprs))
 
     def diverges(self, stmt: Stmt) -> bool:
         """Whether threads that reach this branch or loop together may take different paths through it."""
         if isinstance(stmt, For | While):
             return self.differs(*expressions(stmt)) or self._leaves_unevenly(stmt.body, divergent=False)
         return isinstance(stmt, If) and self.differs(stmt.condition)
+
+    def from_threads(self, loop: Stmt) -> set[Var | Buffer]:
+        """What a loop takes from outside that differs between threads."""
+        own = {stmt.buffer for stmt in walk([loop]) if isinstance(stmt, Allocate)} | inner_variables([loop])
+        return self.varying & (used_variables([loop]) | effects([loop]).reads) - own
 
     def _leaves_unevenly(self, block: Block, divergent: bool) -> bool:
         for stmt in block:
@@ -56,11 +75,11 @@ class Uniformity:
         for stmt in block:
             match stmt:
                 case Let():
-                    self._follow(stmt.var, *_inputs(stmt.value))
+                    self._follow(stmt.var, *inputs(stmt.value))
                 case Atomic(previous=Var() as previous):
                     self._follow(previous, self.thread)
                 case Store() if stmt.buffer.scope == "local":
-                    self._follow(stmt.buffer, control, *_inputs(*expressions(stmt)))
+                    self._follow(stmt.buffer, control, *inputs(*expressions(stmt)))
                 case Break() | Continue():
                     self._follow(loop, control)
                 case Team():
@@ -71,9 +90,9 @@ class Uniformity:
                 case Parallel():
                     self._followers[self.thread] += [stmt, *stmt.vars]
                 case If() | For() | While():
-                    self._follow(stmt, *_inputs(*expressions(stmt)))
+                    self._follow(stmt, *inputs(*expressions(stmt)))
                     if isinstance(stmt, For):
-                        self._follow(stmt.var, *_inputs(stmt.start))
+                        self._follow(stmt.var, *inputs(stmt.start))
             for child in child_blocks(stmt):
                 self._follow(stmt, control)
                 self._link(child, stmt, stmt if isinstance(stmt, For | While) else loop)
@@ -90,11 +109,12 @@ class Uniformity:
                 if buffer in effect.reads and 0 < len(common) < len(readers):
                     self._follow(buffer, self.thread)
 
-    def _follow(self, node: _Node, *inputs: _Node) -> None:
-        for source in inputs:
+    def _follow(self, node: _Node, *sources: _Node) -> None:
+        for source in sources:
             self._followers[source].append(node)
 
 
-def _inputs(*exprs: Expr) -> Iterator[Var | Buffer]:
+def inputs(*exprs: Expr) -> Iterator[Var | Buffer]:
+    """The variables and buffers that the expressions read."""
     nodes = (node for expr in exprs for node in subexpressions(expr))
     return (node.buffer if isinstance(node, Load) else node for node in nodes if isinstance(node, Var | Load))

@@ -15,6 +15,7 @@ from tile_dsl.backends.interface import Assumptions, Backend, Built, Lowered, Op
 from tile_dsl.ir.errors import Location, Remark
 from tile_dsl.ir.printer import format_program
 from tile_dsl.ir.stmt import Program
+from tile_dsl.passes.integers import IntegerArithmetic
 from tile_dsl.runtime.ahead import Rehearsal
 from tile_dsl.runtime.plan import PlanEncoder
 from tile_dsl.runtime.stack import call_with_room
@@ -48,13 +49,15 @@ class Compiler:
         self.program = program
         self.options = options
         self.encoder = PlanEncoder(program)
+        self.integers = IntegerArithmetic(program)
         self.received: dict[tuple[Target, Assumptions, Target], Artifact] = {}  # built by other processes
         self._lowered: dict[tuple[Target, Assumptions], Lowered] = {}
         self._started: dict[tuple[Target, Assumptions, Target], Future[Artifact]] = {}
 
     def lower(self, target: Target, assumptions: Assumptions) -> Lowered:
         if (target, assumptions) not in self._lowered:
-            lowered = call_with_room(backend_for(target).lower, self.program, target, assumptions, self.options)
+            program = call_with_room(self.integers.defined, assumptions.long_indices)
+            lowered = call_with_room(backend_for(target).lower, program, target, assumptions, self.options)
             self._lowered[target, assumptions] = lowered
         return self._lowered[target, assumptions]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -55,11 +56,14 @@ class Placement:
         self.allows_tf32 = torch_allows_tf32 if can_use_tf32(program, self._target) else None
         self.counts_bytes = is_amd(self._target)
 
-    def load(self, aligned: tuple[bool, ...], wide: bool, allow_tf32: bool) -> _launcher.Build | None:
-        """None in a rehearsal."""
+    def needs_long_indices(self, *slots: int) -> bool:
+        return self._compiler.integers.needs_long_indices(self._compiler.encoder.values(slots))
+
+    def load(self, aligned: tuple[bool, ...], *facts: bool) -> _launcher.Build | None:
+        """Takes the fields of `Assumptions`. None in a rehearsal."""
         wanted = (
             self._target,
-            _with_views(self._compiler.program, Assumptions(aligned, wide, allow_tf32)),
+            _with_views(self._compiler.program, Assumptions(aligned, *facts)),
             self._machine,
         )
         if listener := ahead.current.listener:
@@ -110,7 +114,7 @@ def _with_views(program: Program, seen: Assumptions) -> Assumptions:
         fits = all(stride in promised or Ranges().is_multiple(stride, unit) for stride in strides)
         aligned.append(seen.aligned[program.operands.index(base)] and fits and 0 not in sizes)
         wide |= tensor.dtype.bits < base.dtype.bits and (None in sizes or tensor.size >= 2**31)
-    return Assumptions(tuple(aligned), wide, seen.allow_tf32)
+    return replace(seen, aligned=tuple(aligned), wide=wide or seen.long_indices)
 
 
 def can_use_tf32(program: Program, target: Target) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import Binary, Buffer, Call, Cast, Const, Expr, Select, Var
 from tile_dsl.ir.printer import format_expr
 from tile_dsl.ir.stmt import Program
+from tile_dsl.passes.check_blocks import check_blocks
 from tile_dsl.passes.effects import written_operands
 
 Formula = int | list[Any]
@@ -56,7 +59,13 @@ class PlanEncoder:
             ],
             "outputs": [tensors.index(program.parameters[index]) for index in program.outputs],
             "grids": [self._formulas(launch.grid) for launch in program.launches],
+            "check": lru_cache(self._check_blocks) if program.may_race else None,
         }
+
+    def values(self, slots: Iterable[int]) -> dict[Var, int]:
+        """What the launcher holds for each integer."""
+        pairs = zip(self._slots, slots, strict=True)
+        return {var: var.dtype.wrap(value) for var, value in pairs if not var.dtype.is_float}
 
     def kernel(self, plan: KernelPlan) -> dict[str, Any]:
         return {
@@ -67,6 +76,9 @@ class PlanEncoder:
             "overlaps": plan.overlaps,
             "arguments": [self._argument(argument) for argument in plan.arguments],
         }
+
+    def _check_blocks(self, *slots: int) -> None:
+        check_blocks(self._program, self.values(slots))
 
     def _tensor(self, tensor: Buffer, is_input: bool, is_written: bool) -> dict[str, Any]:
         sizes = ", ".join(format_expr(size) for size in tensor.shape)

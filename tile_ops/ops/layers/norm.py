@@ -65,7 +65,10 @@ class _Norm(Rule):
     def formula(self, *given: Any) -> Any:
         x, residual, weight, bias, eps = self._operands(given)
         total = x if residual is None else x + residual
-        y = total.float() - total.float().mean(-1, keepdim=True) if self.centre else total.float()
+        y = total.float()
+        if self.centre:  # measured from one of its own elements, a constant row is exactly 0
+            y = y - y[..., :1].detach()
+            y = y - y.mean(-1, keepdim=True)
         y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
         y = y if weight is None else y * weight
         y = (y if bias is None else y + bias).to(x.dtype)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
 
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.instructions import Acquire, CopyByThread, Release, StagedStore, Wait
@@ -40,28 +43,30 @@ def _used_by(stmt: Stmt) -> list[Buffer]:
 def lifetimes(body: Block) -> dict[Buffer, Lifetime]:
     result: dict[Buffer, Lifetime] = {}
     declared: dict[Buffer, int] = {}
-    loops: list[Lifetime] = []
+    around: dict[Buffer, list[tuple[Lifetime, ...]]] = {}  # the loops around its first use, and around its last
     position = 0
 
-    def visit(block: Block) -> None:
+    def visit(block: Block, outer: tuple[Lifetime, ...]) -> None:
         nonlocal position
         for stmt in block:
-            start = position = position + 1
+            position += 1
+            span = Lifetime(position, position)
+            loops = (*outer, span) if isinstance(stmt, For | While | Parallel) else outer
             if isinstance(stmt, Allocate):
                 declared.setdefault(stmt.buffer, position)
             for buffer in _used_by(stmt):
                 result.setdefault(buffer, Lifetime(position, position)).last = position
+                around.setdefault(buffer, [loops])[1:] = [loops]
             if isinstance(stmt, Acquire):  # the producer fills it ahead of time
                 for buffer in stmt.ring.buffers:
                     result[buffer].first = 0
             for child in child_blocks(stmt):
-                visit(child)
-            if isinstance(stmt, For | While | Parallel):
-                loops.append(Lifetime(start, position))
+                visit(child, loops)
+            span.last = position
 
-    visit(body)
+    visit(body, ())
     for buffer, life in result.items():
-        for loop in loops:
+        for loop in (loop for loops in around[buffer] for loop in reversed(loops)):
             made_each_turn = loop.first < declared.get(buffer, 0) < life.first and life.last <= loop.last
             if life.meets(loop) and not made_each_turn:
                 life.first, life.last = min(life.first, loop.first), max(life.last, loop.last)
@@ -81,11 +86,12 @@ def allocate_shared(context: Context, body: Block, staging: set[Buffer]) -> int:
     if context.is_ordered_by_hand or any(isinstance(stmt, Team | CopyByThread) for stmt in walk(body)):
         lives = dict.fromkeys(lives, Lifetime(0, math.inf))  # source order then says nothing of time
     spans: dict[Buffer, tuple[int, int]] = {}
-    for buffer in sorted(
-        lives, key=lambda b: (-SharedLayout.of(b).alignment, -shared_bytes(context, b), lives[b].first)
-    ):
+    order = sorted(lives, key=lambda b: (-SharedLayout.of(b).alignment, -shared_bytes(context, b), lives[b].first))
+    firsts, lasts = (np.array([getattr(lives[buffer], end) for buffer in order]) for end in ("first", "last"))
+    for placed, buffer in enumerate(order):
+        meeting = np.flatnonzero((firsts[:placed] <= lasts[placed]) & (firsts[placed] <= lasts[:placed]))
         size, alignment, offset = shared_bytes(context, buffer), SharedLayout.of(buffer).alignment, 0
-        for start, end in sorted(span for other, span in spans.items() if lives[other].meets(lives[buffer])):
+        for start, end in sorted(spans[order[other]] for other in meeting):
             if offset + size > start:
                 offset = max(offset, -(-end // alignment) * alignment)
         spans[buffer] = offset, offset + size
@@ -105,7 +111,6 @@ def live_registers(context: Context, body: Block) -> int:
     def words(buffer: Buffer) -> int:
         return -(-context.layouts[buffer].register_count * buffer.dtype.bytes // 4)
 
-    starts = {life.first for life in lives.values()}
-    return max(
-        (sum(words(b) for b, life in lives.items() if life.first <= at <= life.last) for at in starts), default=0
-    )
+    births = [(life.first, False, words(buffer)) for buffer, life in lives.items()]
+    deaths = [(life.last, True, -words(buffer)) for buffer, life in lives.items()]
+    return max(accumulate(change for *_, change in sorted(births + deaths)), default=0)

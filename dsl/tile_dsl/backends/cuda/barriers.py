@@ -25,8 +25,8 @@ from tile_dsl.backends.cuda.instructions import (
 )
 from tile_dsl.ir.explicit import Arrive, AsyncCopy, Await, AwaitCopies, Meet, Team
 from tile_dsl.ir.expr import Buffer
-from tile_dsl.ir.stmt import Atomic, Barrier, Block, For, If, Parallel, Stmt, Store, While
-from tile_dsl.ir.visit import child_blocks, inner_variables, leaves_loop, map_blocks, walk
+from tile_dsl.ir.stmt import Atomic, AtomicOp, Barrier, Block, For, If, Parallel, Stmt, Store, While
+from tile_dsl.ir.visit import child_blocks, inner_variables, leaves_loop, map_blocks, regions_of, walk
 from tile_dsl.passes.effects import effects, own_effects
 from tile_dsl.passes.tidy import region_of
 
@@ -34,20 +34,22 @@ from tile_dsl.passes.tidy import region_of
 # does not wait for. "unfenced": written by ordinary stores since the last proxy fence. "engine": used by TMA or wgmma.
 # "landing": written by a copy that the program itself waits for. "loaded": a ring's tile, read by ordinary loads since
 # the last proxy fence.
-Kind = Literal["read", "write", "add", "max", "min", "staged", "sent", "unfenced", "loaded", "engine", "landing"]
+Kind = AtomicOp | Literal["read", "write", "staged", "sent", "unfenced", "loaded", "engine", "landing"]
 
 
 @dataclass(frozen=True)
 class _Use:
     """Uses with the same `owner` never conflict: that statement always gives an element to the same thread.
 
-    `role` stands for the threads of a use, where those are fewer than the ones at hand.
+    `role` stands for the threads of a use, where those are fewer than the ones at hand. One that `is_settled`
+    is behind a barrier of those threads, which orders it for them alone.
     """
 
     buffer: Buffer
     kind: Kind
     owner: Stmt | None = None
     role: range | Stmt | None = None
+    is_settled: bool = False
 
 
 _Uses = frozenset[_Use]
@@ -69,6 +71,8 @@ class _Placer:
         self.changed = effects(body).changed
         self.uniformity = context.uniformity(body)
         self.landing = {stmt.destination.buffer for stmt in walk(body) if isinstance(stmt, CopyByThread)}
+        engines = (stmt for stmt in walk(body) if isinstance(stmt, Wgmma | AsyncCopy | BulkStore))
+        self.asynchronous = {region.buffer for stmt in engines for region in regions_of(stmt)} | context.rings.keys()
         self.roles = [stmt for stmt in walk(body) if self.role_of(stmt)]
         # What each loop leaves pending, for each entry that its barriers already serve.
         self.settled: dict[Stmt, dict[_Uses, _Uses]] = {}
@@ -91,7 +95,7 @@ class _Placer:
         effect = own_effects(stmt)
         uses = {_Use(buffer, "read") for buffer in effect.reads}
         uses |= {_Use(buffer, "write") for buffer in effect.writes}
-        uses |= {_Use(buffer, "unfenced") for buffer in effect.changed if buffer.scope == "shared"}
+        uses |= {_Use(buffer, "unfenced") for buffer in effect.changed & self.asynchronous if buffer.scope == "shared"}
         uses |= {_Use(buffer, "loaded") for buffer in ordinary_reads(stmt) if buffer in self.context.rings}
         match stmt:
             case Atomic():  # those of one kind commute, unless the old value is looked at
@@ -227,10 +231,11 @@ class _Placer:
         return release, pending
 
     def team(self, team: Team, pending: _Uses) -> tuple[Stmt, _Uses]:
-        own = frozenset(use for use in pending if use.role == team.members)
+        own = frozenset(use for use in pending if use.role == team.members and not use.is_settled)
         with self.context.inside(team):
             body, left = self.block(team.body, frozenset(replace(use, role=None) for use in own))
-        return replace(team, body=body), pending - own | {replace(use, role=team.members) for use in left}
+        settled = {replace(use, is_settled=True) for use in own | self.all_uses(team) if use.kind not in _LASTING}
+        return replace(team, body=body), pending - own | settled | {replace(use, role=team.members) for use in left}
 
     def branch(self, block: Block, pending: _Uses, owner: Stmt) -> tuple[Block, _Uses]:
         """A branch that patches a pipelined tile is rarely taken, so it pays for its own barrier."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tile_dsl.backends.cuda.architectures import WARP, Architecture
 from tile_dsl.backends.cuda.instructions import Ring, Stages
@@ -114,6 +115,11 @@ class Context:
 
     def remark(self, message: str, location: Location | None) -> None:
         self.remarks.append(Remark(message, location))
+
+    @cached_property
+    def as_written(self) -> Uniformity:
+        """Of the user's own variables."""
+        return Uniformity(self.launch)
 
     def uniformity(self, body: Block, sources: Iterable[Buffer] = ()) -> Uniformity:
         return Uniformity(replace(self.launch, body=body), sources)

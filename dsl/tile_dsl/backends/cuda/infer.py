@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from tile_dsl.backends.cuda.access import Access, fragment_layout, is_served, loop_layout, loop_shape
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.instructions import LaidOut
@@ -24,6 +26,7 @@ from tile_dsl.ir.stmt import (
     Atomic,
     Block,
     For,
+    Let,
     Parallel,
     Reduce,
     Stmt,
@@ -40,8 +43,10 @@ from tile_dsl.ir.visit import (
     variables,
     walk,
 )
+from tile_dsl.passes.accumulations import as_store
 from tile_dsl.passes.effects import effects, own_effects
 from tile_dsl.passes.teams import by_team
+from tile_dsl.passes.uniformity import inputs
 
 MOST_ELEMENTS_PER_THREAD = 1024
 _LARGEST_REPLICATED = 16
@@ -99,7 +104,7 @@ class _Inference:
     def _accesses(self, block: Block) -> list[Access]:
         found: dict[tuple[Buffer, tuple[Expr, ...], bool], None] = {}
         for stmt in walk(block):
-            if isinstance(stmt, Store):
+            if isinstance(stmt, Store | Atomic):
                 found[stmt.buffer, stmt.indices, True] = None
             found |= {(load.buffer, load.indices, False): None for load in loads(*expressions(stmt))}
         return [Access.of(*key, self.counters) for key in found if key[0].scope == "fragment"]
@@ -204,7 +209,7 @@ class _Inference:
 
     def _apply_to_loop(self, loop: Parallel) -> Iterator[Stmt]:
         layout, accesses = self.chosen.get(loop), self._accesses(loop.body)
-        if layout and layout.replicas > 1 and _needs_one_owner(loop):
+        if layout and ((layout.replicas > 1 and _needs_one_owner(loop)) or self._shows_threads(loop, layout)):
             layout = None
         threads = self.context.threads
 
@@ -220,11 +225,24 @@ class _Inference:
             missed = dict.fromkeys(access.fragment for access in accesses)
         if layout and any(access.fragment not in missed for access in accesses):
             indexing = {var for access in accesses if access.fragment not in missed for var in access.serial}
-            body = transform(
-                loop.body, lambda s: replace(s, unroll=True) if isinstance(s, For) and s.var in indexing else s
-            )
-            loop = LaidOut(loop.vars, loop.extents, body, layout, location=loop.location)
+
+            def in_registers(stmt: Stmt) -> Stmt:
+                if isinstance(stmt, Atomic) and stmt.buffer.scope == "fragment" and stmt.buffer not in missed:
+                    return as_store(stmt)  # each thread updates only what it holds
+                return replace(stmt, unroll=True) if isinstance(stmt, For) and stmt.var in indexing else stmt
+
+            loop = LaidOut(loop.vars, loop.extents, transform(loop.body, in_registers), layout, location=loop.location)
         yield from self._through_shared(loop, list(missed), nested=True)
+
+    def _shows_threads(self, loop: Parallel, layout: Layout) -> bool:
+        """Whether the result depends on which thread runs an iteration, and the layout does not deal them in turn."""
+        own = self.uniformity.from_threads(loop) - effects(loop.body).writes
+        values = (stmt.value for stmt in walk(loop.body) if isinstance(stmt, Let | Store | Atomic))
+        if own.isdisjoint(inputs(*values)):  # a slot of the thread's own takes any share
+            return False
+        threads, registers = np.indices((layout.thread_count, layout.register_count), sparse=True)
+        numbers = np.ravel_multi_index(np.broadcast_arrays(*layout.element(threads, registers)), layout.shape, "clip")
+        return layout.padded_shape != layout.shape or bool((numbers % self.context.threads != threads).any())
 
     def _through_shared(self, stmt: Stmt, fragments: list[Buffer], nested: bool) -> Iterator[Stmt]:
         """`nested` says that the statements inside `stmt` use the shared copies too."""
@@ -241,11 +259,11 @@ class _Inference:
             )
             self.context.remark(message, stmt.location)
             yield Allocate(copy)
-            if fragment in effect.reads or not _overwrites(stmt, fragment):
+            if fragment in effect.reads | effect.updates or not _overwrites(stmt, fragment):
                 yield laid_out_copy(self.context, fragment, copy, stmt.location)
         yield from transform([stmt], lambda inner: redirect(inner, copies)) if nested else [redirect(stmt, copies)]
         for fragment, copy in copies.items():
-            if fragment in effect.writes:
+            if fragment in effect.changed:
                 yield laid_out_copy(self.context, copy, fragment, stmt.location)
 
 

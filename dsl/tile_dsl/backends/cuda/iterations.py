@@ -114,7 +114,7 @@ class RoundRobin(Iterations):
         inner, self.width = preferred_vector(context, loop)
         own = {stmt.buffer for stmt in walk(loop.body) if isinstance(stmt, Allocate)}
         keeps_state = any(buffer.scope == "local" for buffer in effects(loop.body).changed - own)
-        if keeps_state or context.thread in used_variables(loop.body):
+        if keeps_state or context.thread in used_variables(loop.body) or context.as_written.from_threads(loop):
             inner, self.width = len(loop.vars) - 1, 1  # the assignment shows, so it is the one that the CPU uses too
         is_long = any(isinstance(stmt, For | While) for stmt in walk(loop.body))
         self.width = 1 if is_long else self.width

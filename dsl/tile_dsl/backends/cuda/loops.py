@@ -7,8 +7,10 @@ arithmetic, then the stores, as vectors.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from tile_dsl.backends.cuda.comparisons import against_constants
 from tile_dsl.backends.cuda.context import VECTOR_BYTES, Context
@@ -205,23 +207,22 @@ class _Batch:
         return None
 
     def _gather_stores(self, body: Block) -> Block:
-        def visit(stmt: Stmt, guard: Expr, later: Block) -> Stmt:
+        writers = Counter(stmt.buffer for stmt in walk(body) if isinstance(stmt, Store | Atomic))
+
+        def visit(stmt: Stmt, guard: Expr, later: frozenset[Buffer]) -> Stmt:
+            """`later` is what the rest of the iteration touches."""
             if isinstance(stmt, If) and not stmt.orelse and self._is_movable(stmt.condition):
                 inside = all_of([guard, stmt.condition])
                 return replace(stmt, body=each(stmt.body, inside, later))
-            if (
-                isinstance(stmt, Store)
-                and stmt.buffer not in effects(later).touched
-                and self._is_movable(*stmt.indices)
-            ):
-                writers = [s for s in walk(body) if isinstance(s, Store | Atomic) and s.buffer is stmt.buffer]
-                return self._scatter(stmt, guard) if len(writers) == 1 else stmt
+            if isinstance(stmt, Store) and stmt.buffer not in later and writers[stmt.buffer] == 1:
+                return self._scatter(stmt, guard) if self._is_movable(*stmt.indices) else stmt
             return stmt
 
-        def each(block: Block, guard: Expr, later: Block) -> Block:
-            return tuple(visit(stmt, guard, block[position + 1 :] + later) for position, stmt in enumerate(block))
+        def each(block: Block, guard: Expr, later: frozenset[Buffer]) -> Block:
+            after = [*accumulate((effects([stmt]).touched for stmt in block[:0:-1]), frozenset.union, initial=later)]
+            return tuple(visit(stmt, guard, touched) for stmt, touched in zip(block, after[::-1], strict=False))
 
-        return each(body, all_of(self.iterations.exists()), ())
+        return each(body, all_of(self.iterations.exists()), frozenset())
 
     def _scatter(self, store: Store, guard: Expr) -> Stmt:
         """Collects the batch's values in registers and writes them afterwards, where that allows wider stores."""

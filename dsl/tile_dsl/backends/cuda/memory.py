@@ -124,7 +124,9 @@ def _flatten(context: Context, stmt: Stmt) -> Iterator[Stmt]:
             arguments = place, stmt.value, site(stmt, stmt.buffer)
             guard, function = _guard(context, stmt.buffer, stmt.indices), "store"
             if isinstance(stmt, Atomic):
-                function = f"atomic_{stmt.op}"
+                function = (
+                    f"atomic_{stmt.op}" if stmt.op in ("add", "max", "min") else f"atomic_fold<tile::Update::{stmt.op}>"
+                )
                 if stmt.previous:
                     dtype = stmt.buffer.dtype
                     yield Let(stmt.previous, select(guard, Call(function, arguments, dtype), const(0, dtype)))

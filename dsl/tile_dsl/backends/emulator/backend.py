@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from tile_dsl.backends import host_compiler
 from tile_dsl.backends.emulator.machine import machine_object
-from tile_dsl.backends.emulator.unwritten import check_registers_are_written
 from tile_dsl.backends.interface import Assumptions, Built, KernelPlan, Lowered, Options, Target
 from tile_dsl.backends.temporary import temporary_folder
 from tile_dsl.ir.errors import TileError
@@ -47,7 +46,6 @@ def lower(program: Program, target: Target, assumptions: Assumptions, options: O
     from tile_dsl.backends import cuda  # a cache hit does not need it
 
     lowered = cuda.lower(program, Target("cuda", target.architecture or _DEFAULT_ARCHITECTURE), assumptions, options)
-    check_registers_are_written(program)
     pairs = zip(program.launches, lowered.kernels, strict=True)
     facts = ((f"{plan.symbol}.facts", _facts(program, launch, plan, lowered)) for launch, plan in pairs)
     return replace(lowered, headers=(*lowered.headers, *facts))

@@ -8,8 +8,7 @@ from functools import reduce
 from tile_dsl.backends.triton.architectures import Architecture
 from tile_dsl.backends.triton.lanes import Axes, Digit, Lanes, Spread, bits_of, block_shape, digits_of, padded
 from tile_dsl.backends.triton.spelling import COMPARISON, UNARY, Speller, Value, applied, joined, unsigned_like
-from tile_dsl.ir.dtypes import DType, boolean, int32, int64, uint8
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.dtypes import DType, boolean, int32, int64, uint8, uint32, uint64
 from tile_dsl.ir.expr import (
     TRUE,
     Buffer,
@@ -25,9 +24,11 @@ from tile_dsl.ir.expr import (
     total,
 )
 from tile_dsl.ir.ranges import Ranges
+from tile_dsl.ir.reductions import updated
 from tile_dsl.ir.stmt import Atomic, Launch, Store
 from tile_dsl.passes.effects import Effects
 
+_NATIVE_ATOMICS = ("add", "max", "min", "bit_and", "bit_or", "bit_xor")
 _AND = 9  # the precedence of `&`
 
 
@@ -145,16 +146,18 @@ class Accessor(Speller):
 
     def atomic(self, atomic: Atomic) -> None:
         dtype = atomic.buffer.dtype
-        if dtype.bits < 32 and not (atomic.op == "add" and dtype.is_float and dtype.bits == 16):
-            message = f"Triton has no atomic {atomic.op} for {dtype}"
-            raise TileError(message, atomic.location, "keep the values in a 32-bit type")
         value = self.spread_over(self.part(atomic.value), self.lanes.axes)
         pointer, mask = self._place(atomic, self.lanes.axes)
         self.synchronize(Effects(updates=frozenset([atomic.buffer])))
         order = "acq_rel" if atomic.is_ordered else "relaxed"
-        call = f'tl.atomic_{atomic.op}({pointer}, {value}{mask and f", mask={mask}" or ""}, sem="{order}")'
         if atomic.is_ordered:  # the order holds for the block, and not only for the threads that make the update
             self.line("tl.debug_barrier()")
+        is_native = dtype.bits >= 32 or (atomic.op == "add" and dtype.is_float and dtype.bits == 16)
+        if is_native and atomic.op in _NATIVE_ATOMICS:
+            masked = f", mask={mask}" if mask else ""
+            call = f'tl.atomic_{atomic.op.removeprefix("bit_")}({pointer}, {value}{masked}, sem="{order}")'
+        else:
+            call = self._compare_and_swap(atomic, pointer, value, mask, order).text
         if atomic.previous is None:
             self.line(call)
         else:
@@ -163,6 +166,32 @@ class Accessor(Speller):
                 self.line(f"{previous} = tl.where({mask}, {previous}, {self.constant(const(0, dtype))})")
         if atomic.is_ordered:
             self.line("tl.debug_barrier()")
+
+    def _compare_and_swap(self, atomic: Atomic, pointer: Value, value: Value, mask: Value | None, order: str) -> Value:
+        """Updates each element within the word that holds it, and returns the old ones."""
+        dtype, axes = atomic.buffer.dtype, self.lanes.axes
+        bits, word = unsigned_like(dtype), uint64 if dtype.bits == 64 else uint32
+        active = self.named("waiting", self.spread_over(mask or self.constant(TRUE), axes))
+        address = self.named("address", pointer.wrapped(f"{pointer.at()}.to(tl.int64)"))
+        if axes:  # idle lanes swap a word of an active one for itself
+            self.line(
+                f"{address} = tl.where({active}, {address}, tl.max(tl.ravel(tl.where({active}, {address}, 0)), 0))"
+            )
+        words = self.named("words", Value(f"({address} & -{word.bytes}).to(tl.pointer_type(tl.{word}))", axes))
+        shift = self.named("shift", Value(f"(({address} & {word.bytes - 1}) * 8).to(tl.{word})", axes))
+        seen, old = (self.named(name, Value(f"tl.zeros_like({shift})", axes)) for name in ("seen", "old"))
+        before, term = Var("before", dtype), Var("term", dtype)
+        self.values[term] = self.named("term", value)
+        with self.suite(f"while any_lane(tl.ravel({active}))" if axes else f"while {active}"):
+            self.line(f"{old} = tl.where({active}, {seen} >> {shift}, {old})")
+            own = self.named("own", Value(f"{old}.to(tl.{bits})", axes))
+            self.values[before] = self.named("before", self.reinterpret(own, bits, dtype))
+            new = self.reinterpret(self.part(updated(atomic.op, before, term)), dtype, bits)
+            changed = f"tl.where({active}, {seen} ^ (({new.at()} ^ {own}).to(tl.{word}) << {shift}), {seen})"
+            found = self.named("found", Value(f'tl.atomic_cas({words}, {seen}, {changed}, sem="{order}")', axes))
+            self.line(f"{active} = {active} & ({found} != {seen})")
+            self.line(f"{seen} = {found}")
+        return self.reinterpret(Value(f"{old}.to(tl.{bits})", axes), bits, dtype)
 
     def _place(self, access: Load | Store | Atomic, axes: Axes, *wanted: Expr) -> tuple[Value, Value | None]:
         """The pointers of an access, along `axes` at least, and the mask of the lanes that make it."""

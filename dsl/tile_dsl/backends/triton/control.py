@@ -39,13 +39,11 @@ from tile_dsl.ir.stmt import (
 )
 from tile_dsl.ir.visit import (
     child_blocks,
-    inner_variables,
     map_blocks,
     map_expressions,
     rewrite,
     substitute_block,
     transform,
-    used_variables,
     walk,
 )
 from tile_dsl.passes.effects import effects
@@ -57,14 +55,14 @@ _MOST_LANES_PER_THREAD = 64  # in a loop that no tile holds together
 
 def bound_parallel_loops(launch: Launch, ranges: Ranges, remarks: list[Remark]) -> Launch:
     """Leaves only parallel loops of constant, moderate extents that use nothing of a particular thread."""
-    varying = Uniformity(launch).varying
+    uniformity = Uniformity(launch)
 
     def rule(stmt: Stmt) -> Stmt | Block:
         if not isinstance(stmt, Parallel):
             return stmt
-        own = inner_variables([stmt]) | {inner.buffer for inner in walk(stmt.body) if isinstance(inner, Allocate)}
+        own = {inner.buffer for inner in walk(stmt.body) if isinstance(inner, Allocate)}
         touched = effects(stmt.body).touched - own
-        if varying & ((used_variables(stmt.body) - own) | touched):
+        if uniformity.from_threads(stmt) or uniformity.varying & touched:
             remarks.append(
                 Remark("this loop uses a thread's own variables, so it runs a thread at a time", stmt.location)
             )

@@ -20,6 +20,13 @@ def floor_modulo(a, b):
     return tl.where((remainder != 0) & ((remainder < 0) != (by < 0)), remainder + by, remainder)
 
 
+def truncated(x, least, greatest):
+    """A float as the nearest integer of their type, towards zero. NaN gives 0."""
+    is_low, is_high = x <= least.to(x.dtype), x >= greatest.to(x.dtype)
+    inside = tl.where(is_low | is_high | (x != x), 0, x).to(least.dtype)
+    return tl.where(is_low, least, tl.where(is_high, greatest, inside))
+
+
 def opaque(pointer):
     """Triton would make a buffer load of a volatile one, and so drop the loop that waits on it."""
     return (pointer.to(tl.int64) & 0x7FFFFFFFFFFFFFFF).to(pointer.dtype)  # the casts alone would cancel

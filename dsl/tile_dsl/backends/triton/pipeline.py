@@ -31,6 +31,7 @@ from tile_dsl.backends.triton.descriptors import described_copies, descriptor_ar
 from tile_dsl.backends.triton.grid import bind_blocks, block_count, running_blocks
 from tile_dsl.backends.triton.helpers import helpers_for
 from tile_dsl.backends.triton.homes import sink_allocations, tiles_in_memory
+from tile_dsl.backends.triton.index_checks import assert_indices
 from tile_dsl.backends.triton.lanes import Lanes, block_shape, padded
 from tile_dsl.backends.triton.operands import isolate_operands, least_depth
 from tile_dsl.backends.triton.reloads import reload_operands
@@ -80,7 +81,8 @@ def _schedule(
     remarks: list[Remark] = []
     body = gather_patches(launch.body)
     ranges.bind_all(body)
-    body = slice_deep_products(tidy(body, ranges), architecture, assumptions.allow_tf32)
+    body = assert_indices(tidy(body, ranges), ranges)
+    body = slice_deep_products(body, architecture, assumptions.allow_tf32)
     ranges.bind_all(body)
     body, reloading = reload_operands(body, architecture)
     # A branch between two products hides from Triton that one feeds the other. Only warpgroups keep whole rows anyway.

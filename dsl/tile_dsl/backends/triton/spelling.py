@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tile_dsl.backends.cpp import identifier
-from tile_dsl.backends.literals import as_float32, shortest_float32
+from tile_dsl.backends.literals import as_float32, on_the_way_to_narrow, shortest_float32
 from tile_dsl.backends.triton.architectures import Architecture
 from tile_dsl.backends.triton.helpers import HELPERS
 from tile_dsl.backends.triton.lanes import Axes, padded
@@ -68,7 +68,7 @@ class Speller:
         self.values: dict[Expr, Value] = {}
         self._fast_math = fast_math
         self._depth = 1
-        self._taken = set(_RESERVED)
+        self._taken = dict.fromkeys(_RESERVED, 1)  # with the last number that a namesake has
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self._depth + text)
@@ -86,11 +86,11 @@ class Speller:
     def fresh_name(self, hint: str) -> str:
         """Names are never used twice, since Triton would join two values of one name at the end of a branch."""
         base = name = identifier(hint)
-        count = 1
+        count = self._taken.get(base, 1)
         while name in self._taken:
             count += 1
             name = f"{base.rstrip('_')}_{count}"
-        self._taken.add(name)
+        self._taken |= {name: 1, base: count}
         return name
 
     def named(self, hint: str, value: Value) -> Value:
@@ -116,6 +116,10 @@ class Speller:
                 return self.constant(expr)
             case Load():
                 return self.load(expr)
+            case Cast() if expr.value.dtype.is_float and expr.dtype.is_integer:
+                value = self.part(cast(expr.value, float32) if expr.value.dtype.is_narrow_float else expr.value)
+                low, high = (self.constant(const(limit, expr.dtype)) for limit in expr.dtype.limits)
+                return applied("truncated", value, low, high)
             case Cast():
                 return self.convert(self.part(expr.value), expr.value.dtype, expr.dtype)
             case Select(if_true=Load() as load) if expr.if_false == const(0, expr.dtype):
@@ -143,7 +147,7 @@ class Speller:
     def constant(self, constant: Const, shape: tuple[int, ...] = ()) -> Value:
         value, dtype = constant.value, constant.dtype
         if dtype.is_float and dtype != float64:
-            value = as_float32(value)
+            value = on_the_way_to_narrow(value) if dtype.is_narrow_float else as_float32(value)
         if dtype.is_float and value == 0 and math.copysign(1, value) < 0:  # Triton would lose the sign
             bits = unsigned_like(dtype)
             return self.reinterpret(self.constant(const(1 << dtype.bits - 1, bits), shape), bits, dtype)

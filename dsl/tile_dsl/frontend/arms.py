@@ -1,0 +1,110 @@
+"""Operands that are not always evaluated: the arms of a conditional, and what follows `and` or `or`.
+
+Python traces each of them once, whichever is taken. Those that emit statements have them moved under a branch.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from tile_dsl.frontend.builder import Builder, active
+from tile_dsl.frontend.source import here, refuse
+from tile_dsl.frontend.tensors import Element
+from tile_dsl.frontend.values import Value, truth
+from tile_dsl.ir.errors import Location
+from tile_dsl.ir.explicit import ExternalCall, WarpOperation
+from tile_dsl.ir.expr import Load, const, tile_buffer
+from tile_dsl.ir.stmt import Allocate, Assert, Block, If, Print, Stmt, Store
+from tile_dsl.ir.visit import inner_variables, loads, variables, walk
+from tile_dsl.passes.effects import effects
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def evaluated_if(builder: Builder, guard: Callable[[], Any], arm: Callable[[], Any], may_run_anyway: bool) -> Any:
+    """The value of `arm`, whose statements run where `guard` holds. With `may_run_anyway`, harmless ones always do."""
+    start = len(builder.frame.statements)
+    value = arm()
+    emitted = tuple(builder.frame.statements[start:])
+    if builder.open_launch is None or not emitted:
+        # A later arm's statements would have its loads made before them.
+        reads = type(value) in (Value, Element) and loads(value.use())
+        return Value(value.use(), truth(guard())) if reads else value
+    shows = _has_side_effects(emitted)
+    if exchange := next((stmt for stmt in walk(emitted) if isinstance(stmt, WarpOperation)), None):
+        if shows:
+            message = f"Every lane must reach {exchange.function}, but this arm also has side effects."
+            raise refuse(message, "Assign the result of the warp operation to a name on a line above.")
+        return value
+    if may_run_anyway and not shows:
+        return value
+    if not isinstance(value, Value):
+        builder.emit(If(truth(guard()), builder.take_back(start)))
+        return value
+    result = tile_buffer("arm", (), value.use().dtype, "local", here())
+    builder.emit(Store(result, (), value.use()))
+    body = builder.take_back(start)
+    for stmt in (Allocate(result), Store(result, (), const(0, result.dtype))):
+        builder.emit(stmt)
+    builder.emit(If(truth(guard()), body))
+    return Value(builder.let("arm", Load(result, ())))
+
+
+def _has_side_effects(block: Block) -> bool:
+    statements = list(walk(block))
+    own = {stmt.buffer for stmt in statements if isinstance(stmt, Allocate)}
+    calls = (stmt for stmt in statements if not isinstance(stmt, WarpOperation))
+    return bool(effects(block).changed - own) or any(isinstance(stmt, Print | Assert | ExternalCall) for stmt in calls)
+
+
+class ShortCircuiting(Generic[P, R]):
+    """A function that needs each argument after the first only where `needs(*earlier arguments)` holds."""
+
+    def __init__(self, needs: Callable[..., Any], function: Callable[P, R]) -> None:
+        self._needs, self._function = needs, function
+        functools.update_wrapper(self, function)
+
+    def lazily(self, builder: Builder, arguments: Iterable[Callable[[], Any]]) -> R:
+        """The call that rewritten code makes."""
+        values: list[Any] = []
+        for argument in arguments:
+            guard = functools.partial(self._needs, *values)
+            values.append(evaluated_if(builder, guard, argument, may_run_anyway=True) if values else argument())
+        call: Callable[..., R] = self._function
+        return call(*values)
+
+    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R:
+        """Plain Python has already evaluated the arguments, side effects and all."""
+        builder, later = active(), (*arguments[1:], *keywords.values())
+        if builder is not None and (emitted := _emitted_by_arguments(builder)) and _has_side_effects(emitted):
+            used = variables(*(value.use() for value in later if isinstance(value, Value)))
+            if used & inner_variables(emitted):
+                raise refuse(
+                    f"The side effects in this argument of T.{self._function.__name__} would happen everywhere.",
+                    "Put @T.macro on the function that holds this line, and write `a if condition else b`.",
+                )
+        return self._function(*arguments, **keywords)
+
+
+def short_circuiting(needs: Callable[..., Any]) -> Callable[[Callable[P, R]], ShortCircuiting[P, R]]:
+    return lambda function: ShortCircuiting(needs, function)
+
+
+def _emitted_by_arguments(builder: Builder) -> Block:
+    """The latest statements, as far as they come from within the user's call that is under way."""
+    call = here() if builder.frame.statements else None
+    found: list[Stmt] = []
+    for stmt in reversed(builder.frame.statements):
+        if call is None or not _is_within(stmt.location, call):
+            break
+        found.append(stmt)
+    return tuple(reversed(found))
+
+
+def _is_within(place: Location | None, call: Location) -> bool:
+    while place is not None and (place.file, place.caller) != (call.file, call.caller):
+        place = place.caller
+    return place is not None and place != call and (place.line, place.column) >= (call.line, call.column)

@@ -1,0 +1,160 @@
+"""Arithmetic gives Python's value, in the type that it meets."""
+
+import math
+
+import pytest
+import torch
+
+import tile_dsl
+import tile_dsl.language as T
+
+from .kernels import EVERY_BACKEND, run
+
+pytestmark = EVERY_BACKEND
+
+
+def results(device, dtype, expressions, **inputs):
+    """The expressions see each input as the element of a tensor, so that nothing is folded."""
+    tensors = {name.upper(): torch.tensor([value], dtype=kind) for name, (value, kind) in inputs.items()}
+    lines = [f"{name} = {name.upper()}[0]" for name in inputs]
+    lines += [f"value = {text}\nOut[{place}] = value" for place, text in enumerate(expressions)]
+    out = run("\n".join(lines), device, threads=1, **tensors, Out=torch.zeros(len(expressions), dtype=dtype))
+    return dict(zip(expressions, out.tolist(), strict=True))
+
+
+def test_integers_stay_exact_in_math_functions(device):
+    big = 2**53 + 1
+    expected = {
+        "T.pow(a, 7)": 257**7,
+        "T.pow(-a, n) + 1": -(257**7) + 1,
+        "T.pow(a, n) % 1000": 257**7 % 1000,
+        "T.pow(2, -n) * 256": 2,
+        "T.exp2(n * 8) - 1": 2**56 - 1,
+        "T.fmod(-b, 10)": -3,
+        "T.fmod(b, 2) == 1": 1,
+        "T.fma(b, 3, n)": big * 3 + 7,
+        "T.copysign(b, -n)": -big,
+        "T.floor(T.sqrt(a * a * 10000 - 1))": 25699,
+        "T.ceil(T.log2(n - 7 + 16777217))": 25,
+    }
+    inputs = dict(a=(257, torch.int64), n=(7, torch.int32), b=(big, torch.int64))
+    assert results(device, torch.int64, expected, **inputs) == expected
+
+
+def test_a_power_of_integers_is_a_float_where_it_meets_one(device):
+    expected = {"T.pow(2, -n)": 2**-7, "T.pow(n - 5, 100)": 2.0**100, "T.fmod(n, 4) / 2": 1.5}
+    assert results(device, torch.float32, expected, n=(7, torch.int32)) == pytest.approx(expected, rel=1e-6)
+
+
+def test_a_shifted_narrow_integer_keeps_its_bits(device):
+    expected = {
+        "(u << 8) | u": 0xABAB,
+        "(u << 4) >> 4": 0xAB,
+        "(u << 4) > 255": 1,
+        "(T.uint16(h) << 20) + T.int64(0)": 0x4321 << 20,
+        "(h << 4) * 2": 0x4321 << 5,
+        "T.int8(u) << 12 >> 1": (0xAB - 256) << 11,
+        "T.uint8(u << 4)": 0xB0,
+        "(T.int8(u) << 4) >> 4": -5,  # the idiom that extends a field's sign
+        "T.reinterpret((T.uint16(u) - T.uint16(44)) << 7, T.bfloat16)": 1,
+    }
+    assert results(device, torch.int64, expected, u=(0xAB, torch.uint8), h=(0x4321, torch.int16)) == expected
+
+
+def test_overflow_long_shifts_and_wild_floats_have_a_value(device):
+    most = 2**31 - 1
+    expected = {
+        "m + 1 > m": 0,
+        "m * 2 // 2": -1,
+        "m << n": 0,
+        "-m >> n": -1,
+        "T.uint32(m) >> T.uint32(n)": 0,
+        "T.int32(x)": most,
+        "T.int8(-x)": -128,
+        "T.uint8(-x)": 0,
+        "T.int64(x * x)": 2**63 - 1,
+        "T.int32(x * x - x * x)": 0,
+    }
+    inputs = dict(m=(most, torch.int32), n=(33, torch.int32), x=(1e30, torch.float32))
+    assert results(device, torch.int64, expected, **inputs) == expected
+
+
+def test_literals_reach_float64_whole(device):
+    expected = {
+        "x * (0.1 if x > 0 else 0.2)": 0.1,
+        "-T.if_then_else(x > 0, 1e100, 0) / 3": -1e100 / 3,
+        "x + n * 0.1": 1 + 7 * 0.1,
+        "x * T.sqrt(2.0)": math.sqrt(2),
+        "T.max(0.1, 0.3 if n > 0 else 0.0)": 0.3,
+        "T.float32(0.1) * x": torch.tensor(0.1).item(),
+    }
+    assert results(device, torch.float64, expected, x=(1, torch.float64), n=(7, torch.int32)) == expected
+
+
+def test_a_literal_is_rounded_once_to_a_narrow_float(device):
+    above_a_tie = 1 + 2**-11 + 2**-30
+    expected = {f"{above_a_tie!r}": 1 + 2**-10, f"{above_a_tie!r} if n > 0 else 0.0": 1 + 2**-10}
+    assert results(device, torch.float16, expected, n=(7, torch.int32)) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sums_of_16_bit_floats_run_in_float32(dtype, device):
+    body = """
+        x, total = T.alloc_shared((8192,), X.dtype), T.alloc_fragment((1,), X.dtype)
+        T.copy(X[0], x)
+        T.reduce_sum(x, total, dim=0)
+        T.cumsum(x, reverse=True)
+        T.copy(x, X[0])
+        X[8191] = total[0]
+    """
+    expected = torch.tensor([*range(8192, 1, -1), 8192]).to(dtype)
+    assert torch.equal(run(body, device, threads=32, X=torch.ones(8192, dtype=dtype)), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_an_index_is_out_of_range_at_every_size(rows, device):
+    body = f"""
+        row = block % {rows}
+        above = row - 1
+        if block == 0:
+            for j in T.Parallel(4):
+                Y[0, j] = X[block - 1, j] + X[above, j] + X[-1 if row == 0 else 0, j] + X[T.min(row, 0) - 1, j]
+        Y[1, 0] = X[-1, -1]
+    """
+    x = torch.arange(1.0, 1 + rows * 4).view(rows, 4)
+    assert run(body, device, blocks=rows, X=x, Y=torch.zeros(2, 4)).tolist() == [[0] * 4, [rows * 4, 0, 0, 0]]
+
+
+def test_arithmetic_on_sizes_is_exact_at_every_size(device):
+    @tile_dsl.jit
+    def shares(total: T.int32, Y: T.Tensor((2, 100), T.int64)):
+        with T.Kernel(100, threads=32) as block:
+            Y[0, block] = block * total // 100
+            Y[1, block] = block * 2**26 + 1
+
+    y = torch.zeros(2, 100, dtype=torch.int64, device=device)
+    for total in (1000, 2**31 - 1, -(2**30), 7):
+        shares(total, y)
+        assert y.tolist() == [[b * total // 100 for b in range(100)], [b * 2**26 + 1 for b in range(100)]]
+
+
+@pytest.mark.backends("cpu", "emulator", "cuda")
+def test_indices_reach_the_end_of_a_tensor_past_two_to_the_31(device):
+    @tile_dsl.jit
+    def mark(X, Rows: T.Tensor((1,), T.int32)):
+        N = T.const("N")
+        X: T.Tensor((N,), T.int8)
+        with T.Kernel(T.ceildiv(N, 2**28), threads=32) as block:
+            ones, at = T.alloc_shared((64,), T.int8), T.alloc_var(T.int32, Rows[0] * 2**20)
+            T.fill(ones, 1)
+            T.copy(ones, X[block * 2**28 + 64])
+            for i in T.Parallel(32):
+                if block * 2**28 + i < N:
+                    X[block * 2**28 + i] = 2
+            at += 200
+            X[at] = 3
+
+    x = torch.empty(2**31 + 256, dtype=torch.int8, device=device)  # only the pages that are touched take memory
+    x[2**31 :] = 0
+    mark(x, torch.tensor([2**11], dtype=torch.int32, device=device))
+    assert x[2**31 :].tolist() == [2] * 32 + [0] * 32 + [1] * 64 + [0] * 72 + [3] + [0] * 55
