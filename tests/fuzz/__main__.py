@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import queue
 import re
 import sys
@@ -10,11 +11,11 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .generate import generate
+from .generate import THEMES, generate, program_for, theme_of
 from .shrink import shrink
 from .worker import Worker
 
-FAILURES = ("wrong", "crashed", "hung", "refused")
+FAILURES = ("wrong", "crashed", "hung", "refused", "accepted")
 
 
 def kind_of(outcome):
@@ -27,21 +28,25 @@ def parse_options():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("--target", default="emulator", help="cpu, emulator, cuda or triton; may name an architecture")
     parser.add_argument("--seeds", default="0:100", help="seeds and ranges, as in 0:100,250")
+    parser.add_argument("--theme", choices=sorted(set(THEMES)), help="only those of the seeds that have this theme")
     parser.add_argument("--file", type=Path, help="run this saved program under each seed, in place of a generated one")
     parser.add_argument("--compile-only", action="store_true", help="for a card that is absent, such as hip:gfx942")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one program")
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no further seed after this long")
+    parser.add_argument("--first", action="store_true", help="start no further seed after one has failed")
     parser.add_argument("--shrink", type=int, default=3, help="how many failures of different kinds to shrink")
     parser.add_argument("--out", type=Path, default=Path("build/fuzz"), help="where failing programs are saved")
     options = parser.parse_args()
     ranges = [[int(end) for end in part.split(":")] for part in options.seeds.split(",")]
     options.seeds = [seed for ends in ranges for seed in (range(*ends) if len(ends) > 1 else ends)]
+    options.seeds = [seed for seed in options.seeds if options.theme in (None, theme_of(seed))]
     return options
 
 
 def main():
     options, started = parse_options(), time.monotonic()
+    os.environ["TILE_TARGET"] = options.target  # which decides whether programs have warp roles
     given = options.file and options.file.read_text()
     idle = queue.SimpleQueue()
     for _ in range(options.jobs):
@@ -55,7 +60,12 @@ def main():
             idle.put(worker)
 
     def run_if_in_time(seed):
-        return run(seed, given) if time.monotonic() - started < options.seconds else None
+        if time.monotonic() - started >= options.seconds:
+            return None
+        outcome = run(seed, given)
+        if options.first and outcome.verdict in FAILURES:
+            options.seconds = 0
+        return outcome
 
     def save(name, source):
         options.out.mkdir(parents=True, exist_ok=True)
@@ -75,12 +85,11 @@ def main():
             verdicts[outcome.verdict] += 1
             features.update(outcome.features)
             if outcome.verdict in FAILURES:
-                source = given or generate(seed)[0]
+                source = given or (generate if options.compile_only else program_for)(seed)[0]
                 print(f"{save(f'{seed}.py', source)}: {outcome.verdict}: {outcome.detail}", flush=True)
-                if outcome.verdict != "refused":
-                    failures.setdefault(kind_of(outcome), (seed, source))
+                failures.setdefault(kind_of(outcome), (seed, source))
         passed = "compiled" if options.compile_only else "right"
-        print(", ".join(f"{verdicts[verdict]} {verdict}" for verdict in (passed, *FAILURES)), end="")
+        print(", ".join(f"{verdicts[verdict]} {verdict}" for verdict in (passed, *FAILURES, "oversized")), end="")
         print(f" on {options.target}, in {time.monotonic() - started:.0f} s")
         print("using " + ", ".join(f"{feature}: {count}" for feature, count in features.most_common()), flush=True)
         list(pool.map(shrink_and_save, list(failures.items())[: options.shrink]))

@@ -5,10 +5,10 @@ import random
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from .values import require
+from .reference import require
 
 BYTES = {"int8": 1, "uint8": 1, "int16": 2, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
-BYTES |= {"int64": 8, "float64": 8, "float8_e4m3fn": 1}
+BYTES |= {"int64": 8, "float64": 8, "float8_e4m3fn": 1, "uint16": 2, "uint32": 4}
 SHARED_BYTES = 150 << 10  # leaves room for what the compiler adds
 FRAGMENT_ELEMENTS = 128  # in each thread, for one fragment: more only costs compile time
 ALL_FRAGMENT_ELEMENTS = 400
@@ -78,6 +78,9 @@ def span(start, extent):
 class Draft(random.Random):
     def __init__(self, seed):
         super().__init__(seed)
+        self.statements, self.kinds = {}, set()  # the writers to choose from, with weights; the names of those chosen
+        self.must_not_name_threads = False  # or an atomic could be meant for each of them
+        self.theme, self.is_thin, self.fault = None, False, None
         self.lines, self.depth, self.count = [], 1, 0
         self.parameters, self.symbols, self.tensors, self.scalars = [], [], {}, {}
         self.finished = []  # tensors that earlier launches wrote
@@ -112,11 +115,30 @@ class Draft(random.Random):
             self.threads, self.operand_dtype = self.choice([128, 256, 256, 384]), self.choice(["float16", "bfloat16"])
             self.rows = self.threads // 2
             self.sizes = [self.choice([32, 64]), *self.choices([16, 32, 32, 64], k=2)]
+        if self.is_thin:
+            self.threads, self.rows = self.choice([32, 64, 64, 128]), self.choice([16, 16, 16, 32])
+            self.sizes = [self.rows, self.choice([32, 64, 128]), self.choice([16, 32, 64])]
+        self.first_thread = 0  # of the role at the cursor
+        self.helper, self.workers = None, []  # the threads of each role
         self.tiles, self.indices, self.counters, self.variables = [], [], [], []
         self.owner = None  # numbers the pieces of work, so that no two write the same element
         self.stages, self.shared_bytes, self.elements, self.can_leave = 0, 0, 0, False
         self.finished += self.written
         self.written = []
+
+    def make_thin(self):
+        """Tiles that TMA can fill and that are too small for wgmma, so that threads read them with ordinary loads."""
+        self.is_thin, self.friendly, self.roughness, self.overlaps = True, True, 0, False
+
+    def write(self, writer):
+        self.kinds.add(writer.__name__)
+        writer(self)
+
+    def thread(self):
+        """Names the thread's place in its block or role."""
+        name = self.name("t")
+        self.emit(f"{name} = T.get_thread_binding(){f' - {self.first_thread}' * bool(self.first_thread)}")
+        return Index(name, self.threads)
 
     def chance(self, probability):
         return self.random() < probability
@@ -146,9 +168,9 @@ class Draft(random.Random):
         self.depth -= 1
         vars(self).update(saved)
 
-    def allocate(self, shape, dtype, scope):
+    def allocate(self, shape, dtype, scope, prefix=None):
         """The caller adds the tile to `tiles` once all of it is written."""
-        tile, size = Tile(self.name(scope[0]), tuple(shape), dtype, scope), math.prod(shape)
+        tile, size = Tile(self.name(prefix or scope[0]), tuple(shape), dtype, scope), math.prod(shape)
         if scope == "shared":
             self.shared_bytes += size * BYTES[dtype] * max(self.stages, 1)
         else:
@@ -175,7 +197,7 @@ class Draft(random.Random):
         self.symbols.append(f'{name} = T.dynamic("{name}", "{dtype}")')
         return name
 
-    def tensor(self, prefix, shape, dtype, values):
+    def tensor(self, prefix, shape, dtype, values, is_static=False):
         """Declares a tensor, perhaps of run-time size, padded, transposed or misaligned."""
         name, order, padding = self.name(prefix), list(range(len(shape))), 0
         strided = self.chance(0.1 + self.roughness / 2)
@@ -186,7 +208,7 @@ class Draft(random.Random):
         strides, step = [0] * len(shape), 2 if strided and self.chance(self.roughness / 5) else 1
         for axis in reversed(order):
             strides[axis], step = step, step * max(shape[axis], 1) + padding
-        odds = [0.25] * (len(shape) - 1) + [0.05 + self.roughness / 2]
+        odds = [0] * len(shape) if is_static else [0.25] * (len(shape) - 1) + [0.05 + self.roughness / 2]
         sizes = [self._symbol(n, "int32") if self.chance(p) else str(n) for n, p in zip(shape, odds, strict=True)]
         declared = f"({', '.join(sizes)},)"
         if strided:
@@ -199,6 +221,7 @@ class Draft(random.Random):
         return name
 
     def source(self):
-        call = {"tf32": self.tf32, "scalars": self.scalars, "tensors": self.tensors}
+        call = {"tf32": self.tf32, "scalars": self.scalars, "tensors": self.tensors, "kinds": sorted(self.kinds)}
+        call |= {"fault": self.fault} if self.fault else {}
         head = ["import tile_dsl.language as T", *self.symbols, "@T.prim_func"]
         return "\n".join([*head, f"def program({', '.join(self.parameters)}):", *self.lines, f"CALL = {call!r}", ""])

@@ -211,8 +211,11 @@ def transpose(d):
     first = operands.any_source(d)
     axes = axes_of(first.shape)
     target, _ = operands.destination(d, first.shape[::-1], d.choice([d.operand_dtype, None]), avoid=[first.tile])
-    with parallel(d, axes):
-        d.emit(f"{target.at(*axes[::-1])} = {fitted(first.at(*axes), target.tile.dtype)}")
+    if len(axes) == len(target.extents) == 2 and d.chance(0.3):
+        d.emit(f"T.transpose({first}, {target})")
+    else:
+        with parallel(d, axes):
+            d.emit(f"{target.at(*axes[::-1])} = {fitted(first.at(*axes), target.tile.dtype)}")
     operands.wrote(d, target)
 
 

@@ -1,12 +1,14 @@
 """Runs one program's source on the current target, and compares every tensor and its surroundings with the reference.
 
 A source defines `program`, and a literal `CALL`: `tf32`, the `scalars` and run-time sizes, and for each tensor its
-dtype, shape, strides, offset in its storage, and the range of its initial values.
+dtype, shape, strides, offset in its storage, and the range of its initial values. It may name the `kinds` of
+statement in the program, and the `fault` for which it must be refused.
 """
 
 import ast
 import importlib.util
 import os
+import re
 import tempfile
 import traceback
 import zlib
@@ -21,8 +23,7 @@ import torch
 import tile_dsl
 from tile_dsl.runtime.compilation import Compiler
 
-from .reference import interpret
-from .values import Memory, Value
+from .reference import Fault, Illegal, interpret
 
 MARGIN = 256  # elements on each side of a tensor
 SENTINEL = 113  # what surrounds integers; NaN surrounds floats
@@ -48,7 +49,7 @@ FEATURES = {
 
 @dataclass(frozen=True)
 class Outcome:
-    verdict: str  # right, compiled, wrong, crashed, hung or refused
+    verdict: str  # right, compiled, wrong, crashed, hung, refused, accepted, or oversized for the target
     detail: str = ""
     features: tuple[str, ...] = ()
 
@@ -69,9 +70,18 @@ def initial_values(name, description):
 def expected_values(source):
     """Every tensor after the call. Raises `Illegal` if the program has no single meaning."""
     _, function, call = parse(source)
-    tensors = {name: Memory(initial_values(name, about), about[0], "global") for name, about in call["tensors"].items()}
-    interpret(function, tensors | {name: Value(value, "int32") for name, value in call["scalars"].items()})
-    return {name: memory.data for name, memory in tensors.items()}
+    tensors = {name: (initial_values(name, about), about[0]) for name, about in call["tensors"].items()}
+    interpret(function, tensors, call["scalars"])
+    return {name: data for name, (data, _) in tensors.items()}
+
+
+def has_its_fault(source):
+    """Whether the first thing that the reference finds amiss is the fault that the call names."""
+    try:
+        expected_values(source)
+    except Illegal as error:
+        return isinstance(error, Fault) and str(error) == parse(source)[2]["fault"]
+    return False
 
 
 def storage_for(description, values):
@@ -132,18 +142,26 @@ def recorded_builds(wide):
         yield sources
 
 
-def first_difference(kernel, source, device, expected):
+def launched(kernel, source, device):
+    """Each tensor's storage after a call."""
     _, function, call = parse(source)
     tensors = call["tensors"]
     storages = {name: storage_for(about, initial_values(name, about)).to(device) for name, about in tensors.items()}
     arguments = call["scalars"] | {name: view_of(storages[name], about) for name, about in tensors.items()}
     kernel.launch(*(arguments[parameter.arg] for parameter in function.args.args))
+    return storages
+
+
+def first_difference(kernel, source, device, expected):
+    tensors, storages = parse(source)[2]["tensors"], launched(kernel, source, device)
     details = (difference(name, about, storages[name].cpu(), expected[name]) for name, about in tensors.items())
     return next(filter(None, details), None)
 
 
 def check(source, device, seed, expected=None):
     """Runs twice. On the emulator, asynchronous work lands first as late as it may, and then as `seed` decides."""
+    if "fault" in parse(source)[2]:
+        return check_refused(source, device)
     expected = expected or expected_values(source)
     try:
         with compiled(source) as kernel, recorded_builds(wide=seed % 8 == 7) as sources, mock.patch.dict(os.environ):
@@ -159,12 +177,28 @@ def check(source, device, seed, expected=None):
     return Outcome("wrong" if detail else "right", detail or "", features)
 
 
+def check_refused(source, device):
+    """Right only if it is refused before it runs, at one of the fault's lines: a GPU has no sanitizer."""
+    fault = parse(source)[2]["fault"]
+    try:
+        with compiled(source) as kernel:
+            launched(kernel, source, device)
+    except tile_dsl.TileError as error:
+        if re.search(r"\(block \d+, \d+, \d+\)", error.message):
+            return Outcome("accepted", f"it ran, with {fault}\n{error.rendered}")
+        is_at_fault = error.location and re.search(r"(?i)\bbad", source.splitlines()[error.location.line - 1])
+        return Outcome("right") if is_at_fault else Outcome(verdict_on(error), error.rendered)
+    except Exception as error:
+        return Outcome("crashed", f"{error!r}\n{traceback.format_exc(limit=-8)}")
+    return Outcome("accepted", f"it ran, with {fault}")
+
+
 def check_compiles(source):
     try:
         with compiled(source) as kernel:
             kernel.get_assembly()
     except tile_dsl.TileError as error:
-        return Outcome("crashed" if "could not compile" in error.message else "refused", error.rendered)
+        return Outcome("crashed" if "could not compile" in error.message else verdict_on(error), error.rendered)
     except Exception as error:
         return Outcome("crashed", f"{error!r}\n{traceback.format_exc(limit=-8)}")
     return Outcome("compiled", "")
@@ -172,6 +206,8 @@ def check_compiles(source):
 
 def verdict_on(error):
     """The program is legal, so a report from the sanitizer shows a fault in the compiler."""
+    if "bytes of shared memory" in error.message:
+        return "oversized"
     frames = traceback.extract_tb(error.__traceback__)
     if any(frame.name in ("exec_module", "lower", "compile") for frame in frames):
         return "crashed" if any(frame.name == "build" for frame in frames) else "refused"

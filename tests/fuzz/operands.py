@@ -202,3 +202,14 @@ def wrote(d, part):
     part.tile.is_seen = False
     if part.tile not in d.tiles:
         d.tiles.append(part.tile)
+
+
+def result(d, shape, dtype, values=UNWRITTEN):
+    """A new tensor with a box for each piece of work. Gives a function from indices in the box to the subscript."""
+    slot = output_slot(d)
+    name = d.tensor("Out", [slot.bound, *shape], dtype, values)
+    return lambda *indices: f"{name}[{', '.join(map(str, (slot, *indices)))}]"
+
+
+def whole(shape):
+    return [f"0:{size}" for size in shape]

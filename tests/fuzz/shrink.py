@@ -4,8 +4,8 @@ import ast
 import pprint
 import re
 
-from .harness import expected_values, parse
-from .values import Illegal
+from .harness import expected_values, has_its_fault, parse
+from .reference import Illegal
 
 
 def shrink(source, still_fails):
@@ -29,22 +29,26 @@ def shrink(source, still_fails):
 
 
 def is_legal(source):
+    """But for the fault that it is meant to have."""
+    module, _, call = parse(source)
+    if undefined_names(module):
+        return False
     try:
-        expected_values(source)
+        return has_its_fault(source) if "fault" in call else expected_values(source) is not None
     except Illegal:
         return False
-    return not undefined_names(parse(source)[0])
 
 
 def undefined_names(module):
     """Also in code that never runs, which the reference does not see."""
     defined = {"T", "range"} | {node.arg for node in ast.walk(module) if isinstance(node, ast.arg)}
+    defined |= {node.name for node in ast.walk(module) if isinstance(node, ast.FunctionDef)}
     names = [node for node in ast.walk(module) if isinstance(node, ast.Name)]
     return {name.id for name in names} - defined - {name.id for name in names if isinstance(name.ctx, ast.Store)}
 
 
 def cuts(function):
-    """Edits in place, the boldest first. Indices stay as they are, since changing them could make a race."""
+    """Edits in place, the boldest first. Indices and barriers stay, since changing them could make a race."""
     blocks = [getattr(node, field, None) for node in ast.walk(function) for field in ("body", "orelse")]
     blocks = [block for block in blocks if isinstance(block, list)]
 
@@ -53,10 +57,11 @@ def cuts(function):
 
     for block in blocks:
         for position in reversed(range(len(block))):
-            yield splice(block, position, [])
+            if not re.match(r"T\.(\w*barrier|sync_threads\(\d)|return", ast.unparse(block[position])):
+                yield splice(block, position, [])
     for block in blocks:
         for position, node in enumerate(block):
-            if isinstance(node, ast.If):
+            if isinstance(node, ast.If) or ast.unparse(node).startswith("with T.ws"):
                 yield splice(block, position, node.body)
             elif isinstance(node, ast.For) and re.match(r"range|T\.(Pipelined|unroll)", ast.unparse(node.iter)):
                 yield splice(block, position, ast.parse(f"{node.target.id} = 0").body + node.body)
@@ -97,6 +102,7 @@ def tidied(source):
     function.args.args = [parameter for parameter in function.args.args if parameter.arg in names]
     names = used()
     symbols = [node for node in module.body[:-1] if isinstance(node, ast.Assign) and node.targets[0].id in names]
+    call.pop("kinds", None)
     for kind in ("scalars", "tensors"):
         call[kind] = {name: value for name, value in call[kind].items() if name in names}
     text = "\n".join(map(ast.unparse, [module.body[0], *symbols, function]))

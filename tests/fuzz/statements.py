@@ -231,4 +231,4 @@ SIMPLE = {
 
 
 def simple(d):
-    d.weighted(SIMPLE)(d)
+    d.write(d.weighted(d.statements))

@@ -2,10 +2,11 @@
 
 import pytest
 
-from .generate import generate
+from .faults import PLANTERS
+from .generate import THEMES, generate, generate_faulty
 from .harness import check
 
-SEEDS = range(24)
+SEEDS = range(2 * len(THEMES))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -16,6 +17,13 @@ def test_generated_program_has_the_reference_meaning(seed, device):
 
 
 @pytest.mark.backends("emulator:sm_80", "cuda:sm_80")
-@pytest.mark.parametrize("seed", SEEDS[:8])
+@pytest.mark.parametrize("seed", SEEDS[8:17])
 def test_generated_program_has_the_same_meaning_before_hopper(seed, device):
     test_generated_program_has_the_reference_meaning(seed, device)
+
+
+@pytest.mark.parametrize("seed", range(0, 4 * len(PLANTERS), 4))  # each planter, in and out of roles
+def test_program_with_a_planted_fault_is_refused_at_its_line(seed, device):
+    source = generate_faulty(seed)
+    outcome = check(source, device, seed)
+    assert outcome.verdict == "right", f"{outcome.detail}\n{source}"

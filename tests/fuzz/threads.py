@@ -1,7 +1,7 @@
 """Code that each thread runs for itself, and atomics on single elements."""
 
 from . import operands
-from .draft import Index, Part
+from .draft import Part
 from .elements import axes_of, parallel, position, test, wrapped
 from .operands import SMALL, UNWRITTEN
 
@@ -29,10 +29,9 @@ def scatter(d):
 
 def thread_code(d):
     """Each thread computes a value of its own, and passes it on through memory."""
-    thread, value, counter = Index(d.name("t"), d.threads), d.name("v"), d.name("c")
+    thread, value, counter = d.thread(), d.name("v"), d.name("c")
     tile, axes = operands.any_source(d, d.choice(["shared", "shared", None])).tile, [thread]
     element = Part.whole(tile).at(*(f"({position(d, axes)} + {counter}) % {size}" for size in tile.shape))
-    d.emit(f"{thread} = T.get_thread_binding()")
     d.emit(f"{value} = T.alloc_var(T.float32, {thread} % 5)")
     local = d.name("l")
     d.emit(f"{local} = T.alloc_local((4,), T.float32)")

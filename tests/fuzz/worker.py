@@ -2,13 +2,14 @@
 
 import multiprocessing
 import os
+from dataclasses import replace
 
 import torch
 
 from tile_dsl.runtime.targets import device_type, parse_target
 
-from .generate import generate
-from .harness import Outcome, check, check_compiles
+from .generate import generate, program_for
+from .harness import Outcome, check, check_compiles, parse
 
 
 def serve(connection, target, compile_only):
@@ -21,8 +22,9 @@ def serve(connection, target, compile_only):
             seed, source = connection.recv()
         except EOFError:
             return
-        source, expected = (source, None) if source else generate(seed)
-        connection.send(check_compiles(source) if compile_only else check(source, device, seed, expected))
+        source, expected = (source, None) if source else (generate if compile_only else program_for)(seed)
+        outcome = check_compiles(source) if compile_only else check(source, device, seed, expected)
+        connection.send(replace(outcome, features=(*outcome.features, *parse(source)[2].get("kinds", ()))))
 
 
 class Worker:
@@ -48,7 +50,7 @@ class Worker:
                 outcome = self.connection.recv()
                 # A fault on a GPU spoils the process's context.
                 on_gpu = self.target.startswith(("cuda", "hip", "triton")) and not self.compile_only
-                if outcome.verdict in ("right", "refused") or not on_gpu:
+                if outcome.verdict in ("right", "refused", "accepted", "oversized") or not on_gpu:
                     return outcome
             else:
                 outcome = Outcome("hung", f"no answer in {self.timeout} s")
