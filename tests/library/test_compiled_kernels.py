@@ -34,11 +34,13 @@ def test_one_inductor_graph_serves_every_size(device):
 
 
 def test_const_sizes_and_run_time_integers_do_not_recompile():
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(lambda x: shifted(x, offset=x.shape[0]) * 2, backend=counter, fullgraph=True, dynamic=True)
-    for size in (2, 3, 9):
-        assert compiled(torch.ones(size)).tolist() == [2 + 2 * size] * size + [2 * size]
-    assert counter.frame_count == 1
+    @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    def compiled(x):
+        return shifted(x, offset=x.shape[0]) * 2
+
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for size in (2, 3, 9):
+            assert compiled(torch.ones(size)).tolist() == [2 + 2 * size] * size + [2 * size]
 
 
 def test_constants_of_every_kind_specialise_the_graph():
