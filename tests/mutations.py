@@ -2,6 +2,8 @@
 
 python -m tests.mutations                        # every fault, against the test that should catch it
 python -m tests.mutations wrong_swizzle --tests tests/fuzz
+
+Some are left to the fuzzer, which tries the seeds of one theme in order until a program fails.
 """
 
 import argparse
@@ -11,11 +13,18 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PARTS = ("csrc", "docs", "dsl", "examples", "tests", "tile_ops")
+MOST_SEEDS = 3000
+
+
+@dataclass(frozen=True)
+class Fuzzer:
+    theme: str
 
 
 @dataclass(frozen=True)
@@ -25,7 +34,7 @@ class Fault:
     file: str
     right: str
     wrong: str
-    test: str
+    test: str | Fuzzer
 
 
 EXAMPLE = "tests/test_examples.py::test_example_matches_torch[emulator-{}]".format
@@ -194,32 +203,134 @@ FAULTS = {
         "registers = [Mode(2, 1, 4 * run), Mode(run, 1, 1), Mode(",
         BEFORE_HOPPER("a_result_feeds_the_next_product"),
     ),
+    "stage_refilled_under_plain_loads": Fault(
+        "backends/cuda/roles.py", "if release.fence:", "if False:", Fuzzer("thin")
+    ),
+    "tile_handed_back_unfenced": Fault(
+        "backends/cuda/explicit.py", "writes or ordinary_reads(stmt) & refilled", "writes", Fuzzer("barriers")
+    ),
+    "no_race_check_in_roles": Fault(
+        "passes/check_races.py",
+        "for child, inner in children(stmt, path):\n                    visit(",
+        "for child, inner in () if isinstance(stmt, Team) else children(stmt, path):\n                    visit(",
+        Fuzzer("faults"),
+    ),
+    "accumulation_loses_updates": Fault(
+        "passes/accumulations.py",
+        "Atomic(stmt.op, stmt.buffer, stmt.indices, cast(stmt.value, stmt.buffer.dtype), location=stmt.location)",
+        "as_store(stmt)",
+        Fuzzer("accumulation"),
+    ),
+    "histogram_of_threads_loses_updates": Fault(
+        "passes/accumulations.py",
+        "shares = from_memory and not is_uniform",
+        "shares = False and not is_uniform",
+        Fuzzer("accumulation"),
+    ),
+    "racing_blocks_accepted": Fault("passes/check_blocks.py", "if blocks and written:", "if False:", Fuzzer("faults")),
+    "leaking_variable_accepted": Fault(
+        "passes/check.py", "    check_variables_in_loops(launch, uniformity)\n", "", Fuzzer("faults")
+    ),
+    "expanded_operation_escapes_the_check": Fault(
+        "passes/check_threads.py", " or (operation and uniformity.from_threads(stmt))", "", Fuzzer("faults")
+    ),
+    "blocks_value_added_by_every_thread": Fault(
+        "passes/block_atomics.py", "return once(add)", "return add", Fuzzer("threads")
+    ),
+    "arm_not_taken_has_its_effects": Fault(
+        "frontend/arms.py", "if may_run_anyway and not shows:", "if may_run_anyway:", Fuzzer("threads")
+    ),
+    "unwritten_read_accepted": Fault("passes/check.py", "    check_unwritten(program)\n", "", Fuzzer("faults")),
+    "folded_index_counts_from_the_end": Fault(
+        "frontend/tensors.py",
+        "is_plain_constant(index) and as_int(index) < 0",
+        "(known_int(index) or 0) < 0",
+        Fuzzer("edges"),
+    ),
+    "index_arithmetic_overflows": Fault(
+        "passes/overflow.py", "if low < least or high > greatest:", "if False:", Fuzzer("numbers")
+    ),
+    "padding_wins_a_maximum": Fault(
+        "passes/padding.py", "if not has_extremes(launch.body):", "if True:", Fuzzer("edges")
+    ),
+    "integers_pass_through_floats": Fault(
+        "frontend/values.py",
+        "select(exact, cast(in_type(int64), wanted), cast(in_type(float64), wanted))",
+        "cast(default.use(), wanted)",
+        Fuzzer("numbers"),
+    ),
+    "narrow_shift_loses_bits": Fault("frontend/values.py", ', shifts=op == "<<"', "", Fuzzer("numbers")),
+    "literal_rounded_twice": Fault(
+        "frontend/values.py",
+        "if wanted == float64 or wanted.is_integer else",
+        "if wanted.is_integer else",
+        Fuzzer("numbers"),
+    ),
+    "scan_accumulates_in_16_bits": Fault(
+        "language/tiles.py", "if target.buffer.dtype.is_narrow_float:", "if False:", Fuzzer("numbers")
+    ),
 }
+
+
+def run(tree, *arguments):
+    environment = {"TILE_CACHE_DIR": str(tree / "cache"), **os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
+    environment |= {"PYTHONPATH": f"{tree / 'dsl'}{os.pathsep}{tree}", "CUDA_VISIBLE_DEVICES": "", "COLUMNS": "300"}
+    return subprocess.run([sys.executable, "-m", *arguments], cwd=tree, env=environment, capture_output=True, text=True)
+
+
+def last_line(result):
+    return (result.stdout + result.stderr).strip().rpartition("\n")[2]
 
 
 def run_tests(tree, tests):
     """Pytest's exit status, and its first failure with the reason."""
-    environment = {"TILE_CACHE_DIR": str(tree / "cache"), **os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
-    environment |= {"PYTHONPATH": f"{tree / 'dsl'}{os.pathsep}{tree}", "CUDA_VISIBLE_DEVICES": "", "COLUMNS": "300"}
-    command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "-rfE", "--backend=emulator", *tests]
-    result = subprocess.run(command, cwd=tree, env=environment, capture_output=True, text=True)
+    result = run(tree, "pytest", "-xq", "--tb=no", "-rfE", "--backend=emulator", *tests)
     failure = re.search(r"^(?:FAILED|ERROR) (.*)", result.stdout, re.MULTILINE)
-    return result.returncode, failure[1] if failure else (result.stdout + result.stderr).strip().rpartition("\n")[2]
+    return result.returncode, failure[1] if failure else last_line(result)
 
 
-def try_fault(tree, fault, tests):
+@contextmanager
+def planted(tree, fault):
     path = tree / "dsl/tile_dsl" / fault.file
     original = path.read_text()
-    if original.count(fault.right) != 1:
-        return "STALE", f"{fault.file} has `{fault.right}` {original.count(fault.right)} times"
     path.write_text(original.replace(fault.right, fault.wrong))
-    status, detail = run_tests(tree, tests or [fault.test])
+    yield
     path.write_text(original)
+
+
+def try_tests(tree, fault, tests):
+    with planted(tree, fault):
+        status, detail = run_tests(tree, tests)
     if status == 0:
         return "MISSED", detail
     # A fault that merely crashes the compiler says nothing about the tests.
     is_finding = status == 1 and re.search(r" - (\S*TileError|AssertionError|assert)", detail)
     return "caught" if is_finding else "BROKEN", detail
+
+
+def try_fuzzer(tree, fault):
+    """The seed that fails must pass once the fault is taken out again."""
+    options = "tests.fuzz", "--theme", fault.test.theme, "--first", "--shrink", "0", "--seeds"
+    with planted(tree, fault):
+        result = run(tree, *options, f"0:{MOST_SEEDS}")
+    failure = re.search(r"^\S*?(\d+)\.py: (\w+): (.*)", result.stdout, re.MULTILINE)
+    if not failure:
+        return "BROKEN" if result.returncode else "MISSED", last_line(result)
+    seed, verdict, reason = failure.groups()
+    if run(tree, *options, seed).returncode:
+        return "BROKEN", f"seed {seed} fails with no fault planted"
+    tried = int(re.search(r"^(\d+) right", result.stdout, re.MULTILINE)[1]) + 1
+    detail = f"seed {seed}, program {tried} of the theme `{fault.test.theme}`: {verdict}: {reason}"
+    return "BROKEN" if verdict == "crashed" else "caught", detail
+
+
+def try_fault(tree, fault, tests):
+    count = (tree / "dsl/tile_dsl" / fault.file).read_text().count(fault.right)
+    if count != 1:
+        return "STALE", f"{fault.file} has `{fault.right}` {count} times"
+    if isinstance(fault.test, Fuzzer) and not tests:
+        return try_fuzzer(tree, fault)
+    return try_tests(tree, fault, tests or [fault.test])
 
 
 def main():
@@ -235,7 +346,8 @@ def main():
         shutil.copy(ROOT / "pyproject.toml", tree)
         for part in PARTS:
             shutil.copytree(ROOT / part, tree / part, ignore=shutil.ignore_patterns("__pycache__"))
-        status, detail = run_tests(tree, arguments.tests or dict.fromkeys(fault.test for fault in faults.values()))
+        tests = arguments.tests or dict.fromkeys(fault.test for fault in faults.values() if isinstance(fault.test, str))
+        status, detail = run_tests(tree, tests) if tests else (0, "")
         if status:
             sys.exit(f"the tests fail with no fault planted: {detail}")
         caught = 0
