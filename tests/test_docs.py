@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._triton import has_triton
 
 from tests.pages import examples, run_page
 
@@ -12,6 +13,7 @@ from tests.pages import examples, run_page
 def test_the_tutorial_runs(device, tmp_path, monkeypatch):
     monkeypatch.delenv("TILE_TARGET")
     if device == "cpu":
+        has_triton()  # torch remembers the first answer
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # Inductor is slow to start
     assert run_page("tutorial.md", tmp_path)["w"].grad.device.type == device

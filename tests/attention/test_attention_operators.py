@@ -44,6 +44,7 @@ def test_operators_pass_opcheck(device):
 
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_compiled_graph_serves_every_length(device):
+    torch.compiler.reset()  # or the other device's graph is the first
     compiled = torch.compile(
         causal, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager"
     )

@@ -59,7 +59,7 @@ def test_a_stage_that_a_product_and_plain_loads_both_read_is_fenced(device):
         return C
 
     a, b = integers(64, 128, device=device), integers(128, 64, device=device)
-    assert same(program(a, b), product(a, b) + b[::32].float().sum(0))
+    assert same(program(a, b), product(a, b) + b[::32].cpu().float().sum(0))
 
 
 @pytest.mark.parametrize("hand_over", HAND_OVERS)

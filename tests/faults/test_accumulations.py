@@ -119,7 +119,6 @@ BY_OWNER = """
 """
 
 
-@pytest.mark.backends("cpu", "emulator", "cuda")
 def test_a_sum_by_the_thread_that_holds_each_term_is_right(device):
     a = integers(64, 64, device="cpu")
     expected = (a.float() @ a.float()).view(4, 2, 8, 8, 4, 2).sum((1, 3, 5)).flatten()
@@ -149,10 +148,11 @@ def test_each_thread_of_a_per_thread_kernel_adds(device):
     @tile_dsl.kernel
     def weigh(W, Y):
         T.atomic_add(Y[0], W[0])
+        Y[1] += 1
 
-    y = torch.zeros(1, device=device)
+    y = torch.zeros(2, device=device)
     weigh[2, 64](torch.full((1,), 3.0, device=device), y)
-    assert y.item() == 384
+    assert y.tolist() == [384, 128]
 
 
 def test_a_threads_own_value_lands_in_the_same_place_on_every_back_end(device):
@@ -164,6 +164,25 @@ def test_a_threads_own_value_lands_in_the_same_place_on_every_back_end(device):
         T.copy(x, X)
     """
     assert torch.equal(run(body, device, X=torch.zeros(256)), torch.arange(256.0) % 64 * 3)
+
+
+def test_roles_keep_their_own_threads_and_variables(device):
+    body = """
+        thread, total = T.get_thread_binding(), T.alloc_var(T.int32, 1)
+        s = T.alloc_shared((256,), T.int32)
+        T.clear(s)
+        if thread >= 32:
+            total += 2
+            for i in T.Parallel(100):
+                s[i] = thread
+            s[100 + T.atomic_add(Y[255], 1, return_prev=True)] = total
+        else:
+            T.fill(s[200:210], 7)
+            s[210 + thread] = total
+        T.copy(s[0:255], Y[0:255])
+    """
+    expected = [32 + i % 64 for i in range(100)] + [3] * 64 + [0] * 36 + [7] * 10 + [1] * 32 + [0] * 13 + [64]
+    assert run(body, device, threads=96, Y=torch.zeros(256).int()).tolist() == expected
 
 
 def test_blocks_that_race_only_at_some_sizes_are_refused_at_those(device):

@@ -55,5 +55,5 @@ def test_a_sum_that_nothing_starts_is_reported_at_its_line(device):
     x = torch.ones(3, 8, 8)
     assert row_sums("both")(x).tolist() == [24] * 8
     for name, line in [("part", "T.reduce_sum"), ("total", r"total\[i\] = part")]:
-        with pytest.raises(tile_dsl.TileError, match=rf"(?s)`{name}`: uninitialised registers.*{line}.*T.clear"):
+        with pytest.raises(tile_dsl.TileError, match=rf"(?s)`{name}` is uninitialised.*{line}.*T.clear"):
             row_sums(f"no {name}")(x)

@@ -73,7 +73,7 @@ def test_overflow_long_shifts_and_wild_floats_have_a_value(device):
         "T.int8(-x)": -128,
         "T.uint8(-x)": 0,
         "T.int64(x * x)": 2**63 - 1,
-        "T.int32(x * x - x * x)": 0,
+        "T.int32(T.sqrt(-x))": 0,
     }
     inputs = dict(m=(most, torch.int32), n=(33, torch.int32), x=(1e30, torch.float32))
     assert results(device, torch.int64, expected, **inputs) == expected
@@ -83,7 +83,7 @@ def test_literals_reach_float64_whole(device):
     expected = {
         "x * (0.1 if x > 0 else 0.2)": 0.1,
         "-T.if_then_else(x > 0, 1e100, 0) / 3": -1e100 / 3,
-        "x + n * 0.1": 1 + 7 * 0.1,
+        "x * (n * 0.1)": 7 * 0.1,
         "x * T.sqrt(2.0)": math.sqrt(2),
         "T.max(0.1, 0.3 if n > 0 else 0.0)": 0.3,
         "T.float32(0.1) * x": torch.tensor(0.1).item(),

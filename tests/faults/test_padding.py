@@ -66,6 +66,39 @@ for k in range(2):
         T.copy(X[0, 0], x)
     T.reduce_max(x, top, dim=1, clear=False)
 """,
+    "with its place, ties going to the first": """
+wide = T.alloc_shared((4, 128), T.float16)
+T.copy(X[0, 0], wide)
+for i in T.Parallel(4):
+    best, at = T.alloc_var(T.float32, -1000), T.alloc_var(T.int32)
+    for j in range(128):
+        is_better = wide[i, j] > best or (wide[i, j] == best and j < at)
+        if is_better:
+            best, at = wide[i, j], j
+    top[i] = X[i, at]
+""",
+    "in two halves, through a view": """
+halves = T.alloc_shared((8, 64), T.float16)
+T.copy(X[0:4, 0:64], T.reshape(halves, (4, 128))[:, 0:64])
+T.copy(X[0:4, 64:128], T.reshape(halves, (4, 128))[:, 64:128])
+T.reduce_max(T.reshape(halves, (4, 128)), top, dim=1)
+""",
+    "of two tiles, strided": """
+for i, j in T.Parallel(4, 64):
+    x[i, j], s[i, j] = X[i, 2 * j], X[i, 2 * j + 1]
+for i, j in T.Parallel(4, 64):
+    x[i, j] = T.max(x[i, j], s[i, j])
+T.reduce_max(x, top, dim=1)
+""",
+    "by a tree of threads": """
+line, t = T.alloc_shared((4, 128), T.float32), T.get_thread_binding()
+T.copy(X[0, 0], line)
+for reach in [64, 32, 16, 8, 4, 2, 1]:
+    if t < reach:
+        for i in range(4):
+            line[i, t] = T.max(line[i, t], line[i, t + reach])
+T.copy(line[:, 0], top)
+""",
     "in a thread's own array": """
 for i in T.Parallel(4):
     mine, best = T.alloc_local((128,), T.float32), T.alloc_var(T.float32, -1000)
@@ -123,6 +156,14 @@ def test_a_window_skips_padding_and_a_clamp_leaves_it_zero(device):
     """
     x = negative(50).float()
     assert run(body, device, X=x, Y=torch.zeros(51)).tolist() == [*torch.max_pool1d(x[None], 3, 1, 1)[0].tolist(), -50]
+
+
+def test_the_second_greatest_is_no_padding_either(device):
+    body = TILES + "T.copy(X[0, 0], x)\nT.reduce_max(x, top)\nfor i, j in T.Parallel(4, 64):\n"
+    body += "    x[i, j] = -T.infinity(T.float32) if x[i, j] == top[i] else x[i, j]\n"
+    body += "T.reduce_max(x, top)\nT.copy(top, Y)"
+    x = negative(4, 50)
+    assert torch.equal(run(body, device, X=x, Y=torch.zeros(4)), x.topk(2).values[:, 1].float())
 
 
 def test_what_the_program_writes_over_padding_counts(device):

@@ -424,11 +424,6 @@ own = T.alloc_local((4,))
 for k in range(3):
     own[k] = X[k, t]
 Y[block, t] = own[3]  # `own` is uninitialised
-
-x, top = T.alloc_fragment((128,)), T.alloc_fragment((1,))
-T.copy(X[0, 0:64], x[0:64])
-T.copy(X[1, n : n + 64], x[64:128])  # may pad it
-T.reduce_max(x, top, dim=0)
 """
 
 LIMITS = """

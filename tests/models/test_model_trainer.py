@@ -21,8 +21,8 @@ COMPILED = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
 
 @pytest.fixture(autouse=True)
 def fresh_state():
-    """Arguments leave their precision and compiler in the environment."""
-    with mock.patch.dict(os.environ):
+    """Arguments leave their precision and compiler in the environment, and compiling turns TF32 on."""
+    with mock.patch.dict(os.environ), torch.backends.flags(fp32_precision="none"):
         yield
     torch.compiler.reset()
 
@@ -38,7 +38,8 @@ def rows():
 def trainer(model, folder, device, kind=transformers.Trainer, hooks=None, **options):
     is_seq2seq = kind is transformers.Seq2SeqTrainer
     settings = {"per_device_train_batch_size": 2, "max_steps": 2, "optim": "sgd", "learning_rate": 0.5}
-    settings |= {"use_cpu": device == "cpu", "report_to": [], "disable_tqdm": True, "save_strategy": "no", **options}
+    settings |= {"use_cpu": device == "cpu", "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
+    settings |= {"tf32": False, **options}
     arguments = transformers.Seq2SeqTrainingArguments if is_seq2seq else transformers.TrainingArguments
     return kind(model, arguments(folder, **settings), train_dataset=rows(), eval_dataset=rows(), **hooks or {})
 

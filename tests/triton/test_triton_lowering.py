@@ -203,16 +203,15 @@ def test_a_loop_whose_last_step_may_overflow_counts_in_64_bits(device):
     assert y.item() == 3 and re.search(r"tl\.range\(.*stop\.to\(tl\.int64\)", kernel.get_kernel_source())
 
 
-def test_an_atomic_that_triton_lacks_is_refused_at_its_line(device):
+def test_an_atomic_that_triton_lacks_swaps_the_word_around_it(device):
     @T.prim_func
     def program(X: T.Tensor((32,), T.float16), Y: T.Tensor((1,), T.float16)):
         with T.Kernel(1, threads=32):
             T.atomic_max(Y[0], X[T.get_thread_binding()])
 
-    y = torch.zeros(1).half()
-    with pytest.raises(TileError, match="Triton has no atomic max for float16") as caught:
-        tile_dsl.compile(program)(torch.ones(32).half(), y)
-    assert "T.atomic_max(Y[0]" in str(caught.value) and y.item() == 0
+    y = torch.zeros(2).half()
+    tile_dsl.compile(program)(torch.randperm(32).half(), y[1:])
+    assert y.tolist() == [0, 31]
 
 
 def test_waiting_for_a_later_block_is_an_error_and_not_a_hang(device):

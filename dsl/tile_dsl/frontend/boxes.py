@@ -11,7 +11,7 @@ from tile_dsl.frontend.builder import Builder
 from tile_dsl.frontend.loops import parallel_loop, serial_nest
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import Element, as_slice
-from tile_dsl.ir.expr import Buffer, Expr, Load, all_of, as_expr, binary, const, known_int, select
+from tile_dsl.ir.expr import Buffer, Expr, Load, all_of, as_expr, binary, known_int, or_padding
 from tile_dsl.ir.stmt import Region
 
 
@@ -90,9 +90,7 @@ class Box:
         return all_of(binary("<", index, limit) for index, limit in pairs if limit is not None)
 
     def load(self, offsets: tuple[Expr, ...]) -> Expr:
-        return select(
-            self.holds(offsets), Load(self.buffer, self.indices(offsets), here()), const(0, self.buffer.dtype)
-        )
+        return or_padding(self.holds(offsets), Load(self.buffer, self.indices(offsets), here()))
 
 
 def static_region(builder: Builder, operand: Any, what: str, may_be_global: bool = False) -> Region:

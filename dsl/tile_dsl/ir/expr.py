@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, Literal
 
@@ -129,11 +129,13 @@ class Const(Expr):
     """A float constant holds the unrounded Python value; it means that value rounded to `dtype`.
 
     One that `is_folded` came from run-time values, as `row % 1` does: at another size it would be no constant.
+    One that `is_padding` is the 0 that a copy gives past a slice's end.
     """
 
     value: int | float
     dtype: DType
     is_folded: bool = False
+    is_padding: bool = False
 
     def _identity(self) -> tuple[Any, ...]:
         # The text keeps 0.0 apart from -0.0, and makes NaN equal itself.
@@ -344,6 +346,10 @@ def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
         chosen = if_true if known else if_false
         return const(chosen.value, dtype, chosen, condition) if isinstance(chosen, Const) else chosen
     return Select(condition, if_true, if_false, dtype)
+
+
+def or_padding(exists: Expr, value: Expr) -> Expr:
+    return select(exists, value, replace(const(0, value.dtype), is_padding=True))
 
 
 def negate(condition: Expr) -> Expr:

@@ -11,7 +11,7 @@ from tile_dsl.frontend.loops import guarded
 from tile_dsl.frontend.packed import PackedTensor, halved
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.tensors import Element, Slice, Tensor
-from tile_dsl.ir.expr import as_expr, as_int, cast, const, select
+from tile_dsl.ir.expr import all_of, as_expr, as_int, bounds_checks, cast, or_padding
 from tile_dsl.ir.stmt import Store
 
 
@@ -37,7 +37,9 @@ def unpack(builder: Builder, src: Any, dst: Any, origin: PackedTensor) -> None:
     if source.is_empty:
         return
     with each_element(builder, "T.copy", source, destination) as offsets, guarded(builder, destination.holds(offsets)):
-        value = select(source.holds(offsets), origin.element(source.indices(offsets)), const(0, source.buffer.dtype))
+        indices = source.indices(offsets)
+        inside = bounds_checks(source.buffer, indices) if source.buffer.scope == "global" else []
+        value = or_padding(all_of([source.holds(offsets), *inside]), origin.element(indices))
         builder.emit(Store(destination.buffer, destination.indices(offsets), cast(value, destination.buffer.dtype)))
 
 

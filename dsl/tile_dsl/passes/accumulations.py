@@ -118,12 +118,16 @@ class _Finder:
     def _accumulation(self, fold: Fold, spread: Stmt | None, thread: Var) -> Stmt | None:
         store = fold.store
         update = _Accumulate(fold.op, store.buffer, store.indices, fold.term, location=store.location)
-        is_uniform = spread is None and not self.uniformity.differs(*store.indices, fold.term)
+        is_uniform = (
+            self.launch.style != "threads" and spread is None and not self.uniformity.differs(*store.indices, fold.term)
+        )
         from_memory = self.subscripts.reads_memory(*store.indices)
         if isinstance(spread, Parallel):
             shares = not self._is_private(spread, store.buffer, thread)
         else:  # where the indices can be worked out, threads that share an element are refused
+            is_common = self.launch.style == "threads" and not self.uniformity.differs(*store.indices)
             shares = from_memory and not is_uniform and not self._tells({thread}, store, self.uniformity.varying)
+            shares |= is_common and spread is None and self.launch.threads > 1 and store.buffer.scope != "fragment"
         if from_memory and store.buffer.scope == "global":
             shares = shares or not self._tells(self.blocks, store, self.bound)
         return None if not shares else once(update) if is_uniform else update

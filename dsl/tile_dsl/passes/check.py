@@ -50,7 +50,7 @@ def _checked(program: Program, launch: Launch) -> Launch:
 
 def _explicit(program: Program, launch: Launch) -> Launch:
     uniformity, subscripts = Uniformity(launch), Subscripts(program, launch)
-    return lower_accumulations(skip_padding(launch, subscripts, uniformity), subscripts, uniformity)
+    return lower_accumulations(skip_padding(launch, subscripts), subscripts, uniformity)
 
 
 def check_symbols(program: Program) -> None:

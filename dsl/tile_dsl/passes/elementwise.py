@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tile_dsl.ir.expr import TRUE, Expr, Load, Var, all_of, as_expr, binary, cast, const, select
+from tile_dsl.ir.expr import TRUE, Expr, Load, Var, all_of, as_expr, binary, cast, or_padding
 from tile_dsl.ir.stmt import Block, Copy, Fill, For, If, Parallel, Patches, Region, Stmt, Store
 from tile_dsl.ir.visit import transform
 
@@ -28,7 +28,7 @@ def as_parallel(stmt: Copy | Fill) -> Parallel:
     else:
         indices = stmt.source.element(offsets)
         loaded = Load(stmt.source.buffer, indices, location)
-        value = select(within_limits(stmt.source, indices), loaded, const(0, loaded.dtype))
+        value = or_padding(within_limits(stmt.source, indices), loaded)
     indices = destination.element(offsets)
     body: Stmt = Store(destination.buffer, indices, cast(value, destination.buffer.dtype), location=location)
     wanted = within_limits(destination, indices)

@@ -1,35 +1,34 @@
 """Keeps the zeros that pad a copy from winning a maximum or a minimum.
 
-A tile that may hold padding when such an operation reads it gets variables, which say where its real elements begin
-and end. Each copy sets them and any other write clears them, so they hold across branches and loops.
+An element is padding until it is written, and stays so through copies and casts. A tile whose padding may reach such
+an operation gets a second tile of flags, which every write keeps up to date. A flag has a bit for each axis along
+which its element is past an edge. Other tiles cost nothing.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import NamedTuple
 
-from tile_dsl.ir.dtypes import int32
-from tile_dsl.ir.errors import TileError
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.dtypes import boolean, uint8
+from tile_dsl.ir.explicit import Signal, Team, ThreadCopy
 from tile_dsl.ir.expr import (
-    TRUE,
-    Binary,
     Buffer,
     Cast,
+    Const,
     Expr,
     Load,
     Select,
+    Var,
     all_of,
-    as_expr,
     binary,
     bounds_checks,
     cast,
     conjuncts,
+    const,
     known_int,
+    negate,
     select,
     tile_buffer,
 )
@@ -41,263 +40,246 @@ from tile_dsl.ir.stmt import (
     Copy,
     Fill,
     For,
+    If,
     Launch,
     Let,
     Parallel,
-    Patches,
     Reduce,
     Region,
     Stmt,
     Store,
     While,
 )
-from tile_dsl.ir.visit import child_blocks, inner_variables, loads, map_blocks, variables, walk
-from tile_dsl.passes.effects import effects, own_effects
+from tile_dsl.ir.visit import child_blocks, map_blocks, regions_of, transform, variables, walk
+from tile_dsl.passes.effects import own_effects
 from tile_dsl.passes.elementwise import as_parallel, index_variables, serially
-from tile_dsl.passes.extremes import EXTREMES, has_extremes, loaded, skipping
-from tile_dsl.passes.subscripts import Subscripts, linear_terms
-from tile_dsl.passes.uniformity import Uniformity
+from tile_dsl.passes.extremes import EXTREMES, Extremes, rivals_of
+from tile_dsl.passes.subscripts import Subscripts
 
-_WHOLE = -1  # stands for an axis of one element, so that a tile which is all padding has an edge too
+_NO_AXIS = 7  # the bit for a tile that is all padding
+_MOST_FLAGS = 256  # in each thread's registers
+_REAL: Expr = const(0, uint8)
 
-_Slot = tuple[Expr, ...]
-_Later = Callable[[], Expr]  # working a position out asks for the records that it reads
-
-
-class _Edge(NamedTuple):
-    """Padding lies before it, or from it on if it `is_end`. The first `slots` axes pick a slice with its own edges."""
-
-    tile: Buffer
-    slots: int
-    axis: int
-    is_end: bool
-
-    @property
-    def unpadded(self) -> Expr:
-        return as_expr((1 if self.axis == _WHOLE else self.tile.static_shape[self.axis]) * self.is_end)
+_Padded = dict[Buffer, frozenset[int]]  # the bits that each tile's flags may have
 
 
 @dataclass(frozen=True)
-class _Move:
-    """`store` for each value of the variables in `extents`. Its value is `source`, where all of `limits` hold."""
+class _Cause:
+    """One way for a value to be padding. `holds` is put off, since working it out asks for the flags that it reads."""
 
-    store: Store
-    extents: dict[Expr, int]
-    source: Load | None
-    limits: tuple[Expr, ...] = ()
-    folded: int | None = None  # the axis of the source that a reduction has dropped
+    varies_with: frozenset[Var]
+    holds: Callable[[], Expr]
+
+    def where(self, condition: Callable[[], Expr]) -> _Cause:
+        return replace(self, holds=lambda: binary("and", condition(), self.holds()))
 
 
-def skip_padding(launch: Launch, subscripts: Subscripts, uniformity: Uniformity) -> Launch:
-    if not has_extremes(launch.body):
+def skip_padding(launch: Launch, subscripts: Subscripts) -> Launch:
+    extremes = Extremes(launch.body)
+    if not extremes.exist:
         return launch
-    tracker = _Tracker(launch, subscripts, uniformity)
-    while True:  # a read asks for the edges that earlier copies must then record
-        count, body = len(tracker.records), tracker.block(launch.body, set(), is_spread=False)
-        if len(tracker.records) == count:
-            return replace(launch, body=body)
+    tracker = _Tracker(launch, subscripts, extremes)
+    while True:  # a read asks for the flags that earlier writes must then keep
+        count, body = len(tracker.flags) + len(tracker.tests), tracker.block(launch.body, {})
+        if len(tracker.flags) + len(tracker.tests) == count:
+            return replace(launch, body=body) if count or tracker.has_masked else launch
 
 
 class _Tracker:
-    """`padded` is the edges that may have padding beyond them. Each step updates it in place."""
+    """Each step updates `padded` in place."""
 
-    def __init__(self, launch: Launch, subscripts: Subscripts, uniformity: Uniformity) -> None:
-        self.subscripts, self.uniformity = subscripts, uniformity
-        self.has_teams = any(isinstance(stmt, Team) for stmt in walk(launch.body))
-        self.records: dict[_Edge, Buffer] = {}
-        self.pieces: dict[_Edge, Stmt] = {}  # copies into a part of a tile, whose edges cannot be recorded
-        self.named: dict[Expr, Load] = {}
+    def __init__(self, launch: Launch, subscripts: Subscripts, extremes: Extremes) -> None:
+        self.launch, self.subscripts, self.extremes = launch, subscripts, extremes
+        self.flags: dict[Buffer, Buffer] = {}
+        self.tests: dict[tuple[Var, int], Var] = {}  # whether each cause holds for a named value
+        self.has_masked = False
+        self._named: dict[Expr, list[_Cause]] = {}
+        self._behind: dict[Var, frozenset[Var]] = {}
 
-    def block(self, block: Block, padded: set[_Edge], is_spread: bool) -> Block:
-        return tuple(new for stmt in block for new in self._statement(stmt, padded, is_spread))
+    def block(self, block: Block, padded: _Padded, whole: dict[Expr, int | None] | None = None) -> Block:
+        """`whole` has the extents of the loops that the block is directly in."""
+        return tuple(new for stmt in block for new in self._statement(stmt, padded, whole or {}))
 
-    def _statement(self, stmt: Stmt, padded: set[_Edge], is_spread: bool) -> Iterator[Stmt]:
-        if isinstance(stmt, Let) and (load := loaded(stmt.value, self.named)):
-            self.named[stmt.var] = load
-        if type(stmt) is Allocate:
-            records = [record for edge, record in self.records.items() if edge.tile is stmt.buffer]
-            yield from (stmt, *map(Allocate, records), *self._cleared(stmt.buffer, None, ()))
-            return
-        spreads = isinstance(stmt, Parallel) or self.uniformity.diverges(stmt)
-        moves = {move.store.buffer: move for move in self._moves(stmt)}
-        written = (effects([stmt]) if spreads or moves else own_effects(stmt)).changed
-        # What threads do apart to a tile of the block is recorded once they are together again.
-        written = frozenset(b for b in written if b.scope == "local" or (b.scope != "global" and not is_spread))
-        written -= {b for b in written if b.scope == "local" and b not in moves and child_blocks(stmt)}
-        edges = {tile: self._edges(moves[tile], stmt, padded) for tile in written if tile in moves}
-        if isinstance(stmt, Reduce) and stmt.op in EXTREMES:
-            yield from self._reduction(stmt, padded)
-        else:
-            stmt = skipping(stmt, self.named, lambda load: self._is_real(load, padded))
-            yield self._nested(stmt, padded, is_spread or spreads)
-        for tile in sorted(written, key=lambda buffer: buffer.name):
-            slot, values = edges.get(tile, (None, {}))
-            self.named = {var: load for var, load in self.named.items() if load.buffer is not tile}
-            padded -= {edge for edge in padded if edge.tile is tile and not (slot and len(slot) == edge.slots)}
-            padded.update(values)
-            yield from self._cleared(tile, slot, values)
-            for edge, value in values.items():
-                if edge in self.records:
-                    yield Store(self.records[edge], self._slot(edge, slot or ()), value(), location=stmt.location)
+    def _statement(self, stmt: Stmt, padded: _Padded, whole: dict[Expr, int | None]) -> Iterator[Stmt]:
+        traced, stmt = stmt, self.extremes.skipping(stmt, partial(self._is_real, padded))
+        match stmt, traced:
+            case Allocate(), _ if stmt.buffer in self.flags:
+                yield from (stmt, Allocate(self.flags[stmt.buffer]), *self._reset(Region.whole(stmt.buffer), stmt))
+            case Let(), Let():
+                causes = self._causes(traced.value, padded)
+                for number, cause in enumerate(causes):
+                    if test := self.tests.get((stmt.var, number)):
+                        yield Let(test, cause.holds(), location=stmt.location)
+                self._named[stmt.var] = [
+                    replace(c, holds=partial(self._test, stmt.var, n)) for n, c in enumerate(causes)
+                ]
+                self._behind[stmt.var] = self._variables(stmt.value)
+                yield stmt
+            case Store(), Store() if stmt.buffer.scope != "global":
+                yield from self._store(stmt, self._causes(traced.value, padded), padded, whole)
+            case Atomic(), _ if stmt.buffer in self.flags:
+                yield from (stmt, Store(self.flags[stmt.buffer], stmt.indices, _REAL, location=stmt.location))
+            case Copy() | Fill(), _ if stmt.destination.buffer.scope != "global":
+                loop = as_parallel(stmt)
+                self.subscripts.ranges.bind_all([loop])
+                yield from (stmt, *self._flags_of((loop,), stmt.destination.buffer, padded))
+            case ThreadCopy(), _:
+                yield from (stmt, *self._flags_of(stmt.body, stmt.destination.buffer, padded))
+            case Reduce(), _ if stmt.op in EXTREMES and padded.get(stmt.source.buffer):
+                yield from self._reduction(stmt, padded)
+            case _ if child_blocks(stmt):
+                yield self._nested(stmt, padded, whole)
+            case _:
+                yield stmt
+                for region in (r for r in regions_of(stmt) if r.buffer in own_effects(stmt).writes):
+                    yield from self._written(region, stmt, padded)
 
-    def _nested(self, stmt: Stmt, padded: set[_Edge], is_spread: bool) -> Stmt:
-        exits: list[set[_Edge]] = []
+    def _nested(self, stmt: Stmt, padded: _Padded, whole: dict[Expr, int | None]) -> Stmt:
+        if isinstance(stmt, If):
+            other = dict(padded)
+            with self.subscripts.ranges.assuming(stmt.condition):
+                body = self.block(stmt.body, padded)
+            stmt = replace(stmt, body=body, orelse=self.block(stmt.orelse, other))
+            _merge(padded, other)
+            return stmt
+        if isinstance(stmt, Parallel):
+            whole = dict(zip(stmt.vars, map(known_int, stmt.extents), strict=True))
+        elif isinstance(stmt, For) and (known_int(stmt.start), stmt.step) == (0, 1):
+            whole = whole | {stmt.var: known_int(stmt.stop)}
+        while True:
+            entry, result = dict(padded), map_blocks(stmt, lambda body: self.block(body, padded, whole))
+            if not isinstance(stmt, For | While):
+                return result
+            _merge(padded, entry)
+            if padded == entry:
+                return result
 
-        def visit(block: Block) -> Block:
-            exits.append(set(padded))
-            return self.block(block, exits[-1], is_spread)
+    def _store(
+        self, store: Store, causes: list[_Cause], padded: _Padded, whole: dict[Expr, int | None]
+    ) -> Iterator[Stmt]:
+        tile, axes = store.buffer, [self._variables(index) for index in store.indices]
+        bits = [
+            {min(a, _NO_AXIS - 1) for a, own in enumerate(axes) if own & c.varies_with} or {_NO_AXIS} for c in causes
+        ]
+        masks = (const(sum(1 << bit for bit in each), uint8) for each in bits)
+        if tile in self.flags:
+            flag = Var("flag", uint8)
+            parts = (select(cause.holds(), mask, _REAL) for cause, mask in zip(causes, masks, strict=True))
+            yield Let(flag, reduce(partial(binary, "|"), parts, _REAL), location=store.location)
+            yield Store(self.flags[tile], store.indices, flag, location=store.location)
+        yield store
+        sides = [(index, size) for index, size in zip(store.indices, tile.static_shape, strict=True) if size > 1]
+        fills = all(whole.get(index) == size for index, size in sides) and len(dict(sides)) == len(sides)
+        padded[tile] = (frozenset() if fills else padded.get(tile, frozenset())).union(*bits)
 
-        result = map_blocks(stmt, visit)
-        if isinstance(stmt, For | While) and not exits[0] <= padded:
-            padded |= exits[0]
-            return self._nested(stmt, padded, is_spread)
-        if exits and not isinstance(stmt, For | While):
-            padded.clear()
-            padded.update(*exits)
-        return result
+    def _flags_of(self, block: Block, tile: Buffer, padded: _Padded) -> Block:
+        """What `block`, which writes `tile`, does to the flags alone."""
+        both = self.block(block, padded)
+        return (
+            transform(both, lambda s: () if isinstance(s, Store) and s.buffer is tile else s)
+            if tile in self.flags
+            else ()
+        )
 
-    def _slot(self, edge: _Edge, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
-        return indices[: edge.slots] or (as_expr(0),) * len(self.records[edge].shape)
+    def _written(self, region: Region, stmt: Stmt, padded: _Padded) -> Block:
+        if region.is_whole:
+            padded.pop(region.buffer, None)
+        return self._reset(region, stmt) if region.buffer in self.flags else ()
 
-    def _cleared(self, tile: Buffer, slot: _Slot | None, but: Container[_Edge]) -> Iterator[Stmt]:
-        for edge, record in self.records.items():
-            if edge.tile is not tile or edge in but:
-                continue
-            if not edge.slots or (slot and len(slot) == edge.slots):
-                yield Store(record, self._slot(edge, slot or ()), edge.unpadded, location=tile.location)
-            else:
-                yield from serially(as_parallel(Fill(Region.whole(record), edge.unpadded, location=tile.location)))
+    def _reset(self, region: Region, stmt: Stmt) -> Block:
+        fill = Fill(replace(region, buffer=self.flags[region.buffer]), _REAL, location=stmt.location)
+        return serially(as_parallel(fill)) if region.buffer.scope == "local" else (fill,)
 
-    def _position(self, edge: _Edge, indices: tuple[Expr, ...]) -> Expr:
-        if edge in self.pieces:
-            raise TileError(
-                f"This fills part of `{edge.tile.name}` and may pad it, and a maximum or minimum then reads the tile.",
-                self.pieces[edge].location,
-                "Copy the whole tile at once, or write it in a T.Parallel loop that masks what is past the edge.",
-            )
-        if edge not in self.records:
-            is_shared = self.has_teams and edge.tile.scope == "shared"
-            shape = edge.tile.static_shape[: edge.slots] or (1,) * is_shared
-            name = f"{edge.tile.name}_{'end' if edge.is_end else 'begin'}"
-            self.records[edge] = tile_buffer(name, shape, int32, "shared" if is_shared else "local")
-        return Load(self.records[edge], self._slot(edge, indices))
-
-    def _edges_of(self, tile: Buffer, padded: set[_Edge]) -> list[_Edge]:
-        return sorted((edge for edge in padded if edge.tile is tile), key=lambda edge: edge[1:])
-
-    def _is_real(self, load: Load, padded: set[_Edge], axis: int | None = None) -> Expr:
-        """Whether the element is no padding; with `axis`, as far as that axis goes."""
-        if load.buffer.scope == "global":
-            checks = bounds_checks(load.buffer, load.indices)
-            return all_of(check for check in checks if not self.subscripts.ranges.proves(check))
-        edges = (edge for edge in self._edges_of(load.buffer, padded) if axis in (None, edge.axis))
-        return all_of(self._is_within(edge, load.indices) for edge in edges)
-
-    def _is_within(self, edge: _Edge, indices: tuple[Expr, ...]) -> Expr:
-        index, position = (0 if edge.axis == _WHOLE else indices[edge.axis]), self._position(edge, indices)
-        return binary("<", index, position) if edge.is_end else binary("<=", position, index)
-
-    def _reduction(self, reduce: Reduce, padded: set[_Edge]) -> Iterator[Stmt]:
+    def _reduction(self, stmt: Reduce, padded: _Padded) -> Iterator[Stmt]:
         """A line that is padding by another axis gives 0, itself padding, unless it joins an old value."""
-        source, dtype, where = reduce.source, reduce.destination.buffer.dtype, reduce.location
+        source, dtype, where = stmt.source, stmt.destination.buffer.dtype, stmt.location
         offsets = index_variables(len(source.extents))
         load = Load(source.buffer, tuple(a + b for a, b in zip(source.starts, offsets, strict=True)), where)
-        is_real = self._is_real(load, padded, reduce.axis if reduce.clear else None)
-        if is_real == TRUE:
-            yield reduce
-            return
-        masked = tile_buffer(f"{source.buffer.name}_real", source.extents, dtype, "fragment", where)
-        store = Store(masked, offsets, select(is_real, cast(load, dtype), identity(reduce.op, dtype)), location=where)
-        yield from (Allocate(masked, location=where), Parallel(offsets, masked.shape, (store,), location=where))
-        yield replace(reduce, source=Region.whole(masked))
+        bits = padded[source.buffer]
+        skipped = bits & {min(stmt.axis, _NO_AXIS - 1)} if stmt.clear else bits
 
-    def _moves(self, stmt: Stmt) -> Iterator[_Move]:
-        if isinstance(stmt, Reduce) and stmt.op in EXTREMES and stmt.clear:
-            line = stmt.source.narrowed(stmt.axis, as_expr(0), 1)
-            yield from (replace(move, folded=stmt.axis) for move in self._moves(Copy(line, stmt.destination)))
-            return
-        is_copy = isinstance(stmt, Copy | Fill) and not isinstance(getattr(stmt, "source", None), Patches)
-        loop = as_parallel(stmt) if isinstance(stmt, Copy | Fill) and is_copy else stmt
-        extents: dict[Expr, int | None] = {}
-        body: Block = (loop,)
-        if isinstance(loop, Parallel):
-            extents, body = dict(zip(loop.vars, map(known_int, loop.extents), strict=True)), loop.body
-            is_copy |= bool(loop.operation)
-        while len(body) == 1 and isinstance(nest := body[0], For) and (known_int(nest.start), nest.step) == (0, 1):
-            extents[nest.var], body = known_int(nest.stop), nest.body
-        if (loop is stmt and not extents) or None in extents.values():
-            return
-        stores = [inner for inner in walk(body) if isinstance(inner, Store | Atomic)]
-        for store in (inner for inner in body if isinstance(inner, Store) and inner.buffer.scope != "global"):
-            if sum(other.buffer is store.buffer for other in stores) > 1:
-                continue
-            value, limits = store.value, []
-            while isinstance(value, Cast) or (isinstance(value, Select) and is_copy):
-                limits += conjuncts(value.condition) if isinstance(value, Select) else []
-                value = value.if_true if isinstance(value, Select) else value.value
-            source = value if isinstance(value, Load) and value.buffer is not store.buffer else None
-            if source or is_copy:
-                yield _Move(store, extents, source, tuple(limits))  # type: ignore[arg-type]
+        def reduced(name: str, value: Expr, into: Reduce) -> Iterator[Stmt]:
+            tile = tile_buffer(f"{source.buffer.name}_{name}", source.extents, value.dtype, "fragment", where)
+            store = Store(tile, offsets, value, location=where)
+            yield from (Allocate(tile, location=where), Parallel(offsets, tile.shape, (store,), location=where))
+            yield replace(into, source=Region.whole(tile))
 
-    def _edges(self, move: _Move, stmt: Stmt, padded: set[_Edge]) -> tuple[_Slot | None, dict[_Edge, _Later]]:
-        """The slot that a move fills, and the position of each edge that may have padding beyond it."""
-        tile, inner = move.store.buffer, inner_variables([stmt]) | move.extents.keys()
-        indices = tuple(map(self.subscripts.expanded, move.store.indices))
+        if skipped:
+            value = select(self._has(load, skipped), identity(stmt.op, dtype), cast(load, dtype))
+            yield from reduced("real", value, stmt)
+        else:
+            yield stmt
+        yield from self._written(stmt.destination, stmt, padded)
+        if kept := bits - skipped:
+            lines = tile_buffer(f"{source.buffer.name}_lines", stmt.destination.extents, uint8, "fragment", where)
+            axes = frozenset(min(axis, _NO_AXIS - 1) for axis in stmt.destination.axes) | {_NO_AXIS}
+            padded[stmt.destination.buffer] = padded.get(stmt.destination.buffer, frozenset()) | axes
+            if flags := self.flags.get(stmt.destination.buffer):
+                flag = select(self._has(load, kept), const(sum(1 << bit for bit in axes), uint8), _REAL)
+                yield Allocate(lines, location=where)
+                yield from reduced("outside", flag, replace(stmt, op="min", destination=Region.whole(lines)))
+                yield Copy(Region.whole(lines), replace(stmt.destination, buffer=flags), location=where)
 
-        def is_fixed(*exprs: Expr) -> bool:
-            reads = {load.buffer for load in loads(*exprs)}
-            may_differ = tile.scope != "local" and self.uniformity.differs(*exprs)
-            return inner.isdisjoint(variables(*exprs)) and reads.isdisjoint(effects([stmt]).changed) and not may_differ
+    def _is_real(self, padded: _Padded, value: Expr) -> Expr:
+        causes = self._causes(value, padded)
+        self.has_masked |= bool(causes)
+        return all_of(negate(cause.holds()) for cause in causes)
 
-        sides = list(zip(indices, tile.static_shape, strict=True))
-        slots = max((axis + 1 for axis, (index, size) in enumerate(sides) if size > 1 and is_fixed(index)), default=0)
-        is_slice = is_fixed(*indices[:slots])
-        is_slice &= all(size == 1 or move.extents.get(index) == size for index, size in sides[slots:])
-        axes = {atom: axis for axis, index in enumerate(indices) for atom in linear_terms(index).terms if atom in inner}
-        terms: dict[_Edge, list[_Later]] = defaultdict(list)
-        for index, is_end, position in self._bounds(move, padded):
-            linear = linear_terms(self.subscripts.expanded(index))
-            var = next((atom for atom in linear.terms if atom in axes and linear.terms[atom] == 1), None)
-            origin = linear.without(var).expr(index.dtype) if var else linear.expr(index.dtype)
-            if not is_fixed(origin):
-                continue
-            if var:
-                edge = _Edge(tile, slots, axes[var], is_end)
-                terms[edge].append(partial(_moved, position, origin, move.extents[var]))
-            else:
-                terms[_Edge(tile, slots, _WHOLE, True)].append(partial(_flag, position, origin, is_end))
-        if not is_slice:
-            terms = {edge._replace(slots=-1): later for edge, later in terms.items()}
-            self.pieces |= dict.fromkeys(terms, stmt)
-        return indices[:slots] if is_slice else None, {
-            edge: partial(_tightest, edge, later) for edge, later in terms.items()
-        }
+    def _causes(self, value: Expr, padded: _Padded) -> list[_Cause]:
+        ranges = self.subscripts.ranges
+        match value:
+            case Cast():
+                return self._causes(value.value, padded)
+            case Load() if value.buffer.scope == "global":
+                return self._failing(bounds_checks(value.buffer, value.indices))
+            case Load():
+                along = [*(self._variables(index) for index in value.indices), *[frozenset[Var]()] * (_NO_AXIS + 1)]
+                bits = sorted(padded.get(value.buffer, ()))
+                return [_Cause(along[bit], partial(self._has, value, frozenset([bit]))) for bit in bits]
+            case Select():
+                with ranges.assuming(value.condition):
+                    first = [cause.where(lambda: value.condition) for cause in self._causes(value.if_true, padded)]
+                if isinstance(value.if_false, Const) and value.if_false.is_padding:
+                    return first + self._failing(conjuncts(value.condition))
+                otherwise = partial(negate, value.condition)
+                return first + [cause.where(otherwise) for cause in self._causes(value.if_false, padded)]
+        if rivals := rivals_of(value):  # of nothing but padding
+            causes = [self._causes(rival, padded) for rival in rivals]
+            return [cause.where(partial(_all_padding, causes)) for cause in causes[0]] if all(causes) else []
+        return self._named.get(value, [])
 
-    def _bounds(self, move: _Move, padded: set[_Edge]) -> Iterator[tuple[Expr, bool, _Later]]:
-        """Each index of the source that may pass an edge, with whether that is an end, and where it is."""
-        source, ranges = move.source, self.subscripts.ranges
-        if source is None:
-            return
-        for var, extent in move.extents.items():
-            ranges.bind(var, 0, extent - 1)  # type: ignore[arg-type]
-        checks = bounds_checks(source.buffer, source.indices) if source.buffer.scope == "global" else []
-        for check in (*checks, *move.limits):
-            if isinstance(check, Binary) and not ranges.proves(check):
-                index, position = check.operands if check.op == "<" else check.operands[::-1]
-                yield index, check.op == "<", partial(cast, position, position.dtype)
-        for edge in self._edges_of(source.buffer, padded):
-            if edge.axis != move.folded:
-                index = as_expr(0) if edge.axis == _WHOLE else source.indices[edge.axis]
-                yield index, edge.is_end, partial(self._position, edge, source.indices)
+    def _failing(self, checks: list[Expr]) -> list[_Cause]:
+        unproven = (check for check in checks if not self.subscripts.ranges.proves(check))
+        return [_Cause(self._variables(check), partial(negate, check)) for check in unproven]
+
+    def _variables(self, expr: Expr) -> frozenset[Var]:
+        return frozenset(source for var in variables(expr) for source in self._behind.get(var, (var,)))
+
+    def _test(self, var: Var, number: int) -> Expr:
+        return self.tests.setdefault((var, number), Var(f"{var.name}_is_padding", boolean))
+
+    def _has(self, element: Load, bits: frozenset[int]) -> Expr:
+        tile = element.buffer
+        if tile not in self.flags:
+            scope = "fragment" if tile.scope == "shared" and self._suits_registers(tile) else tile.scope
+            self.flags[tile] = tile_buffer(f"{tile.name}_padding", tile.static_shape, uint8, scope, tile.location)
+        flag = Load(self.flags[tile], element.indices, element.location)
+        return binary("!=", binary("&", flag, const(sum(1 << bit for bit in bits), uint8)), _REAL)
+
+    def _suits_registers(self, tile: Buffer) -> bool:
+        """Whether only the whole block's tile operations and parallel loops use it."""
+
+        def is_tiled(block: Block) -> bool:
+            scalar = (stmt for stmt in block if not isinstance(stmt, Parallel) and not any(regions_of(stmt)))
+            return all(tile not in own_effects(s).touched and all(map(is_tiled, child_blocks(s))) for s in scalar)
+
+        has_roles = any(isinstance(stmt, Team | Signal | ThreadCopy) for stmt in walk(self.launch.body))
+        return not has_roles and tile.size <= _MOST_FLAGS * self.launch.threads and is_tiled(self.launch.body)
 
 
-def _moved(position: _Later, origin: Expr, extent: int) -> Expr:
-    return cast(binary("min", binary("max", position() - origin, 0), extent), int32)
+def _all_padding(values: list[list[_Cause]]) -> Expr:
+    return all_of(negate(all_of(negate(cause.holds()) for cause in causes)) for causes in values)
 
 
-def _flag(position: _Later, index: Expr, is_end: bool) -> Expr:
-    return cast(binary("<", index, position()) if is_end else binary("<=", position(), index), int32)
-
-
-def _tightest(edge: _Edge, positions: list[_Later]) -> Expr:
-    return reduce(partial(binary, "min" if edge.is_end else "max"), (position() for position in positions))
+def _merge(padded: _Padded, other: _Padded) -> None:
+    padded |= {tile: bits | padded.get(tile, bits) for tile, bits in other.items()}

@@ -62,11 +62,11 @@ def bound_parallel_loops(launch: Launch, ranges: Ranges, remarks: list[Remark]) 
             return stmt
         own = {inner.buffer for inner in walk(stmt.body) if isinstance(inner, Allocate)}
         touched = effects(stmt.body).touched - own
-        if uniformity.from_threads(stmt) or uniformity.varying & touched:
+        if uses_threads(stmt, uniformity):
             remarks.append(
                 Remark("this loop uses a thread's own variables, so it runs a thread at a time", stmt.location)
             )
-            return _dealt_to_threads(stmt, launch, ranges)
+            return dealt_to_threads(stmt, launch.thread, launch.threads, ranges)
         extents = [known_int(extent) for extent in stmt.extents]
         is_long = math.prod(padded(extent or 1) for extent in extents) > _MOST_LANES_PER_THREAD * padded(launch.threads)
         if None in extents or (is_long and all(buffer.scope == "global" for buffer in touched)):
@@ -76,11 +76,16 @@ def bound_parallel_loops(launch: Launch, ranges: Ranges, remarks: list[Remark]) 
     return replace(launch, body=transform(launch.body, rule))
 
 
-def _dealt_to_threads(loop: Parallel, launch: Launch, ranges: Ranges) -> Stmt:
+def uses_threads(loop: Parallel, uniformity: Uniformity) -> bool:
+    own = {stmt.buffer for stmt in walk(loop.body) if isinstance(stmt, Allocate)}
+    return bool(uniformity.from_threads(loop) or uniformity.varying & effects(loop.body).writes - own)
+
+
+def dealt_to_threads(loop: Parallel, thread: Var, threads: int, ranges: Ranges) -> Stmt:
     count = math.prod((cast(binary("max", extent, 0), int64) for extent in loop.extents), start=as_expr(1))
-    turns = cast((count + (launch.threads - 1)) // launch.threads, int64)
+    turns = cast((count + (threads - 1)) // threads, int64)
     turn = ranges.bind(Var("turn", int64), 0, turns - 1)
-    rest = position = turn * launch.threads + launch.thread
+    rest = position = turn * threads + thread
     lets = []
     for var, extent in zip(reversed(loop.vars), reversed(loop.extents), strict=True):
         lets.append(Let(var, cast(rest % extent, var.dtype)))

@@ -36,10 +36,11 @@ from tile_dsl.backends.triton.lanes import Lanes, block_shape, padded
 from tile_dsl.backends.triton.operands import isolate_operands, least_depth
 from tile_dsl.backends.triton.reloads import reload_operands
 from tile_dsl.backends.triton.spelling import Value
+from tile_dsl.backends.triton.teams import dissolve_teams
 from tile_dsl.backends.triton.writer import StatementWriter
 from tile_dsl.ir.dtypes import DType, float32, int32
 from tile_dsl.ir.errors import Location, Remark, TileError
-from tile_dsl.ir.explicit import AllocateBarriers, ExternalCall, ImportSource, Signal, Team, WarpOperation, at_once
+from tile_dsl.ir.explicit import AllocateBarriers, ExternalCall, ImportSource, Signal, WarpOperation, at_once
 from tile_dsl.ir.expr import Buffer, Expr, Var, as_expr, cast, const, known_int
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Allocate, Assert, Block, Copy, Fill, For, Gemm, Launch, Parallel, Program, Stmt
@@ -57,9 +58,8 @@ _SIGNATURE_TYPES = {"tl.bfloat16": "bf16", "tl.float8e4nv": "fp8e4nv", "tl.float
 
 
 def lower_program(program: Program, target: Target, assumptions: Assumptions, options: Options) -> Lowered:
-    program = replace(
-        program, launches=tuple(replace(each, body=transform(each.body, _plainly)) for each in program.launches)
-    )
+    launches = (replace(each, body=transform(each.body, _plainly)) for each in program.launches)
+    program = replace(program, launches=tuple(map(dissolve_teams, launches)))
     architecture = architecture_named(target.architecture)
     kernels = [
         _Kernel(program, launch, architecture, assumptions, options, f"_{number}" * (len(program.launches) > 1))
@@ -133,15 +133,11 @@ def _is_load(copy: Copy) -> bool:
 
 
 def _plainly(stmt: Stmt) -> Stmt | Block:
-    """Copies and products end at once here; roles, barriers by hand and imported source have no meaning."""
+    """Copies and products end at once here; barriers by hand and imported source have no meaning."""
     if isinstance(stmt, WarpOperation):
         raise TileError("Triton has no warp operations.", stmt.location, "Use tile reductions, or the CUDA target.")
-    if isinstance(stmt, Team | Signal | AllocateBarriers | ImportSource | ExternalCall):
-        what = (
-            "imported source"
-            if isinstance(stmt, ImportSource | ExternalCall)
-            else "warp roles or barriers between them"
-        )
+    if isinstance(stmt, Signal | AllocateBarriers | ImportSource | ExternalCall):
+        what = "imported source" if isinstance(stmt, ImportSource | ExternalCall) else "barriers between warp roles"
         remedy = "Write the kernel with T.Pipelined and tile operations, or use the CUDA or CPU target."
         raise TileError(f"Triton has no {what}.", stmt.location, remedy)
     return at_once(stmt)
