@@ -202,3 +202,50 @@ def test_blocks_that_race_only_at_some_sizes_are_refused_at_those(device):
     assert y.isnan().all()
     total(torch.ones(64, device=device), y)
     assert y.item() == 64
+
+
+@pytest.mark.parametrize(
+    ("update", "term", "dtype", "expected"),
+    [
+        ("Y[I[i]] + X[i]", -0.5, torch.int32, [9, -10, 0, 99]),
+        ("Y[I[i]] + X[i]", 0.5, torch.int32, [10, -9, 0, 100]),
+        ("T.min(Y[I[i]], X[i])", 2**40, torch.int32, [10, -10, 0, 100]),
+        ("T.max(Y[I[i]], X[i])", -300, torch.int8, [10, -10, 0, 100]),
+        ("T.int8(Y[I[i]] + X[i])", 100, torch.int32, [110, 90, 100, -56]),
+    ],
+)
+def test_a_term_meets_the_old_value_before_it_is_converted(update, term, dtype, expected, device):
+    body, y = f"for i in T.Parallel(4):\n    Y[I[i]] = {update}", torch.tensor([10, -10, 0, 100], dtype=dtype)
+    assert run(body, device, I=torch.tensor([2, 0, 3, 1]), X=torch.full((4,), term), Y=y).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "a = T.alloc_local((1,))\na[0] = 0\nfor i in T.Parallel(128):\n    if i == 3:\n        a[0] = 1\n"
+        "    Y[i] = a[0]",
+        "a = T.alloc_local((2,))\na[1] = 0\nfor i in T.Parallel(128):\n    a[0] = i\n    a[1] += a[0]\n    Y[i] = a[1]",
+        "a = T.alloc_var(T.float32)\nfor i in T.Parallel(128):\n    a += 1\n"
+        "if T.get_thread_binding() == 0:\n    T.atomic_add(Y[0], a)",
+    ],
+)
+def test_a_threads_share_of_a_loop_is_refused_as_a_result(lines, device):
+    with pytest.raises(tile_dsl.TileError, match="Each thread has its own `a`"):
+        run(lines, device, Y=torch.zeros(128))
+
+
+def test_a_variable_that_every_iteration_sets_is_accepted(device):
+    body = """
+        a, b = T.alloc_var(T.float32), T.alloc_var(T.float32)
+        for i in T.Parallel(128):
+            for j in range(4):
+                if j == 0:
+                    a = 0
+                a += 1
+            if i < 64:
+                b = 1
+            if i >= 64:
+                b = 2
+            Y[i] = a + b
+    """
+    assert run(body, device, Y=torch.zeros(128)).tolist() == [5] * 64 + [6] * 64

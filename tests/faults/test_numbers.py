@@ -158,3 +158,13 @@ def test_indices_reach_the_end_of_a_tensor_past_two_to_the_31(device):
     x[2**31 :] = 0
     mark(x, torch.tensor([2**11], dtype=torch.int32, device=device))
     assert x[2**31 :].tolist() == [2] * 32 + [0] * 32 + [1] * 64 + [0] * 72 + [3] + [0] * 55
+
+
+def test_a_mask_of_a_signed_byte_is_not_negative(device):
+    expected = {"a & 0xFF": 0xAB, "(a & 0xF0) >> 4": 0xA, "(a & 0xFF) > 127": 1, "T.int8(a & 0xFF)": -85}
+    assert results(device, torch.int32, expected, a=(-85, torch.int8)) == expected
+
+
+def test_an_index_agrees_with_the_float_that_it_came_from(device):
+    body = "for i in T.Parallel(256):\n    x = T.floor(i * 0.7)\n    F[i] = x\n    Y[i] = T.int32(x) - F[i]"
+    assert not run(body, device, F=torch.zeros(256), Y=torch.ones(256)).any()

@@ -191,3 +191,41 @@ def test_a_role_skips_the_padding_that_another_copied(device):
 
     x = negative(8, 40).float().to(device)
     assert torch.equal(row_max(x), x.amax(1))
+
+
+def test_padded_rows_of_a_running_maximum_bring_no_nan(device):
+    body = """
+        x, top, out = T.alloc_fragment((4, 64)), T.alloc_fragment((4,)), T.alloc_fragment((64,))
+        T.copy(X[0, 0], x)
+        T.fill(top, -T.infinity(T.float32))
+        T.reduce_max(x, top, dim=1, clear=False)
+        for i, j in T.Parallel(4, 64):
+            x[i, j] = T.exp(x[i, j] - top[i]) * W[i]
+        T.reduce_sum(x, out, dim=0)
+        T.copy(out, Y)
+    """
+    assert run(body, device, X=torch.ones(3, 64), W=torch.ones(3), Y=torch.zeros(64)).tolist() == [3] * 64
+
+
+@pytest.mark.parametrize("start", ["k * 4", "4 - k * 4"])
+def test_rows_that_are_padding_in_one_turn_keep_the_other_turns_maximum(start, device):
+    body = TILES + "T.fill(top, -T.infinity(T.float32))\nfor k in range(2):\n"
+    body += f"    T.copy(X[{start}, 0], x)\n    T.reduce_max(x, top, dim=1, clear=False)\nT.copy(top, Y)"
+    x = negative(6, 64)
+    assert run(body, device, X=x, Y=torch.zeros(4)).tolist() == [x[row::4].max().item() for row in range(4)]
+
+
+@pytest.mark.backends("cpu", "emulator", "cuda")
+def test_padding_is_skipped_where_the_consumer_comes_first_in_the_source(device):
+    body = """
+        x, top, full = T.alloc_shared((8, 64), T.float32), T.alloc_fragment((8,), T.float32), T.alloc_barrier(128)
+        with T.ws(0):
+            T.barrier_wait(full, 0)
+            T.reduce_max(x, top, dim=1)
+            T.copy(top, Y)
+        with T.ws(1):
+            T.copy(X[0, 0], x)
+            T.barrier_arrive(full)
+    """
+    x = negative(8, 40).float()
+    assert torch.equal(run(body, device, threads=256, X=x, Y=torch.zeros(8)), x.amax(1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -197,7 +198,7 @@ class Value:
 class Provisional(Value):
     """A value whose type is only a default. Where it meets a type that holds more of it, it is worked out in that.
 
-    These are the floats that come from literals and integers alone, and narrow integers that were shifted left.
+    These are the floats that come from literals and integers alone, and narrow integers that were shifted or masked.
     `redo` gives the value in such a type. A float is an integer wherever all of `whole_if` hold, if that is not None.
     """
 
@@ -207,6 +208,7 @@ class Provisional(Value):
         super().__init__(expr)
         self.redo, self.whole_if, self.depth = redo, whole_if, depth
         self.shift: int | None = None  # if it is the result of `<<`: the least count that that may have had
+        self.is_rounded = False  # whether it comes from a literal that float32 does not hold
         self._redone: dict[DType, Value] = {}
 
     def in_type(self, dtype: DType) -> Expr:
@@ -218,7 +220,7 @@ class Provisional(Value):
     def bound_to(self, expr: Expr) -> Provisional:
         """The same value, with `expr` standing for its default form."""
         named = Provisional(expr, self.in_type, self.whole_if, self.depth + 1)
-        named.shift = self.shift
+        named.shift, named.is_rounded = self.shift, self.is_rounded
         return named
 
 
@@ -409,10 +411,20 @@ def computed(
         if whole_if is not None and wanted.is_integer:
             exact = all_of(truth(condition) for condition in whole_if)
             return select(exact, cast(in_type(int64), wanted), cast(in_type(float64), wanted))
-        return cast(in_type(float64) if wanted == float64 or wanted.is_integer else default.use(), wanted)
+        # An index made of `i * 0.7` must agree with the weight that is made of it.
+        is_precise = wanted == float64 or (wanted.is_integer and not is_rounded)
+        return cast(in_type(float64) if is_precise else default.use(), wanted)
 
-    default = Value(cast(expr, dtype))
-    return Provisional(default.use(), redo, whole_if, _chain_length(values))
+    default, is_rounded = Value(cast(expr, dtype)), any(map(_is_rounded, values))
+    result = Provisional(default.use(), redo, whole_if, _chain_length(values))
+    result.is_rounded = is_rounded
+    return result
+
+
+def _is_rounded(value: Any) -> bool:
+    if isinstance(value, Provisional):
+        return value.is_rounded
+    return isinstance(value, float) and ctypes.c_float(value).value != value
 
 
 def choose(condition: Any, *arms: Any) -> Value:
@@ -425,7 +437,9 @@ def choose(condition: Any, *arms: Any) -> Value:
     if not _is_provisional(dtype, arms):
         return Value(in_type(dtype))
     condition, arms = _held(condition), tuple(map(_held, arms))
-    return Provisional(in_type(dtype), in_type, _whole_if(arms) if dtype.is_float else None, _chain_length(arms))
+    result = Provisional(in_type(dtype), in_type, _whole_if(arms) if dtype.is_float else None, _chain_length(arms))
+    result.is_rounded = any(map(_is_rounded, arms))
+    return result
 
 
 def operate(op: str, left: Any, right: Any) -> Value:
@@ -444,7 +458,9 @@ def operate(op: str, left: Any, right: Any) -> Value:
     if op == ">>" and _extends_sign(left, known_int(scalar(right)), dtype):
         left = Value(scalar(left))
     build, wraps = partial(binary, op), op in _WRAPPING
-    result = computed(build, left, right, dtype=dtype, keeps_integers=op != "/", wraps=wraps, shifts=op == "<<")
+    is_mask = op in _BITWISE and dtype.is_integer and any(is_literal(v) and v > dtype.limits[1] for v in (left, right))
+    loses_bits = op == "<<" or is_mask  # an int8 & 0xFF is not negative
+    result = computed(build, left, right, dtype=dtype, keeps_integers=op != "/", wraps=wraps, shifts=loses_bits)
     if op == "<<" and isinstance(result, Provisional):
         result.shift = known_int(scalar(right)) or 0
     return result

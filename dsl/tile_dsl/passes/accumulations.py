@@ -6,22 +6,27 @@ a reduction of each whose subscript ignores some axes of its loop, and an atomic
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tile_dsl.ir.dtypes import boolean, float32
+from tile_dsl.ir.dtypes import DType, boolean, float32, int64
 from tile_dsl.ir.explicit import Team
 from tile_dsl.ir.expr import (
+    TRUE,
     Buffer,
+    Call,
     Expr,
     Load,
     Var,
     all_of,
     as_expr,
     as_int,
+    binary,
     bounds_checks,
     cast,
+    const,
     known_int,
     tile_buffer,
 )
@@ -188,7 +193,36 @@ def lower_accumulations(launch: Launch, subscripts: Subscripts, uniformity: Unif
 def _as_atomic(stmt: Stmt) -> Stmt:
     if not isinstance(stmt, _Accumulate):
         return stmt
-    return Atomic(stmt.op, stmt.buffer, stmt.indices, cast(stmt.value, stmt.buffer.dtype), location=stmt.location)
+    update = functools.partial(Atomic, stmt.op, stmt.buffer, stmt.indices, location=stmt.location)
+    dtype = stmt.buffer.dtype
+    if not _truncates(stmt):
+        return update(_narrowed(stmt, dtype))
+    # The sum is cut towards 0: down by the term's floor, then up again if it is a negative fraction.
+    term, old = Var("term", stmt.value.dtype), Var("old", dtype)
+    floor = Call("floor", (term,), term.dtype)
+    is_short = all_of([binary("!=", floor, term), binary("<", cast(old, term.dtype) + term, const(0, term.dtype))])
+    is_fragment = stmt.buffer.scope == "fragment"
+    steps = (
+        Let(term, stmt.value, location=stmt.location),
+        *((Let(old, Load(stmt.buffer, stmt.indices), location=stmt.location),) if is_fragment else ()),
+        update(cast(cast(floor, int64), dtype), None if is_fragment else old),
+        If(is_short, (update(const(1, dtype)),), location=stmt.location),
+    )
+    return If(TRUE, steps, location=stmt.location)
+
+
+def _truncates(update: Atomic) -> bool:
+    return update.buffer.dtype.is_integer and update.value.dtype.is_float
+
+
+def _narrowed(update: Atomic, dtype: DType) -> Expr:
+    """The term in `dtype`. One that loses a maximum or a minimum by being out of range still loses."""
+    term = update.value
+    if update.op in ("max", "min") and dtype.is_integer and term.dtype.is_integer:
+        limit = dtype.limits[update.op == "min"]
+        if term.dtype.limits[0] < limit < term.dtype.limits[1]:
+            term = binary(update.op, term, const(limit, term.dtype))
+    return cast(term, dtype)
 
 
 def as_store(update: Atomic) -> Store:
@@ -206,13 +240,14 @@ class _Loop:
 
     def lowered(self) -> Block:
         loop, effect = self.loop, effects(self.loop.body)
-        groups: dict[tuple[Buffer, AtomicOp, tuple[Expr, ...]], list[Stmt]] = defaultdict(list)
+        groups: dict[tuple[Buffer, AtomicOp, tuple[Expr, ...]], list[_Accumulate]] = defaultdict(list)
         for stmt in walk(loop.body):
             if isinstance(stmt, _Accumulate):
                 groups[stmt.buffer, stmt.op, tuple(map(self.subscripts.expanded, stmt.indices))].append(stmt)
         ops = [buffer for buffer, _ in {key[:2] for key in groups}]
         tangled = {buffer for buffer in ops if ops.count(buffer) > 1 or buffer in effect.reads | effect.writes}
         by_memory = {key[0] for key in groups if key[0] in tangled and self.subscripts.reads_memory(*key[2])}
+        by_memory |= {key[0] for key, updates in groups.items() if any(map(_truncates, updates))}  # order matters
         if by_memory:
             return (self._in_order(by_memory),)
         before: list[Stmt] = []

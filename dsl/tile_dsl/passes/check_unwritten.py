@@ -180,6 +180,7 @@ class _Run:
     def __init__(self, hidden: set[Buffer], scratch: set[Buffer]) -> None:
         self.hidden, self.scratch = hidden, scratch
         self.work = _WORK
+        self.has_skipped = False  # a write: a branch of unknown outcome may be taken only by blocks that make it
 
     def block(self, block: Block, lanes: _Lanes, state: _State) -> None:
         lanes = lanes.with_values({})
@@ -235,6 +236,8 @@ class _Run:
             for body, inner in ((branch.body, lanes.where(holds)), (branch.orelse, lanes.where(1 - holds))):
                 if np.any(inner.possibly):
                     self.block(body, inner, state)
+                else:
+                    self.has_skipped |= not state.keys().isdisjoint(effects(body).writes)
             return
         for body in (branch.body, branch.orelse):
             self.block(body, lanes.where(None), state)
@@ -320,7 +323,8 @@ class _Run:
 
     def _require(self, value: _Garbage, surely: Any, lanes: _Lanes) -> None:
         where, surely, possibly = np.broadcast_arrays(value.where, surely, lanes.possibly)
-        is_all = possibly.any() and where[possibly].all() and (np.any(lanes.surely) or not lanes.is_early)
+        is_reached = np.any(lanes.surely) or not (lanes.is_early or self.has_skipped)
+        is_all = is_reached and possibly.any() and where[possibly].all()
         if value.origin and (is_all or (where & surely).any()):
             raise _error(*value.origin, "nothing has written all that this uses")
 

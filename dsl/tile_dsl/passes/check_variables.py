@@ -8,14 +8,27 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.explicit import ExternalCall
-from tile_dsl.ir.expr import Buffer, Expr, Var, conjuncts, known_int, negate
+from tile_dsl.ir.expr import Binary, Buffer, Expr, Load, Var, binary, conjuncts, known_int, negate, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Atomic, Block, For, If, Launch, Let, Parallel, Stmt, Store
-from tile_dsl.ir.visit import child_blocks, expressions, inner_variables, loads, variables, walk
+from tile_dsl.ir.visit import (
+    child_blocks,
+    expressions,
+    inner_variables,
+    loads,
+    map_expressions,
+    rewrite,
+    transform,
+    variables,
+    walk,
+)
 from tile_dsl.passes.effects import effects, own_effects
 from tile_dsl.passes.uniformity import Uniformity, inputs
+
+_OPPOSITES = {"<": "<=", "<=": "<", "==": "!=", "!=": "=="}
 
 _Conditions = tuple[Expr, ...]
 _Names = dict[Var | Buffer, str]  # for each value, the variable that it came from
@@ -27,11 +40,16 @@ def check_variables_in_loops(launch: Launch, uniformity: Uniformity) -> None:
     exchanged: set[Var | Buffer] = set()  # what may hold other threads' values too
     for stmt, conditions in _outside_loops(launch.body):
         if isinstance(stmt, Parallel):
+            _Iteration(_by_element(stmt), {}).carried()
             carried = _Iteration(stmt, left_over | partial).carried()
             partial |= {buffer: buffer.name for buffer in carried}
             left_over |= {buffer: buffer.name for buffer in effects(stmt.body).writes if buffer.scope == "local"}
         elif isinstance(stmt, ExternalCall) and stmt.result:
             exchanged.add(stmt.result)
+        elif isinstance(stmt, Atomic) and (name := _name_among(set(inputs(stmt.value)), partial)):
+            tests: list[Expr] = [t for t in conditions if isinstance(t, Binary) and t.op == "==" and not loads(t)]
+            if exchanged.isdisjoint(inputs(stmt.value)) and any(uniformity.thread in test.operands for test in tests):
+                raise _partial_result(name, stmt)  # the other threads' shares are dropped
         elif isinstance(stmt, Let | Store) and left_over:
             sources = set(inputs(stmt.value))
             is_exchanged = not exchanged.isdisjoint(sources)
@@ -48,6 +66,33 @@ def check_variables_in_loops(launch: Launch, uniformity: Uniformity) -> None:
                 is_blind = all(not loads(test) and variables(test) == {uniformity.thread} for test in tests)
                 if name := _name_among(sources, left_over | partial if is_blind else partial):
                     raise _partial_result(name, stmt)
+
+
+def _by_element(loop: Parallel) -> Parallel:
+    """With a variable for each element of the local arrays that the loop subscripts with constants alone."""
+    statements = list(walk(loop.body))
+    accesses: list[Load | Store] = [load for stmt in statements for load in loads(*expressions(stmt))]
+    accesses += [stmt for stmt in statements if isinstance(stmt, Store)]
+    whole = {access.buffer for access in accesses if None in map(known_int, access.indices)}
+    whole |= {stmt.buffer for stmt in statements if isinstance(stmt, Allocate)}
+    whole |= {buffer for stmt in statements if not isinstance(stmt, Store) for buffer in own_effects(stmt).writes}
+    elements = {
+        (buffer, access.indices): tile_buffer(buffer.name, (), buffer.dtype, "local")
+        for access in accesses
+        if (buffer := access.buffer).scope == "local" and buffer.size > 1 and buffer not in whole
+    }
+
+    def read(node: Expr) -> Expr:
+        element = elements.get((node.buffer, node.indices)) if isinstance(node, Load) else None
+        return Load(element, ()) if element else node
+
+    def rule(stmt: Stmt) -> Stmt:
+        stmt = map_expressions(stmt, lambda expr: rewrite(expr, read))
+        if isinstance(stmt, Store) and (element := elements.get((stmt.buffer, stmt.indices))):
+            return replace(stmt, buffer=element, indices=())
+        return stmt
+
+    return replace(loop, body=transform(loop.body, rule) if elements else ())
 
 
 def _name_among(sources: set[Var | Buffer], names: _Names) -> str | None:
@@ -71,6 +116,14 @@ def _partial_result(name: str, stmt: Stmt) -> TileError:
     )
 
 
+def _opposite(condition: Expr) -> Expr:
+    """As a user would write it."""
+    if isinstance(condition, Binary) and condition.op in _OPPOSITES:
+        sides = condition.operands if condition.op in ("==", "!=") else condition.operands[::-1]
+        return binary(_OPPOSITES[condition.op], *sides)
+    return negate(condition)
+
+
 class _Iteration:
     """Follows one iteration. `stale` is what earlier loops have left in each thread."""
 
@@ -81,6 +134,7 @@ class _Iteration:
         self.stale = stale | {buffer: buffer.name for buffer in self.written}
         self.set_under: dict[Var | Buffer, list[set[Expr]]] = defaultdict(list)  # the guards of each clean assignment
         self.inherited: set[Var | Buffer] = set()
+        self.first_turns = {binary("==", stmt.var, stmt.start) for stmt in walk(loop.body) if isinstance(stmt, For)}
 
     def carried(self) -> set[Buffer]:
         """The locals that an iteration may read before it writes them."""
@@ -115,11 +169,12 @@ class _Iteration:
             self.set_under[target].clear()
         else:
             # An array is filled by one loop and read by another, so its guards say little.
-            self.set_under[target].append(set() if isinstance(target, Buffer) and target.shape else guards)
+            self.set_under[target].append(set() if isinstance(target, Buffer) and target.size > 1 else guards)
 
     def _branch(self, branch: If, guards: set[Expr], leak: str | None) -> None:
-        is_shared = self._is_shared(branch.condition)  # then all iterations assign, or none does
-        arms = (set(conjuncts(branch.condition)), {negate(branch.condition)})
+        # Then all iterations assign, or none does.
+        is_shared = self._is_shared(branch.condition) or branch.condition in self.first_turns
+        arms = (set(conjuncts(branch.condition)), {_opposite(branch.condition)})
         for body, more in zip((branch.body, branch.orelse), arms, strict=True):
             self._visit(body, guards if is_shared else guards | more, leak)
         for known in self.set_under.values():

@@ -12,7 +12,7 @@ from tile_dsl.ir.visit import loads
 
 @dataclass(frozen=True)
 class Fold:
-    """`store` gives its element the old value `op` the `term`, which may have a wider type."""
+    """`store` gives its element the old value `op` the `term`, which may be wider, or a float that meets an integer."""
 
     store: Store
     op: AtomicOp
@@ -58,9 +58,11 @@ def _split(value: Expr, old: Load) -> _Parts | None:
         parts = _split(value.value, old)
         if parts is None or parts[0] is None:
             return parts if value.dtype.bits >= old.dtype.bits or value.dtype.is_float else None
-        if uncast(value) is not value:
+        if value.dtype.bits < old.dtype.bits:  # it cuts the old value too
+            return None
+        if uncast(value) is not value or (value.dtype.is_integer and parts[0] == "add"):
             return parts
-        is_truncated = value.dtype.is_integer and parts[0] in ("add", "max", "min")
+        is_truncated = value.dtype.is_integer and parts[0] in ("max", "min")
         return (parts[0], cast(parts[1], value.dtype)) if is_truncated else None
     if isinstance(value, Select):
         return _by_comparison(value.condition, value.if_true, value.if_false, old) or _either(value, old)

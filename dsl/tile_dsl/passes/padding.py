@@ -22,6 +22,7 @@ from tile_dsl.ir.expr import (
     Select,
     Var,
     all_of,
+    as_expr,
     binary,
     bounds_checks,
     cast,
@@ -29,6 +30,7 @@ from tile_dsl.ir.expr import (
     const,
     known_int,
     negate,
+    or_padding,
     select,
     tile_buffer,
 )
@@ -58,6 +60,7 @@ from tile_dsl.passes.subscripts import Subscripts
 
 _NO_AXIS = 7  # the bit for a tile that is all padding
 _MOST_FLAGS = 256  # in each thread's registers
+_SENTINEL = 1e4  # a start this far from 0 stands for infinity
 _REAL: Expr = const(0, uint8)
 
 _Padded = dict[Buffer, frozenset[int]]  # the bits that each tile's flags may have
@@ -80,9 +83,9 @@ def skip_padding(launch: Launch, subscripts: Subscripts) -> Launch:
         return launch
     tracker = _Tracker(launch, subscripts, extremes)
     while True:  # a read asks for the flags that earlier writes must then keep
-        count, body = len(tracker.flags) + len(tracker.tests), tracker.block(launch.body, {})
-        if len(tracker.flags) + len(tracker.tests) == count:
-            return replace(launch, body=body) if count or tracker.has_masked else launch
+        known, body = tracker.progress, tracker.block(launch.body, {})
+        if tracker.progress == known:
+            return replace(launch, body=body) if tracker.flags or tracker.tests or tracker.has_masked else launch
 
 
 class _Tracker:
@@ -95,6 +98,12 @@ class _Tracker:
         self.has_masked = False
         self._named: dict[Expr, list[_Cause]] = {}
         self._behind: dict[Var, frozenset[Var]] = {}
+        self._shared: _Padded = {}  # what any role may have left in shared memory
+        self._starts: dict[Buffer, Expr] = {}  # the stand-ins for infinity that tiles were filled with
+
+    @property
+    def progress(self) -> tuple[int, int, _Padded]:
+        return len(self.flags), len(self.tests), dict(self._shared)
 
     def block(self, block: Block, padded: _Padded, whole: dict[Expr, int | None] | None = None) -> Block:
         """`whole` has the extents of the loops that the block is directly in."""
@@ -102,6 +111,10 @@ class _Tracker:
 
     def _statement(self, stmt: Stmt, padded: _Padded, whole: dict[Expr, int | None]) -> Iterator[Stmt]:
         traced, stmt = stmt, self.extremes.skipping(stmt, partial(self._is_real, padded))
+        if isinstance(stmt, Signal):  # the role that it waits for may come later in the source
+            _merge(padded, self._shared)
+        if isinstance(stmt, Fill) and isinstance(stmt.value, Const) and abs(stmt.value.value) >= _SENTINEL:
+            self._starts[stmt.destination.buffer] = stmt.value
         match stmt, traced:
             case Allocate(), _ if stmt.buffer in self.flags:
                 yield from (stmt, Allocate(self.flags[stmt.buffer]), *self._reset(Region.whole(stmt.buffer), stmt))
@@ -171,6 +184,8 @@ class _Tracker:
         sides = [(index, size) for index, size in zip(store.indices, tile.static_shape, strict=True) if size > 1]
         fills = all(whole.get(index) == size for index, size in sides) and len(dict(sides)) == len(sides)
         padded[tile] = (frozenset() if fills else padded.get(tile, frozenset())).union(*bits)
+        if tile.scope == "shared" and bits:
+            _merge(self._shared, {tile: padded[tile]})
 
     def _flags_of(self, block: Block, tile: Buffer, padded: _Padded) -> Block:
         """What `block`, which writes `tile`, does to the flags alone."""
@@ -191,7 +206,10 @@ class _Tracker:
         return serially(as_parallel(fill)) if region.buffer.scope == "local" else (fill,)
 
     def _reduction(self, stmt: Reduce, padded: _Padded) -> Iterator[Stmt]:
-        """A line that is padding by another axis gives 0, itself padding, unless it joins an old value."""
+        """A line that is padding by another axis gives 0, itself padding, unless it joins a real old value.
+
+        Were it left at minus infinity, `exp(x - top)` would be infinite there, and a sum over the lines NaN.
+        """
         source, dtype, where = stmt.source, stmt.destination.buffer.dtype, stmt.location
         offsets = index_variables(len(source.extents))
         load = Load(source.buffer, tuple(a + b for a, b in zip(source.starts, offsets, strict=True)), where)
@@ -204,13 +222,32 @@ class _Tracker:
             yield from (Allocate(tile, location=where), Parallel(offsets, tile.shape, (store,), location=where))
             yield replace(into, source=Region.whole(tile))
 
+        result = stmt.destination
+        places = index_variables(len(result.extents))
+        old = Load(result.buffer, tuple(a + b for a, b in zip(result.starts, places, strict=True)), where)
+        start = cast(self._starts.get(result.buffer, identity(stmt.op, dtype)), dtype)
+
+        def rewritten(value: Expr) -> Block:
+            store = Store(result.buffer, old.indices, value, location=where)
+            return (Parallel(places, tuple(map(as_expr, result.extents)), (store,), location=where),)
+
+        if not stmt.clear and padded.get(result.buffer):
+            yield from rewritten(select(self._is_real(padded, old), old, start))
         if skipped:
             value = select(self._has(load, skipped), identity(stmt.op, dtype), cast(load, dtype))
             yield from reduced("real", value, stmt)
         else:
             yield stmt
         yield from self._written(stmt.destination, stmt, padded)
-        if kept := bits - skipped:
+        across = bits - {min(stmt.axis, _NO_AXIS - 1)}
+        if across and not stmt.clear and dtype.is_float and result.buffer in self._starts:
+            lines = tile_buffer(f"{source.buffer.name}_lines", result.extents, uint8, "fragment", where)
+            yield Allocate(lines, location=where)
+            flag = cast(self._has(load, across), uint8)
+            yield from reduced("outside", flag, replace(stmt, op="min", destination=Region.whole(lines), clear=True))
+            is_empty = all_of([binary("!=", Load(lines, places, where), _REAL), binary("==", old, start)])
+            yield from self.block(rewritten(or_padding(negate(is_empty), old)), padded)
+        elif kept := bits - skipped:
             lines = tile_buffer(f"{source.buffer.name}_lines", stmt.destination.extents, uint8, "fragment", where)
             axes = frozenset(min(axis, _NO_AXIS - 1) for axis in stmt.destination.axes) | {_NO_AXIS}
             padded[stmt.destination.buffer] = padded.get(stmt.destination.buffer, frozenset()) | axes

@@ -91,6 +91,7 @@ def reduce(op, source, destination, dim, clear=True):
             lines = padded_lines(marks, dim)
             result, padding = np.where(lines, 0, result), np.where(lines, lines, doubted(marks.all(dim)))
         else:
+            require(~((padded_lines(marks, dim) != 0) & (np.abs(old) >= 1e4)), "a padded line may start again from 0")
             padding = doubted(destination.padding()).reshape(shape)
             result = skipping(lambda terms: combine(result, terms), old, padding, neutral)
     padding = padding if shape else np.where(padding & PERHAPS, PERHAPS, np.where(padding, OTHER_AXIS, 0))

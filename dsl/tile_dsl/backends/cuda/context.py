@@ -18,6 +18,7 @@ from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.simplify import simplify
 from tile_dsl.ir.stmt import Block, For, If, Launch, Program, Stmt
 from tile_dsl.ir.visit import map_blocks
+from tile_dsl.passes.effects import effects
 from tile_dsl.passes.teams import has_signals
 from tile_dsl.passes.uniformity import Uniformity
 
@@ -45,6 +46,7 @@ class Context:
         self.architecture, self.assumptions, self.spending = architecture, assumptions, spending
         self.thread, self.members = launch.thread, range(launch.threads)
         self.is_ordered_by_hand = has_signals(launch.body)
+        self.changed = effects(launch.body).changed
         self._warps: dict[range, Var] = {}
         self._barrier_numbers: dict[object, int] = {}
         self.remarks: list[Remark] = []

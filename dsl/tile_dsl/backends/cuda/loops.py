@@ -118,8 +118,8 @@ class _Batch:
         return safe and not variables(*exprs) & self.inner
 
     def _may_load_unasked(self, buffer: Buffer) -> bool:
-        """Whether a load that the program does not make can neither fault nor race with the loop's writes."""
-        return buffer.scope == "global" and buffer not in self.changed
+        """Whether a load that the program does not make can neither fault nor race with any block's writes."""
+        return buffer.scope == "global" and buffer not in self.context.changed
 
     def _gather_loads(self, body: Block) -> Block:
         gathered: dict[Expr, Expr] = {}
