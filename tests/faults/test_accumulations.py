@@ -249,3 +249,15 @@ def test_a_variable_that_every_iteration_sets_is_accepted(device):
             Y[i] = a + b
     """
     assert run(body, device, Y=torch.zeros(128)).tolist() == [5] * 64 + [6] * 64
+
+
+def test_blocks_that_copy_their_own_number_to_overlapping_boxes_are_refused(device):
+    @tile_dsl.jit
+    def overlap(Y: T.Tensor((32,), T.float32)):
+        with T.Kernel(3, threads=32) as block:
+            s = T.alloc_shared((8,), T.float32)
+            T.fill(s, block)
+            T.copy(s, Y[block * 6])
+
+    with pytest.raises(tile_dsl.TileError, match="Several blocks write different values"):
+        overlap(torch.zeros(32, device=device))

@@ -229,3 +229,14 @@ def test_padding_is_skipped_where_the_consumer_comes_first_in_the_source(device)
     """
     x = negative(8, 40).float()
     assert torch.equal(run(body, device, threads=256, X=x, Y=torch.zeros(8)), x.amax(1))
+
+
+def test_a_role_skips_padding_in_a_fragment_from_outside_it(device):
+    body = """
+        x = T.alloc_fragment((100, 64), T.float32)
+        if T.get_thread_binding() < 64:
+            T.copy(X[0, 0], x)
+            T.atomic_max(Y, x)
+    """
+    x, y = negative(100, 48).float(), torch.full((100, 64), -1e6)
+    assert torch.equal(run(body, device, threads=96, X=x, Y=y), torch.cat([x, y[:, 48:]], 1))

@@ -30,7 +30,7 @@ def theme_of(seed):
 
 
 def target_has_roles():
-    """Triton, which also serves AMD cards, refuses them."""
+    """Triton, which also serves AMD cards, refuses those that use barriers."""
     target = os.environ.get("TILE_TARGET", "")
     return not target.startswith(("triton", "hip", *["cuda"] * bool(torch.version.hip)))
 

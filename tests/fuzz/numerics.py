@@ -119,7 +119,10 @@ def saturating_casts(d):
 
 
 def literal_floats(d):
-    """Floats made of literals and integers keep float64's digits where they meet one, or become an integer."""
+    """Floats made of literals and integers keep float64's digits where they meet one.
+
+    So they do where they become an integer, if float32 holds their literals.
+    """
     with lanes(d) as (lane, results):
         wide = element(d, lane, "float64", (-9, 9))
         for _ in range(d.randint(1, 3)):
@@ -135,7 +138,7 @@ def literal_floats(d):
                 ("float64", value): 2,
                 ("float64", f"(1e100 if {test} else {b})"): 0.5,
                 ("float32", value): "/" not in value and "sqrt" not in value,  # which a GPU may approximate
-                ("int64", f"T.cast({value}, T.int64)"): 2,
+                ("int64", f"T.cast(({lane} + 16777217) * 1.5, T.int64)"): 2,
             }
             results.append(d.weighted(uses))
 

@@ -171,7 +171,9 @@ class _Origins:
             else:
                 effect = own_effects(stmt)
                 found = found.union(*(self._held.get(buffer, ()) for buffer in effect.reads))
-                self._held |= {buffer: found | {None} for buffer in effect.writes if buffer.scope != "global"}
+                is_one_value = isinstance(stmt, Fill) and stmt.destination.is_whole
+                found = found if is_one_value else found | {None}
+                self._held |= {buffer: found for buffer in effect.writes if buffer.scope != "global"}
 
     @staticmethod
     def _inputs(stmt: Stmt) -> tuple[Expr, ...]:

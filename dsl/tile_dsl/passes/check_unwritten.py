@@ -250,7 +250,8 @@ class _Run:
             is_short = count is not None and count <= _MOST_TURNS and not leaves_loop(loop.body)
             for turn in range(max(count or 0, 0) if is_short else 1):
                 value = start + turn * loop.step
-                runs = lanes if stop is None else lanes.where((stop - value) * loop.step > 0)
+                holds = None if stop is None else (stop - value) * loop.step > 0
+                runs = lanes if stop is None and not self.has_skipped else lanes.where(holds)
                 if lanes.spoilt or self._matters(loop, state):
                     self.block(loop.body, replace(runs, is_early=True).with_values({loop.var: value}), state)
             if is_short:

@@ -96,6 +96,7 @@ class _Tracker:
         self.flags: dict[Buffer, Buffer] = {}
         self.tests: dict[tuple[Var, int], Var] = {}  # whether each cause holds for a named value
         self.has_masked = False
+        self._has_roles = any(isinstance(stmt, Team | Signal | ThreadCopy) for stmt in walk(launch.body))
         self._named: dict[Expr, list[_Cause]] = {}
         self._behind: dict[Var, frozenset[Var]] = {}
         self._shared: _Padded = {}  # what any role may have left in shared memory
@@ -117,7 +118,9 @@ class _Tracker:
             self._starts[stmt.destination.buffer] = stmt.value
         match stmt, traced:
             case Allocate(), _ if stmt.buffer in self.flags:
-                yield from (stmt, Allocate(self.flags[stmt.buffer]), *self._reset(Region.whole(stmt.buffer), stmt))
+                yield from (stmt, Allocate(self.flags[stmt.buffer]))
+                if stmt.buffer.scope != "fragment" or not self._has_roles:  # only its own role may touch a fragment
+                    yield from self._reset(Region.whole(stmt.buffer), stmt)
             case Let(), Let():
                 causes = self._causes(traced.value, padded)
                 for number, cause in enumerate(causes):
@@ -310,8 +313,7 @@ class _Tracker:
             scalar = (stmt for stmt in block if not isinstance(stmt, Parallel) and not any(regions_of(stmt)))
             return all(tile not in own_effects(s).touched and all(map(is_tiled, child_blocks(s))) for s in scalar)
 
-        has_roles = any(isinstance(stmt, Team | Signal | ThreadCopy) for stmt in walk(self.launch.body))
-        return not has_roles and tile.size <= _MOST_FLAGS * self.launch.threads and is_tiled(self.launch.body)
+        return not self._has_roles and tile.size <= _MOST_FLAGS * self.launch.threads and is_tiled(self.launch.body)
 
 
 def _all_padding(values: list[list[_Cause]]) -> Expr:
