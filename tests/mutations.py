@@ -217,7 +217,7 @@ FAULTS = {
     ),
     "accumulation_loses_updates": Fault(
         "passes/accumulations.py",
-        "Atomic(stmt.op, stmt.buffer, stmt.indices, cast(stmt.value, stmt.buffer.dtype), location=stmt.location)",
+        "update(_narrowed(stmt, dtype))",
         "as_store(stmt)",
         Fuzzer("accumulation"),
     ),
@@ -250,20 +250,18 @@ FAULTS = {
     "index_arithmetic_overflows": Fault(
         "passes/overflow.py", "if low < least or high > greatest:", "if False:", Fuzzer("numbers")
     ),
-    "padding_wins_a_maximum": Fault(
-        "passes/padding.py", "if not has_extremes(launch.body):", "if True:", Fuzzer("edges")
-    ),
+    "padding_wins_a_maximum": Fault("passes/padding.py", "if not extremes.exist:", "if True:", Fuzzer("edges")),
     "integers_pass_through_floats": Fault(
         "frontend/values.py",
         "select(exact, cast(in_type(int64), wanted), cast(in_type(float64), wanted))",
         "cast(default.use(), wanted)",
         Fuzzer("numbers"),
     ),
-    "narrow_shift_loses_bits": Fault("frontend/values.py", ', shifts=op == "<<"', "", Fuzzer("numbers")),
+    "narrow_shift_loses_bits": Fault("frontend/values.py", ", shifts=loses_bits", "", Fuzzer("numbers")),
     "literal_rounded_twice": Fault(
         "frontend/values.py",
-        "if wanted == float64 or wanted.is_integer else",
-        "if wanted.is_integer else",
+        "is_precise = wanted == float64 or",
+        "is_precise =",
         Fuzzer("numbers"),
     ),
     "scan_accumulates_in_16_bits": Fault(
