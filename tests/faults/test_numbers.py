@@ -168,3 +168,13 @@ def test_a_mask_of_a_signed_byte_is_not_negative(device):
 def test_an_index_agrees_with_the_float_that_it_came_from(device):
     body = "for i in T.Parallel(256):\n    x = T.floor(i * 0.7)\n    F[i] = x\n    Y[i] = T.int32(x) - F[i]"
     assert not run(body, device, F=torch.zeros(256), Y=torch.ones(256)).any()
+
+
+def test_a_literal_that_a_narrow_type_cannot_hold_keeps_its_value(device):
+    expected = {"200 >> n": 100, "h * 100000": 50000}
+    assert results(device, torch.float32, expected, n=(1, torch.int8), h=(0.5, torch.float16)) == expected
+
+
+def test_a_scan_of_floats_into_integers_converts_the_sums(device):
+    body = "x, y = T.alloc_shared((64,)), T.alloc_shared((64,), T.int32)\nT.fill(x, 0.5)\nT.cumsum(x, y)\nT.copy(y, Y)"
+    assert run(body, device, Y=torch.zeros(64).int()).tolist() == [(i + 1) // 2 for i in range(64)]

@@ -240,3 +240,18 @@ def test_a_role_skips_padding_in_a_fragment_from_outside_it(device):
     """
     x, y = negative(100, 48).float(), torch.full((100, 64), -1e6)
     assert torch.equal(run(body, device, threads=96, X=x, Y=y), torch.cat([x, y[:, 48:]], 1))
+
+
+@pytest.mark.backends("cpu", "emulator", "cuda")
+def test_padding_is_still_padding_after_a_break(device):
+    body = """
+        s, top = T.alloc_shared((64,)), T.alloc_fragment((1,))
+        for k in range(2):
+            T.copy(X[0], s)
+            if X[0] < 0:
+                break
+            T.fill(s, 3)
+        T.reduce_max(s, top, dim=0)
+        T.copy(top, Y)
+    """
+    assert run(body, device, X=-torch.ones(50), Y=torch.zeros(1)).item() == -1

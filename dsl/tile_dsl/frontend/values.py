@@ -15,7 +15,7 @@ from tile_dsl.frontend import limits
 from tile_dsl.frontend.builder import Frame, active
 from tile_dsl.frontend.scalar_types import ScalarType, to_dtype
 from tile_dsl.frontend.source import here, refuse
-from tile_dsl.ir.dtypes import DType, boolean, float32, float64, int32, int64, promote, uint64
+from tile_dsl.ir.dtypes import DType, boolean, float16, float32, float64, int32, int64, promote, uint64
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import (
     COMPARISONS,
@@ -42,6 +42,7 @@ from tile_dsl.ir.visit import loads, variables
 _BITWISE = ("&", "|", "^")
 _SHIFTS = ("<<", ">>")
 _WRAPPING = ("+", "-", "*", "<<", *_BITWISE)  # the low bits of a result depend on those of the operands alone
+_GREATEST_HALF = 65504
 _LONGEST_REDONE = 64  # operations in a chain
 
 
@@ -446,6 +447,8 @@ def operate(op: str, left: Any, right: Any) -> Value:
     if op in ("//", "%", *_BITWISE, *_SHIFTS):
         left, right = _whole(left), _whole(right)
     dtype = _bit_type(op, left, right) if op in _BITWISE + _SHIFTS else _common_type((left, right))
+    if dtype == float16 and any(isinstance(v, int) and abs(v) > _GREATEST_HALF for v in (left, right)):
+        dtype = float32  # the integer would be infinite
     if dtype == boolean and op not in (*COMPARISONS, *_BITWISE, "min", "max"):
         dtype = int32
     if op == "/" and not dtype.is_float:
@@ -458,7 +461,11 @@ def operate(op: str, left: Any, right: Any) -> Value:
     if op == ">>" and _extends_sign(left, known_int(scalar(right)), dtype):
         left = Value(scalar(left))
     build, wraps = partial(binary, op), op in _WRAPPING
-    is_mask = op in _BITWISE and dtype.is_integer and any(is_literal(v) and v > dtype.limits[1] for v in (left, right))
+    is_mask = (
+        op in (*_BITWISE, ">>")
+        and dtype.is_integer
+        and any(is_literal(v) and v > dtype.limits[1] for v in (left, right))
+    )
     loses_bits = op == "<<" or is_mask  # an int8 & 0xFF is not negative
     result = computed(build, left, right, dtype=dtype, keeps_integers=op != "/", wraps=wraps, shifts=loses_bits)
     if op == "<<" and isinstance(result, Provisional):

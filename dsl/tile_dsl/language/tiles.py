@@ -174,8 +174,9 @@ def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annot
     target = region if dst is None else static_region(builder, dst, "The destination of T.cumsum")
     if target.buffer.dtype == boolean:
         raise refuse("T.cumsum cannot accumulate in bool.", "Give it an int32 destination.")
-    if target.buffer.dtype.is_narrow_float:
-        sums = allocate(f"{target.buffer.name}_wide", region.extents, float32, "shared")
+    if target.buffer.dtype.is_narrow_float or (region.buffer.dtype.is_float and target.buffer.dtype.is_integer):
+        dtype = region.buffer.dtype if region.buffer.dtype.bits == 64 and region.buffer.dtype.is_float else float32
+        sums = allocate(f"{target.buffer.name}_wide", region.extents, dtype, "shared")
         cumsum(src, sums, dim, reverse)
         copy(sums, src if dst is None else dst)
         return

@@ -39,6 +39,8 @@ from tile_dsl.ir.stmt import (
     Allocate,
     Atomic,
     Block,
+    Break,
+    Continue,
     Copy,
     Fill,
     For,
@@ -52,7 +54,7 @@ from tile_dsl.ir.stmt import (
     Store,
     While,
 )
-from tile_dsl.ir.visit import child_blocks, map_blocks, regions_of, transform, variables, walk
+from tile_dsl.ir.visit import child_blocks, leaves_loop, map_blocks, regions_of, transform, variables, walk
 from tile_dsl.passes.effects import own_effects
 from tile_dsl.passes.elementwise import as_parallel, index_variables, serially
 from tile_dsl.passes.extremes import EXTREMES, Extremes, rivals_of
@@ -100,6 +102,7 @@ class _Tracker:
         self._named: dict[Expr, list[_Cause]] = {}
         self._behind: dict[Var, frozenset[Var]] = {}
         self._shared: _Padded = {}  # what any role may have left in shared memory
+        self._at_exits: _Padded = {}  # where a turn of a loop is left early
         self._starts: dict[Buffer, Expr] = {}  # the stand-ins for infinity that tiles were filled with
 
     @property
@@ -112,6 +115,8 @@ class _Tracker:
 
     def _statement(self, stmt: Stmt, padded: _Padded, whole: dict[Expr, int | None]) -> Iterator[Stmt]:
         traced, stmt = stmt, self.extremes.skipping(stmt, partial(self._is_real, padded))
+        if isinstance(stmt, Break | Continue):
+            _merge(self._at_exits, padded)
         if isinstance(stmt, Signal):  # the role that it waits for may come later in the source
             _merge(padded, self._shared)
         if isinstance(stmt, Fill) and isinstance(stmt.value, Const) and abs(stmt.value.value) >= _SENTINEL:
@@ -166,6 +171,7 @@ class _Tracker:
             entry, result = dict(padded), map_blocks(stmt, lambda body: self.block(body, padded, whole))
             if not isinstance(stmt, For | While):
                 return result
+            _merge(padded, self._at_exits if leaves_loop(stmt.body) else {})
             _merge(padded, entry)
             if padded == entry:
                 return result

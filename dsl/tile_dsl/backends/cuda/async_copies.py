@@ -34,7 +34,7 @@ from tile_dsl.passes.elementwise import within_limits
 
 
 def pipeline_copies(context: Context, body: Block) -> Block:
-    changed = effects(body).changed
+    changed = effects(body).changed | context.rings.keys()  # the producer's writes are not in the body
     statements = list(walk(body))
 
     if context.is_ordered_by_hand or any(isinstance(stmt, CopyByThread) for stmt in statements):
