@@ -60,7 +60,7 @@ def check_unwritten(program: Program) -> None:
         started = {buffer for stmt in statements for buffer in _started(stmt)}
         # Where threads or blocks wait for each other, source order says nothing of time.
         hidden = {buffer for buffer in started if buffer.scope in ("shared", "global")} if has_signals(body) else set()
-        hidden -= {buffer for stmt in statements if isinstance(stmt, Team) for buffer in _own_tiles(stmt)}
+        hidden -= {buffer for stmt in statements if isinstance(stmt, Team) for buffer in _own_tiles(stmt, statements)}
         if any(isinstance(stmt, While) or (isinstance(stmt, Atomic) and stmt.previous) for stmt in statements):
             hidden |= {buffer for buffer in started if buffer.scope == "global"}
         owners = {program.owner(buffer) for buffer in started}
@@ -72,12 +72,19 @@ def check_unwritten(program: Program) -> None:
         unwritten = {tensor for tensor in unwritten if program.owner(tensor) not in owners}
 
 
-def _own_tiles(role: Team) -> set[Buffer]:
-    """What a role allocates, if its threads all pass its barriers together."""
+def _own_tiles(role: Team, statements: list[Stmt]) -> set[Buffer]:
+    """What no other role touches, if its threads all pass its barriers together."""
     parts = (stmt for stmt in walk(role.body) if isinstance(stmt, Team | If))
     if any(has_signals((part,)) for part in parts):
         return set()
-    return {stmt.buffer for stmt in walk(role.body) if type(stmt) is Allocate}
+    inside = set(walk(role.body))
+    others = {
+        buffer
+        for stmt in statements
+        if stmt not in inside and type(stmt) is not Allocate
+        for buffer in own_effects(stmt).touched
+    }
+    return {buffer for buffer in effects(role.body).writes - others if buffer.scope == "shared"}
 
 
 def _is_absolute(program: Program, tensor: Buffer) -> bool:
