@@ -22,8 +22,10 @@ COMPILED = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
 @pytest.fixture(autouse=True)
 def fresh_state():
     """Arguments leave their precision and compiler in the environment, and compiling turns TF32 on."""
+    precision = torch.backends.cuda.matmul.fp32_precision
     with mock.patch.dict(os.environ), torch.backends.flags(fp32_precision="none"):
         yield
+    torch.backends.cuda.matmul.fp32_precision = precision
     torch.compiler.reset()
 
 

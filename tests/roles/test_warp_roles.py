@@ -293,7 +293,7 @@ def test_what_cannot_be_right_is_refused(message):
 def test_triton_refuses_roles_at_their_line(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TILE_TARGET", "hip:gfx942")
-    with pytest.raises(TileError, match=r"(?s)Triton has no warp roles.*T\.alloc_barrier"):
+    with pytest.raises(TileError, match=r"(?s)Triton has no barriers between warp roles.*T\.alloc_barrier"):
         gemm_with_roles(128, 256, 64).get_kernel_source()
 
 
