@@ -43,7 +43,9 @@ def trainer(model, folder, device, kind=transformers.Trainer, hooks=None, **opti
     settings |= {"use_cpu": device == "cpu", "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
     settings |= {"tf32": False, **options}
     arguments = transformers.Seq2SeqTrainingArguments if is_seq2seq else transformers.TrainingArguments
-    return kind(model, arguments(folder, **settings), train_dataset=rows(), eval_dataset=rows(), **hooks or {})
+    result = kind(model, arguments(folder, **settings), train_dataset=rows(), eval_dataset=rows(), **hooks or {})
+    torch.backends.cuda.matmul.allow_tf32 = False  # compiling turns it on, whatever `tf32` says
+    return result
 
 
 def assert_same_training(models, folder, device, tolerance=1e-3, **options):
