@@ -255,3 +255,14 @@ def test_padding_is_still_padding_after_a_break(device):
         T.copy(top, Y)
     """
     assert run(body, device, X=-torch.ones(50), Y=torch.zeros(1)).item() == -1
+
+
+def test_columns_past_the_edge_stay_padding_in_rows_past_a_run_time_end(device):
+    body = """
+        x, columns, top = T.alloc_fragment((64, 8)), T.alloc_fragment((8,)), T.alloc_fragment((1,))
+        T.copy(X[0 : N[0], 0:8], x)
+        T.reduce_max(x, columns, dim=0)
+        T.reduce_max(columns, top, dim=0)
+        T.copy(top, Y)
+    """
+    assert run(body, device, X=-torch.ones(64, 3), N=torch.tensor([49]), Y=torch.zeros(1)).item() == -1

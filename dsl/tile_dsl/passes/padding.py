@@ -54,7 +54,7 @@ from tile_dsl.ir.stmt import (
     Store,
     While,
 )
-from tile_dsl.ir.visit import child_blocks, leaves_loop, map_blocks, regions_of, transform, variables, walk
+from tile_dsl.ir.visit import child_blocks, leaves_loop, loads, map_blocks, regions_of, transform, variables, walk
 from tile_dsl.passes.effects import own_effects
 from tile_dsl.passes.elementwise import as_parallel, index_variables, serially
 from tile_dsl.passes.extremes import EXTREMES, Extremes, rivals_of
@@ -286,6 +286,8 @@ class _Tracker:
                 with ranges.assuming(value.condition):
                     first = [cause.where(lambda: value.condition) for cause in self._causes(value.if_true, padded)]
                 if isinstance(value.if_false, Const) and value.if_false.is_padding:
+                    if all(load.buffer.scope == "global" for load in loads(value.if_true)):
+                        first = self._causes(value.if_true, padded)  # a corner is past both edges
                     return first + self._failing(conjuncts(value.condition))
                 otherwise = partial(negate, value.condition)
                 return first + [cause.where(otherwise) for cause in self._causes(value.if_false, padded)]
