@@ -171,7 +171,7 @@ class Walker:
         if found is MISSING and path.name in ("super", "locals", "vars", "eval"):
             for value in given.values():
                 self.escape(value)
-        return function.__builtins__.get(path.name, MISSING) if found is MISSING else found  # type: ignore[attr-defined]
+        return function.__builtins__.get(path.name, MISSING) if found is MISSING else found
 
     def _follow(self, path: Path, function: FunctionType, given: Mapping[str, Any]) -> None:
         value, steps = self._root(path, function, given), path.steps
