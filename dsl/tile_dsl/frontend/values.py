@@ -204,12 +204,12 @@ class Provisional(Value):
     """
 
     def __init__(
-        self, expr: Expr, redo: Callable[[DType], Expr], whole_if: tuple[Value, ...] | None = None, depth: int = 0
+        self, expr: Expr, redo: Callable[[DType], Expr], whole_if: tuple[Value, ...] | None, operands: Sequence[Any]
     ) -> None:
         super().__init__(expr)
-        self.redo, self.whole_if, self.depth = redo, whole_if, depth
+        self.redo, self.whole_if, self.depth = redo, whole_if, _chain_length(operands)
         self.shift: int | None = None  # if it is the result of `<<`: the least count that that may have had
-        self.is_rounded = False  # whether it comes from a literal that float32 does not hold
+        self.is_rounded: bool = any(map(_is_rounded, operands))  # it comes from a literal that float32 does not hold
         self._redone: dict[DType, Value] = {}
 
     def in_type(self, dtype: DType) -> Expr:
@@ -220,8 +220,8 @@ class Provisional(Value):
 
     def bound_to(self, expr: Expr) -> Provisional:
         """The same value, with `expr` standing for its default form."""
-        named = Provisional(expr, self.in_type, self.whole_if, self.depth + 1)
-        named.shift, named.is_rounded = self.shift, self.is_rounded
+        named = Provisional(expr, self.in_type, self.whole_if, (self,))
+        named.shift = self.shift
         return named
 
 
@@ -413,12 +413,11 @@ def computed(
             exact = all_of(truth(condition) for condition in whole_if)
             return select(exact, cast(in_type(int64), wanted), cast(in_type(float64), wanted))
         # An index made of `i * 0.7` must agree with the weight that is made of it.
-        is_precise = wanted == float64 or (wanted.is_integer and not is_rounded)
+        is_precise = wanted == float64 or (wanted.is_integer and not result.is_rounded)
         return cast(in_type(float64) if is_precise else default.use(), wanted)
 
-    default, is_rounded = Value(cast(expr, dtype)), any(map(_is_rounded, values))
-    result = Provisional(default.use(), redo, whole_if, _chain_length(values))
-    result.is_rounded = is_rounded
+    default = Value(cast(expr, dtype))
+    result = Provisional(default.use(), redo, whole_if, values)
     return result
 
 
@@ -438,9 +437,7 @@ def choose(condition: Any, *arms: Any) -> Value:
     if not _is_provisional(dtype, arms):
         return Value(in_type(dtype))
     condition, arms = _held(condition), tuple(map(_held, arms))
-    result = Provisional(in_type(dtype), in_type, _whole_if(arms) if dtype.is_float else None, _chain_length(arms))
-    result.is_rounded = any(map(_is_rounded, arms))
-    return result
+    return Provisional(in_type(dtype), in_type, _whole_if(arms) if dtype.is_float else None, arms)
 
 
 def operate(op: str, left: Any, right: Any) -> Value:

@@ -40,7 +40,7 @@ def check_variables_in_loops(launch: Launch, uniformity: Uniformity) -> None:
     exchanged: set[Var | Buffer] = set()  # what may hold other threads' values too
     for stmt, conditions in _outside_loops(launch.body):
         if isinstance(stmt, Parallel):
-            _Iteration(_by_element(stmt), {}).carried()
+            _Iteration(_by_element(stmt), {}).carried()  # for its refusals: an array may leak through one element
             carried = _Iteration(stmt, left_over | partial).carried()
             partial |= {buffer: buffer.name for buffer in carried}
             left_over |= {buffer: buffer.name for buffer in effects(stmt.body).writes if buffer.scope == "local"}
