@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -167,6 +168,8 @@ class InterpretedModule:
             (_BUILDER, "create_fp_to_fp", _convert),
             (_BUILDER, "create_dot", _dot),
             (_BUILDER, "create_splat", _splat),
+            (_BUILDER, "create_maxnumf", partial(_BUILDER.binary_op, op=np.fmax)),  # those of Triton 3.6 keep NaN
+            (_BUILDER, "create_minnumf", partial(_BUILDER.binary_op, op=np.fmin)),
         ]
         try:
             for owner, name, value in replacements:
