@@ -261,3 +261,29 @@ def test_blocks_that_copy_their_own_number_to_overlapping_boxes_are_refused(devi
 
     with pytest.raises(tile_dsl.TileError, match="Several blocks write different values"):
         overlap(torch.zeros(32, device=device))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_wider_term_is_added_before_it_is_rounded(dtype, device):
+    x, start = torch.randn(64) * 100, (torch.randn(64) * 100).to(dtype)
+    x[:2], start[:2] = torch.tensor([70000, 1000.3]), torch.tensor([-60000, -1000])
+    keys = torch.arange(64)
+    result = run("for i in T.Parallel(64):\n    R[K[i]] += X[i]", device, K=keys, X=x, R=start)
+    assert torch.equal(result, (start + x).to(dtype))
+
+
+def test_a_guarded_maximum_leaves_other_elements_alone(device):
+    body = "for i, j in T.Parallel(2, 8):\n    if i < 1:\n        R[i] = T.max(R[i], X[j])"
+    result = run(body, device, X=torch.arange(8.0), R=torch.full((2,), math.nan))
+    assert result[0] == 7 and result[1].isnan()
+
+
+def test_threads_and_blocks_may_meet_through_a_run_time_modulus(device):
+    @tile_dsl.kernel
+    def sums(X, Y, groups):
+        i = tile_dsl.program_id(0) * tile_dsl.num_threads(0) + tile_dsl.thread_id(0)
+        Y[i % groups] += X[i]
+
+    y = torch.zeros(4, device=device)
+    sums[2, 64](torch.ones(128, device=device), y, 4)
+    assert y.tolist() == [32] * 4

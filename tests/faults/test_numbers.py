@@ -178,3 +178,87 @@ def test_a_literal_that_a_narrow_type_cannot_hold_keeps_its_value(device):
 def test_a_scan_of_floats_into_integers_converts_the_sums(device):
     body = "x, y = T.alloc_shared((64,)), T.alloc_shared((64,), T.int32)\nT.fill(x, 0.5)\nT.cumsum(x, y)\nT.copy(y, Y)"
     assert run(body, device, Y=torch.zeros(64).int()).tolist() == [(i + 1) // 2 for i in range(64)]
+
+
+def test_shifted_bits_survive_arms_counts_and_wide_words(device):
+    @T.macro
+    def raised(v):
+        w = v + v - v
+        return w << 8
+
+    body = """
+    Out[0] = raised(U[0]) if U[0] > 0 else 0
+    Out[1] = T.popcount(U[0] << 4)
+    for j in range(7):
+        Out[2] |= U[0] << (8 * j)
+    Out[3] = T.fmod(T.uint64(Out[3] - 1), 10)
+    """
+    out = run(
+        body, device, threads=1, names={"raised": raised}, U=torch.tensor([0xAB]).byte(), Out=torch.zeros(4).long()
+    )
+    assert out.tolist() == [0xAB00, 5, 0xABABABABABABAB, (2**64 - 1) % 10]
+
+
+@pytest.mark.backends("cpu", "emulator", "cuda")
+def test_shifted_bits_survive_warp_operations(device):
+    body = "Out[0] = T.shfl_sync(U[0] << 8, 0)\nOut[1] = T.warp_reduce_sum(U[0] << 8)"
+    out = run(body, device, threads=32, U=torch.tensor([0xAB]).byte(), Out=torch.zeros(2).int())
+    assert out.tolist() == [0xAB00, 0xAB00 * 32]
+
+
+def test_a_name_that_becomes_a_variable_keeps_bits_and_digits(device):
+    @T.macro
+    def double(value: T.Ref):
+        value *= 2
+
+    @tile_dsl.kernel
+    def carried(Bytes, Out):
+        word, scale, cube = Bytes[0], 0.1, 0
+        for j in range(1, 3):
+            word = (word << 8) | Bytes[j]
+        if Bytes[0] > 0:
+            scale, cube = 0.2, T.pow(Bytes[0] + 256, 3)
+        double(scale)
+        Out[0], Out[1], Out[2] = word, scale, cube
+
+    out = torch.zeros(3, dtype=torch.float64, device=device)
+    carried[1, 1](torch.tensor([1, 2, 3], dtype=torch.uint8, device=device), out)
+    assert out.tolist() == [0x010203, 0.4, 257**3]
+
+
+def test_an_integer_is_not_rounded_to_the_half_that_it_meets(device):
+    expected = {"h / n": 0.25, "h < n - 98303": 1, "T.pow(b, n + 1)": -1, "T.max(h, 100000)": 100000}
+    inputs = dict(h=(32768, torch.float16), b=(-1, torch.bfloat16), n=(131072, torch.int32))
+    assert results(device, torch.float32, expected, **inputs) == expected
+
+
+@pytest.mark.backends("cpu", "emulator", "cuda")
+def test_a_flat_index_from_memory_reaches_the_end_of_a_large_tensor(device):
+    @tile_dsl.jit
+    def mark(X: T.Tensor((2049, 2**20), T.int8), Row: T.Tensor((1,), T.int32)):
+        with T.Kernel(1, threads=1):
+            at, held = Row[0] * 2**20 + 1, T.alloc_local((1,), T.int32)
+            X[at // 2**20, at % 2**20] = 1
+            held[0] = Row[0] * 2**20
+            T.reshape(X, (2049 * 2**20,))[held[0]] = 2
+
+    x = torch.empty(2049, 2**20, dtype=torch.int8, device=device)
+    x[2048, :3] = 0
+    mark(x, torch.tensor([2048], dtype=torch.int32, device=device))
+    assert x[2048, :3].tolist() == [2, 1, 0]
+
+
+def test_an_axis_that_the_grid_lacks_does_not_count_from_the_end(device):
+    out = run("Out[0] = X[T.get_block_binding(1) - 1]", device, X=torch.arange(1.0, 5), Out=torch.ones(1))
+    assert out.item() == 0
+
+
+@pytest.mark.backends("cpu", "emulator", "cuda")
+def test_an_index_of_a_role_does_not_wrap(device):
+    body = """
+    t, f = T.get_thread_binding(), T.alloc_fragment((32,))
+    if t >= 32:
+        T.clear(f)
+        Out[t - 32] = X[t % 2 * 2**30 * 4]
+    """
+    assert run(body, device, X=torch.ones(4), Out=torch.ones(32)).tolist() == [1, 0] * 16

@@ -266,3 +266,15 @@ def test_columns_past_the_edge_stay_padding_in_rows_past_a_run_time_end(device):
         T.copy(top, Y)
     """
     assert run(body, device, X=-torch.ones(64, 3), N=torch.tensor([49]), Y=torch.zeros(1)).item() == -1
+
+
+@pytest.mark.backends("cpu", "emulator", "cuda")
+def test_a_warp_reduction_skips_padding(device):
+    body = """
+    x, t = T.alloc_shared((32,)), T.get_thread_binding()
+    T.copy(X[0], x)
+    Y[0] = T.warp_reduce_max(x[t])
+    Y[1] = T.warp_reduce_min(P[t])
+    """
+    x = torch.arange(1.0, 21)
+    assert run(body, device, threads=32, X=-x, P=x.int(), Y=torch.zeros(2)).tolist() == [-1, 1]

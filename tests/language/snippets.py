@@ -2,7 +2,10 @@
 
 import itertools
 import linecache
+import re
 import textwrap
+
+import pytest
 
 import tile_dsl
 import tile_dsl.language as T
@@ -43,3 +46,16 @@ def printed(body):
 def cases(text):
     """Snippets apart by blank lines. One that must be refused marks its line with `# ` and a part of the message."""
     return [textwrap.dedent(case) for case in text.strip("\n").split("\n\n")]
+
+
+def expectation(case):
+    return re.search(r"# (?:The error is on the loop: )?(.*)", case)[1]
+
+
+def assert_refused(case, run):
+    with pytest.raises(tile_dsl.TileError) as caught:
+        run(case)
+    error = caught.value
+    assert expectation(case) in f"{error.message} {error.remedy}" and error.remedy
+    line = linecache.getline(error.location.file, error.location.line)
+    assert expectation(case) in line or ("on the loop" in case and line.lstrip().startswith("for")), str(error)

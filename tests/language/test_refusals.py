@@ -1,13 +1,12 @@
 """What cannot have Python's meaning is refused at the user's line, with a remedy."""
 
-import linecache
 import re
 import sys
 
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from snippets import cases, run_cell, traced
+from snippets import assert_refused, cases, expectation, run_cell, traced
 
 import tile_dsl
 import tile_dsl.language as T
@@ -137,6 +136,14 @@ with T.Kernel(1):  # cannot be nested
 """
 
 SCALARS = """
+@T.macro
+def mark(i):
+    A[i] = 1
+    return 1
+def pick(i):
+    return T.if_then_else(i < 3, mark(i), 0)  # would happen everywhere
+Y[block, t] = pick(t)
+
 A[0] = n / 2  # `/` between integers
 
 A[0] = n**2  # `**` does not work
@@ -253,179 +260,6 @@ for k in T.Pipelined(4, order=[0, 1], stage=[0]):  # differ in length
     pass
 """
 
-THREADS = """
-if t < 20:
-    T.sync_threads()  # threads may take different paths through the `if` at line 5
-
-S = T.alloc_shared((64,))
-for k in range(8):
-    T.clear(S)  # threads may take different paths through the loop
-    if A[t] > k:
-        break
-
-for i in T.Parallel(64):
-    T.copy(X[i, :], Y[i, :])  # cannot be inside the T.Parallel loop
-
-T.copy(X[t, :], Y[t, :])  # its operands differ between threads
-
-own = T.alloc_local((8,))
-for i in T.Parallel(8):
-    own[i] = 0  # Each thread has its own
-
-f, r = T.alloc_fragment((8, 8)), T.alloc_fragment((8,))
-for i, j in T.Parallel(8, 8):
-    r[i] = r[i] * 2 + f[i, j]  # reads `r[0]` while another writes it
-
-for i, j in T.Parallel(64, 64):
-    Y[i, 0] += X[i, j]
-    X[i, j] = Y[i, 0]  # reads `Y[0, 0]` while another writes it
-
-for i, j in T.Parallel(64, 64):
-    Y[i, 0] += X[i, j]
-    Y[i, 0] = T.max(Y[i, 0], X[i, j])  # changes it in another way
-
-S = T.alloc_shared((65,))
-for i in T.Parallel(64):
-    S[i] = S[i + 1]  # reads `S[1]` while another writes it
-
-for i, j in T.Parallel(64, 64):
-    X[i, j] = X[j, i]  # while another writes it
-
-for i, j in T.Parallel(64, 64):
-    value = X[i, j] * 2
-    Y[i // 2, j] = value  # write different values to `Y[0, 0]`
-
-for i in T.Parallel(64):
-    if X[0, i] > Y[0, 0]:  # while another writes it
-        Y[0, 0] = X[0, i]
-        A[0] = i
-
-S = T.alloc_shared((48,))
-if t < 48:
-    S[t] = X[0, t]
-    Y[0, t] = S[47 - t]  # One thread reads `S[47]` while another writes it
-
-Y[block, 0] += X[block, t]  # while another writes it
-
-total = T.alloc_var(T.float32)
-for i in T.Parallel(64):
-    total += X[block, i]
-mean = total / 64
-Y[block, 0] = mean  # Each thread has its own `total`
-
-total = T.alloc_var(T.float32)
-for i in T.Parallel(64):
-    total += X[block, i]
-    Y[block, i] = total  # saw only some iterations
-
-found = T.alloc_var(T.int32)
-for i in T.Parallel(64):
-    if X[block, i] > 0:
-        found = 1
-if t == 0:
-    A[block] = found  # Each thread has its own `found`
-
-v = T.alloc_var(T.int32)
-for i in T.Parallel(64):
-    if A[i] > 0:
-        v = A[i]
-    Y[block, i] = v  # Each thread has its own `v`
-
-seen = T.alloc_var(T.int32)
-for i in T.Parallel(64):
-    seen += 1
-    if seen == 1:
-        T.atomic_add(Y[block, 0], 1)  # Each thread has its own `seen`
-
-v = T.alloc_var(T.int32)
-for i in T.Parallel(64):
-    v = A[i]
-for i in T.Parallel(64):
-    Y[block, i] = v  # Each thread has its own `v`
-
-T.copy(X[t, 0:n], Y[t, 0:n])  # T.copy is run by the whole block
-
-T.fill(Y[block, 0:t], 1)  # T.fill is run by the whole block
-
-T.atomic_add(Y[block, :], X[t, 0])  # T.atomic_add is run by the whole block
-
-S = T.alloc_shared((8, 8))
-T.transpose(X[t : t + 8, 0:8], S)  # T.transpose is run by the whole block
-
-for j in T.Parallel(64):
-    Y[t, j] = 1  # This subscript differs between threads
-
-T.atomic_add(Y[0, 0], X[block, 0])  # unclear whether each of them should add it
-"""
-
-ROLES = """
-S = T.alloc_shared((64,))
-if t < 32:
-    for i in T.Parallel(64):
-        S[i // 2] = X[0, i]  # write different values to `S[0]`
-
-S, ready = T.alloc_shared((64,)), T.alloc_barrier(48)
-if t < 48:
-    T.barrier_arrive(ready)
-    S[t] = X[0, t]
-    Y[block, t] = S[47 - t]  # One thread reads `S[47]` while another writes it
-
-S, ready = T.alloc_shared((64,)), T.alloc_barrier(32)
-if t < 32:
-    T.barrier_arrive(ready)
-    T.copy(X[0, :], S)
-else:
-    T.barrier_wait(ready, 0)
-    T.copy(S, Y[block, :])  # no barrier orders this with that
-"""
-
-BLOCKS = """
-for i in T.Parallel(64):
-    Y[0, i] += 1  # One block reads `Y[0, 0]` while another writes it
-
-f = T.alloc_fragment((64,))
-T.copy(X[block, :], f)
-T.copy(f, Y[block // 2, :])  # Several blocks write different values to `Y[0, 0]`
-
-for i in T.Parallel(64):
-    Y[block, i] = Y[block + 1, i]  # One block reads `Y[1, 0]` while another writes it
-
-if block == 0:
-    T.clear(Y)
-T.atomic_add(Y, X)  # One block writes `Y[0, 0]` while another writes it
-
-for i in T.Parallel(32):
-    Y[0, block * 16 + i] = X[block, i]  # Several blocks write different values to `Y[0, 16]`
-"""
-
-UNWRITTEN = """
-S = T.alloc_shared((64,))
-T.atomic_add(S[A[t]], 1)  # `S` is uninitialised
-
-a, c = T.alloc_shared((64, 64)), T.alloc_fragment((64, 64))
-T.copy(X, a)
-for k in range(n):
-    T.gemm(a, a, c, clear_accum=block == 1)  # `c` is uninitialised
-T.copy(c, Y)
-
-f, g = T.alloc_fragment((64,)), T.alloc_fragment((64,))
-for k in range(64):
-    for i in T.Parallel(64):
-        g[i] = f[i] + X[k, i]  # `f` is uninitialised
-    T.copy(g, f)
-T.copy(f, Y[block, :])
-
-f, total = T.alloc_fragment((64,)), T.alloc_fragment((1,))
-T.copy(X[0, 0:48], f[0:48])
-T.reduce_sum(f, total, dim=0)  # `f` is uninitialised
-Y[block, 0] = total[0]
-
-own = T.alloc_local((4,))
-for k in range(3):
-    own[k] = X[k, t]
-Y[block, t] = own[3]  # `own` is uninitialised
-"""
-
 LIMITS = """
 for _ in iter(int, 1):  # have run more than 100000 times
     pass
@@ -455,143 +289,13 @@ for k in T.Pipelined(8, num_stages=1_000_000):  # up to 64 stages
     pass
 """
 
-GROUPS = NAMES, CONTROL_FLOW, SCALARS, TILES, THREADS, ROLES, BLOCKS, UNWRITTEN, LIMITS
+GROUPS = NAMES, CONTROL_FLOW, SCALARS, TILES, LIMITS
 REFUSED = [case for group in GROUPS for case in cases(group)]
-
-
-def expectation(case):
-    return re.search(r"# (?:The error is on the loop: )?(.*)", case)[1]
-
-
-def assert_refused(case, run):
-    with pytest.raises(tile_dsl.TileError) as caught:
-        run(case)
-    error = caught.value
-    assert expectation(case) in f"{error.message} {error.remedy}" and error.remedy
-    line = linecache.getline(error.location.file, error.location.line)
-    assert expectation(case) in line or ("on the loop" in case and line.lstrip().startswith("for")), str(error)
 
 
 @pytest.mark.parametrize("case", REFUSED, ids=expectation)
 def test_a_kernel_body_is_refused_at_its_line(case):
     assert_refused(case, traced)
-
-
-ACCEPTED = """
-for i, j in T.Parallel(64, 64):
-    Y[i, 0] = X[i, 0]
-    A[0] = 1
-
-for i, j in T.Parallel(64, 64):
-    if A[i] == j:
-        Y[i, 0] -= X[i, j]
-
-for i, j in T.Parallel(64, 64):
-    if j == 0:
-        Y[i, block] = Y[i, block] * X[i, j] + 1
-
-for i in T.Parallel(64):
-    for k in range(n):
-        Y[i, block] += X[i, k]
-    Y[A[i], 4] = i
-
-for i in T.Parallel(128):
-    Y[0, T.min(i, 63)] = X[0, T.min(i, 63)]
-
-S = T.alloc_shared((64,))
-S[t] = X[0, t]
-for stride in [32, 16, 8]:
-    if t < stride:
-        S[t] += S[t + stride]
-    T.sync_threads()
-if t == 0:
-    Y[0, 0] = S[0] + S[1]
-
-S = T.alloc_shared((8,))
-T.clear(S)
-for i in T.Parallel(64):
-    Y[0, i] = T.if_then_else(i < 8, S[i], 0) + (S[i - 1] if 0 < i <= 8 else 0)
-    if i < n:
-        Y[1, i] = S[i]
-for k in range(16):
-    if k >= 8:
-        break
-    S[k] = 0
-
-total, scratch = T.alloc_var(T.float32), T.alloc_var(T.float32)
-for i in T.Parallel(64):
-    total += X[0, i]
-    scratch = 0
-    for k in range(64):
-        scratch += X[k, i]
-    Y[1, i] = scratch
-T.atomic_add(Y[0, 0], total)
-Y[2, t] = total
-scratch = 1
-Y[3, 0] = scratch
-
-place = T.alloc_var(T.int32, -1)
-for i in T.Parallel(64):
-    if A[i] == n:
-        place = i
-if place >= 0:
-    Y[0, 0] = place
-
-v, w = T.alloc_var(T.float32), T.alloc_var(T.float32)
-for i in T.Parallel(64):
-    if A[i] > 0:
-        v = 1
-    else:
-        v = 2
-    if A[i] > 5:
-        w = X[0, i]
-    if A[i] > 5 and n > 0:
-        Y[block, i] = v + w
-
-f = T.alloc_fragment((32,))
-T.copy(X[0, block * 8], f)
-T.copy(f, Y[0, block * 8])
-
-f = T.alloc_fragment((64,))
-T.copy(X[block // 2, :], f)
-T.copy(f, Y[block // 2, :])
-T.copy(Y[block // 2, :], f)
-
-a, c = T.alloc_shared((64, 64)), T.alloc_fragment((64, 64))
-b = T.alloc_shared((64, 64))
-T.copy(X[0:16, :], a[0:16, :])
-T.copy(X, b)
-for k in range(n):
-    T.gemm(a, b, c, clear_accum=k == 0)
-T.copy(c[0:16, :], Y[block * 16, 0])
-
-f, old = T.alloc_fragment((64,)), T.alloc_fragment((64,))
-for k in range(n):
-    T.copy(f, old)
-    for i in T.Parallel(64):
-        f[i] = X[k, i] + (old[i] if k > 0 else 0)
-    if A[k] > 0:
-        T.copy(f, Y[block, :])
-
-S, ready = T.alloc_shared((64,)), T.alloc_barrier(32)
-if t >= 32:
-    T.barrier_wait(ready, 0)
-    T.copy(S, Y[block, :])
-else:
-    T.copy(X[0, :], S)
-    T.barrier_arrive(ready)
-
-x = 1
-for i in range(4):
-    x = A[i]
-    x += 1
-    Y[block, i] = x
-"""
-
-
-@pytest.mark.parametrize("case", cases(ACCEPTED))
-def test_what_only_looks_like_a_fault_is_accepted(case):
-    assert traced(case).launches[0].body
 
 
 WHOLE_KERNELS = """

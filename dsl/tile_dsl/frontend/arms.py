@@ -13,11 +13,11 @@ from tile_dsl.frontend.builder import Builder, active
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import Element
 from tile_dsl.frontend.values import Value, truth
+from tile_dsl.frontend.variables import VariableType, variable
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.explicit import ExternalCall, WarpOperation
-from tile_dsl.ir.expr import Load, const, tile_buffer
-from tile_dsl.ir.stmt import Allocate, Assert, Block, If, Print, Stmt, Store
-from tile_dsl.ir.visit import inner_variables, loads, variables, walk
+from tile_dsl.ir.stmt import Allocate, Assert, Block, If, Print, Stmt
+from tile_dsl.ir.visit import loads, walk
 from tile_dsl.passes.effects import effects
 
 P = ParamSpec("P")
@@ -44,13 +44,14 @@ def evaluated_if(builder: Builder, guard: Callable[[], Any], arm: Callable[[], A
     if not isinstance(value, Value):
         builder.emit(If(truth(guard()), builder.take_back(start)))
         return value
-    result = tile_buffer("arm", (), value.use().dtype, "local", here())
-    builder.emit(Store(result, (), value.use()))
-    body = builder.take_back(start)
-    for stmt in (Allocate(result), Store(result, (), const(0, result.dtype))):
+    end = len(builder.frame.statements)
+    result = variable(builder, "arm", VariableType.of(value))
+    declaration = builder.frame.statements[end:]
+    result.write(value)
+    body = tuple(stmt for stmt in builder.take_back(start) if stmt not in declaration)
+    for stmt in (*declaration, If(truth(guard()), body)):
         builder.emit(stmt)
-    builder.emit(If(truth(guard()), body))
-    return Value(builder.let("arm", Load(result, ())))
+    return result.read()
 
 
 def _has_side_effects(block: Block) -> bool:
@@ -78,14 +79,12 @@ class ShortCircuiting(Generic[P, R]):
 
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R:
         """Plain Python has already evaluated the arguments, side effects and all."""
-        builder, later = active(), (*arguments[1:], *keywords.values())
-        if builder is not None and (emitted := _emitted_by_arguments(builder)) and _has_side_effects(emitted):
-            used = variables(*(value.use() for value in later if isinstance(value, Value)))
-            if used & inner_variables(emitted):
-                raise refuse(
-                    f"The side effects in this argument of T.{self._function.__name__} would happen everywhere.",
-                    "Put @T.macro on the function that holds this line, and write `a if condition else b`.",
-                )
+        builder, first = active(), arguments[0] if arguments else next(iter(keywords.values()), None)
+        if builder is not None and _has_side_effects(_emitted_by_arguments(builder, after=first)):
+            raise refuse(
+                f"The side effects in this argument of T.{self._function.__name__} would happen everywhere.",
+                "Put @T.macro on the function that holds this line, and write `a if condition else b`.",
+            )
         return self._function(*arguments, **keywords)
 
 
@@ -93,11 +92,12 @@ def short_circuiting(needs: Callable[..., Any]) -> Callable[[Callable[P, R]], Sh
     return lambda function: ShortCircuiting(needs, function)
 
 
-def _emitted_by_arguments(builder: Builder) -> Block:
-    """The latest statements, as far as they come from within the user's call that is under way."""
-    call = here() if builder.frame.statements else None
+def _emitted_by_arguments(builder: Builder, after: Any) -> Block:
+    """The statements since the value `after` was made, as far as they come from within the user's current call."""
+    latest = builder.frame.statements[after.position_in(builder.frame) if isinstance(after, Value) else 0 :]
+    call = here() if latest else None
     found: list[Stmt] = []
-    for stmt in reversed(builder.frame.statements):
+    for stmt in reversed(latest):
         if call is None or not _is_within(stmt.location, call):
             break
         found.append(stmt)
@@ -107,4 +107,6 @@ def _emitted_by_arguments(builder: Builder) -> Block:
 def _is_within(place: Location | None, call: Location) -> bool:
     while place is not None and (place.file, place.caller) != (call.file, call.caller):
         place = place.caller
-    return place is not None and place != call and (place.line, place.column) >= (call.line, call.column)
+    if place is None or (place.line, place.column) < (call.line, call.column):
+        return False
+    return place.offset < call.offset if call.offset else place != call

@@ -11,7 +11,6 @@ from typing import Any, Literal
 from tile_dsl.frontend import limits
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.watching import Watched
-from tile_dsl.ir.dtypes import DType
 from tile_dsl.ir.errors import Location, TileError
 from tile_dsl.ir.expr import Buffer, Const, Expr, Var
 from tile_dsl.ir.linear import Linear
@@ -93,7 +92,8 @@ class Builder:
         self.symbolic_sizes: dict[Var, Any] = {}
         self.outputs: list[Any] = []
         self.scratch: list[Buffer] = []
-        self.carried: dict[str, DType] | None = None  # the kernel's names that are variables, where any may be
+        # Where a name may become a variable: those that have, each with the types of what it is given.
+        self.carried: dict[str, set[Any]] | None = None
         self.roots: dict[Buffer, Buffer] = {}  # for each view, the buffer whose memory it names
         self.addresses: dict[Buffer, Any] = {}
         self.layouts: dict[Var, dict[Buffer, Any]] = {}  # of tensors, by the thread index of their launch

@@ -11,7 +11,7 @@ from tile_dsl.frontend.builder import current
 from tile_dsl.frontend.signature import Definition, last_name
 from tile_dsl.frontend.source import plain_function, refuse
 from tile_dsl.frontend.tensors import Element, Reference, Tensor
-from tile_dsl.frontend.values import describe
+from tile_dsl.frontend.values import Provisional, describe
 
 
 class Macro:
@@ -53,6 +53,8 @@ class Macro:
     def _passed(self, name: str, value: Any) -> Any:
         if name not in self._references:
             return value.read() if isinstance(value, Reference) else value
+        if isinstance(value, Provisional) and value.variable is not None:
+            return value.variable
         if isinstance(value, Element):
             return Reference(value.tensor, value.point)
         if isinstance(value, Tensor):

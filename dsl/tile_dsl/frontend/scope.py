@@ -19,14 +19,13 @@ from tile_dsl.frontend.arguments import Argument, Retrace
 from tile_dsl.frontend.arms import ShortCircuiting
 from tile_dsl.frontend.builder import Frame, changed_once, current
 from tile_dsl.frontend.loops import serial
-from tile_dsl.frontend.scalar_types import Pointer, to_dtype
+from tile_dsl.frontend.scalar_types import Pointer
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import Element, Reference, Slice, Tensor
-from tile_dsl.frontend.values import Provisional, Value, as_python, is_literal, scalar
+from tile_dsl.frontend.values import Provisional, Value, as_python, is_literal
+from tile_dsl.frontend.variables import VariableType, variable
 from tile_dsl.frontend.watching import Watched, may_change
-from tile_dsl.ir.dtypes import DType, promote
-from tile_dsl.ir.expr import Var, is_plain_constant, tile_buffer
-from tile_dsl.ir.stmt import Allocate
+from tile_dsl.ir.expr import Var, is_plain_constant
 
 _USE_A_VARIABLE = "Make it mutable: `{} = T.alloc_var(dtype, init=...)` before {}."
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -52,22 +51,16 @@ class Scope:
         self.entry = self.builder.frame
         self.bindings: dict[str, _Binding] = {}
         self.carried = self.builder.carried if self.builder.macro_depth == 0 else None
-        self.variables = {name: self._variable(name, dtype) for name, dtype in (self.carried or {}).items()}
-
-    def _variable(self, name: str, dtype: DType) -> Reference:
-        buffer = tile_buffer(name, (), dtype, "local", here())
-        self.builder.emit(Allocate(buffer))
-        variable = Reference(Tensor(buffer, (), self.entry), ())
-        variable.write(0)
-        return variable
+        types = {name: VariableType.common(given) for name, given in (self.carried or {}).items()}
+        self.variables = {name: variable(self.builder, name, kind) for name, kind in types.items()}
 
     def _carry(self, name: str, value: Any) -> None:
         """Starts the trace again, if `name` can become a variable that holds `value` and is not yet one."""
         if self.carried is not None and (isinstance(value, Value) or is_literal(value)):
-            dtype = to_dtype(value.dtype) if isinstance(value, Value) else scalar(value).dtype
-            dtype = promote(dtype, self.carried.get(name, dtype))
-            if self.carried.get(name) != dtype:
-                self.carried[name] = dtype
+            given = self.carried.setdefault(name, set())
+            before = VariableType.common(given) if given else None
+            given.add(VariableType.of(value))
+            if VariableType.common(given) != before:
                 raise Retrace
 
     def _stored(self, name: str, value: Any) -> Reference:

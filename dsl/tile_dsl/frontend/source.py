@@ -69,7 +69,7 @@ def _frame_location(identity: int, code: CodeType, offset: int, first_line: int,
         line, end_line, column, end_column = _positions[id(code)][1][offset // 2]
         if line is not None and column is not None:
             return replace(_location(code.co_filename, line, end_line, column, end_column), caller=caller)
-    return Location(code.co_filename, first_line, caller=caller)
+    return Location(code.co_filename, first_line, caller=caller, offset=offset)
 
 
 def _location(file: str, line: int, end_line: int | None, column: int, end_column: int | None) -> Location:

@@ -209,7 +209,7 @@ class Reference(Element):
     def use(self) -> Expr:
         return self.tensor.load(self.point)
 
-    def read(self) -> Element:
+    def read(self) -> Value:
         return Element(self.tensor, self.point)
 
     def write(self, value: Any) -> None:

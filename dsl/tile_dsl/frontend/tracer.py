@@ -15,7 +15,7 @@ from tile_dsl.frontend.signature import Definition, Parameter
 from tile_dsl.frontend.source import plain_function, refuse, run_traced
 from tile_dsl.frontend.tensors import Tensor
 from tile_dsl.frontend.values import Value, describe
-from tile_dsl.ir.dtypes import DType
+from tile_dsl.frontend.variables import VariableType
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.printer import format_program
@@ -61,7 +61,7 @@ def trace(
 ) -> Trace:
     """`given` holds every constant, and those tensors that are at hand: None for one that is left out."""
     probes: set[Probe] = set()
-    carried: dict[str, DType] | None = {} if definition.carries_values else None
+    carried: dict[str, set[VariableType]] | None = {} if definition.carries_values else None
     while True:
         with building(Builder(sizes, mode)) as builder:
             builder.carried = carried

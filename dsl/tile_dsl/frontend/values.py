@@ -13,9 +13,9 @@ import torch
 
 from tile_dsl.frontend import limits
 from tile_dsl.frontend.builder import Frame, active
-from tile_dsl.frontend.scalar_types import ScalarType, to_dtype
+from tile_dsl.frontend.scalar_types import ScalarType, to_dtype, torch_dtype
 from tile_dsl.frontend.source import here, refuse
-from tile_dsl.ir.dtypes import DType, boolean, float16, float32, float64, int32, int64, promote, uint64
+from tile_dsl.ir.dtypes import GREATEST_HALF, DType, boolean, float16, float32, float64, int32, int64, promote, uint64
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import (
     COMPARISONS,
@@ -36,13 +36,13 @@ from tile_dsl.ir.expr import (
     select,
 )
 from tile_dsl.ir.printer import format_expr
+from tile_dsl.ir.ranges import Interval, Ranges
 from tile_dsl.ir.stmt import Let
 from tile_dsl.ir.visit import loads, variables
 
 _BITWISE = ("&", "|", "^")
 _SHIFTS = ("<<", ">>")
 _WRAPPING = ("+", "-", "*", "<<", *_BITWISE)  # the low bits of a result depend on those of the operands alone
-_GREATEST_HALF = 65504
 _LONGEST_REDONE = 64  # operations in a chain
 
 
@@ -93,6 +93,10 @@ class Value:
                 self._frame.late.setdefault(self._position, []).append(binding)
                 self._expr, self._epoch = var, None
         return self._expr
+
+    def position_in(self, frame: Frame) -> int:
+        """How many of the block's statements there were when it was made."""
+        return self._position if self._frame is frame else 0
 
     @property
     def dtype(self) -> ScalarType:
@@ -209,7 +213,8 @@ class Provisional(Value):
         super().__init__(expr)
         self.redo, self.whole_if, self.depth = redo, whole_if, _chain_length(operands)
         self.shift: int | None = None  # if it is the result of `<<`: the least count that that may have had
-        self.is_rounded: bool = any(map(_is_rounded, operands))  # it comes from a literal that float32 does not hold
+        self.is_rounded: bool = any(map(is_rounded, operands))
+        self.variable: Value | None = None  # if it was just read from one
         self._redone: dict[DType, Value] = {}
 
     def in_type(self, dtype: DType) -> Expr:
@@ -342,7 +347,27 @@ def _is_shifted(value: Any) -> bool:
 
 
 def _common_type(values: Sequence[Any]) -> DType:
-    return reduce(promote, (scalar(value).dtype for value in values))
+    dtype = reduce(promote, (scalar(value).dtype for value in values))
+    is_infinite = dtype == float16 and any(isinstance(v, int) and abs(v) > GREATEST_HALF for v in values)
+    return float32 if is_infinite else dtype
+
+
+def widened(value: Any) -> Any:
+    """For an operation that must settle on one type now: a shifted narrow integer as an int32."""
+    return Value(converted(value, int32)) if _is_shifted(value) else value
+
+
+def _bounds(value: Any) -> Interval:
+    builder, expr = active(), scalar(value)
+    return (builder.ranges if builder else Ranges()).bounds(expr)
+
+
+def _would_round(value: Any, dtype: DType) -> bool:
+    """Whether `value` is an integer that the narrow float type may not hold."""
+    if not dtype.is_narrow_float or not scalar(value).dtype.is_integer:
+        return False
+    low, high = _bounds(widened(value))
+    return max(-low, high) > 2 / torch.finfo(torch_dtype(dtype)).eps
 
 
 def _held(value: Any) -> Any:
@@ -370,7 +395,7 @@ def _is_provisional(dtype: DType, values: Sequence[Any]) -> bool:
         return False
     if dtype.is_float:
         return all(is_literal(v) or isinstance(v, Provisional) or not scalar(v).dtype.is_float for v in values)
-    return dtype.is_integer and dtype.bits < 32 and any(map(_is_shifted, values))
+    return dtype.is_integer and any(_is_shifted(v) and dtype.bits <= v.use().dtype.bits for v in values)
 
 
 def computed(
@@ -392,17 +417,20 @@ def computed(
     def in_type(working: DType) -> Expr:
         return build(*(converted(value, working) for value in values))
 
-    is_provisional = _is_provisional(dtype, values) or (shifts and dtype.is_integer and dtype.bits < 32)
-    if not is_provisional:
+    if any(_would_round(value, dtype) for value in values):  # only the result is rounded, as in torch
+        wide = in_type(float32)
+        return Value(wide if wide.dtype == boolean else cast(wide, dtype))
+    if not (shifts or _is_provisional(dtype, values)):
         return Value(in_type(dtype))
     values = tuple(map(_held, values))
     whole_if = _whole_if(values) if dtype.is_float and keeps_integers else None
     whole_if = None if whole_if is None else whole_if + conditions
+    whole = uint64 if any(scalar(value).dtype == uint64 for value in values) else int64
     expr = in_type(dtype if wraps or dtype.is_float else int64)
     if expr.dtype == boolean:
         is_exact = whole_if is not None and dtype.is_float
         exact = all_of(truth(condition) for condition in whole_if or ())
-        return Value(select(exact, in_type(int64), in_type(float64)) if is_exact else expr)
+        return Value(select(exact, in_type(whole), in_type(float64)) if is_exact else expr)
 
     def redo(wanted: DType) -> Expr:
         if not dtype.is_float:
@@ -411,7 +439,7 @@ def computed(
             return cast(in_type(working) if is_wider else default.use(), wanted)
         if whole_if is not None and wanted.is_integer:
             exact = all_of(truth(condition) for condition in whole_if)
-            return select(exact, cast(in_type(int64), wanted), cast(in_type(float64), wanted))
+            return select(exact, cast(in_type(whole), wanted), cast(in_type(float64), wanted))
         # An index made of `i * 0.7` must agree with the weight that is made of it.
         is_precise = wanted == float64 or (wanted.is_integer and not result.is_rounded)
         return cast(in_type(float64) if is_precise else default.use(), wanted)
@@ -421,7 +449,8 @@ def computed(
     return result
 
 
-def _is_rounded(value: Any) -> bool:
+def is_rounded(value: Any) -> bool:
+    """Whether it comes from a literal that float32 does not hold."""
     if isinstance(value, Provisional):
         return value.is_rounded
     return isinstance(value, float) and ctypes.c_float(value).value != value
@@ -444,8 +473,6 @@ def operate(op: str, left: Any, right: Any) -> Value:
     if op in ("//", "%", *_BITWISE, *_SHIFTS):
         left, right = _whole(left), _whole(right)
     dtype = _bit_type(op, left, right) if op in _BITWISE + _SHIFTS else _common_type((left, right))
-    if dtype == float16 and any(isinstance(v, int) and abs(v) > _GREATEST_HALF for v in (left, right)):
-        dtype = float32  # the integer would be infinite
     if dtype == boolean and op not in (*COMPARISONS, *_BITWISE, "min", "max"):
         dtype = int32
     if op == "/" and not dtype.is_float:
@@ -463,7 +490,9 @@ def operate(op: str, left: Any, right: Any) -> Value:
         and dtype.is_integer
         and any(is_literal(v) and v > dtype.limits[1] for v in (left, right))
     )
-    loses_bits = op == "<<" or is_mask  # an int8 & 0xFF is not negative
+    loses_bits = dtype.is_integer and dtype.bits < 32 and (op == "<<" or is_mask)  # an int8 & 0xFF is not negative
+    if op == "<<" and dtype == int32 and (bits := scalar(left).dtype.bits) < 32:  # by a run-time count
+        loses_bits = bits + _bounds(right)[1] > 32
     result = computed(build, left, right, dtype=dtype, keeps_integers=op != "/", wraps=wraps, shifts=loses_bits)
     if op == "<<" and isinstance(result, Provisional):
         result.shift = known_int(scalar(right)) or 0

@@ -69,6 +69,7 @@ bfloat16 = DType("bfloat16", "float", 16)
 float32 = DType("float32", "float", 32)
 float64 = DType("float64", "float", 64)
 
+GREATEST_HALF = 65504
 INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
 FLOATS = (float8_e4m3fn, float8_e5m2, float16, bfloat16, float32, float64)
 BY_NAME: dict[str, DType] = {str(dtype): dtype for dtype in (boolean, *INTEGERS, *FLOATS)}

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import linecache
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Location:
-    """A span of the user's source. Columns count characters from 0; `caller` is the enclosing macro call."""
+    """A span of the user's source. Columns count characters from 0; `caller` is the enclosing macro call.
+
+    Where Python keeps no columns, the bytecode's `offset` orders the calls of one line.
+    """
 
     file: str
     line: int
     column: int = 0
     end_column: int | None = None
     caller: Location | None = None
+    offset: int = field(default=0, compare=False)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

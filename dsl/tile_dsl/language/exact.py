@@ -28,5 +28,7 @@ def remainder(x: Expr, y: Expr) -> Expr:
 
 
 def with_sign(x: Expr, y: Expr) -> Expr:
+    if x.dtype.kind == "uint":
+        return x
     size = Call("abs", (x,), x.dtype)
     return select(binary("<", y, 0), 0 - size, size)

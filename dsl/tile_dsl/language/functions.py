@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tile_dsl.frontend.source import refuse
-from tile_dsl.frontend.values import Provisional, Value, choose, computed, numeric, scalar
+from tile_dsl.frontend.values import Provisional, Value, choose, computed, numeric, scalar, widened
 from tile_dsl.ir.dtypes import boolean, float32, int64
 from tile_dsl.ir.expr import FALSE, TRUE, Call, Expr, const
 from tile_dsl.language import exact
@@ -43,7 +43,7 @@ def _classification(function: str, value: Any) -> Value:
 
 
 def _bit_count(function: str, value: Any) -> Value:
-    expr = numeric(value)
+    expr = numeric(widened(value) if function == "popcount" else value)
     if expr.dtype.is_float:
         raise refuse(f"T.{function} takes an integer, not {expr.dtype}.", "Use T.reinterpret to reach its bits.")
     return Value(Call(function, (expr,), expr.dtype))

@@ -13,7 +13,8 @@ from tile_dsl.frontend.builder import Builder, OpenLaunch, current, in_kernel
 from tile_dsl.frontend.loops import DeviceLoop, guarded
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.values import Value, as_python, constant, integer
-from tile_dsl.ir.expr import Expr, Var, as_expr, binary, known_int
+from tile_dsl.ir.dtypes import int32
+from tile_dsl.ir.expr import Const, Expr, Var, as_expr, binary, known_int
 from tile_dsl.ir.simplify import simplify
 from tile_dsl.ir.stmt import Launch
 from tile_dsl.language.extern import import_source
@@ -94,7 +95,8 @@ def get_thread_bindings() -> list[Value]:
 def get_block_binding(dim: int = 0) -> Value:
     """This block's index along one axis of the grid."""
     blocks = current("T.get_block_binding").launch("T.get_block_binding").launch.blocks
-    return Value((*blocks, as_expr(0), as_expr(0))[_axis(dim)])
+    absent = Const(0, int32, is_folded=True)  # an index, not a Python constant
+    return Value((*blocks, absent, absent)[_axis(dim)])
 
 
 def get_block_bindings() -> list[Value]:

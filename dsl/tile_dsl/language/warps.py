@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from tile_dsl.frontend.builder import in_kernel
 from tile_dsl.frontend.source import refuse
-from tile_dsl.frontend.values import Value, constant, integer, scalar, truth
+from tile_dsl.frontend.values import Value, constant, integer, scalar, truth, widened
+from tile_dsl.frontend.variables import VariableType, variable
 from tile_dsl.ir.dtypes import int32
 from tile_dsl.ir.explicit import Shuffle, SyncWarp
-from tile_dsl.ir.expr import Expr, Load, binary, cast, select
+from tile_dsl.ir.expr import Expr, Load, binary, cast, const, select
+from tile_dsl.ir.reductions import identity
 from tile_dsl.language import scalars
 from tile_dsl.language.memory import allocate
 from tile_dsl.language.roles import outside_parallel
@@ -37,7 +40,7 @@ def _shuffle(what: str, value: Any, by: Any, width: Any, mask: Any, source: Call
     own = lane % width
     other = builder.let("lane", source(own, cast(integer(by, "A lane"), int32)))
     inside = binary("and", binary("<=", 0, other), binary("<", other, width))
-    sent = builder.let("sent", scalar(value))
+    sent = builder.let("sent", scalar(widened(value)))
     result = allocate("received", (), str(sent.dtype), "local").buffer
     builder.emit(Shuffle(what, (sent, select(inside, lane - own + other, lane)), (), result))
     return Value(builder.let("received", Load(result, ())))
@@ -72,10 +75,21 @@ def _reduce(what: str, value: Any, combine: Callable[[Any, Any], Any]) -> Value:
     builder = outside_parallel(what)
     if (threads := builder.launch(what).launch.threads) % _WARP:
         raise refuse(f"{what} needs whole warps, and the block has {threads} threads.", "Use a multiple of 32.")
-    result = Value(builder.let("own", scalar(value)))
+    result = Value(builder.let("own", scalar(widened(value))))
     for distance in (16, 8, 4, 2, 1):
         result = Value(builder.let("combined", scalar(combine(result, shfl_xor(result, distance)))))
     return result
+
+
+def _extreme(op: Literal["max", "min"], value: Any) -> Value:
+    """Each lane first takes a running extreme of its one value, so that a copy's padding is skipped."""
+    what, value = f"T.warp_reduce_{op}", Value(scalar(widened(value)))
+    builder, dtype = outside_parallel(what), scalar(value).dtype
+    start = const(math.nan, dtype) if dtype.is_float else identity(op, dtype)
+    best = variable(builder, "best", VariableType(dtype))
+    best.write(Value(start))
+    best.write(Value(binary(op, best.use(), scalar(value))))
+    return _reduce(what, best.read(), getattr(scalars, op))
 
 
 def warp_reduce_sum(value: Any) -> Value:
@@ -85,12 +99,12 @@ def warp_reduce_sum(value: Any) -> Value:
 
 def warp_reduce_max(value: Any) -> Value:
     """The greatest `value` in the warp."""
-    return _reduce("T.warp_reduce_max", value, scalars.max)
+    return _extreme("max", value)
 
 
 def warp_reduce_min(value: Any) -> Value:
     """The least `value` in the warp."""
-    return _reduce("T.warp_reduce_min", value, scalars.min)
+    return _extreme("min", value)
 
 
 def warp_reduce_bitand(value: Any) -> Value:
@@ -121,7 +135,7 @@ def all_sync(predicate: Any, mask: int = _EVERY_LANE) -> Any:
 
 def match_any_sync(value: Any, mask: int = _EVERY_LANE) -> Any:
     """A uint32 whose bit `n` says whether lane `n` has this thread's `value`."""
-    own = Value(outside_parallel("T.match_any_sync").let("own", scalar(value)))
+    own = Value(outside_parallel("T.match_any_sync").let("own", scalar(widened(value))))
     bits = (scalars.cast(shfl_sync(own, lane, mask=mask) == own, "uint32") << lane for lane in range(_WARP))
     return functools.reduce(operator.or_, bits)
 

@@ -11,10 +11,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tile_dsl.ir.dtypes import DType, boolean, float32, int64
+from tile_dsl.ir.dtypes import GREATEST_HALF, DType, boolean, float16, float32, int64
 from tile_dsl.ir.explicit import Team
 from tile_dsl.ir.expr import (
     TRUE,
+    Binary,
     Buffer,
     Call,
     Expr,
@@ -28,6 +29,7 @@ from tile_dsl.ir.expr import (
     cast,
     const,
     known_int,
+    select,
     tile_buffer,
 )
 from tile_dsl.ir.reductions import neutral, updated
@@ -53,6 +55,7 @@ from tile_dsl.ir.visit import (
     inner_variables,
     loads,
     map_blocks,
+    subexpressions,
     substitute,
     substitute_block,
     transform,
@@ -126,7 +129,7 @@ class _Finder:
         is_uniform = (
             self.launch.style != "threads" and spread is None and not self.uniformity.differs(*store.indices, fold.term)
         )
-        from_memory = self.subscripts.reads_memory(*store.indices)
+        from_memory = self.subscripts.reads_memory(*store.indices) or self._wraps_at_run_time(store)
         if isinstance(spread, Parallel):
             shares = not self._is_private(spread, store.buffer, thread)
         else:  # where the indices can be worked out, threads that share an element are refused
@@ -136,6 +139,12 @@ class _Finder:
         if from_memory and store.buffer.scope == "global":
             shares = shares or not self._tells(self.blocks, store, self.bound)
         return None if not shares else once(update) if is_uniform else update
+
+    def _wraps_at_run_time(self, store: Store) -> bool:
+        """As in `r[i % n]`: which elements meet is then as unknown as it is for indices from memory."""
+        nodes = (node for index in store.indices for node in subexpressions(self.subscripts.expanded(index)))
+        divisors = (node.right for node in nodes if isinstance(node, Binary) and node.op in ("%", "//"))
+        return any(variables(divisor) - self.bound for divisor in divisors)
 
     def _tells(self, lanes: set[Var], store: Store, varying: frozenset[Var] | set[Var | Buffer]) -> bool:
         free = {var for var in varying if isinstance(var, Var)} | (self.bound - set(self.launch.blocks))
@@ -195,6 +204,8 @@ def _as_atomic(stmt: Stmt) -> Stmt:
         return stmt
     update = functools.partial(Atomic, stmt.op, stmt.buffer, stmt.indices, location=stmt.location)
     dtype = stmt.buffer.dtype
+    if stmt.op == "add" and dtype.is_float and stmt.value.dtype.is_float and stmt.value.dtype.bits > dtype.bits:
+        return _rounded_once(stmt)
     if not _truncates(stmt):
         return update(_narrowed(stmt, dtype))
     # The sum is cut towards 0: down by the term's floor, then up again if it is a negative fraction.
@@ -209,6 +220,33 @@ def _as_atomic(stmt: Stmt) -> Stmt:
         If(is_short, (update(const(1, dtype)),), location=stmt.location),
     )
     return If(TRUE, steps, location=stmt.location)
+
+
+def _rounded_once(add: Atomic) -> Stmt:
+    """Adds a wider term. An atomic would round the term and then the sum, so a second one makes up the difference."""
+    if add.buffer.scope == "fragment":
+        return Atomic("add", add.buffer, add.indices, cast(add.value, add.buffer.dtype), location=add.location)
+    dtype, wide, where = add.buffer.dtype, add.value.dtype, add.location
+    term, first, old, error = Var("term", wide), Var("rounded", dtype), Var("old", dtype), Var("error", wide)
+    finite: Expr = term
+    if dtype == float16:  # the sum may be in range though the term is not
+        most, size = const(GREATEST_HALF, wide), Call("abs", (term,), wide)
+        is_near = all_of([binary("<", most, size), binary("<=", size, most + most)])
+        finite = select(is_near, Call("copysign", (most, term), wide), term)
+    wanted, got = (cast(cast(cast(old, wide) + each, dtype), wide) for each in (term, cast(first, wide)))
+    is_off = all_of([binary("!=", wanted, got), Call("isfinite", (got,), boolean)])
+    steps = (
+        Let(term, add.value, location=where),
+        Let(first, cast(finite, dtype), location=where),
+        Atomic("add", add.buffer, add.indices, first, old, location=where),
+        Let(error, select(is_off, wanted - got, const(0, wide)), location=where),
+        If(
+            binary("!=", error, const(0, wide)),
+            (Atomic("add", add.buffer, add.indices, cast(error, dtype), location=where),),
+            location=where,
+        ),
+    )
+    return If(TRUE, steps, location=where)
 
 
 def _truncates(update: Atomic) -> bool:
@@ -264,7 +302,7 @@ class _Loop:
                 before.append(Allocate(partial, location=loop.location))
                 first.append(Store(partial, loop.vars, neutral(op, dtype), location=loop.location))
                 update = _Accumulate(op, buffer, indices, neutral(op, dtype), location=updates[0].location)
-                after += self._fold_in(partial, folded, update)
+                after += self._fold_in(partial, folded, update, is_guarded=not set(updates) & set(loop.body))
 
         def visit(block: Block) -> Block:
             return tuple(
@@ -294,7 +332,7 @@ class _Loop:
             return []
         return [axis for axis, var in enumerate(self.loop.vars) if var in _axes(self.loop) - used]
 
-    def _fold_in(self, partial: Buffer, folded: list[int], update: _Accumulate) -> Iterator[Stmt]:
+    def _fold_in(self, partial: Buffer, folded: list[int], update: _Accumulate, is_guarded: bool) -> Iterator[Stmt]:
         where, axes = update.location, list(zip(self.loop.vars, self.loop.extents, strict=True))
         for axis in reversed(folded):
             del axes[axis]
@@ -312,9 +350,12 @@ class _Loop:
         indices = tuple(substitute(index, fresh) for index in update.indices)
         update = replace(update, indices=indices, value=Load(partial, place, where))
         last: Stmt = as_store(update) if is_apart and update.buffer.scope != "global" else _as_atomic(update)
-        # A guard may have kept the updates away from an index that is outside the tile.
-        if unproven := [substitute(check, fresh) for check in checks if not self.subscripts.ranges.proves(check)]:
-            last = If(all_of(unproven), (last,), location=where)
+        # A guard may have kept the updates away from an index outside the tile, or from a NaN that any term replaces.
+        tests = [substitute(check, fresh) for check in checks if not self.subscripts.ranges.proves(check)]
+        if is_guarded and update.op in ("max", "min") and partial.dtype.is_float:
+            tests.append(binary("!=", update.value, neutral(update.op, partial.dtype)))
+        if tests:
+            last = If(all_of(tests), (last,), location=where)
         yield _over([(fresh[var], extent) for var, extent in axes], (last,), update) if axes else once(last)
 
 

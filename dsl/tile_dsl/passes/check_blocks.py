@@ -1,15 +1,15 @@
 """Refuses blocks that race on a tensor, where working out the indices of some of them shows it.
 
-Run-time sizes first get a stand-in. If that shows a race, each call is checked with its own sizes.
+Run-time sizes first get stand-ins. If those show a race, each call is checked with its own sizes.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,14 @@ from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.evaluate import NotEvaluable
 from tile_dsl.ir.explicit import ExternalCall
 from tile_dsl.ir.expr import Buffer, Const, Expr, Load, Var, known_int
-from tile_dsl.ir.stmt import Block, Copy, Fill, For, Launch, Let, Program, Stmt, Store, While
-from tile_dsl.ir.visit import inner_variables, leaves_loop, transform, walk
+from tile_dsl.ir.stmt import Allocate, Block, Break, Copy, Fill, For, If, Launch, Let, Program, Stmt, Store, While
+from tile_dsl.ir.visit import expressions, inner_variables, leaves_loop, rewrite_block, transform, variables, walk
 from tile_dsl.passes.check_accesses import MIXER, Access, Facts, Loop, Sample, accesses, extremes
 from tile_dsl.passes.effects import effects, own_effects
 from tile_dsl.passes.elementwise import as_parallel
 from tile_dsl.passes.overflow import run_time_integers
 from tile_dsl.passes.subscripts import Subscripts
+from tile_dsl.passes.uniformity import inputs
 
 _STAND_IN = 20011
 _POINTS = 1 << 15
@@ -33,16 +34,35 @@ _MOST_ACCESSES = 24  # of one tensor
 
 
 def checked_for_block_races(program: Program) -> Program:
-    stand_ins = {var: min(_STAND_IN, var.dtype.limits[1]) for var in run_time_integers(program)}
-    try:
-        check_blocks(program, stand_ins)
-    except TileError:
-        may_race = True
-    else:
-        may_race = False
+    large = {var: min(_STAND_IN, var.dtype.limits[1]) for var in run_time_integers(program)}
+    # A stride or a modulus that the grid does not depend on makes blocks meet when it is small.
+    in_grids = variables(*(size for launch in program.launches for size in launch.grid))
+    small = large | dict.fromkeys(_placing_stores(program) & large.keys() - in_grids, 2)
+    may_race = _races(program, large) or (small != large and _races(program, small))
     if may_race:
         check_blocks(program, {})  # it may show with no size at all
     return replace(program, may_race=may_race)
+
+
+def _placing_stores(program: Program) -> set[Var]:
+    """The variables behind the indices of global stores."""
+    found: set[Var] = set()
+    for stmt in reversed(list(walk(program.launches))):
+        if isinstance(stmt, Store) and stmt.buffer.scope == "global":
+            found |= variables(*stmt.indices)
+        elif isinstance(stmt, Copy | Fill) and stmt.destination.buffer.scope == "global":
+            found |= variables(*stmt.destination.starts)
+        elif isinstance(stmt, Let) and stmt.var in found:
+            found |= variables(stmt.value)
+    return found
+
+
+def _races(program: Program, values: Mapping[Var, int]) -> bool:
+    try:
+        check_blocks(program, values)
+    except TileError:
+        return True
+    return False
 
 
 def check_blocks(program: Program, values: Mapping[Var, int]) -> None:
@@ -55,18 +75,50 @@ def check_blocks(program: Program, values: Mapping[Var, int]) -> None:
 
 def _before_any_wait(body: Block, written: set[Buffer]) -> Block:
     """With copies as loops. A block that has waited on memory may be ordered with any other."""
-    changing = {buffer for buffer in effects(body).changed if buffer.scope == "global"}
+    seen = _from_other_blocks(body)
 
     def waits(stmt: Stmt) -> bool:
-        is_open_ended = isinstance(stmt, While) or (isinstance(stmt, For) and leaves_loop(stmt.body))
-        is_opaque = type(stmt) is ExternalCall
-        return is_opaque or (is_open_ended and not changing.isdisjoint(effects([stmt]).touched))
+        if not isinstance(stmt, For | While):
+            return type(stmt) is ExternalCall
+        tests = [inner.condition for inner in walk(stmt.body) if isinstance(inner, If) and leaves_loop((inner,))]
+        return not seen.isdisjoint(inputs(*tests, *([stmt.condition] if isinstance(stmt, While) else [])))
 
     def as_loop(stmt: Stmt) -> Stmt:
         is_wanted = isinstance(stmt, Copy | Fill) and not written.isdisjoint(own_effects(stmt).touched)
         return as_parallel(stmt) if is_wanted else stmt  # type: ignore[arg-type]
 
-    return transform(takewhile(lambda stmt: not any(map(waits, walk([stmt]))), body), as_loop)
+    early = tuple(takewhile(lambda stmt: not any(map(waits, walk([stmt]))), body))
+    return transform(_named_constants(early), as_loop)
+
+
+def _from_other_blocks(body: Block) -> set[Var | Buffer]:
+    """The values and buffers that may depend on global memory which the launch changes."""
+    seen: set[Var | Buffer] = {buffer for buffer in effects(body).changed if buffer.scope == "global"}
+    if not any(isinstance(stmt, While | Break) for stmt in walk(body)):
+        return set()
+    while True:
+        count = len(seen)
+        for stmt in walk(body):
+            effect = own_effects(stmt)
+            if not seen.isdisjoint([*effect.reads, *effect.updates, *inputs(*expressions(stmt))]):
+                seen |= {*effects([stmt]).changed, *inner_variables([stmt])}
+        if len(seen) == count:
+            return seen
+
+
+def _named_constants(body: Block) -> Block:
+    """With a binding in place of each variable that is set once, where it is made."""
+    writes = Counter(buffer for stmt in walk(body) for buffer in own_effects(stmt).changed)
+    stores = (
+        store
+        for made, store in pairwise(walk(body))
+        if isinstance(made, Allocate) and isinstance(store, Store) and made.buffer is store.buffer
+    )
+    names = {s.buffer: Var(s.buffer.name, s.buffer.dtype) for s in stores if not s.indices and writes[s.buffer] == 1}
+    if not names:
+        return body
+    body = rewrite_block(body, lambda node: names.get(node.buffer, node) if isinstance(node, Load) else node)
+    return transform(body, lambda s: Let(names[s.buffer], s.value) if isinstance(s, Store) and s.buffer in names else s)
 
 
 @dataclass(frozen=True)
@@ -210,7 +262,11 @@ class _Blocks(Sample):
     def turns(self, loop: Loop, count: int) -> Any:
         blocks = self.race.launch.blocks
         if loop.var in blocks:
-            return np.arange(min(count, round(_BLOCKS ** (1 / len(blocks)))))
+            most = round(_BLOCKS ** (1 / len(blocks)))
+            far = [count - 2, count - 1, *(2 ** np.arange(count.bit_length()))[::-1]][: most // 2]
+            return (
+                np.arange(count) if count <= most else np.unique(np.clip([*range(most - len(far)), *far], 0, count - 1))
+            )
         if loop.var not in self.race.spread or loop.var not in self.around:
             return np.arange(min(count, 3 if loop.var in self.around and self.points_left > 2 else 1))
         part = max(min(self.points_left, 512 if self.race.spread[loop.var] == 1 else 24) // 3, 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import combinations, groupby, product
+from itertools import accumulate, combinations, groupby, product
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.evaluate import NotEvaluable
 from tile_dsl.ir.explicit import Arrive, AsyncCopy, Await, ExternalCall, Meet, Team
-from tile_dsl.ir.expr import Const
+from tile_dsl.ir.expr import Buffer, Const
 from tile_dsl.ir.stmt import Block, Copy, Fill, For, Gemm, If, Launch, Parallel, Reduce, Stmt, While
 from tile_dsl.ir.visit import walk
 from tile_dsl.passes.check_accesses import Access, Facts, Loop, Path, Sample, accesses, children, loops_of
@@ -22,23 +22,28 @@ from tile_dsl.passes.teams import has_signals
 
 _POINTS = 1 << 12
 
+_Channels = frozenset[Buffer | int | None]  # mbarriers, the numbers of named barriers, and None for memory
+
 
 @dataclass(frozen=True)
 class _Use:
     access: Access
     writes: bool
-    may_have_waited: bool
-    may_signal: bool
+    waited: _Channels
+    signalled: _Channels
 
-    def may_precede(self, other: _Use) -> bool:
-        return self.may_signal and other.may_have_waited
+    def may_precede(self, other: _Use, is_direct: bool) -> bool:
+        """Unless `is_direct`, a third role may pass a signal on."""
+        if not (self.signalled and other.waited):
+            return False
+        return not is_direct or None in self.signalled | other.waited or bool(self.signalled & other.waited)
 
 
 def check_roles(launch: Launch, facts: Facts) -> None:
     def visit(block: Block, path: Path) -> None:
         for is_team, run in groupby(block, lambda stmt: isinstance(stmt, Team)):
             if is_team:
-                _check_side_by_side([team for team in run if isinstance(team, Team)], path, facts)
+                _check_side_by_side([team for team in run if isinstance(team, Team)], launch.threads, path, facts)
             else:
                 for child, inner in (pair for stmt in run if isinstance(stmt, If) for pair in children(stmt, path)):
                     visit(child, inner)
@@ -47,14 +52,15 @@ def check_roles(launch: Launch, facts: Facts) -> None:
         visit(launch.body, loops_of(launch))
 
 
-def _check_side_by_side(teams: list[Team], path: Path, facts: Facts) -> None:
+def _check_side_by_side(teams: list[Team], threads: int, path: Path, facts: Facts) -> None:
     if any(set(a.members) & set(b.members) for a, b in combinations(teams, 2)):
         return  # the same threads may signal in a later role
-    uses = [list(_uses(team.body, (*path, *loops_of(team)), False, False)) for team in teams]
+    uses = [list(_uses(team.body, (*path, *loops_of(team)), frozenset(), frozenset())) for team in teams]
+    is_direct = len(teams) == 2 and sum(len(team.members) for team in teams) == threads
     for first, second in (pair for a, b in combinations(uses, 2) for pair in product(a, b)):
         conflict = first.access.buffer is second.access.buffer and (first.writes or second.writes)
         is_same = isinstance(first.access.value, Const) and first.access.value == second.access.value
-        if conflict and not (is_same or first.may_precede(second) or second.may_precede(first)):
+        if conflict and not (is_same or first.may_precede(second, is_direct) or second.may_precede(first, is_direct)):
             with suppress(NotEvaluable):
                 if _meet(*(_Boxes(facts, _POINTS).of(use.access) for use in (first, second))):
                     line = f" at line {first.access.location.line}" if first.access.location else ""
@@ -65,24 +71,28 @@ def _check_side_by_side(teams: list[Team], path: Path, facts: Facts) -> None:
                     )
 
 
-def _waits(stmt: Stmt) -> bool:
-    return any(isinstance(s, Await | While | ExternalCall) or (isinstance(s, Meet) and s.waits) for s in walk([stmt]))
+def _channel(stmt: Stmt) -> Buffer | int | None:
+    return stmt.barriers if isinstance(stmt, Arrive | Await | AsyncCopy) else getattr(stmt, "number", None)
 
 
-def _signals(stmt: Stmt) -> bool:
-    tells = (Arrive, Meet, AsyncCopy, ExternalCall)
-    return any(isinstance(inner, tells) or own_effects(inner).updates for inner in walk([stmt]))
+def _waits(stmt: Stmt) -> _Channels:
+    kinds = (Await, While, ExternalCall)
+    return frozenset(_channel(s) for s in walk([stmt]) if isinstance(s, kinds) or (isinstance(s, Meet) and s.waits))
 
 
-def _uses(block: Block, path: Path, has_waited: bool, will_signal: bool) -> Iterator[_Use]:
+def _signals(stmt: Stmt) -> _Channels:
+    kinds = (Arrive, Meet, AsyncCopy, ExternalCall)
+    return frozenset(_channel(s) for s in walk([stmt]) if isinstance(s, kinds) or own_effects(s).updates)
+
+
+def _uses(block: Block, path: Path, waited: _Channels, signalled: _Channels) -> Iterator[_Use]:
     """Of the first turn of each loop. A later turn's signal may order it, but no later turn's wait."""
-    last_signal = max((position for position, stmt in enumerate(block) if _signals(stmt)), default=-1)
-    for position, stmt in enumerate(block):
-        signals = will_signal or position < last_signal
+    later = [*accumulate(map(_signals, reversed(block)), frozenset.union, initial=signalled)]
+    for stmt, signals in zip(block, reversed(later[:-1]), strict=True):
         if isinstance(stmt, If | For | While | Team):
-            repeats = isinstance(stmt, For | While) and _signals(stmt)
+            repeats = _signals(stmt) if isinstance(stmt, For | While) else frozenset()
             for child, inner in children(stmt, path):
-                yield from _uses(child, inner, has_waited, signals or repeats)
+                yield from _uses(child, inner, waited, signals | repeats)
         else:
             effect = own_effects(stmt)
             for access in accesses((stmt,), path):
@@ -90,8 +100,8 @@ def _uses(block: Block, path: Path, has_waited: bool, will_signal: bool) -> Iter
                 is_plain = access.buffer.scope in ("shared", "global") and access.update is None
                 if is_plain and (isinstance(stmt, Parallel) or not effect.reads & effect.writes & {access.buffer}):
                     writes = access.value is not None or is_tile_write
-                    yield _Use(access, writes, has_waited, signals or _signals(stmt))
-        has_waited = has_waited or _waits(stmt)
+                    yield _Use(access, writes, waited, signals | _signals(stmt))
+        waited |= _waits(stmt)
 
 
 class _Boxes(Sample):

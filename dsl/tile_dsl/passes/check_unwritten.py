@@ -1,6 +1,6 @@
 """Refuses reads of what nothing wrote.
 
-A read is refused at once if no statement can have written its buffer. Otherwise the first block is followed element by
+A read is refused at once if no statement can have written its buffer. Otherwise a block is followed element by
 element, and the read is refused if what it gave surely reaches a tensor. Garbage that is masked away harms nothing.
 """
 
@@ -39,7 +39,7 @@ from tile_dsl.ir.stmt import (
     While,
     iteration_count,
 )
-from tile_dsl.ir.visit import child_blocks, leaves_loop, loads, subexpressions, transform, walk
+from tile_dsl.ir.visit import child_blocks, leaves_loop, loads, subexpressions, transform, variables, walk
 from tile_dsl.passes.effects import effects, own_effects
 from tile_dsl.passes.elementwise import as_parallel
 from tile_dsl.passes.teams import has_signals
@@ -69,7 +69,18 @@ def check_unwritten(program: Program) -> None:
         with suppress(_OutOfWork):
             state = dict.fromkeys(unwritten - hidden, _Garbage(np.True_))
             _Run(hidden, set(program.scratch)).block(body, _Lanes.of(launch), state)
+            if (last := _last_block(launch, statements)) is not None:
+                _Run(hidden, set(program.scratch)).block(body, _Lanes.of(launch).with_values(last), {})
         unwritten = {tensor for tensor in unwritten if program.owner(tensor) not in owners}
+
+
+def _last_block(launch: Launch, statements: list[Stmt]) -> dict[Var, Any] | None:
+    """Its indices, if a branch on them decides whether a tile is written."""
+    last = {
+        var: size - 1 for var, size in zip(launch.blocks, map(known_int, launch.grid), strict=True) if size and size > 1
+    }
+    branches = (stmt for stmt in statements if isinstance(stmt, If) and variables(stmt.condition) & last.keys())
+    return last if any(buffer.scope != "global" for buffer in effects(branches).writes) else None
 
 
 def _own_tiles(role: Team, statements: list[Stmt]) -> set[Buffer]:
@@ -290,9 +301,9 @@ class _Run:
         def compute(node: Expr) -> _Garbage:
             if isinstance(node, Var):
                 return lanes.spoilt.get(node, _CLEAN)
-            if isinstance(node, Load):
-                return self._loaded(node, stmt, lanes, state)
             parts = [visit(operand) for operand in node.operands]
+            if isinstance(node, Load):
+                return reduce(_Garbage.joined, parts, self._loaded(node, stmt, lanes, state))
             if isinstance(node, Select):
                 holds = lanes.value(node.condition)
                 if holds is None:
@@ -322,6 +333,8 @@ class _Run:
             # Padding may be garbage, so where the edge is unknown, only a tile that has nothing else is refused.
             is_known = inside is not None and buffer not in self.scratch
             self._require(value, lanes.surely & inside if is_known else np.False_, lanes)
+            for index in store.indices:
+                self._require(self._garbage(index, store, lanes, state), lanes.surely, lanes)
             if isinstance(store, Store):
                 state.pop(buffer, None)
             return

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -51,6 +52,7 @@ class Overflow:
             self._visit(stmt)
         axes = [(buffer.shape[axis], index) for buffer, axis, index in self._indices() if buffer.scope == "global"]
         far = self._behind((index for size, index in axes if self.bounds(size)[1] >= _LONG_AXIS), through_masks=False)
+        far |= self._behind(self._flat_indices(), through_masks=False)
         self.long |= {node for node in far if node.dtype == int32 and (node in self.wrapping or node in self._sources)}
         self.long -= {node for node in self._exact if self._fits(node)}
 
@@ -73,6 +75,16 @@ class Overflow:
                     sources = self._behind(node.operands, through_masks=False)
                     roots += node.operands if any(isinstance(s, Var) and s in self._exact for s in sources) else ()
         return self._behind(roots, through_masks=True)
+
+    def _flat_indices(self) -> Iterator[Expr]:
+        """The products that are divided into the indices of a very large tensor, as in `X[at // n, at % n]`."""
+        tensors = {buffer for buffer, _, _ in self._indices() if buffer.scope == "global"}
+        large = {buffer for buffer in tensors if math.prod(self.bounds(n)[1] for n in buffer.shape) >= _LONG_AXIS}
+        indices = (index for buffer, _, index in self._indices() if buffer in large)
+        for node in self._behind(indices, through_masks=False):
+            if isinstance(node, Binary) and node.op in ("//", ">>"):
+                parts = self._behind([node.left], through_masks=False) & self.wrapping
+                yield from [node.left] if any(getattr(part, "op", None) in ("*", "<<") for part in parts) else ()
 
     def _fits(self, expr: Expr) -> bool:
         (low, high), (least, greatest) = self._intervals[expr], expr.dtype.limits
@@ -111,7 +123,7 @@ class Overflow:
             case Parallel() | Launch():
                 for var, extent in zip(bound_variables(stmt), expressions(stmt), strict=False):
                     self._bind(var, (0, max(self.bounds(extent)[1] - 1, 0)), extent)
-            case Store() if stmt.buffer.scope == "local" and not stmt.indices:
+            case Store() if stmt.buffer.scope == "local" and stmt.buffer.size == 1 and not stmt.buffer.is_addressed:
                 self._sources[stmt.buffer].append(stmt.value)
         if isinstance(stmt, Launch | Team):
             self._bind(stmt.thread, (0, (stmt.threads if isinstance(stmt, Launch) else len(stmt.members)) - 1), zero)

@@ -47,7 +47,7 @@ class Subscripts:
                 offsets = [each.constant for each in sums]
                 atoms |= self._digits(sums[0], max(offsets) - min(offsets), set(varying))
         found = {atom for atom in atoms if isinstance(atom, Var)}
-        while split := {whole for atom in atoms if (whole := _rejoined(atom, atoms))} - atoms:
+        while split := {whole for atom in atoms if (whole := _rejoined(atom, atoms, varying))} - atoms:
             atoms |= split
             found |= {atom for atom in split if isinstance(atom, Var)}
         return found
@@ -82,7 +82,8 @@ def linear_terms(index: Expr) -> Linear:
     return linear
 
 
-def _rejoined(atom: Expr, atoms: set[Expr]) -> Expr | None:
-    """`x`, if `atom` is `x // c`, and `x % c` is known too."""
-    is_quotient = isinstance(atom, Binary) and atom.op == "//" and known_int(atom.right)
+def _rejoined(atom: Expr, atoms: set[Expr], varying: Collection[Var]) -> Expr | None:
+    """`x`, if `atom` is `x // c` for a `c` that does not vary, and `x % c` is known too."""
+    is_quotient = isinstance(atom, Binary) and atom.op == "//" and known_int(atom.right) != 0
+    is_quotient = is_quotient and not loads(atom.operands[1]) and variables(atom.operands[1]).isdisjoint(varying)
     return atom.operands[0] if is_quotient and atom.operands[0] % atom.operands[1] in atoms else None

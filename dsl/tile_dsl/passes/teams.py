@@ -8,10 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from tile_dsl.ir.dtypes import int32
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
 from tile_dsl.ir.explicit import Signal, Team
-from tile_dsl.ir.expr import TRUE, Buffer, Expr, Var, all_of, as_expr, conjuncts, const, negate
+from tile_dsl.ir.expr import TRUE, Binary, Buffer, Expr, Var, all_of, as_expr, conjuncts, const, negate
+from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import TILE_STATEMENTS, Barrier, Block, If, Launch, Let, Parallel, Stmt
 from tile_dsl.ir.visit import (
     child_blocks,
@@ -20,6 +22,7 @@ from tile_dsl.ir.visit import (
     map_blocks,
     map_expressions,
     rewrite,
+    subexpressions,
     substitute,
     variables,
     walk,
@@ -60,6 +63,8 @@ class _Former:
     def __init__(self, launch: Launch) -> None:
         self.launch, self.everyone = launch, range(launch.threads)
         self.threads: dict[range, Var] = {}
+        self.ranges = Ranges()
+        self.ranges.bind(launch.thread, 0, launch.threads - 1)
         self.definitions: dict[Var, Expr] = {}  # of what depends on the thread's index, in terms of that
 
     def block(self, block: Block, members: range) -> Block:
@@ -76,7 +81,10 @@ class _Former:
         return (map_blocks(stmt, lambda child: self.block(child, members)),)
 
     def _values(self, expr: Expr, members: range) -> np.ndarray | None:
-        """In each of the threads, if it depends on nothing else."""
+        """In each of the threads, if it depends on nothing else, and needs no more than its type's bits."""
+        products = (node for node in subexpressions(expr) if isinstance(node, Binary) and node.op in ("*", "<<"))
+        if any(node.dtype == int32 and self.ranges.bounds(node) == int32.limits for node in products):
+            return None
         try:
             values = evaluate(expr, {self.launch.thread: np.array(members)})
         except NotEvaluable:

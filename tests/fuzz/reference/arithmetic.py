@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .values import CAST, EXACT, INDEX, LARGEST, MEMORY, RANKING, WIDENED, Value, cast, fits, limits, require
+from .values import CAST, EXACT, INDEX, LARGEST, MEMORY, RANKING, WIDENED, Value, cast, doubted, fits, limits, require
 
 OPERATIONS = {
     "Add": np.add,
@@ -159,7 +159,8 @@ def select(test, first, second, live):
     (a,), (b,) = (unified([arm], live & where, sources, dtype)[1] for arm, where in ((first, holds), (second, ~holds)))
     precise = precise_operands(dtype, (first, second))
     is_product = first.is_rounded_product or second.is_rounded_product
-    return Value(np.where(holds, a, b), dtype, sources, precise and np.where(holds, *precise), 0, is_product)
+    padding = doubted(np.where(holds, first.padding, second.padding))
+    return Value(np.where(holds, a, b), dtype, sources, precise and np.where(holds, *precise), padding, is_product)
 
 
 def square_root(value, live):

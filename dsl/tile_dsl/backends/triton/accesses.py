@@ -153,6 +153,7 @@ class Accessor(Speller):
         if atomic.is_ordered:  # the order holds for the block, and not only for the threads that make the update
             self.line("tl.debug_barrier()")
         is_native = dtype.bits >= 32 or (atomic.op == "add" and dtype.is_float and dtype.bits == 16)
+        is_native &= not (dtype.is_float and atomic.op in ("max", "min"))  # Triton compares bits, so NaN would win
         if is_native and atomic.op in _NATIVE_ATOMICS:
             masked = f", mask={mask}" if mask else ""
             call = f'tl.atomic_{atomic.op.removeprefix("bit_")}({pointer}, {value}{masked}, sem="{order}")'
