@@ -25,9 +25,8 @@ from unittest import mock
 
 ROOT = Path(__file__).resolve().parents[1]
 TARGETS = ["cuda:sm_90a", "cuda:sm_80", "hip:gfx942"]
-RESERVED = set(keyword.kwlist) | set(
-    ["auto", "bool", "case", "char", "const", "constexpr", "do", "double", "extern", "false", "float", "goto", "int", "long", "short", "signed", "static", "struct", "switch", "true", "unsigned", "using", "void", "volatile"]
-)
+RESERVED = {*keyword.kwlist, "auto", "bool", "char", "const", "constexpr", "do", "double", "extern", "false", "float"}
+RESERVED |= {"goto", "int", "long", "short", "signed", "static", "true", "unsigned", "void", "volatile"}
 _COMMENT = re.compile(r"^\s*(//|# ).*\n|  (//|#) (?![\w(\[-]+[,)\]]).*$", re.M)
 _LOCATION = re.compile(r'"[^"\n]*\.py(", \d+|:\d+: [^"\n]*")')
 # What is called, qualified or passed by keyword belongs to a library.
@@ -88,7 +87,8 @@ def exported(revision, out):
     git = partial(subprocess.check_output, cwd=ROOT)
     tree = out / git(["git", "rev-parse", revision], text=True).strip()
     if not tree.exists():
-        tarfile.open(fileobj=io.BytesIO(git(["git", "archive", revision]))).extractall(tree)
+        with tarfile.open(fileobj=io.BytesIO(git(["git", "archive", revision]))) as archive:
+            archive.extractall(tree)
         for launcher in ROOT.glob("dsl/tile_dsl/runtime/_launcher.*.so"):
             shutil.copy(launcher, tree / launcher.relative_to(ROOT))
     return tree

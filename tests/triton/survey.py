@@ -22,7 +22,7 @@ from tile_dsl.ir.stmt import Gemm
 from tile_dsl.ir.visit import walk
 from tile_dsl.runtime import _launcher
 from tile_dsl.runtime.compilation import backend_for
-from tile_dsl.runtime.placement import Placement
+from tile_dsl.runtime.placement import Placement, _with_views
 from tile_dsl.runtime.targets import parse_target
 
 from .shipped_cases import CASES
@@ -47,7 +47,7 @@ def builds_for(target, call):
     builds = []
 
     def record(placement, *assumptions):
-        builds.append((placement._compiler, Assumptions(*assumptions)))
+        builds.append((placement._compiler, _with_views(placement._compiler.program, Assumptions(*assumptions))))
         return _launcher.PythonBuild([], None)
 
     on_cpu = f"{'emulator' if target.kind == 'cuda' else 'triton'}:{target.architecture}"
