@@ -44,71 +44,76 @@ HAZARDS = "tests/cuda/test_schedule_hazards.py::test_{}".format
 
 FAULTS = {
     "dropped_barrier": Fault(
-        "backends/cuda/barriers.py",
+        "backends/cuda/memory/barriers.py",
         "if conflict or fence or drain else None",
         "if fence or drain else None",
         EXAMPLE("flipped"),
     ),
     "no_barrier_between_turns": Fault(
-        "backends/cuda/barriers.py",
+        "backends/cuda/memory/barriers.py",
         "if left <= pending:",
         "if True:",
         HAZARDS("a_tile_read_on_every_turn_keeps_its_memory"),
     ),
     "no_barrier_where_memory_changes_hands": Fault(
-        "backends/cuda/barriers.py",
+        "backends/cuda/memory/barriers.py",
         'if first is second or "global" in (first.scope, second.scope):',
         "if True:",
         PIPELINES("a_tile_cleared_in_the_memory_of_one_just_read_spoils_nothing"),
     ),
     "missing_proxy_fence": Fault(
-        "backends/cuda/barriers.py",
+        "backends/cuda/memory/barriers.py",
         'fence |= new.kind == "engine" and old.buffer is new.buffer',
         "pass",
         HAZARDS("an_operand_computed_on_each_turn_is_ordered_with_its_product"),
     ),
-    "unfenced_staging": Fault("backends/cuda/stores.py", 'call("fence_proxy_async"),', "", EXAMPLE("relu_gemm")),
+    "unfenced_staging": Fault(
+        "backends/cuda/memory/epilogue.py", 'call("fence_proxy_async"),', "", EXAMPLE("relu_gemm")
+    ),
     "stage_released_under_its_product": Fault(
-        "backends/cuda/waits.py",
+        "backends/cuda/mma/waits.py",
         "readers[-1].releases.append(replace(stmt, after_wait=True))",
         "self.result.append(stmt)",
         EXAMPLE("relu_gemm"),
     ),
     "stage_released_at_its_first_read": Fault(
-        "backends/cuda/rings.py", "after[last] +=", "after[first] +=", HAZARDS("a_stage_read_twice_is_kept_for_both")
+        "backends/cuda/schedule/multistage.py",
+        "after[last] +=",
+        "after[first] +=",
+        HAZARDS("a_stage_read_twice_is_kept_for_both"),
     ),
     "stage_released_by_one_lane_alone": Fault(
-        "backends/cuda/roles.py",
+        "backends/cuda/lower/warp_specialization.py",
         'yield call("sync_warp", where)',
         "pass",
         PIPELINES("rows_that_are_not_multiples_of_16_bytes_pass_through_a_pipeline"),
     ),
     "wrong_parity": Fault(
-        "backends/cuda/roles.py",
+        "backends/cuda/lower/warp_specialization.py",
         'call("mbarrier_wait", full, Load(ring.phase, ()),',
         'call("mbarrier_wait", full, 0,',
         EXAMPLE("relu_gemm"),
     ),
     "wrong_swizzle": Fault(
-        "backends/cuda/shared_layout.py",
+        "backends/cuda/layout/shared.py",
         "row % PATTERN_ROWS // (128 // self.swizzle)",
         "row % (self.swizzle // CHUNK_BYTES)",
         EXAMPLE("int4_gemm"),
     ),
     "wrong_descriptor_stride": Fault(
-        "backends/cuda/wgmma.py",
+        "backends/cuda/mma/wgmma.py",
         "layout.rows * layout.swizzle if across else CHUNK_BYTES",
         "PATTERN_ROWS * layout.swizzle if across else CHUNK_BYTES",
         EXAMPLE("relu_gemm"),
     ),
     "missing_wgmma_wait": Fault(
-        "backends/cuda/waits.py",
+        "backends/cuda/mma/waits.py",
         "self.retire_through([flight.blocks(stmt) for flight in self.flights])",
         "pass",
         EXAMPLE("plain_attention"),
     ),
     "operand_changed_under_its_product": Fault(
-        "backends/cuda/waits.py",
+        "backends/cuda/mma/waits.py",
         "or b in effect.changed",
         "",
         HAZARDS("an_operand_computed_on_each_turn_is_ordered_with_its_product"),
@@ -120,127 +125,127 @@ FAULTS = {
         EXAMPLE("flipped"),
     ),
     "vector_across_an_edge": Fault(
-        "backends/cuda/vectors.py",
+        "backends/cuda/layout/vectors.py",
         "0 if slope > 0 or agree else width - 1",
         "0",
         PIPELINES("rows_that_are_not_multiples_of_16_bytes_pass_through_a_pipeline"),
     ),
     "padding_counted_in_a_reduction": Fault(
-        "backends/cuda/reductions.py",
+        "backends/cuda/lower/reductions.py",
         'all_of(binary("<", index, extent) for index, extent in held)',
         "all_of([])",
         HAZARDS("registers_that_pad_a_fragment_are_not_summed"),
     ),
     "masked_tile_left_untrimmed": Fault(
-        "backends/cuda/rings.py",
+        "backends/cuda/schedule/multistage.py",
         "yield from context.when(negate(within_limits(source, corner)), [loop])",
         "pass",
         HAZARDS("a_pipelined_slice_is_zero_past_its_end"),
     ),
     "buffers_overlap_while_alive": Fault(
-        "backends/cuda/allocate.py",
+        "backends/cuda/memory/allocate.py",
         "if life.meets(loop) and not made_each_turn:",
         "if False:",
         HAZARDS("a_tile_read_on_every_turn_keeps_its_memory"),
     ),
     "stage_filled_over_a_live_buffer": Fault(
-        "backends/cuda/allocate.py",
+        "backends/cuda/memory/allocate.py",
         "result[buffer].first = 0",
         "pass",
         HAZARDS("the_producer_does_not_run_ahead_into_a_tile_in_use"),
     ),
     "replica_also_adds": Fault(
-        "backends/cuda/loops.py",
+        "backends/cuda/lower/loops.py",
         "isinstance(stmt, Store | Atomic) and stmt.buffer.scope in",
         "isinstance(stmt, Store) and stmt.buffer.scope in",
         HAZARDS("a_value_that_several_threads_hold_is_added_once"),
     ),
     "mask_peeled_too_far": Fault(
-        "passes/masks.py",
+        "transforms/masks.py",
         "rest + min(0, factor * last[atom])",
         "rest + min(0, factor * (last[atom] - 1))",
         HAZARDS("a_mask_that_cuts_one_corner_of_a_tile_is_applied"),
     ),
     "staging_slot_reused_early": Fault(
-        "backends/cuda/stores.py",
+        "backends/cuda/memory/epilogue.py",
         "tma_wait_read<{slots - 1}>",
         "tma_wait_read<{slots}>",
         HAZARDS("a_result_wider_than_its_staging_arrives_whole"),
     ),
     "illegal_rotation": Fault(
-        "backends/cuda/rotate.py",
+        "backends/cuda/schedule/rotate.py",
         "if first.meets(last) or not",
         "if not",
         HAZARDS("a_product_is_not_put_off_past_a_turn_that_overwrites_its_result"),
     ),
     "one_copy_too_many_left_in_flight": Fault(
-        "backends/cuda/async_copies.py",
+        "backends/cuda/schedule/async_copies.py",
         "pending=count - 2",
         "pending=count - 1",
         BEFORE_HOPPER("a_pipelined_loop_gives_the_serial_result"),
     ),
     "copy_ahead_of_a_write_to_its_source": Fault(
-        "backends/cuda/async_copies.py",
+        "backends/cuda/schedule/async_copies.py",
         "and ahead.source.buffer not in changed",
         "",
         BEFORE_HOPPER("a_pipelined_loop_gives_the_serial_result"),
     ),
     "copy_ahead_past_a_ragged_edge": Fault(
-        "backends/cuda/async_copies.py",
+        "backends/cuda/schedule/async_copies.py",
         'binary("min", present, end - column)',
         "present",
         BEFORE_HOPPER("rows_that_are_not_multiples_of_16_bytes_pass_through_a_pipeline"),
     ),
     "one_turn_too_many_unchecked": Fault(
-        "backends/cuda/inner_turns.py",
+        "backends/cuda/schedule/interior.py",
         "rest // rate + 1",
         "(rest + 1) // rate + 1",
         BEFORE_HOPPER("unchecked_turns_end_before_a_tile_that_is_one_row_short"),
     ),
     "wrong_mma_operand_layout": Fault(
-        "backends/cuda/mma.py",
+        "backends/cuda/mma/mma_sync.py",
         "registers = [Mode(run, 1, 1), Mode(2, 1, 4 * run), Mode(",
         "registers = [Mode(2, 1, 4 * run), Mode(run, 1, 1), Mode(",
         BEFORE_HOPPER("a_result_feeds_the_next_product"),
     ),
     "stage_refilled_under_plain_loads": Fault(
-        "backends/cuda/roles.py", "if release.fence:", "if False:", Fuzzer("thin")
+        "backends/cuda/lower/warp_specialization.py", "if release.fence:", "if False:", Fuzzer("thin")
     ),
     "tile_handed_back_unfenced": Fault(
-        "backends/cuda/explicit.py", "writes or ordinary_reads(stmt) & refilled", "writes", Fuzzer("barriers")
+        "backends/cuda/lower/explicit.py", "writes or ordinary_reads(stmt) & refilled", "writes", Fuzzer("barriers")
     ),
     "no_race_check_in_roles": Fault(
-        "passes/check_races.py",
+        "checks/races.py",
         "for child, inner in children(stmt, path):\n                    visit(",
         "for child, inner in () if isinstance(stmt, Team) else children(stmt, path):\n                    visit(",
         Fuzzer("faults"),
     ),
     "accumulation_loses_updates": Fault(
-        "passes/accumulations.py",
+        "transforms/accumulations.py",
         "update(_narrowed(stmt, dtype))",
         "as_store(stmt)",
         Fuzzer("accumulation"),
     ),
     "histogram_of_threads_loses_updates": Fault(
-        "passes/accumulations.py",
+        "transforms/accumulations.py",
         "shares = from_memory and not is_uniform",
         "shares = False and not is_uniform",
         Fuzzer("accumulation"),
     ),
-    "racing_blocks_accepted": Fault("passes/check_blocks.py", "if blocks and written:", "if False:", Fuzzer("faults")),
+    "racing_blocks_accepted": Fault("checks/blocks.py", "if blocks and written:", "if False:", Fuzzer("faults")),
     "leaking_variable_accepted": Fault(
-        "passes/check.py", "    check_variables_in_loops(launch, uniformity)\n", "", Fuzzer("faults")
+        "checks/pipeline.py", "    check_variables_in_loops(launch, uniformity)\n", "", Fuzzer("faults")
     ),
     "expanded_operation_escapes_the_check": Fault(
-        "passes/check_threads.py", " or (operation and uniformity.from_threads(stmt))", "", Fuzzer("faults")
+        "checks/divergence.py", " or (operation and uniformity.from_threads(stmt))", "", Fuzzer("faults")
     ),
     "blocks_value_added_by_every_thread": Fault(
-        "passes/block_atomics.py", "return once(add)", "return add", Fuzzer("threads")
+        "transforms/block_atomics.py", "return once(add)", "return add", Fuzzer("threads")
     ),
     "arm_not_taken_has_its_effects": Fault(
         "frontend/arms.py", "if may_run_anyway and not shows:", "if may_run_anyway:", Fuzzer("threads")
     ),
-    "unwritten_read_accepted": Fault("passes/check.py", "    check_unwritten(program)\n", "", Fuzzer("faults")),
+    "unwritten_read_accepted": Fault("checks/pipeline.py", "    check_unwritten(program)\n", "", Fuzzer("faults")),
     "folded_index_counts_from_the_end": Fault(
         "frontend/tensors.py",
         "is_plain_constant(index) and as_int(index) < 0",
@@ -248,9 +253,9 @@ FAULTS = {
         Fuzzer("edges"),
     ),
     "index_arithmetic_overflows": Fault(
-        "passes/overflow.py", "if low < least or high > greatest:", "if False:", Fuzzer("numbers")
+        "analysis/overflow.py", "if low < least or high > greatest:", "if False:", Fuzzer("numbers")
     ),
-    "padding_wins_a_maximum": Fault("passes/padding.py", "if not extremes.exist:", "if True:", Fuzzer("edges")),
+    "padding_wins_a_maximum": Fault("transforms/padding.py", "if not extremes.exist:", "if True:", Fuzzer("edges")),
     "integers_pass_through_floats": Fault(
         "frontend/values.py",
         "select(exact, cast(in_type(int64), wanted), cast(in_type(float64), wanted))",
@@ -265,7 +270,7 @@ FAULTS = {
         Fuzzer("numbers"),
     ),
     "scan_accumulates_in_16_bits": Fault(
-        "language/tiles.py", "if target.buffer.dtype.is_narrow_float:", "if False:", Fuzzer("numbers")
+        "language/tiles/arithmetic.py", "if target.buffer.dtype.is_narrow_float:", "if False:", Fuzzer("numbers")
     ),
 }
 

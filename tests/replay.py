@@ -27,10 +27,11 @@ ROOT = Path(__file__).resolve().parents[1]
 TARGETS = ["cuda:sm_90a", "cuda:sm_80", "hip:gfx942"]
 RESERVED = {*keyword.kwlist, "auto", "bool", "char", "const", "constexpr", "do", "double", "extern", "false", "float"}
 RESERVED |= {"goto", "int", "long", "short", "signed", "static", "true", "unsigned", "void", "volatile"}
+RESERVED |= {"tl", "triton", "libdevice", "threadIdx", "blockIdx", "blockDim", "gridDim"}
 _COMMENT = re.compile(r"^\s*(//|# ).*\n|  (//|#) (?![\w(\[-]+[,)\]]).*$", re.M)
 _LOCATION = re.compile(r'"[^"\n]*\.py(", \d+|:\d+: [^"\n]*")')
 # What is called, qualified or passed by keyword belongs to a library.
-_NAME = re.compile(r"(?<![\w.:])[A-Za-z_]\w*\b(?![(.<]|::|=[^=])")
+_NAME = re.compile(r"(?<![\w.:])(?<!'\*)[A-Za-z_]\w*\b(?![(<]|::|=[^=])")
 
 
 def without_names(source, symbols=()):
@@ -64,11 +65,16 @@ def record(target_name, match, folder):
             try:
                 lowered = compiler.lower(target, assumptions)
             except TileError:
-                parts.append("refused")
+                parts.append(["refused", [], []])
                 continue
             plans = [{**compiler.encoder.kernel(kernel), "symbol": ""} for kernel in lowered.kernels]
-            parts += [without_names(lowered.source, [kernel.symbol for kernel in lowered.kernels]), json.dumps(plans)]
-        (folder / f"{case}.txt").write_text("\n".join(parts) + "\n")
+            parts.append([lowered.source, [kernel.symbol for kernel in lowered.kernels], plans])
+        (folder / f"{case}.json").write_text(json.dumps(parts))
+
+
+def lines_of(path):
+    parts = json.loads(path.read_text())
+    return [line for *source, plans in parts for line in (*without_names(*source).splitlines(), json.dumps(plans))]
 
 
 def recorded(tree, target, match, folder):
@@ -80,7 +86,7 @@ def recorded(tree, target, match, folder):
         command = [sys.executable, "-m", "tests.replay", "--record", folder, "--targets", target, "--match", match]
         subprocess.run(command, cwd=tree, env=os.environ | {"PYTHONPATH": f"{tree / 'dsl'}:{tree}"}, check=True)
         (folder / "done").touch()
-    return {path.stem: path.read_text().splitlines() for path in folder.glob("*.txt")}
+    return {path.stem: lines_of(path) for path in folder.glob("*.json")}
 
 
 def exported(revision, out):

@@ -6,8 +6,9 @@ from pathlib import Path
 import tile_dsl
 
 PACKAGE = Path(tile_dsl.__file__).parent
-LAYERS = ["ir", "passes", "backends", "runtime", "utils", "profiler", "library", "frontend", "language", "autotuner"]
-LAYERS += ["tools"]
+OPS = Path(__file__).parents[1] / "tile_ops"
+LAYERS = ["compat", "ir", "targets", "analysis", "transforms", "checks", "backends", "runtime", "utils", "profiler"]
+LAYERS += ["library", "frontend", "language", "jit", "autotuner", "tools"]
 
 
 def imports(path):
@@ -27,7 +28,7 @@ def test_no_layer_imports_one_above_it():
 
 
 def test_shipped_ops_import_only_public_names():
-    files = list((Path(__file__).parents[1] / "tile_ops").rglob("*.py"))
+    files = list(OPS.rglob("*.py"))
     names = {name for path in files for name in imports(path) if name.startswith("tile_dsl.")}
     assert names
     for name in names:

@@ -10,6 +10,7 @@ from tile_ops.ops.attention import (
     flash_attn_with_kvcache,
     scaled_dot_product_attention,
 )
+from tile_ops.ops.gemm.operators import linear, matmul, matmul_relu
 from tile_ops.ops.layers import (
     add_layer_norm,
     add_rms_norm,
@@ -20,7 +21,6 @@ from tile_ops.ops.layers import (
     rotary,
     softmax,
 )
-from tile_ops.ops.matmul import linear, matmul, matmul_relu
 from tile_ops.ops.quant import dequant_matmul, dequantize, quantize, quantize_activations, scaled_mm
 from tile_ops.ops.tuning import set_tuning
 

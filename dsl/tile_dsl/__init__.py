@@ -4,22 +4,21 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-from tile_dsl import autotuner, contrib, language, layout, library, math, profiler, testing, utils
+from tile_dsl import autotuner, contrib, language, layout, library, math, profiler, targets, testing, utils
 from tile_dsl.autotuner import autotune
 from tile_dsl.backends.cache import disable_cache, enable_cache, is_cache_enabled
-from tile_dsl.backends.triton.architectures import Architecture as TritonArchitecture
-from tile_dsl.frontend.jit import compile, jit
-from tile_dsl.frontend.kernel import JITKernel
+from tile_dsl.compat.pass_configs import PassConfigKey
 from tile_dsl.frontend.missing import MissingModuleFinder, explain_missing_names, missing_name
-from tile_dsl.frontend.options import PassConfigKey
-from tile_dsl.frontend.scalar_types import ScalarType as DataType
+from tile_dsl.frontend.values import ScalarType as DataType
 from tile_dsl.ir.errors import TileError
-from tile_dsl.language.per_thread import kernel, num_programs, num_threads, program_id, thread_id
+from tile_dsl.jit.decorator import compile, jit
+from tile_dsl.jit.kernel import JITKernel
+from tile_dsl.jit.per_thread import kernel, num_programs, num_threads, program_id, thread_id
 from tile_dsl.layout import Fragment, Layout
 from tile_dsl.math import cdiv, next_power_of_2
 from tile_dsl.profiler import Profiler, TensorSupplyType
-from tile_dsl.runtime.ahead import compile_ahead
-from tile_dsl.runtime.targets import resolve_target, triton_architecture
+from tile_dsl.runtime.precompilation import compile_ahead
+from tile_dsl.targets.selection import resolve_target, triton_architecture
 from tile_dsl.utils.log import set_log_level
 
 __all__ = [
@@ -31,7 +30,6 @@ __all__ = [
     "Profiler",
     "TensorSupplyType",
     "TileError",
-    "TritonArchitecture",
     "autotune",
     "autotuner",
     "cdiv",
@@ -54,6 +52,7 @@ __all__ = [
     "program_id",
     "resolve_target",
     "set_log_level",
+    "targets",
     "testing",
     "thread_id",
     "tools",

@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from tile_dsl.frontend.missing import missing_name
-from tile_dsl.language.layouts import Fragment, Layout
+from tile_dsl.language.tiles.layouts import Fragment, Layout
 
 __all__ = [
     "Fragment",

@@ -5,14 +5,15 @@ import pytest
 import tile_dsl.language as T
 from examples.attention import plain_attention
 from examples.gemm import relu_gemm
-from tile_dsl.backends.cuda.grid import place_blocks
-from tile_dsl.backends.cuda.instructions import Acquire, Release, Sync, Wait, Wgmma
+from tile_dsl.backends.cuda.nodes import Acquire, Release, Sync, Wait, Wgmma
 from tile_dsl.backends.cuda.pipeline import schedule
-from tile_dsl.backends.interface import Assumptions, Target
+from tile_dsl.backends.cuda.schedule.grid import place_blocks
+from tile_dsl.backends.interface import Assumptions
 from tile_dsl.ir.evaluate import evaluate
 from tile_dsl.ir.expr import Call, Select, Var
 from tile_dsl.ir.stmt import For, If, Parallel, Reduce
 from tile_dsl.ir.visit import expressions, rewrite, subexpressions, walk
+from tile_dsl.targets.selection import Target
 
 
 def schedule_of(kernel):

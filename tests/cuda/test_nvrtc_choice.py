@@ -6,7 +6,7 @@ import torch
 import tile_dsl
 import tile_dsl.language as T
 from tile_dsl import TileError
-from tile_dsl.backends.cuda import nvrtc, nvrtc_library
+from tile_dsl.backends.cuda.codegen import nvrtc, nvrtc_library
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import torch
 
 import tile_dsl
 import tile_dsl.language as T
-from tile_dsl.backends.cuda.architectures import _ARCHITECTURES, architecture_named
-from tile_dsl.backends.cuda.infer import MOST_ELEMENTS_PER_THREAD
+from tile_dsl.backends.cuda.layout.infer import MOST_ELEMENTS_PER_THREAD
+from tile_dsl.targets.architectures import _ARCHITECTURES, architecture_named
 
 
 def source_of(program, architecture="sm_90a"):
@@ -37,7 +37,7 @@ def test_shared_memory_may_be_filled_but_not_exceeded(architecture, kibibytes):
         assert "allocate((rows, 256))" in str(caught.value) and "smaller tiles" in caught.value.remedy
 
 
-@pytest.mark.backends(*(f"emulator:{name}" for name in _ARCHITECTURES))
+@pytest.mark.backends(*(f"emulator:{name}" for name in _ARCHITECTURES if name.startswith("sm_")))
 def test_the_emulator_has_all_the_shared_memory_of_its_architecture(backend):
     x = torch.randn(architecture_named(backend.removeprefix("emulator:")).shared_bytes // 1024, 256)
     assert torch.equal(tile_dsl.compile(through(T.alloc_shared, len(x)), out_idx=1)(x), x)

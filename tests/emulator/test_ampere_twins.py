@@ -5,8 +5,9 @@ import torch
 from handwritten import Module
 
 from tile_dsl.backends import cuda
-from tile_dsl.backends.interface import Lowered, Options, Target
+from tile_dsl.backends.interface import Lowered, Options
 from tile_dsl.ir.errors import TileError
+from tile_dsl.targets.selection import Target
 
 MODULE = Module("ampere.cu")
 twins = pytest.mark.backends("emulator:sm_80", "cuda")

@@ -7,8 +7,9 @@ import torch
 from handwritten import Map, Module, swizzled
 
 from tile_dsl.backends import emulator
-from tile_dsl.backends.interface import Lowered, Options, Target
+from tile_dsl.backends.interface import Lowered, Options
 from tile_dsl.ir.errors import TileError
+from tile_dsl.targets.selection import Target
 
 MODULE = Module("copies.cu")
 

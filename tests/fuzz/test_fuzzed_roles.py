@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from tile_dsl.checks.pipeline import checked
 from tile_dsl.frontend import tracer
 from tile_dsl.ir.explicit import Team
 from tile_dsl.ir.expr import Var
-from tile_dsl.passes.check import checked
 
 from .generate import generate
 from .harness import check

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from tile_dsl.runtime.targets import device_type, parse_target
+from tile_dsl.targets.selection import device_type, parse_target
 
 from .generate import generate, program_for
 from .harness import Outcome, check, check_compiles, parse

@@ -8,9 +8,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tile_dsl.backends.cuda.access import Access, fragment_layout, is_served, loop_layout
-from tile_dsl.backends.cuda.layout import Layout, Mode, coalesced, prime_modes, register_tiled, replicated
-from tile_dsl.backends.cuda.shared_layout import SharedLayout
+from tile_dsl.backends.cuda.layout.access import Access, fragment_layout, is_served, loop_layout
+from tile_dsl.backends.cuda.layout.algebra import Layout, Mode, coalesced, prime_modes, register_tiled, replicated
+from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.ir.dtypes import float16, float32, float64, int8
 from tile_dsl.ir.evaluate import evaluate
 from tile_dsl.ir.expr import Var, as_expr, tile_buffer

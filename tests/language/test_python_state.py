@@ -302,7 +302,7 @@ class Level(enum.IntEnum):
     ],
 )
 def test_equal_constants_that_a_trace_can_tell_apart_are_different(first, second):
-    from tile_dsl.frontend.constants import decode, encode
+    from tile_dsl.jit.constants import decode, encode
 
     assert first == second
     decoded = decode(encode([first, second], {}))[0]

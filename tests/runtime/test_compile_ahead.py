@@ -8,7 +8,7 @@ import torch
 import tile_dsl
 import tile_dsl.language as T
 from tile_dsl.backends import cpu
-from tile_dsl.runtime import ahead
+from tile_dsl.runtime import precompilation
 
 
 def filler(value):
@@ -29,7 +29,7 @@ def empty_cache(monkeypatch, tmp_path):
 def test_builds_overlap_and_no_kernel_runs_until_the_block_ends(monkeypatch):
     kernels, out, counts = [filler(1.0), filler(2.0)], torch.zeros(8), []
     both, build = threading.Barrier(2, timeout=60), cpu.build
-    monkeypatch.setattr(ahead.os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(precompilation.os, "sched_getaffinity", lambda _: {0, 1})
     monkeypatch.setattr(cpu, "build", lambda *given: (both.wait(), build(*given))[1])
     with tile_dsl.compile_ahead(lambda *given: counts.append(given)):
         for kernel in kernels * 2:

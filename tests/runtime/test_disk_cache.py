@@ -52,7 +52,7 @@ def steps(folder, monkeypatch):
     def recorded(name, step):
         return lambda *arguments: (taken.append(name), step(*arguments))[1]
 
-    for name in ("lower", "build"):
+    for name in ("generate", "build"):
         monkeypatch.setattr(cpu, name, recorded(name, getattr(cpu, name)))
     return taken
 
@@ -64,7 +64,7 @@ def test_whatever_changes_the_code_misses(steps, monkeypatch):
     assert run(mapper(options=Options(compile_flags=("-O1",)))) == [3, 4]
     monkeypatch.setattr(cpu, "toolchain", lambda target: "another compiler")
     assert run(mapper()) == [3, 4]
-    assert steps == ["lower", "build"] * 5
+    assert steps == ["generate", "build"] * 5
 
 
 def test_a_hit_does_no_work_and_keeps_the_fault_sites(steps, folder):
@@ -83,7 +83,7 @@ def test_sizes_do_not_cause_compiles(steps):
     for length in range(1, 513):
         for view in (x[:length], x[1 : length + 1]):
             assert torch.equal(executable(view)[0], view + 1)
-    assert steps.count("lower") == 2  # aligned and not
+    assert steps.count("generate") == 2  # aligned and not
 
 
 def test_damaged_entries_are_built_again(folder):
@@ -107,7 +107,7 @@ def test_damaged_entries_are_built_again(folder):
 def test_a_folder_that_cannot_be_written_costs_only_time(folder, steps):
     folder.write_text("a file in the folder's place stops even the superuser")
     assert run(mapper()) == run(mapper()) == [3, 4]
-    assert steps == ["lower", "build"] * 2
+    assert steps == ["generate", "build"] * 2
 
 
 def test_a_read_only_folder_still_hits(folder, steps):
@@ -115,7 +115,7 @@ def test_a_read_only_folder_still_hits(folder, steps):
     shutil.rmtree(folder / "locks")
     folder.chmod(0o555)
     try:
-        assert run(mapper()) == [3, 4] and steps == ["lower", "build"]
+        assert run(mapper()) == [3, 4] and steps == ["generate", "build"]
         assert run(mapper(amount=2)) == [4, 5]
     finally:
         folder.chmod(0o755)
@@ -168,7 +168,7 @@ def test_each_target_has_its_entry_and_a_hit_loads_no_nvrtc(folder):
     script = f"""
 import runpy, sys
 runpy.run_path({__file__!r})["mapper"](target="cuda:sm_90a").remarks()
-print(sys.modules["tile_dsl.backends.cuda.nvrtc"]._library.cache_info().currsize > 0)
+print(sys.modules["tile_dsl.backends.cuda.codegen.nvrtc"]._library.cache_info().currsize > 0)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "False\n", result.stderr

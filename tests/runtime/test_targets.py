@@ -10,8 +10,8 @@ import torch
 import tile_dsl
 import tile_dsl.language as T
 from tile_dsl import TileError
-from tile_dsl.backends.interface import Target
-from tile_dsl.runtime import targets
+from tile_dsl.targets import selection
+from tile_dsl.targets.selection import Target
 
 
 @T.prim_func
@@ -24,10 +24,10 @@ def increment(X: T.Tensor((64,), T.float32), Y: T.Tensor((64,), T.float32)):
 @pytest.fixture
 def card(monkeypatch):
     """Pretends that GPU 0 has the given compute capability."""
-    targets.gpu_target.cache_clear()
+    selection.gpu_target.cache_clear()
     monkeypatch.setattr(torch.version, "hip", None)
     yield lambda *capability: monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    targets.gpu_target.cache_clear()
+    selection.gpu_target.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_the_argument_beats_the_variable_which_beats_the_device(
 ):
     card(9, 0)
     monkeypatch.setenv("TILE_TARGET", variable)
-    assert str(targets.resolve_target(explicit, torch.device(tensors))) == expected
+    assert str(selection.resolve_target(explicit, torch.device(tensors))) == expected
 
 
 def test_targets_that_cannot_work_are_refused(monkeypatch, card):
@@ -58,10 +58,10 @@ def test_targets_that_cannot_work_are_refused(monkeypatch, card):
         tile_dsl.compile(increment, out_idx=[1], target="cuda:sm_90a")(torch.ones(64))
     for code, machine in [("sm_90a", "sm_80"), ("sm_90a", "sm_100"), ("sm_89", "sm_86")]:
         with pytest.raises(TileError, match=f"cannot run on this {machine} GPU"):
-            targets.check_runs_on(Target("cuda", code), Target("cuda", machine))
+            selection.check_runs_on(Target("cuda", code), Target("cuda", machine))
     card(7, 5)
     with pytest.raises(TileError, match="sm_75 is too old"):
-        targets.resolve_target(None, torch.device("cuda:0"))
+        selection.resolve_target(None, torch.device("cuda:0"))
 
 
 def test_the_variable_is_read_on_every_call(monkeypatch):

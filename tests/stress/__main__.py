@@ -13,7 +13,7 @@ import time
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 
-from tile_dsl.runtime.ahead import usable_cores
+from tile_dsl.runtime.precompilation import usable_cores
 
 from .workers import Process, all_cases, keep_busy, serve
 

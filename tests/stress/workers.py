@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 
 from tile_dsl import compile_ahead
-from tile_dsl.runtime.ahead import rehearsing
-from tile_dsl.runtime.targets import device_type, parse_target
+from tile_dsl.runtime.precompilation import rehearsing
+from tile_dsl.targets.selection import device_type, parse_target
 
 from . import attention, operators, programs
 from .fuzzed import fuzzed

@@ -3,7 +3,7 @@ import torch
 
 from tile_dsl import TileError
 from tile_dsl.backends import cache
-from tile_dsl.backends.cuda import nvrtc
+from tile_dsl.backends.cuda.codegen import nvrtc
 from tile_dsl.tools import cache_size, clear_cache, diagnosis, doctor
 from tile_dsl.tools.command import main
 

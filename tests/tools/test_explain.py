@@ -8,7 +8,7 @@ from inspected_kernels import column_read, double, product, strided, two_launche
 
 import tile_dsl
 from tile_dsl import TileError
-from tile_dsl.backends.cuda import nvrtc
+from tile_dsl.backends.cuda.codegen import nvrtc
 from tile_dsl.tools import Analyzer, explain
 
 HOPPER = "cuda:sm_90a"

@@ -11,7 +11,7 @@ from inspected_kernels import product, two_launches
 from examples.attention import plain_attention
 from examples.warp_roles import gemm_with_roles
 from tile_dsl import TileError
-from tile_dsl.backends.cuda import stamps
+from tile_dsl.backends.cuda.lower import stamps
 from tile_dsl.backends.interface import Site
 from tile_dsl.runtime.executable import Executable
 from tile_dsl.tools import timeline, timelines

@@ -23,7 +23,7 @@ from tile_dsl.ir.visit import walk
 from tile_dsl.runtime import _launcher
 from tile_dsl.runtime.compilation import backend_for
 from tile_dsl.runtime.placement import Placement, _with_views
-from tile_dsl.runtime.targets import parse_target
+from tile_dsl.targets.selection import parse_target
 
 from .shipped_cases import CASES
 

@@ -16,8 +16,9 @@ import tile_ops
 from tests.triton.survey import builds_for
 from tile_dsl import TileError
 from tile_dsl.backends import triton
-from tile_dsl.backends.interface import Site, Target
-from tile_dsl.runtime import targets
+from tile_dsl.backends.interface import Site
+from tile_dsl.targets import selection
+from tile_dsl.targets.selection import Target
 from tile_ops.ops import tiling
 
 pytestmark = pytest.mark.backends("triton:interpreter")
@@ -37,9 +38,9 @@ def card(backend, monkeypatch):
     monkeypatch.delenv("TILE_TARGET")
     monkeypatch.setattr(torch.version, "hip", "7.2.0")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-    targets.gpu_target.cache_clear()
+    selection.gpu_target.cache_clear()
     yield properties
-    targets.gpu_target.cache_clear()
+    selection.gpu_target.cache_clear()
 
 
 @pytest.mark.parametrize("asked", [None, "cuda", "hip", "triton", "hip:gfx942:sramecc+:xnack-"])
@@ -55,7 +56,7 @@ def test_cpu_tensors_stay_on_the_cpu_back_end(card):
 def test_code_for_another_card_is_refused(card, asked):
     target = tile_dsl.resolve_target(asked, GPU)
     with pytest.raises(TileError, match="cannot run on this gfx942 GPU"):
-        targets.check_runs_on(target, targets.machine_for(target, GPU))
+        selection.check_runs_on(target, selection.machine_for(target, GPU))
 
 
 @pytest.mark.parametrize(("name", "threads", "tile_m"), [("gfx942:sramecc+:xnack-", 512, 256), ("gfx1100", 256, 128)])
@@ -120,7 +121,7 @@ def test_triton_gets_the_binary_the_grid_and_torchs_stream(card, monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", {0: 77}.get, raising=False)
 
     source = tile_dsl.compile(increment, target="hip:gfx942").get_kernel_source()
-    launch = triton.load(source.encode(), targets.gpu_target(0), 0, (Site(None),))
+    launch = triton.load(source.encode(), selection.gpu_target(0), 0, (Site(None),))
     launch("increment_kernel", 3, [4096, 0.5, 3000])
     assert b"gfx942" in active.utils.load_binary.call_args.args[1]
     given = active.launcher_cls.return_value.call_args.args

@@ -245,7 +245,7 @@ def test_a_failed_assertion_names_its_line(device):
 @pytest.mark.parametrize(
     ("target", "form", "message"),
     [
-        ("hip:gfx803", None, "does not know the architecture 'gfx803'"),
+        ("hip:gfx803", None, "'gfx803' is not supported"),
         ("hip:gfx942", "sass", "has no 'sass' form"),
         ("triton:interpreter", None, "there is no assembly"),
     ],

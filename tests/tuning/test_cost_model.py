@@ -11,8 +11,9 @@ import tile_dsl.language as T
 from examples.gemm import relu_gemm
 from tile_dsl.autotuner import Trial, pruning
 from tile_dsl.autotuner.candidates import Candidate
-from tile_dsl.backends.cuda.estimate import estimate
-from tile_dsl.backends.interface import Assumptions, Target
+from tile_dsl.backends.cuda.cost.estimate import estimate
+from tile_dsl.backends.interface import Assumptions
+from tile_dsl.targets.selection import Target
 
 
 def estimated(kernel, architecture="sm_90a", **sizes):

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 import tile_dsl
 import tile_ops
-from tile_ops.ops import launch, tiling, tuning
+from tile_ops.ops import tiling, tuning
+from tile_ops.ops.gemm import launch
 
 pytestmark = pytest.mark.backends("cpu", "cuda")
 

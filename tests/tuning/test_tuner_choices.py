@@ -24,7 +24,7 @@ import tile_dsl.language as T
 from tile_dsl import TileError
 from tile_dsl.autotuner import AutoTuner, set_autotune_inputs
 from tile_dsl.autotuner.workers import in_processes
-from tile_dsl.runtime import targets
+from tile_dsl.targets import selection
 
 pytestmark = pytest.mark.backends("cpu", "cuda")
 
@@ -201,7 +201,7 @@ def test_cpu_tensors_are_tuned_beside_a_gpu_that_is_too_old(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(targets, "gpu_target", too_old)
+    monkeypatch.setattr(selection, "gpu_target", too_old)
     assert tuned_double([FAST]).compile(values()).config == FAST
 
 

@@ -12,7 +12,7 @@ from tile_ops.compiler.graphs import Mismatch, value
 from tile_ops.nn.fallback import reason_to_call_sdpa
 from tile_ops.ops.attention import scaled_dot_product_attention
 from tile_ops.ops.attention.arguments import LARGEST_HEAD
-from tile_ops.ops.matmul import linear
+from tile_ops.ops.gemm.operators import linear
 
 # torch's own code, with our operators under the names by which it calls its own. torch itself is not changed.
 _names: dict[str, Any] = {**vars(F), "linear": linear, "scaled_dot_product_attention": scaled_dot_product_attention}

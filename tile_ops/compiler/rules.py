@@ -14,8 +14,8 @@ from tile_ops.compiler.graphs import Form, Match, has_form, is_number, require, 
 from tile_ops.nn.norm import DEFAULT_RMS_EPS, over_last_axes
 from tile_ops.ops.attention import scaled_dot_product_attention
 from tile_ops.ops.attention.arguments import LARGEST_HEAD
+from tile_ops.ops.gemm.operators import linear
 from tile_ops.ops.layers import gated_linear, layer_norm, rms_norm
-from tile_ops.ops.matmul import linear
 
 Tensor = torch.Tensor
 Replacement = tuple[Any, ...]

@@ -15,8 +15,8 @@ from tile_ops.models.layers import dense_weight
 from tile_ops.models.swapping import Swapped
 from tile_ops.nn.fallback import reason_to_fall_back
 from tile_ops.nn.hooks import is_watched
+from tile_ops.ops.gemm.operators import linear
 from tile_ops.ops.layers import gated_linear
-from tile_ops.ops.matmul import linear
 
 Tensor = torch.Tensor
 

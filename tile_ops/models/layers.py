@@ -11,8 +11,8 @@ from tile_ops import nn
 from tile_ops.models.formulas import formula_of
 from tile_ops.models.swapping import Swapped
 from tile_ops.nn.fallback import reason_to_fall_back
+from tile_ops.ops.gemm.operators import linear
 from tile_ops.ops.layers import rms_norm
-from tile_ops.ops.matmul import linear
 
 Tensor = torch.Tensor
 

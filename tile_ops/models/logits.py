@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from tile_dsl import TileError
 from tile_ops.models.stand_ins import StandIn
 from tile_ops.ops.dispatch import autocast_argument
-from tile_ops.ops.matmul import linear, matmul
+from tile_ops.ops.gemm.operators import linear, matmul
 
 Tensor = torch.Tensor
 

@@ -11,7 +11,7 @@ from tile_ops.models.swapping import Swapped
 from tile_ops.nn.fallback import reason_to_call_sdpa, reason_to_fall_back
 from tile_ops.ops.attention import scaled_dot_product_attention
 from tile_ops.ops.attention.arguments import LARGEST_HEAD
-from tile_ops.ops.matmul import linear
+from tile_ops.ops.gemm.operators import linear
 
 Tensor = torch.Tensor
 

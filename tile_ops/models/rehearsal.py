@@ -23,7 +23,7 @@ from tile_ops.nn import QuantLinear
 from tile_ops.ops import layers as ops
 from tile_ops.ops.attention.operators import attention
 from tile_ops.ops.dispatch import autocast_argument
-from tile_ops.ops.matmul import linear
+from tile_ops.ops.gemm.operators import linear
 
 Tensor = torch.Tensor
 

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from tile_ops.nn.fallback import reason_to_fall_back
-from tile_ops.ops.arguments import LINEAR, check_kind
-from tile_ops.ops.gradients import TORCH_ACTIVATIONS
-from tile_ops.ops.matmul import linear
+from tile_ops.ops.gemm.arguments import LINEAR, check_kind
+from tile_ops.ops.gemm.gradients import TORCH_ACTIVATIONS
+from tile_ops.ops.gemm.operators import linear
 
 Tensor = torch.Tensor
 

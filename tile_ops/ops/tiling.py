@@ -78,7 +78,7 @@ class Machine:
     architecture: str
     processors: int
     shared_bytes: int = 0
-    triton: tile_dsl.TritonArchitecture | None = None  # where Triton compiles the kernels
+    triton: tile_dsl.targets.Architecture | None = None  # where Triton compiles the kernels
 
     @property
     def is_rdna(self) -> bool:
@@ -117,7 +117,7 @@ def machine_for(device: torch.device) -> Machine:
         return Machine("", os.cpu_count() or 1)
     if triton := tile_dsl.triton_architecture(target):
         count = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
-        return Machine(target.architecture, count or triton.processors, triton.shared_bytes, triton)
+        return Machine(target.architecture, count or triton.sms, triton.shared_bytes, triton)
     shared_bytes = {"sm_80": 163 * _KIB, "sm_90a": 227 * _KIB}.get(target.architecture, 99 * _KIB)
     if device.type != "cuda":
         return Machine(target.architecture, 132, shared_bytes)
@@ -175,7 +175,7 @@ def _shapes(machine: Machine, rates: _Rates) -> list[Tiling]:
     return [tiling for tiling in tilings if tiling.stages >= 2]
 
 
-def _amd_shapes(card: tile_dsl.TritonArchitecture) -> list[Tiling]:
+def _amd_shapes(card: tile_dsl.targets.Architecture) -> list[Tiling]:
     """The stage that is arriving waits in registers, and the others in LDS. Sums get a quarter of the registers."""
     tilings = [Tiling(m, n, k, card.stages, waves * card.wave) for m, n, k, waves in _AMD_TILES]
     return [

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from tile_dsl.autotuner.results import Status, Trial
-from tile_dsl.frontend.kernel import JITKernel
-from tile_dsl.frontend.pointers import taking_pointers
 from tile_dsl.ir.errors import TileError
+from tile_dsl.jit.kernel import JITKernel
+from tile_dsl.jit.pointers import taking_pointers
 from tile_dsl.runtime import _launcher
-from tile_dsl.runtime.ahead import Need
 from tile_dsl.runtime.placement import Placement
+from tile_dsl.runtime.precompilation import Need
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ from tile_dsl.autotuner.records import Record, Slot
 from tile_dsl.autotuner.results import Trial
 from tile_dsl.autotuner.search import can_measure, search
 from tile_dsl.autotuner.settings import Settings, listed
-from tile_dsl.runtime.targets import resolve_target
+from tile_dsl.targets.selection import resolve_target
 
 
 class Choice:

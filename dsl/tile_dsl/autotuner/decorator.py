@@ -9,9 +9,9 @@ from typing import Any
 from tile_dsl.autotuner.eager import TunedKernel
 from tile_dsl.autotuner.factory import TunedFactory
 from tile_dsl.autotuner.settings import Settings, listed
-from tile_dsl.frontend.eager import EagerKernel
-from tile_dsl.frontend.factory import KernelFactory
 from tile_dsl.frontend.source import refuse
+from tile_dsl.jit.eager import EagerKernel
+from tile_dsl.jit.factory import KernelFactory
 
 Configs = Iterable[Mapping[str, Any]]
 

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tile_dsl.backends.interface import Target
 from tile_dsl.library.fingerprints import digest
+from tile_dsl.targets.selection import Target
 
 
 def described(value: Any) -> Any:

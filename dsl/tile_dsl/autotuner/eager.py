@@ -12,11 +12,11 @@ from torch.compiler import is_dynamo_compiling
 from tile_dsl.autotuner.results import Config
 from tile_dsl.autotuner.settings import Settings, constants_of
 from tile_dsl.autotuner.tuned import Tuned
-from tile_dsl.frontend.constants import decode, encode, spell
-from tile_dsl.frontend.eager import EagerKernel
-from tile_dsl.frontend.kernel import OperatorKernel, settle_changes
 from tile_dsl.frontend.source import refuse
 from tile_dsl.ir.errors import TileError
+from tile_dsl.jit.constants import decode, encode, spell
+from tile_dsl.jit.eager import EagerKernel
+from tile_dsl.jit.kernel import OperatorKernel, settle_changes
 from tile_dsl.library.operator import PLAIN_TENSORS, Operator, is_observed, traced_op
 
 

@@ -25,10 +25,10 @@ import torch
 
 from tile_dsl.autotuner.candidates import Candidate, reason_for
 from tile_dsl.autotuner.workers import Failure, ended_by, set_alarm
-from tile_dsl.frontend.pointers import taking_pointers
 from tile_dsl.ir.explicit import ExternalCall
 from tile_dsl.ir.stmt import While
 from tile_dsl.ir.visit import walk
+from tile_dsl.jit.pointers import taking_pointers
 from tile_dsl.profiler.comparing import outcome_of
 from tile_dsl.runtime import serial
 from tile_dsl.runtime.executable import Executable

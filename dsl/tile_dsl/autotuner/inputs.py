@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from tile_dsl.autotuner.settings import Settings
-from tile_dsl.frontend.kernel import JITKernel
 from tile_dsl.frontend.source import refuse
+from tile_dsl.jit.kernel import JITKernel
 from tile_dsl.profiler.comparing import as_list
 from tile_dsl.utils.parameters import KernelParam
 from tile_dsl.utils.tensor import TensorSupplyType, get_tensor_supply

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tile_dsl.analysis.effects import effects
 from tile_dsl.autotuner.candidates import Candidate, reason_for
 from tile_dsl.autotuner.describing import card_name, described
 from tile_dsl.autotuner.inputs import Inputs
@@ -16,15 +17,14 @@ from tile_dsl.autotuner.records import Record, Slot
 from tile_dsl.autotuner.results import AutotuneResult, Config, Trial
 from tile_dsl.autotuner.search import all_failed, can_measure, search
 from tile_dsl.autotuner.settings import Settings, constants_of
-from tile_dsl.frontend.kernel import JITKernel
-from tile_dsl.frontend.shapes import bind_sizes
 from tile_dsl.frontend.source import refuse
 from tile_dsl.ir.stmt import Program
+from tile_dsl.jit.kernel import JITKernel
+from tile_dsl.jit.shapes import bind_sizes
 from tile_dsl.library.fingerprints import digest
 from tile_dsl.library.gradients import call_reference, constants_for
-from tile_dsl.passes.effects import effects
 from tile_dsl.runtime.placement import can_use_tf32, torch_allows_tf32
-from tile_dsl.runtime.targets import resolve_target
+from tile_dsl.targets.selection import resolve_target
 
 
 @dataclass

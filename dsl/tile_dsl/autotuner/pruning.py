@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from tile_dsl.autotuner.candidates import Candidate
-from tile_dsl.frontend.shapes import bind_sizes
+from tile_dsl.jit.shapes import bind_sizes
 from tile_dsl.runtime.stack import call_with_room
 
 FIRST_BATCH = 12
@@ -18,7 +18,7 @@ _BENEFIT_OF_DOUBT = 0.85
 def can_estimate(candidate: Candidate) -> bool:
     if candidate.kernel is None or not candidate.needs or candidate.needs[0].target.kind not in ("cuda", "emulator"):
         return False
-    importlib.import_module("tile_dsl.backends.cuda.estimate")  # once, and not in each process
+    importlib.import_module("tile_dsl.backends.cuda.cost.estimate")  # once, and not in each process
     return True
 
 
@@ -28,7 +28,7 @@ def processors_of(device: torch.device) -> int | None:
 
 def estimated_time(processors: int | None, candidate: Candidate) -> float | None:
     """In milliseconds; None if the work depends on the data. It raises if the program does not fit the target."""
-    from tile_dsl.backends.cuda.estimate import card_for, estimate
+    from tile_dsl.backends.cuda.cost.estimate import card_for, estimate
 
     assert candidate.kernel is not None
     need, values = candidate.needs[0], bind_sizes(candidate.kernel._inputs, candidate.arguments)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tile_dsl.frontend.kernel import JITKernel
+from tile_dsl.jit.kernel import JITKernel
 
 Config = dict[str, Any]
 Status = Literal["measured", "pruned", "refused", "wrong", "faulted", "timed out"]

@@ -22,7 +22,7 @@ from tile_dsl.autotuner.workers import Failure, in_processes
 from tile_dsl.backends import cache
 from tile_dsl.frontend.source import refuse
 from tile_dsl.profiler.clocks import Clock
-from tile_dsl.runtime import ahead
+from tile_dsl.runtime import precompilation
 from tile_dsl.runtime.compilation import Artifact
 from tile_dsl.utils.log import logger
 
@@ -42,7 +42,9 @@ class Verdict:
 
 def can_measure(device: torch.device) -> bool:
     """Nothing may be waited for during a graph capture, and nothing runs in `compile_ahead`."""
-    return ahead.current.listener is None and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    return precompilation.current.listener is None and not (
+        device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    )
 
 
 def all_failed(name: str, trials: Sequence[Trial]) -> Exception:
@@ -75,12 +77,12 @@ class _Search:
     def __init__(self, name: str, candidates: list[Candidate], settings: Settings, device: torch.device) -> None:
         self.name, self.candidates, self.settings, self.device = name, candidates, settings, device
         self.judge, self.clock = Judge(settings, candidates), Clock(device, settings.backend)
-        self.processes = min(ahead.usable_cores(), _MOST_PROCESSES)
+        self.processes = min(precompilation.usable_cores(), _MOST_PROCESSES)
 
     def run(self) -> Verdict | None:
         for candidate in self.candidates:
             try:
-                with ahead.rehearsing(candidate.needs.append):
+                with precompilation.rehearsing(candidate.needs.append):
                     candidate.probe(*candidate.arguments)
             except Exception as error:
                 candidate.fail("refused", reason_for(error))

@@ -12,8 +12,8 @@ from tile_dsl.autotuner.inputs import Inputs, get_autotune_inputs
 from tile_dsl.autotuner.kernels import Tuning, labelled
 from tile_dsl.autotuner.results import AutotuneResult, Config
 from tile_dsl.autotuner.settings import Settings, check_names, constants_of, listed
-from tile_dsl.frontend.kernel import JITKernel
 from tile_dsl.frontend.source import refuse
+from tile_dsl.jit.kernel import JITKernel
 
 F = TypeVar("F", bound=Callable[..., Any])
 

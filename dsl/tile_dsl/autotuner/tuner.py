@@ -10,10 +10,10 @@ from tile_dsl.autotuner.inputs import Inputs, get_autotune_inputs
 from tile_dsl.autotuner.kernels import Tuning, labelled
 from tile_dsl.autotuner.results import AutotuneResult
 from tile_dsl.autotuner.settings import Settings, check_names, listed
-from tile_dsl.frontend.eager import EagerKernel
-from tile_dsl.frontend.kernel import JITKernel
-from tile_dsl.frontend.options import read_settings
 from tile_dsl.frontend.source import refuse
+from tile_dsl.jit.eager import EagerKernel
+from tile_dsl.jit.kernel import JITKernel
+from tile_dsl.jit.options import read_settings
 
 
 class AutoTuner:

@@ -18,7 +18,7 @@ from tile_dsl.backends import eviction
 from tile_dsl.backends.sources import include_directory
 
 _FORMAT = eviction.MAGIC + b"1\n"
-_COMPILER_PACKAGES = ("ir", "passes", "backends", "runtime")
+_COMPILER_PACKAGES = ("ir", "analysis", "transforms", "targets", "backends", "runtime")
 _SOURCE_SUFFIXES = (".py", ".h", ".cuh", ".cpp")
 _PATIENCE_SECONDS = 60
 

@@ -9,17 +9,7 @@ from tile_dsl.ir.dtypes import DType
 from tile_dsl.ir.errors import Location, Remark
 from tile_dsl.ir.expr import Expr
 from tile_dsl.ir.stmt import Program
-
-
-@dataclass(frozen=True)
-class Target:
-    """`kind` names a back end, or is "hip"; `architecture` is such as "sm_90a" or "gfx942", and empty for "cpu"."""
-
-    kind: str
-    architecture: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.kind}:{self.architecture}" if self.architecture else self.kind
+from tile_dsl.targets.selection import Target
 
 
 @dataclass(frozen=True)
@@ -38,10 +28,6 @@ class Assumptions:
     wide: bool = False
     allow_tf32: bool = False
     long_indices: bool = False
-
-
-def is_amd(target: Target) -> bool:
-    return target.architecture.startswith("gfx")
 
 
 @dataclass(frozen=True)
@@ -140,7 +126,7 @@ class Built:
 class Backend(Protocol):
     """Each back end's package offers these functions."""
 
-    def lower(self, program: Program, target: Target, assumptions: Assumptions, options: Options) -> Lowered: ...
+    def generate(self, program: Program, target: Target, assumptions: Assumptions, options: Options) -> Lowered: ...
 
     def build(self, lowered: Lowered, target: Target, options: Options) -> Built: ...
 

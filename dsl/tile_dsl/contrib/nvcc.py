@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 
-from tile_dsl.backends.interface import Target
 from tile_dsl.ir.errors import TileError
-from tile_dsl.runtime.targets import resolve_target
+from tile_dsl.targets.selection import Target, resolve_target
 
 __all__ = [
     "get_target_arch",

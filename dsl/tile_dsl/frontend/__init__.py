@@ -1,1 +1,1 @@
-"""From Python functions to programs: AST rewriting, tracing, and the two jit styles."""
+"""From Python functions to programs: AST rewriting and tracing."""

@@ -9,11 +9,11 @@ import torch
 
 from tile_dsl.frontend import limits
 from tile_dsl.frontend.builder import Builder, current
-from tile_dsl.frontend.packed import PackedTensor, byte_shape
-from tile_dsl.frontend.scalar_types import ScalarType, find_dtype, find_packing, to_dtype
+from tile_dsl.frontend.scalar_types import find_dtype, find_packing, to_dtype
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import Tensor
-from tile_dsl.frontend.values import Value, describe, integer
+from tile_dsl.frontend.values import ScalarType, Value, describe, integer
+from tile_dsl.frontend.views.packed import PackedTensor, byte_shape
 from tile_dsl.ir.dtypes import DType
 from tile_dsl.ir.errors import Location, TileError
 from tile_dsl.ir.expr import Buffer, Expr, Var, contiguous_strides, known_int

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from tile_dsl.analysis.effects import effects
 from tile_dsl.frontend.builder import Builder, active
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import Element
@@ -18,7 +19,6 @@ from tile_dsl.ir.errors import Location
 from tile_dsl.ir.explicit import ExternalCall, WarpOperation
 from tile_dsl.ir.stmt import Allocate, Assert, Block, If, Print, Stmt
 from tile_dsl.ir.visit import loads, walk
-from tile_dsl.passes.effects import effects
 
 P = ParamSpec("P")
 R = TypeVar("R")

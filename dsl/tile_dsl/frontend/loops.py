@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from tile_dsl.analysis.effects import effects
 from tile_dsl.frontend.builder import Builder, in_kernel
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.values import integer
@@ -14,8 +15,7 @@ from tile_dsl.ir.dtypes import promote
 from tile_dsl.ir.expr import TRUE, Expr, Var, as_expr, binary, cast, known_int
 from tile_dsl.ir.stmt import For, If, Let, Parallel, Store
 from tile_dsl.ir.visit import loads, transform, variables, walk
-from tile_dsl.passes.effects import effects
-from tile_dsl.passes.elementwise import serially
+from tile_dsl.transforms.elementwise import serially
 
 _LONGEST_VECTOR = 64
 

@@ -3,53 +3,18 @@
 from __future__ import annotations
 
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from tile_dsl.frontend.source import refuse
 from tile_dsl.ir.dtypes import BY_NAME, DType
 
-if TYPE_CHECKING:
-    from tile_dsl.frontend.values import Value
-
 _ALIASES = {"float": "float32", "half": "float16", "double": "float64", "int": "int32", "long": "int64"}
 _ALIASES |= {"short": "int16", "uint": "uint32"}
 _ALIASES |= {"float8_e4m3": "float8_e4m3fn", "e4m3_float8": "float8_e4m3fn", "e5m2_float8": "float8_e5m2"}
 
 PACKINGS = ("int4", "uint4", "float4_e2m1fn")  # types of buffers, not of values: see packed.py
-
-
-class ScalarType(str):
-    """An element type: `T.float16 == "float16"`. Calling one casts; `T.dtype(x)` reads a name or a torch dtype."""
-
-    name: str  # as a plain string, which Dynamo can read
-
-    def __new__(cls, dtype: Any) -> ScalarType:
-        name = find_packing(dtype) or str(to_dtype(dtype))
-        self = super().__new__(cls, name)
-        self.name = name
-        return self
-
-    def __call__(self, value: Any) -> Value:
-        from tile_dsl.frontend.values import Value, converted
-
-        return Value(converted(value, to_dtype(self)))
-
-    @property
-    def bits(self) -> int:
-        return 4 if find_packing(self) else to_dtype(self).bits
-
-    @property
-    def bytes(self) -> int:
-        return to_dtype(self).bytes
-
-    @property
-    def itemsize(self) -> int:
-        return self.bytes
-
-    def as_torch(self) -> torch.dtype:
-        return torch_dtype(to_dtype(self))
 
 
 class Pointer:

@@ -12,7 +12,8 @@ from typing import Any, Literal
 
 from tile_dsl.frontend import rewriter, source
 from tile_dsl.frontend.arguments import TensorType
-from tile_dsl.frontend.scalar_types import ScalarType, find_dtype
+from tile_dsl.frontend.scalar_types import find_dtype
+from tile_dsl.frontend.values import ScalarType
 from tile_dsl.ir.errors import Location, TileError
 
 _TENSOR_NAMES = ("Tensor", "StridedTensor", "Buffer", "ptr", "handle")

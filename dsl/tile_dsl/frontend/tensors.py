@@ -7,9 +7,8 @@ from typing import Any, NoReturn
 
 from tile_dsl.frontend.builder import Frame, current, in_kernel
 from tile_dsl.frontend.missing import MissingName
-from tile_dsl.frontend.scalar_types import ScalarType
 from tile_dsl.frontend.source import here, refuse
-from tile_dsl.frontend.values import Value, as_python, constant, converted, describe, integer, is_literal
+from tile_dsl.frontend.values import ScalarType, Value, as_python, constant, converted, describe, integer, is_literal
 from tile_dsl.ir.expr import Buffer, Expr, Load, as_int, is_plain_constant, known_int
 from tile_dsl.ir.stmt import Store
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tile_dsl.checks.pipeline import check_symbols, checked
+from tile_dsl.checks.unwritten import check_unwritten
 from tile_dsl.frontend import pickling
-from tile_dsl.frontend.aliases import resolve_aliases
 from tile_dsl.frontend.arguments import Argument, Probe, Retrace, TensorType
 from tile_dsl.frontend.builder import Builder, Mode, building
 from tile_dsl.frontend.scalar_types import find_dtype, to_dtype, type_of_argument
@@ -16,12 +17,11 @@ from tile_dsl.frontend.source import plain_function, refuse, run_traced
 from tile_dsl.frontend.tensors import Tensor
 from tile_dsl.frontend.values import Value, describe
 from tile_dsl.frontend.variables import VariableType
+from tile_dsl.frontend.views.aliases import resolve_aliases
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.printer import format_program
 from tile_dsl.ir.stmt import Launch, Program
-from tile_dsl.passes.check import check_symbols, checked
-from tile_dsl.passes.check_unwritten import check_unwritten
 
 
 @dataclass

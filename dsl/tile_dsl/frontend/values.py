@@ -13,7 +13,7 @@ import torch
 
 from tile_dsl.frontend import limits
 from tile_dsl.frontend.builder import Frame, active
-from tile_dsl.frontend.scalar_types import ScalarType, to_dtype, torch_dtype
+from tile_dsl.frontend.scalar_types import find_packing, to_dtype, torch_dtype
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.ir.dtypes import GREATEST_HALF, DType, boolean, float16, float32, float64, int32, int64, promote, uint64
 from tile_dsl.ir.errors import TileError
@@ -44,6 +44,36 @@ _BITWISE = ("&", "|", "^")
 _SHIFTS = ("<<", ">>")
 _WRAPPING = ("+", "-", "*", "<<", *_BITWISE)  # the low bits of a result depend on those of the operands alone
 _LONGEST_REDONE = 64  # operations in a chain
+
+
+class ScalarType(str):
+    """An element type: `T.float16 == "float16"`. Calling one casts; `T.dtype(x)` reads a name or a torch dtype."""
+
+    name: str  # as a plain string, which Dynamo can read
+
+    def __new__(cls, dtype: Any) -> ScalarType:
+        name = find_packing(dtype) or str(to_dtype(dtype))
+        self = super().__new__(cls, name)
+        self.name = name
+        return self
+
+    def __call__(self, value: Any) -> Value:
+        return Value(converted(value, to_dtype(self)))
+
+    @property
+    def bits(self) -> int:
+        return 4 if find_packing(self) else to_dtype(self).bits
+
+    @property
+    def bytes(self) -> int:
+        return to_dtype(self).bytes
+
+    @property
+    def itemsize(self) -> int:
+        return self.bytes
+
+    def as_torch(self) -> torch.dtype:
+        return torch_dtype(to_dtype(self))
 
 
 def _operator(op: str, swap: bool = False) -> Callable[[Value, Any], Value]:

@@ -2,7 +2,7 @@
 
 Expressions are pure, and compare by structure; variables and buffers compare by identity. Operands of a binary
 operation have one dtype: whoever builds the node inserts the casts. Every operation rounds or wraps to its dtype,
-except that arithmetic on run-time sizes does not overflow (see `passes/integers.py`).
+except that arithmetic on run-time sizes does not overflow (see `transforms/integers.py`).
 """
 
 from __future__ import annotations

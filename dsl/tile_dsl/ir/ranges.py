@@ -1,7 +1,7 @@
 """What is known about integers: their bounds, what divides them, and which comparisons must hold.
 
 Every variable is bound once, so one `Ranges` serves a whole launch. Arithmetic on run-time sizes, and on indices that
-run up to them, does not overflow (see `passes/integers.py`); any other arithmetic may wrap, and then nothing is
+run up to them, does not overflow (see `transforms/integers.py`); any other arithmetic may wrap, and then nothing is
 known of its result.
 """
 

@@ -2,12 +2,85 @@
 
 from typing import TYPE_CHECKING
 
+from tile_dsl.compat.hints import (
+    annotate_consumer_reg_alloc,
+    annotate_l2_hit_ratio,
+    annotate_min_blocks_per_sm,
+    annotate_producer_reg_dealloc,
+    annotate_restrict_buffers,
+    assume,
+    dec_max_nreg,
+    disable_warp_group_reg_alloc,
+    fence_proxy_async,
+    inc_max_nreg,
+    likely,
+    no_set_max_nreg,
+    pdl_sync,
+    pdl_trigger,
+    set_max_nreg,
+    tma_store_wait,
+)
 from tile_dsl.frontend.missing import missing_name
 from tile_dsl.frontend.scalar_types import Pointer as ptr
-from tile_dsl.frontend.scalar_types import ScalarType as dtype
+from tile_dsl.frontend.values import ScalarType as dtype
 from tile_dsl.language import fp8
-from tile_dsl.language.atomics import atomic_add, atomic_addx2, atomic_addx4, atomic_load, atomic_max, atomic_min
-from tile_dsl.language.bits import (
+from tile_dsl.language.branches import Else, If, Then, thread_return
+from tile_dsl.language.debugging import device_assert, print
+from tile_dsl.language.decorators import macro, prim_func
+from tile_dsl.language.launch import (
+    Kernel,
+    get_block_binding,
+    get_block_bindings,
+    get_block_extent,
+    get_block_extents,
+    get_lane_idx,
+    get_thread_binding,
+    get_thread_bindings,
+    get_thread_extent,
+    get_thread_extents,
+    get_warp_group_idx,
+    get_warp_idx,
+    thread_binding,
+    use_swizzle,
+)
+from tile_dsl.language.loops import (
+    Parallel,
+    Persistent,
+    Pipelined,
+    grid,
+    loop_break,
+    parallel,
+    serial,
+    unroll,
+    vectorized,
+)
+from tile_dsl.language.memory import (
+    Buffer,
+    FragmentBuffer,
+    LocalBuffer,
+    Ref,
+    SharedBuffer,
+    StridedTensor,
+    Tensor,
+    alloc_buffer,
+    alloc_fragment,
+    alloc_global,
+    alloc_local,
+    alloc_shared,
+    alloc_var,
+    const,
+    dynamic,
+    empty,
+)
+from tile_dsl.language.threads.atomics import (
+    atomic_add,
+    atomic_addx2,
+    atomic_addx4,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+)
+from tile_dsl.language.threads.bits import (
     bitwise_and,
     bitwise_not,
     bitwise_or,
@@ -18,12 +91,8 @@ from tile_dsl.language.bits import (
     truncdiv,
     truncmod,
 )
-from tile_dsl.language.branches import Else, If, Then, thread_return
-from tile_dsl.language.copies import clear, copy, fill, im2col, transpose
-from tile_dsl.language.debugging import device_assert, print
-from tile_dsl.language.decorators import macro, prim_func
-from tile_dsl.language.extern import access_ptr, address_of, call_extern, evaluate, import_source
-from tile_dsl.language.functions import (
+from tile_dsl.language.threads.extern import access_ptr, address_of, call_extern, evaluate, import_source
+from tile_dsl.language.threads.functions import (
     acos,
     acosh,
     asin,
@@ -63,91 +132,8 @@ from tile_dsl.language.functions import (
     tanh,
     trunc,
 )
-from tile_dsl.language.hints import (
-    annotate_consumer_reg_alloc,
-    annotate_l2_hit_ratio,
-    annotate_min_blocks_per_sm,
-    annotate_producer_reg_dealloc,
-    annotate_restrict_buffers,
-    assume,
-    dec_max_nreg,
-    disable_warp_group_reg_alloc,
-    fence_proxy_async,
-    inc_max_nreg,
-    likely,
-    no_set_max_nreg,
-    pdl_sync,
-    pdl_trigger,
-    set_max_nreg,
-    tma_store_wait,
-)
-from tile_dsl.language.launch import (
-    Kernel,
-    get_block_binding,
-    get_block_bindings,
-    get_block_extent,
-    get_block_extents,
-    get_lane_idx,
-    get_thread_binding,
-    get_thread_bindings,
-    get_thread_extent,
-    get_thread_extents,
-    get_warp_group_idx,
-    get_warp_idx,
-    thread_binding,
-    use_swizzle,
-)
-from tile_dsl.language.layouts import Fragment, Layout, annotate_layout
-from tile_dsl.language.loops import (
-    Parallel,
-    Persistent,
-    Pipelined,
-    grid,
-    loop_break,
-    parallel,
-    serial,
-    unroll,
-    vectorized,
-)
-from tile_dsl.language.memory import (
-    Buffer,
-    FragmentBuffer,
-    LocalBuffer,
-    Ref,
-    SharedBuffer,
-    StridedTensor,
-    Tensor,
-    alloc_buffer,
-    alloc_fragment,
-    alloc_global,
-    alloc_local,
-    alloc_shared,
-    alloc_var,
-    const,
-    dynamic,
-    empty,
-)
-from tile_dsl.language.random import philox, rand
-from tile_dsl.language.reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
-from tile_dsl.language.roles import (
-    alloc_barrier,
-    async_copy,
-    barrier_arrive,
-    barrier_wait,
-    cp_async_barrier_noinc,
-    mbarrier_arrive,
-    mbarrier_wait_parity,
-    named_barrier_arrive,
-    ptx_commit_group,
-    ptx_cp_async,
-    ptx_wait_group,
-    sync_threads,
-    tma_copy,
-    wait_wgmma,
-    wgmma_gemm,
-    ws,
-)
-from tile_dsl.language.scalars import (
+from tile_dsl.language.threads.random import philox, rand
+from tile_dsl.language.threads.scalars import (
     Cast,
     abs,
     align_up,
@@ -168,23 +154,26 @@ from tile_dsl.language.scalars import (
     min_value,
     reinterpret,
 )
-from tile_dsl.language.streams import rng_init, rng_rand, rng_rand_float
-from tile_dsl.language.tiles import (
-    GemmWarpPolicy,
-    all_of,
-    any_of,
-    cummax,
-    cumsum,
-    gemm,
-    reduce,
-    reduce_absmax,
-    reduce_abssum,
-    reduce_max,
-    reduce_min,
-    reduce_sum,
+from tile_dsl.language.threads.streams import rng_init, rng_rand, rng_rand_float
+from tile_dsl.language.threads.warp_specialization import (
+    alloc_barrier,
+    async_copy,
+    barrier_arrive,
+    barrier_wait,
+    cp_async_barrier_noinc,
+    mbarrier_arrive,
+    mbarrier_wait_parity,
+    named_barrier_arrive,
+    ptx_commit_group,
+    ptx_cp_async,
+    ptx_wait_group,
+    sync_threads,
+    tma_copy,
+    wait_wgmma,
+    wgmma_gemm,
+    ws,
 )
-from tile_dsl.language.views import make_tensor, reshape, view
-from tile_dsl.language.warps import (
+from tile_dsl.language.threads.warps import (
     all_sync,
     any_sync,
     ballot,
@@ -203,6 +192,24 @@ from tile_dsl.language.warps import (
     warp_reduce_min,
     warp_reduce_sum,
 )
+from tile_dsl.language.tiles.arithmetic import (
+    GemmWarpPolicy,
+    all_of,
+    any_of,
+    cummax,
+    cumsum,
+    gemm,
+    reduce,
+    reduce_absmax,
+    reduce_abssum,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
+)
+from tile_dsl.language.tiles.copies import clear, copy, fill, im2col, transpose
+from tile_dsl.language.tiles.layouts import Fragment, Layout, annotate_layout
+from tile_dsl.language.tiles.reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
+from tile_dsl.language.tiles.views import make_tensor, reshape, view
 
 bool = dtype("bool")
 int4, uint4, float4_e2m1fn = dtype("int4"), dtype("uint4"), dtype("float4_e2m1fn")

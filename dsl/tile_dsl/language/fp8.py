@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tile_dsl.frontend.scalar_types import ScalarType
 from tile_dsl.frontend.source import refuse
+from tile_dsl.frontend.values import ScalarType
 
 __all__ = ["determine_fp8_type", "determine_torch_fp8_type"]
 

@@ -17,7 +17,7 @@ from tile_dsl.ir.dtypes import int32
 from tile_dsl.ir.expr import Const, Expr, Var, as_expr, binary, known_int
 from tile_dsl.ir.simplify import simplify
 from tile_dsl.ir.stmt import Launch
-from tile_dsl.language.extern import import_source
+from tile_dsl.language.threads.extern import import_source
 
 
 class Kernel:

@@ -12,16 +12,16 @@ import torch
 from tile_dsl.frontend import limits
 from tile_dsl.frontend.arguments import TensorType, as_shape, global_tensor
 from tile_dsl.frontend.builder import current, in_kernel
-from tile_dsl.frontend.packed import PackedTensor, byte_shape
 from tile_dsl.frontend.scalar_types import Pointer, find_dtype, find_packing, to_dtype
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import SCOPE_NOUNS, Reference
 from tile_dsl.frontend.tensors import Tensor as TracedTensor
 from tile_dsl.frontend.values import Value, constant, converted
+from tile_dsl.frontend.views.packed import PackedTensor, byte_shape
 from tile_dsl.ir.dtypes import int32, int64
 from tile_dsl.ir.expr import Scope, Var, tile_buffer
 from tile_dsl.ir.stmt import Allocate
-from tile_dsl.language.views import make_tensor
+from tile_dsl.language.tiles.views import make_tensor
 
 
 class _Annotation:

@@ -108,8 +108,7 @@ def _function_contents(function: FunctionType) -> list[Any]:
 @functools.cache
 def _own_digest() -> str:
     package = Path(__file__).parent.parent
-    files = sorted(path for folder in ("library", "frontend") for path in (package / folder).rglob("*.py"))
-    return digest("".join(path.read_text(encoding="utf-8") for path in files))
+    return digest("".join(path.read_text(encoding="utf-8") for path in sorted(package.rglob("*.py"))))
 
 
 def tag_compile_caches(owner: str, code_digest: str) -> None:

@@ -11,14 +11,14 @@ from functools import cached_property
 from typing import Any, cast
 
 from tile_dsl.backends import cache
-from tile_dsl.backends.interface import Assumptions, Backend, Built, Lowered, Options, Site, Target
+from tile_dsl.backends.interface import Assumptions, Backend, Built, Lowered, Options, Site
 from tile_dsl.ir.errors import Location, Remark
 from tile_dsl.ir.printer import format_program
 from tile_dsl.ir.stmt import Program
-from tile_dsl.passes.integers import IntegerArithmetic
-from tile_dsl.runtime.ahead import Rehearsal
 from tile_dsl.runtime.plan import PlanEncoder
 from tile_dsl.runtime.stack import call_with_room
+from tile_dsl.targets.selection import Target
+from tile_dsl.transforms.integers import IntegerArithmetic
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Compiler:
     def lower(self, target: Target, assumptions: Assumptions) -> Lowered:
         if (target, assumptions) not in self._lowered:
             program = call_with_room(self.integers.defined, assumptions.long_indices)
-            lowered = call_with_room(backend_for(target).lower, program, target, assumptions, self.options)
+            lowered = call_with_room(backend_for(target).generate, program, target, assumptions, self.options)
             self._lowered[target, assumptions] = lowered
         return self._lowered[target, assumptions]
 
@@ -69,12 +69,18 @@ class Compiler:
         found = self._find_or_lower(target, assumptions, machine)
         return found if isinstance(found, Artifact) else found()
 
-    def start(self, target: Target, assumptions: Assumptions, machine: Target, rehearsal: Rehearsal) -> None:
+    def start(
+        self,
+        target: Target,
+        assumptions: Assumptions,
+        machine: Target,
+        submit: Callable[[Callable[[], Artifact]], Future[Artifact]],
+    ) -> None:
         """Begins what `compile` will finish. Lowering holds the GIL, so only the outside compiler gets a thread."""
         if (target, assumptions, machine) not in self._started:
             found = self._find_or_lower(target, assumptions, machine)
             if not isinstance(found, Artifact):
-                self._started[target, assumptions, machine] = rehearsal.start(found)
+                self._started[target, assumptions, machine] = submit(found)
 
     def _find_or_lower(
         self, target: Target, assumptions: Assumptions, machine: Target

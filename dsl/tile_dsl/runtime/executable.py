@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from tile_dsl.backends.interface import Assumptions, Options, Target, is_amd
+from tile_dsl.backends.interface import Assumptions, Options
 from tile_dsl.ir.errors import Remark
 from tile_dsl.ir.expr import Buffer, known_int
 from tile_dsl.ir.stmt import Program
 from tile_dsl.runtime import _launcher
 from tile_dsl.runtime.compilation import Compiler, backend_for
 from tile_dsl.runtime.placement import Placement, can_use_tf32, torch_allows_tf32
-from tile_dsl.runtime.targets import parse_target, resolve_target
+from tile_dsl.targets.selection import Target, is_amd, parse_target, resolve_target
 
 
 class Executable:

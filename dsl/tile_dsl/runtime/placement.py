@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tile_dsl.backends import triton
-from tile_dsl.backends.interface import Assumptions, Site, Target, is_amd
+from tile_dsl.backends.interface import Assumptions, Site
 from tile_dsl.backends.temporary import temporary_folder
 from tile_dsl.ir.dtypes import float32
 from tile_dsl.ir.errors import TileError
@@ -18,9 +18,11 @@ from tile_dsl.ir.expr import as_int, known_int
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Gemm, Program
 from tile_dsl.ir.visit import walk
-from tile_dsl.runtime import _launcher, ahead, targets
+from tile_dsl.runtime import _launcher, precompilation
 from tile_dsl.runtime.compilation import Artifact, Compiler
 from tile_dsl.runtime.waiting import blocks_may_wait
+from tile_dsl.targets import selection
+from tile_dsl.targets.selection import Target, is_amd
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 Run = Callable[[str, int, list[Any]], None]
@@ -37,21 +39,21 @@ class Placement:
         self._compiler = compiler
         program = compiler.program
         device = None if tensor is None else tensor.device
-        requested = targets.requested_target(explicit)
-        if device is not None and requested is not None and device.type != targets.device_type(requested, device):
-            parameter, needed = program.tensors[index], targets.device_type(requested, device)
+        requested = selection.requested_target(explicit)
+        if device is not None and requested is not None and device.type != selection.device_type(requested, device):
+            parameter, needed = program.tensors[index], selection.device_type(requested, device)
             raise TileError(
                 f"{program.name}: `{parameter.name}` is on {device}, but the target {requested} takes {needed} tensors",
                 parameter.location or program.location,
                 f'move the tensors with .to("{needed}"), or leave `target=` and TILE_TARGET unset',
             )
-        self._target = self._machine = targets.resolve_target(explicit, device)
+        self._target = self._machine = selection.resolve_target(explicit, device)
         self.ordinal = -1
-        if targets.device_type(self._target, device) == "cuda":
-            self.ordinal = targets.gpu_ordinal(device)
+        if selection.device_type(self._target, device) == "cuda":
+            self.ordinal = selection.gpu_ordinal(device)
         if self._target.kind in ("cuda", "hip", "triton"):
-            self._machine = targets.machine_for(self._target, device)
-            targets.check_runs_on(self._target, self._machine)
+            self._machine = selection.machine_for(self._target, device)
+            selection.check_runs_on(self._target, self._machine)
         self.allocate = _allocator(self.ordinal)
         self.allows_tf32 = torch_allows_tf32 if can_use_tf32(program, self._target) else None
         self.counts_bytes = is_amd(self._target)
@@ -66,8 +68,8 @@ class Placement:
             _with_views(self._compiler.program, Assumptions(aligned, *facts)),
             self._machine,
         )
-        if listener := ahead.current.listener:
-            listener(ahead.Need(self._compiler, *wanted))
+        if listener := precompilation.current.listener:
+            listener(precompilation.Need(self._compiler, *wanted))
             return None
         artifact = self._compiler.compile(*wanted)
         program = self._compiler.program

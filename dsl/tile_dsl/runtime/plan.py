@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
+from tile_dsl.analysis.effects import written_operands
 from tile_dsl.backends.interface import Argument, KernelPlan, PointerArgument, ScalarArgument
+from tile_dsl.checks.blocks import check_blocks
 from tile_dsl.ir.dtypes import DType, boolean, int32
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import Binary, Buffer, Call, Cast, Const, Expr, Select, Var
 from tile_dsl.ir.printer import format_expr
 from tile_dsl.ir.stmt import Program
-from tile_dsl.passes.check_blocks import check_blocks
-from tile_dsl.passes.effects import written_operands
 
 Formula = int | list[Any]
 

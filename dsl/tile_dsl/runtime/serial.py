@@ -22,7 +22,9 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, DType):
             return _dtype_named, (str(value),)
-        if is_dataclass(type(value)) and type(value).__module__.startswith(("tile_dsl.ir.", "tile_dsl.frontend.")):
+        if is_dataclass(type(value)) and type(value).__module__.startswith(
+            ("tile_dsl.ir.", "tile_dsl.frontend.", "tile_dsl.jit.")
+        ):
             return _node, (type(value), {item.name: getattr(value, item.name) for item in fields(value) if item.init})
         return NotImplemented
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from tile_dsl.analysis.effects import effects
 from tile_dsl.ir.expr import Buffer
 from tile_dsl.ir.stmt import Atomic, Launch, While
 from tile_dsl.ir.visit import walk
-from tile_dsl.passes.effects import effects
 
 
 def blocks_may_wait(launch: Launch) -> bool:

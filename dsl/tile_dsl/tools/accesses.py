@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from tile_dsl.backends.cuda.architectures import WARP
-from tile_dsl.backends.cuda.instructions import Address, Intrinsic, SiteNumber
+from tile_dsl.backends.cuda.nodes import Address, Intrinsic, SiteNumber
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
 from tile_dsl.ir.expr import Binary, Buffer, Call, Expr, Load, Select, Var
 from tile_dsl.ir.stmt import Block, For, If, Let, Stmt, Store
 from tile_dsl.ir.visit import child_blocks, expressions, rewrite, subexpressions, walk
+from tile_dsl.targets.architectures import WARP
 
 BANKS, BANK_BYTES = 32, 4
 _SECTOR_BYTES = 32

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from tile_dsl.backends.cuda.estimate import estimate
+from tile_dsl.backends.cuda.cost.estimate import estimate
 from tile_dsl.ir.errors import TileError
 from tile_dsl.tools.explanation import local_card
 from tile_dsl.tools.subject import find_subject

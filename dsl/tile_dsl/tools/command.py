@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tile_dsl.ir.errors import Location, TileError
-from tile_dsl.language.per_thread import ThreadKernel
+from tile_dsl.jit.per_thread import ThreadKernel
 from tile_dsl.tools.diagnosis import doctor
 from tile_dsl.tools.disk_cache import cache_size, clear_cache
 from tile_dsl.tools.explanation import explain

@@ -19,12 +19,12 @@ import torch
 import tile_dsl.language as T
 from tile_dsl.backends import host_compiler
 from tile_dsl.backends.cache import cache_directory
-from tile_dsl.backends.cuda import nvrtc
+from tile_dsl.backends.cuda.codegen import nvrtc
 from tile_dsl.backends.eviction import size_limit
 from tile_dsl.backends.interface import Options
 from tile_dsl.ir.errors import TileError
 from tile_dsl.runtime.executable import Executable
-from tile_dsl.runtime.targets import gpu_target, parse_target, resolve_target
+from tile_dsl.targets.selection import gpu_target, parse_target, resolve_target
 from tile_dsl.tools.disk_cache import cache_size
 from tile_dsl.tools.wording import in_bytes
 

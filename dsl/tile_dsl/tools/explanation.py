@@ -14,21 +14,21 @@ from typing import Any
 import torch
 
 from tile_dsl.backends import cuda
-from tile_dsl.backends.cuda import nvrtc
-from tile_dsl.backends.cuda.allocate import shared_bytes
-from tile_dsl.backends.cuda.estimate import ASSUMED_SIZE, Card, Estimate, card_for, estimate_launch
-from tile_dsl.backends.cuda.grid import place_blocks
-from tile_dsl.backends.cuda.instructions import Intrinsic
+from tile_dsl.backends.cuda.codegen import nvrtc
+from tile_dsl.backends.cuda.cost.estimate import ASSUMED_SIZE, Card, Estimate, card_for, estimate_launch
+from tile_dsl.backends.cuda.lower.warp_specialization import lower_roles
+from tile_dsl.backends.cuda.memory.allocate import shared_bytes
+from tile_dsl.backends.cuda.nodes import Intrinsic
 from tile_dsl.backends.cuda.pipeline import Schedule, schedule
-from tile_dsl.backends.cuda.roles import lower_roles
-from tile_dsl.backends.interface import Lowered, Options, Target
+from tile_dsl.backends.cuda.schedule.grid import place_blocks
+from tile_dsl.backends.interface import Lowered, Options
 from tile_dsl.ir.errors import Location, TileError
 from tile_dsl.ir.evaluate import evaluate
 from tile_dsl.ir.expr import Var
 from tile_dsl.ir.stmt import Block, Launch
 from tile_dsl.ir.visit import walk
 from tile_dsl.runtime.stack import call_with_room
-from tile_dsl.runtime.targets import gpu_target
+from tile_dsl.targets.selection import Target, gpu_target
 from tile_dsl.tools.accesses import Access, find_accesses
 from tile_dsl.tools.notes import Note, take_notes
 from tile_dsl.tools.subject import Subject, find_subject
@@ -92,7 +92,7 @@ def _explain(subject: Subject, target: Target) -> Explanation:
     integers = [item for item in (*program.parameters, *program.symbols) if isinstance(item, Var)]
     assumed = {var: ASSUMED_SIZE for var in integers if var.dtype.is_integer and var not in subject.sizes}
     sizes = {**assumed, **subject.sizes}
-    source = cuda.lower(program, target, assumptions, subject.options)
+    source = cuda.generate(program, target, assumptions, subject.options)
     used, remarks = _ask_ptxas(source, target, subject.options)
     lines, reports = [f"{subject.name} on {target}"], []
     for launch, plan in zip(program.launches, source.kernels, strict=True):

@@ -19,11 +19,11 @@ from typing import Any
 import torch
 
 from tile_dsl.autotuner.tuned import Tuned
-from tile_dsl.frontend.eager import EagerKernel
-from tile_dsl.frontend.factory import KernelFactory
-from tile_dsl.frontend.kernel import JITKernel
 from tile_dsl.frontend.tracer import PrimFunc
 from tile_dsl.ir.errors import TileError
+from tile_dsl.jit.eager import EagerKernel
+from tile_dsl.jit.factory import KernelFactory
+from tile_dsl.jit.kernel import JITKernel
 
 _WORDS = {"true": True, "false": False, "none": None}
 

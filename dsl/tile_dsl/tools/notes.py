@@ -8,10 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tile_dsl.backends.cuda.allocate import shared_bytes
-from tile_dsl.backends.cuda.architectures import WARP
+from tile_dsl.analysis.effects import own_effects
 from tile_dsl.backends.cuda.context import Context
-from tile_dsl.backends.cuda.instructions import (
+from tile_dsl.backends.cuda.layout.algebra import Layout
+from tile_dsl.backends.cuda.layout.shared import SharedLayout
+from tile_dsl.backends.cuda.memory.allocate import shared_bytes
+from tile_dsl.backends.cuda.mma.mma_sync import COLUMNS, DEPTH_BYTES, ROWS
+from tile_dsl.backends.cuda.nodes import (
     Acquire,
     Address,
     CopyAhead,
@@ -26,17 +29,14 @@ from tile_dsl.backends.cuda.instructions import (
     Wait,
     Wgmma,
 )
-from tile_dsl.backends.cuda.layout import Layout
-from tile_dsl.backends.cuda.mma import COLUMNS, DEPTH_BYTES, ROWS
 from tile_dsl.backends.cuda.pipeline import Schedule
-from tile_dsl.backends.cuda.rotate import Rotated
-from tile_dsl.backends.cuda.shared_layout import SharedLayout
+from tile_dsl.backends.cuda.schedule.rotate import Rotated
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.explicit import AllocateBarriers, Team
 from tile_dsl.ir.expr import Buffer, Call
 from tile_dsl.ir.stmt import Allocate, Block, For, Gemm, Parallel, Stmt
 from tile_dsl.ir.visit import expressions, subexpressions, walk
-from tile_dsl.passes.effects import own_effects
+from tile_dsl.targets.architectures import WARP
 from tile_dsl.tools.accesses import Access
 from tile_dsl.tools.wording import by, counted, in_bytes
 

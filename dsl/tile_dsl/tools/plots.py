@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from tile_dsl.backends.cuda.architectures import WARP
-from tile_dsl.backends.cuda.layout import Layout
+from tile_dsl.analysis.effects import effects
+from tile_dsl.backends.cuda.layout.algebra import Layout
+from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.backends.cuda.pipeline import schedule
-from tile_dsl.backends.cuda.shared_layout import SharedLayout
-from tile_dsl.backends.interface import Target
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.evaluate import evaluate
 from tile_dsl.ir.explicit import Team
 from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.stmt import Allocate
 from tile_dsl.ir.visit import walk
-from tile_dsl.language import layouts
-from tile_dsl.passes.effects import effects
+from tile_dsl.language.tiles import layouts
+from tile_dsl.targets.architectures import WARP
+from tile_dsl.targets.selection import Target
 from tile_dsl.tools.accesses import BANK_BYTES, BANKS
 from tile_dsl.tools.notes import describe_fragment, describe_shared
 from tile_dsl.tools.subject import Subject, find_subject

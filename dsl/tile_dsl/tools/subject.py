@@ -13,23 +13,23 @@ import torch
 
 from tile_dsl.autotuner.settings import constants_of
 from tile_dsl.autotuner.tuned import Tuned
-from tile_dsl.backends.cuda.architectures import architecture_named
 from tile_dsl.backends.cuda.context import VECTOR_BYTES
-from tile_dsl.backends.interface import Assumptions, Options, Target
-from tile_dsl.frontend.eager import EagerKernel
-from tile_dsl.frontend.factory import KernelFactory
-from tile_dsl.frontend.kernel import JITKernel
+from tile_dsl.backends.interface import Assumptions, Options
 from tile_dsl.frontend.scalar_types import torch_dtype
-from tile_dsl.frontend.shapes import bind_sizes
 from tile_dsl.frontend.tracer import PrimFunc
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
 from tile_dsl.ir.expr import Buffer, Var, known_int
 from tile_dsl.ir.stmt import Program
 from tile_dsl.ir.visit import variables
-from tile_dsl.language.per_thread import ConfiguredKernel, ThreadKernel
+from tile_dsl.jit.eager import EagerKernel
+from tile_dsl.jit.factory import KernelFactory
+from tile_dsl.jit.kernel import JITKernel
+from tile_dsl.jit.per_thread import ConfiguredKernel, ThreadKernel
+from tile_dsl.jit.shapes import bind_sizes
 from tile_dsl.runtime.executable import Executable
-from tile_dsl.runtime.targets import gpu_target, parse_target, requested_target
+from tile_dsl.targets.architectures import architecture_named
+from tile_dsl.targets.selection import Target, gpu_target, parse_target, requested_target
 
 _WITHOUT_A_GPU = "sm_90a"
 _WHAT_IS_TAKEN = (

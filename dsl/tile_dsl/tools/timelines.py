@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tile_dsl.backends.cuda import stamps
-from tile_dsl.backends.cuda.architectures import WARP, WARPGROUP
-from tile_dsl.backends.cuda.estimate import card_for
-from tile_dsl.backends.cuda.stamps import Activity
-from tile_dsl.backends.interface import Assumptions, Site, Target
+from tile_dsl.backends.cuda.cost.estimate import card_for
+from tile_dsl.backends.cuda.lower import stamps
+from tile_dsl.backends.cuda.lower.stamps import Activity
+from tile_dsl.backends.interface import Assumptions, Site
 from tile_dsl.ir.errors import Location, Remark, TileError
 from tile_dsl.ir.explicit import Team
 from tile_dsl.ir.stmt import Launch
@@ -27,7 +26,8 @@ from tile_dsl.ir.visit import walk
 from tile_dsl.runtime import _launcher
 from tile_dsl.runtime.compilation import Artifact, Compiler
 from tile_dsl.runtime.placement import Placement
-from tile_dsl.runtime.targets import device_type, resolve_target
+from tile_dsl.targets.architectures import WARP, WARPGROUP
+from tile_dsl.targets.selection import Target, device_type, resolve_target
 from tile_dsl.tools.subject import Subject, find_subject
 from tile_dsl.tools.wording import counted
 

@@ -11,7 +11,7 @@ import torch
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import Expr
 from tile_dsl.ir.printer import format_expr
-from tile_dsl.runtime.targets import device_type, resolve_target
+from tile_dsl.targets.selection import device_type, resolve_target
 from tile_dsl.utils.parameters import KernelParam
 
 __all__ = ["TensorSupplyType", "get_tensor_supply", "is_float8_dtype", "map_torch_type", "torch_assert_close"]

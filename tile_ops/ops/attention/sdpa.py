@@ -6,10 +6,10 @@ import math
 
 import torch
 
-from tile_ops.ops.arguments import broadcast
 from tile_ops.ops.attention.arguments import Call, refuse
 from tile_ops.ops.attention.operators import attention, seed_for
 from tile_ops.ops.dispatch import autocast_argument
+from tile_ops.ops.gemm.arguments import broadcast
 
 Tensor = torch.Tensor
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tile_dsl import TritonArchitecture, next_power_of_2
+from tile_dsl import next_power_of_2
+from tile_dsl.targets import Architecture
 from tile_ops.kernels.attention.constants import Tile, Variant
 
 _SMALLEST_SIDE = 16
@@ -13,31 +14,31 @@ def padded(variant: Variant) -> Variant:
     return variant._replace(width=next_power_of_2(variant.width), value_width=next_power_of_2(variant.value_width))
 
 
-def forward(card: TritonArchitecture, widest: int, element_bytes: int, is_heavy: bool) -> Tile:
-    if card.has_descriptors and element_bytes == 2 and widest <= 64 and not is_heavy:
+def forward(card: Architecture, widest: int, element_bytes: int, is_heavy: bool) -> Tile:
+    if card.has_tma and element_bytes == 2 and widest <= 64 and not is_heavy:
         return Tile(64, 128, stages=2, threads=128)  # several blocks share a processor, and overlap each other
-    if card.has_descriptors and element_bytes == 2 and widest <= 128:
+    if card.has_tma and element_bytes == 2 and widest <= 128:
         return Tile(128, 64 if is_heavy else 128, stages=3, threads=256)
     return Tile(*_held_and_streamed(card, widest, element_bytes, is_heavy, sums=1))
 
 
-def backward(card: TritonArchitecture, widest: int, element_bytes: int, is_heavy: bool) -> Tile:
+def backward(card: Architecture, widest: int, element_bytes: int, is_heavy: bool) -> Tile:
     """Blocks hold keys and values, with a gradient for each, and stream the queries."""
     held, streamed, stages, threads = _held_and_streamed(card, widest, element_bytes, is_heavy, sums=2)
     return Tile(streamed, held, stages, threads)
 
 
-def query_gradient(card: TritonArchitecture, widest: int, element_bytes: int, is_heavy: bool) -> Tile:
+def query_gradient(card: Architecture, widest: int, element_bytes: int, is_heavy: bool) -> Tile:
     return Tile(*_held_and_streamed(card, widest, element_bytes, is_heavy, sums=2))
 
 
-def decode(card: TritonArchitecture, widest: int, element_bytes: int) -> Tile:
+def decode(card: Architecture, widest: int, element_bytes: int) -> Tile:
     _, streamed, stages, _ = _held_and_streamed(card, widest, element_bytes, is_heavy=False, sums=1)
     return Tile(_SMALLEST_SIDE, streamed, stages, threads=4 * card.wave)
 
 
 def _held_and_streamed(
-    card: TritonArchitecture, widest: int, element_bytes: int, is_heavy: bool, sums: int
+    card: Architecture, widest: int, element_bytes: int, is_heavy: bool, sums: int
 ) -> tuple[int, int, int, int]:
     """The rows that a block holds and those that it streams past them, its stages and its threads.
 

@@ -8,9 +8,9 @@ import torch
 
 from tile_ops.kernels import add_product as kernels
 from tile_ops.ops import tiling, tuning
-from tile_ops.ops.launch import Launch
+from tile_ops.ops.gemm.launch import Launch
+from tile_ops.ops.gemm.operators import matmul
 from tile_ops.ops.layers.rows import example, machine_of
-from tile_ops.ops.matmul import matmul
 
 Tensor = torch.Tensor
 

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 
 from tile_dsl import cdiv
 from tile_ops.kernels.softmax import cross_entropy_rows, scale_rows
-from tile_ops.ops.launch import Launch
+from tile_ops.ops.gemm.launch import Launch
+from tile_ops.ops.gemm.operators import linear, matmul
 from tile_ops.ops.layers.add_product import add_product
 from tile_ops.ops.layers.definition import Gradients, Rule, define, define_private
 from tile_ops.ops.layers.rows import as_rows, block_for, check_beside, check_input, example, refuse
-from tile_ops.ops.matmul import linear, matmul
 
 Tensor = torch.Tensor
 

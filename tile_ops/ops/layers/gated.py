@@ -11,13 +11,13 @@ import torch
 
 from tile_dsl import cdiv
 from tile_ops.kernels.gated import gated_product, gated_product_gradient
-from tile_ops.ops.arguments import ACTIVATIONS
-from tile_ops.ops.gradients import TORCH_ACTIVATIONS
-from tile_ops.ops.launch import Launch
+from tile_ops.ops.gemm.arguments import ACTIVATIONS
+from tile_ops.ops.gemm.gradients import TORCH_ACTIVATIONS
+from tile_ops.ops.gemm.launch import Launch
+from tile_ops.ops.gemm.operators import linear, matmul
 from tile_ops.ops.layers.add_product import add_product
 from tile_ops.ops.layers.definition import Gradients, Rule, define, define_private
 from tile_ops.ops.layers.rows import as_rows, check_beside, check_input, dtype_of, example, machine_of, refuse
-from tile_ops.ops.matmul import linear, matmul
 from tile_ops.ops.tiling import Machine, Tiling
 
 Tensor = torch.Tensor

@@ -10,7 +10,7 @@ import torch
 
 from tile_dsl import cdiv
 from tile_ops.kernels.norm import norm_rows, norm_rows_gradient
-from tile_ops.ops.launch import Launch
+from tile_ops.ops.gemm.launch import Launch
 from tile_ops.ops.layers.definition import Gradients, Rule, autocast_like, define, define_private
 from tile_ops.ops.layers.rows import (
     DTYPES,

@@ -10,7 +10,7 @@ import torch
 
 import tile_dsl
 from tile_dsl import TileError
-from tile_ops.ops.launch import environment
+from tile_ops.ops.gemm.launch import environment
 from tile_ops.ops.tiling import Machine, machine_for
 
 Tensor = torch.Tensor

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tile_ops.ops.launch import Launch
+from tile_ops.ops.gemm.launch import Launch
 
 Tensor = torch.Tensor
 Kind = tuple[int, torch.dtype]  # a tensor's rank and dtype

@@ -16,8 +16,8 @@ from tile_ops.kernels.quant.matmul import dequantizing_product
 from tile_ops.kernels.quant.weights import dequantize_tiles, gather_columns
 from tile_ops.ops import tuning
 from tile_ops.ops.dispatch import AUTOCAST_KEYS, WITHOUT_AUTOCAST, autocast_argument, has_tangent, reaches_device
-from tile_ops.ops.launch import Launch, environment
-from tile_ops.ops.matmul import linear, matmul
+from tile_ops.ops.gemm.launch import Launch, environment
+from tile_ops.ops.gemm.operators import linear, matmul
 from tile_ops.ops.quant import tiling
 from tile_ops.ops.quant.compiling import compiled, dtype_name, present, run
 from tile_ops.ops.registration import define, library

@@ -10,7 +10,7 @@ import torch
 from tile_dsl import TileError, cdiv
 from tile_ops.kernels.quant.scaled_mm import BLOCK, scaled_product
 from tile_ops.ops import tuning
-from tile_ops.ops.launch import Launch, environment
+from tile_ops.ops.gemm.launch import Launch, environment
 from tile_ops.ops.quant import tiling
 from tile_ops.ops.quant.compiling import Kind, compiled, dtype_name, kind, present
 from tile_ops.ops.quant.conversions import EIGHT_BIT_DTYPES

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tile_dsl.analysis.thread_groups import has_signals
 from tile_dsl.backends import host_compiler
 from tile_dsl.backends.cpu.bounds import drop_needless_checks
 from tile_dsl.backends.cpu.folds import expand_folds
-from tile_dsl.backends.cpu.roles import serialise_roles
+from tile_dsl.backends.cpu.thread_groups import serialise_roles
 from tile_dsl.backends.cpu.threads import serialise_threads
 from tile_dsl.backends.cpu.waiting import mark_waiting_loops
 from tile_dsl.backends.cpu.warps import expand_warp_operations
 from tile_dsl.backends.cpu.writer import HostWriter
-from tile_dsl.backends.interface import Assumptions, Built, Lowered, Options, Target
+from tile_dsl.backends.interface import Assumptions, Built, Lowered, Options
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.explicit import AllocateBarriers, Signal, Team, at_once
 from tile_dsl.ir.stmt import Program
 from tile_dsl.ir.visit import transform, walk
-from tile_dsl.passes.elementwise import gather_patches
-from tile_dsl.passes.teams import has_signals
+from tile_dsl.targets.selection import Target
+from tile_dsl.transforms.elementwise import gather_patches
 
 # -O3 unrolls every short loop, and its time then grows with the square of the kernel: a minute for 1,000 loops.
 _MOST_LOOPS_UNROLLED = 110
 
 
-def lower(program: Program, target: Target, assumptions: Assumptions, options: Options) -> Lowered:
+def generate(program: Program, target: Target, assumptions: Assumptions, options: Options) -> Lowered:
     """The code takes any alignment and any span, so it uses none of the `assumptions`."""
     writer = HostWriter(program)
     kernels = []

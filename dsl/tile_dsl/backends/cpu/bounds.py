@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.backends.cpu.nodes import UncheckedLoad, UncheckedStore
 from tile_dsl.ir.dtypes import int64
 from tile_dsl.ir.expr import FALSE, TRUE, Buffer, Expr, Load, Var, all_of, binary, cast
@@ -11,7 +12,6 @@ from tile_dsl.ir.linear import INDEX_DTYPES, Linear
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Block, If, Launch, Let, Parallel, Program, Stmt, Store
 from tile_dsl.ir.visit import inner_variables, loads, map_blocks, map_expressions, rewrite, substitute, variables
-from tile_dsl.passes.uniformity import Uniformity
 
 # A term with a wider range than this, such as an index read from memory, is better checked where it is used.
 _WIDEST_TERM = 1 << 24

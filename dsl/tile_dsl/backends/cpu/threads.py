@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tile_dsl.analysis.effects import effects
+from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.backends.cpu.nodes import AllocatePerThread, UncheckedLoad, UncheckedStore
 from tile_dsl.ir.dtypes import int64
 from tile_dsl.ir.explicit import ExternalCall
 from tile_dsl.ir.expr import Buffer, Expr, Var, as_expr, cast, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Atomic, Barrier, Block, For, If, Launch, Let, Parallel, Stmt, Store, While
 from tile_dsl.ir.visit import expressions, map_blocks, substitute_block, transform, used_variables
-from tile_dsl.passes.effects import effects
-from tile_dsl.passes.elementwise import serially
-from tile_dsl.passes.uniformity import Uniformity
+from tile_dsl.transforms.elementwise import serially
 
 
 def serialise_threads(launch: Launch) -> Launch:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.backends.cpu.nodes import Pause
 from tile_dsl.ir.stmt import Atomic, Block, Stmt, Store, While
 from tile_dsl.ir.visit import transform, walk
-from tile_dsl.passes.effects import effects, own_effects
 
 
 def mark_waiting_loops(block: Block) -> Block:

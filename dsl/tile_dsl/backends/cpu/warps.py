@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tile_dsl.analysis.thread_groups import has_signals
+from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.ir.dtypes import int32, uint64
 from tile_dsl.ir.explicit import AllocateBarriers, Arrive, Await, Shuffle, WarpOperation
 from tile_dsl.ir.expr import Expr, Load, as_expr, binary, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Barrier, Block, Launch, Stmt, Store
 from tile_dsl.ir.visit import map_blocks, walk
-from tile_dsl.passes.teams import WARP, has_signals
-from tile_dsl.passes.uniformity import Uniformity
+from tile_dsl.targets.architectures import WARP
 
 
 def _has_any(stmt: Stmt) -> bool:

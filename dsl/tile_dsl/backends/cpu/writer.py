@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable
 
+from tile_dsl.analysis.effects import effects
 from tile_dsl.backends.cpp import CppWriter, Spelled, identifier, string_literal, type_name
 from tile_dsl.backends.cpu.nodes import (
     AllocatePerThread,
@@ -39,7 +40,6 @@ from tile_dsl.ir.stmt import (
     While,
 )
 from tile_dsl.ir.visit import walk
-from tile_dsl.passes.effects import effects
 
 _STACK_BYTES = 256  # a larger buffer lives in the worker's `Tiles`
 _WIDEST_VECTOR_BYTES = 64

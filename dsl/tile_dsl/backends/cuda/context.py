@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tile_dsl.backends.cuda.architectures import WARP, Architecture
-from tile_dsl.backends.cuda.instructions import Ring, Stages
-from tile_dsl.backends.cuda.layout import Layout
+from tile_dsl.analysis.effects import effects
+from tile_dsl.analysis.thread_groups import has_signals
+from tile_dsl.analysis.uniformity import Uniformity
+from tile_dsl.backends.cuda.layout.algebra import Layout
+from tile_dsl.backends.cuda.nodes import Ring, Stages
 from tile_dsl.backends.interface import Assumptions, TensorMapArgument
 from tile_dsl.ir.errors import Location, Remark, TileError
 from tile_dsl.ir.explicit import Team
@@ -18,9 +20,7 @@ from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.simplify import simplify
 from tile_dsl.ir.stmt import Block, For, If, Launch, Program, Stmt
 from tile_dsl.ir.visit import map_blocks
-from tile_dsl.passes.effects import effects
-from tile_dsl.passes.teams import has_signals
-from tile_dsl.passes.uniformity import Uniformity
+from tile_dsl.targets.architectures import WARP, Architecture
 
 VECTOR_BYTES = 16
 _NAMED_BARRIERS = 16

@@ -5,39 +5,40 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tile_dsl.backends.cpp import identifier
-from tile_dsl.backends.cuda.addresses import split_addresses
-from tile_dsl.backends.cuda.allocate import allocate_shared, live_registers, shared_bytes
-from tile_dsl.backends.cuda.architectures import architecture_named
-from tile_dsl.backends.cuda.async_copies import pipeline_copies
-from tile_dsl.backends.cuda.barriers import place_barriers
+from tile_dsl.backends.cuda.codegen.emit import CudaWriter
 from tile_dsl.backends.cuda.context import Context, Spending
-from tile_dsl.backends.cuda.emit import CudaWriter
-from tile_dsl.backends.cuda.explicit import choose_async_copies
-from tile_dsl.backends.cuda.grid import place_blocks
-from tile_dsl.backends.cuda.infer import infer_layouts
-from tile_dsl.backends.cuda.inner_turns import peel_inner_turns
-from tile_dsl.backends.cuda.instructions import Mma, StagedStore, Wgmma
-from tile_dsl.backends.cuda.lookahead import double_operands, prefetch_loads
-from tile_dsl.backends.cuda.mma import lag_products
-from tile_dsl.backends.cuda.occupancy import Occupancy, plan_occupancy
-from tile_dsl.backends.cuda.products import choose_products
-from tile_dsl.backends.cuda.reductions import isolate_reductions
-from tile_dsl.backends.cuda.rings import find_rings
-from tile_dsl.backends.cuda.roles import lower_roles
-from tile_dsl.backends.cuda.rotate import rotate_loops
-from tile_dsl.backends.cuda.scalars import settle_scalar_code
-from tile_dsl.backends.cuda.shared_layout import SharedLayout
-from tile_dsl.backends.cuda.stamps import place_stamps
-from tile_dsl.backends.cuda.stores import find_bulk_stores, find_staged_stores, gather_results
-from tile_dsl.backends.cuda.turns import take_turns
-from tile_dsl.backends.cuda.waits import place_waits
-from tile_dsl.backends.interface import Assumptions, KernelPlan, Lowered, Options, Target
+from tile_dsl.backends.cuda.layout.infer import infer_layouts
+from tile_dsl.backends.cuda.layout.shared import SharedLayout
+from tile_dsl.backends.cuda.lower.explicit import choose_async_copies
+from tile_dsl.backends.cuda.lower.reductions import isolate_reductions
+from tile_dsl.backends.cuda.lower.scalars import settle_scalar_code
+from tile_dsl.backends.cuda.lower.stamps import place_stamps
+from tile_dsl.backends.cuda.lower.warp_specialization import lower_roles
+from tile_dsl.backends.cuda.memory.allocate import allocate_shared, live_registers, shared_bytes
+from tile_dsl.backends.cuda.memory.barriers import place_barriers
+from tile_dsl.backends.cuda.memory.base_pointers import split_addresses
+from tile_dsl.backends.cuda.memory.epilogue import find_bulk_stores, find_staged_stores, gather_results
+from tile_dsl.backends.cuda.mma.mma_sync import lag_products
+from tile_dsl.backends.cuda.mma.selection import choose_products
+from tile_dsl.backends.cuda.mma.waits import place_waits
+from tile_dsl.backends.cuda.nodes import Mma, StagedStore, Wgmma
+from tile_dsl.backends.cuda.schedule.async_copies import pipeline_copies
+from tile_dsl.backends.cuda.schedule.grid import place_blocks
+from tile_dsl.backends.cuda.schedule.interior import peel_inner_turns
+from tile_dsl.backends.cuda.schedule.lookahead import double_operands, prefetch_loads
+from tile_dsl.backends.cuda.schedule.multistage import find_rings
+from tile_dsl.backends.cuda.schedule.occupancy import Occupancy, plan_occupancy
+from tile_dsl.backends.cuda.schedule.ping_pong import take_turns
+from tile_dsl.backends.cuda.schedule.rotate import rotate_loops
+from tile_dsl.backends.interface import Assumptions, KernelPlan, Lowered, Options
 from tile_dsl.ir.errors import Remark, TileError
 from tile_dsl.ir.stmt import Block, Copy, Fill, Launch, Program
 from tile_dsl.ir.visit import transform, walk
-from tile_dsl.passes.elementwise import as_parallel
-from tile_dsl.passes.masks import peel_masks
-from tile_dsl.passes.tidy import tidy
+from tile_dsl.targets.architectures import architecture_named
+from tile_dsl.targets.selection import Target
+from tile_dsl.transforms.elementwise import as_parallel
+from tile_dsl.transforms.masks import peel_masks
+from tile_dsl.transforms.tidy import tidy
 
 # From the most generous down. The first that costs no resident block wins.
 _SPENDINGS = [Spending(panels, inner, outer) for outer in (1, 0) for inner in (1, 0) for panels in (4, 2)]
@@ -134,7 +135,7 @@ def lower_program(program: Program, target: Target, assumptions: Assumptions, op
         body = place_stamps(context, lower_roles(context, result.body, occupancy, block_indices))
         symbol = identifier(f"{program.name}_kernel") + (f"_{number}" if len(program.launches) > 1 else "")
         arguments = writer.kernel(context, symbol, split_addresses(body), occupancy)
-        overlaps = context.architecture.has_tma
+        overlaps = context.architecture.has_dependent_launch
         kernels.append(KernelPlan(symbol, grid, occupancy.threads, result.shared_bytes, arguments, overlaps))
         remarks |= dict.fromkeys(
             [*context.remarks, *(Remark(why, where) for where, why in context.unpipelined.items())]

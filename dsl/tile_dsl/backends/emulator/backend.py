@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from tile_dsl.analysis.effects import effects
 from tile_dsl.backends import host_compiler
 from tile_dsl.backends.emulator.machine import machine_object
-from tile_dsl.backends.interface import Assumptions, Built, KernelPlan, Lowered, Options, Target
+from tile_dsl.backends.interface import Assumptions, Built, KernelPlan, Lowered, Options
 from tile_dsl.backends.temporary import temporary_folder
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.stmt import Launch, Program
-from tile_dsl.passes.effects import effects
+from tile_dsl.targets.selection import Target
 
 _DEFAULT_ARCHITECTURE = "sm_90a"
 
@@ -42,10 +43,10 @@ extern "C" __attribute__((visibility("default"))) int {name}_launch(tile::HostLa
 """
 
 
-def lower(program: Program, target: Target, assumptions: Assumptions, options: Options) -> Lowered:
+def generate(program: Program, target: Target, assumptions: Assumptions, options: Options) -> Lowered:
     from tile_dsl.backends import cuda  # a cache hit does not need it
 
-    lowered = cuda.lower(program, Target("cuda", target.architecture or _DEFAULT_ARCHITECTURE), assumptions, options)
+    lowered = cuda.generate(program, Target("cuda", target.architecture or _DEFAULT_ARCHITECTURE), assumptions, options)
     pairs = zip(program.launches, lowered.kernels, strict=True)
     facts = ((f"{plan.symbol}.facts", _facts(program, launch, plan, lowered)) for launch, plan in pairs)
     return replace(lowered, headers=(*lowered.headers, *facts))

@@ -10,13 +10,14 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from tile_dsl.backends.interface import Assumptions, Built, Lowered, Options, Site, Target
-from tile_dsl.backends.triton.architectures import INTERPRETER, architecture_named
+from tile_dsl.backends.interface import Assumptions, Built, Lowered, Options, Site
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.stmt import Program
+from tile_dsl.targets.architectures import INTERPRETER, architecture_named
+from tile_dsl.targets.selection import Target
 
 
-def lower(program: Program, target: Target, assumptions: Assumptions, options: Options) -> Lowered:
+def generate(program: Program, target: Target, assumptions: Assumptions, options: Options) -> Lowered:
     from tile_dsl.backends.triton.pipeline import lower_program
 
     return lower_program(program, target, assumptions, options)

@@ -23,9 +23,9 @@ from triton.compiler import ASTSource
 from tile_dsl.backends import eviction
 from tile_dsl.backends.cache import cache_directory, note_use
 from tile_dsl.backends.temporary import check_log, needing_room, temporary_folder
-from tile_dsl.backends.triton.architectures import Architecture
 from tile_dsl.backends.triton.hazards import keeps_operand_across_turns
 from tile_dsl.ir.errors import Location, Remark, TileError
+from tile_dsl.targets.architectures import Architecture
 
 # The interpreter replaces functions of `triton.language` while it runs, so nothing may compile meanwhile.
 LANGUAGE_LOCK = threading.RLock()

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tile_dsl.backends.triton.architectures import Architecture
 from tile_dsl.backends.triton.compiling import Module, own_cache
 from tile_dsl.ir.errors import Location, TileError
+from tile_dsl.targets.architectures import Architecture
 
 _SCRATCH_PROGRAMS = 2048  # more than any GPU runs at once
 _MOST_HIP_THREADS = 2**32 - 1
@@ -63,7 +63,7 @@ class GpuModule:
             raise TileError(message, self._location, "give each block more work")
         with torch.cuda.device(self._ordinal):
             kernel = self._loaded.get((name, uneven)) or self._load(name, uneven)
-            if self._architecture.has_descriptors:
+            if self._architecture.has_tma:
                 # Triton encodes descriptors before it gives a new thread its CUDA context. Any query gives it one.
                 torch.cuda.is_current_stream_capturing()
             stream = torch._C._cuda_getCurrentRawStream(self._ordinal)

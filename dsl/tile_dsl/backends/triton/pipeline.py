@@ -11,6 +11,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from tile_dsl.analysis.effects import effects
+from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.backends.cpp import identifier
 from tile_dsl.backends.interface import (
     Argument,
@@ -21,23 +23,21 @@ from tile_dsl.backends.interface import (
     PointerArgument,
     ScalarArgument,
     Site,
-    Target,
 )
-from tile_dsl.backends.triton.accesses import Memory, offset_type, scratch_memory, stored_as
-from tile_dsl.backends.triton.architectures import Architecture, architecture_named
-from tile_dsl.backends.triton.control import bound_parallel_loops, remove_jumps, widen_locals
-from tile_dsl.backends.triton.deep_products import slice_deep_products
-from tile_dsl.backends.triton.descriptors import described_copies, descriptor_argument
-from tile_dsl.backends.triton.grid import bind_blocks, block_count, running_blocks
-from tile_dsl.backends.triton.helpers import helpers_for
-from tile_dsl.backends.triton.homes import sink_allocations, tiles_in_memory
-from tile_dsl.backends.triton.index_checks import assert_indices
+from tile_dsl.backends.triton.codegen.accesses import Memory, offset_type, scratch_memory, stored_as
+from tile_dsl.backends.triton.codegen.expressions import Value
+from tile_dsl.backends.triton.codegen.helpers import helpers_for
+from tile_dsl.backends.triton.codegen.statements import StatementWriter
 from tile_dsl.backends.triton.lanes import Lanes, block_shape, padded
-from tile_dsl.backends.triton.operands import isolate_operands, least_depth
-from tile_dsl.backends.triton.reloads import reload_operands
-from tile_dsl.backends.triton.spelling import Value
-from tile_dsl.backends.triton.teams import dissolve_teams
-from tile_dsl.backends.triton.writer import StatementWriter
+from tile_dsl.backends.triton.passes.control import bound_parallel_loops, remove_jumps, widen_locals
+from tile_dsl.backends.triton.passes.deep_matmuls import slice_deep_products
+from tile_dsl.backends.triton.passes.descriptors import described_copies, descriptor_argument
+from tile_dsl.backends.triton.passes.grid import bind_blocks, block_count, running_blocks
+from tile_dsl.backends.triton.passes.homes import sink_allocations, tiles_in_memory
+from tile_dsl.backends.triton.passes.index_checks import assert_indices
+from tile_dsl.backends.triton.passes.operands import isolate_operands, least_depth
+from tile_dsl.backends.triton.passes.reloads import reload_operands
+from tile_dsl.backends.triton.passes.thread_groups import dissolve_teams
 from tile_dsl.ir.dtypes import DType, float32, int32
 from tile_dsl.ir.errors import Location, Remark, TileError
 from tile_dsl.ir.explicit import AllocateBarriers, ExternalCall, ImportSource, Signal, WarpOperation, at_once
@@ -45,11 +45,11 @@ from tile_dsl.ir.expr import Buffer, Expr, Var, as_expr, cast, const, known_int
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Allocate, Assert, Block, Copy, Fill, For, Gemm, Launch, Parallel, Program, Stmt
 from tile_dsl.ir.visit import transform, walk
-from tile_dsl.passes.effects import effects
-from tile_dsl.passes.elementwise import as_parallel, gather_patches
-from tile_dsl.passes.masks import peel_masks
-from tile_dsl.passes.tidy import simplify_block, tidy
-from tile_dsl.passes.uniformity import Uniformity
+from tile_dsl.targets.architectures import Architecture, architecture_named
+from tile_dsl.targets.selection import Target
+from tile_dsl.transforms.elementwise import as_parallel, gather_patches
+from tile_dsl.transforms.masks import peel_masks
+from tile_dsl.transforms.tidy import simplify_block, tidy
 
 _IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 _LARGEST_BLOCK = 1 << 20  # Triton's limit, in elements
@@ -89,7 +89,7 @@ def _schedule(
     pipelined = (loop for loop in walk(body) if isinstance(loop, For) and loop.stages)
     if architecture.has_warpgroups and not any(map(_resists_branches, pipelined)):
         body = peel_masks(body, ranges, Uniformity(replace(launch, body=body)))
-    described = described_copies(program, body, ranges, assumptions) if architecture.has_descriptors else set()
+    described = described_copies(program, body, ranges, assumptions) if architecture.has_tma else set()
     launch = replace(launch, body=_as_loops(isolate_operands(body), ranges, described))
     launch = bound_parallel_loops(launch, ranges, remarks)
     launch = remove_jumps(launch)  # its flags and counters are local buffers

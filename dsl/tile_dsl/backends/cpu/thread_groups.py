@@ -1,0 +1,89 @@
+"""Serialises a launch whose teams, or threads, may wait for each other.
+
+The block is cut into roles at the edges of its teams. Each role is a coroutine that runs the whole program for its own
+threads, with its own copy of what is the same in all of them. What happens once is done by a team's first role.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tile_dsl.analysis.effects import effects, own_effects
+from tile_dsl.backends.cpu.nodes import Gather, MeetAs, Roles, Yield
+from tile_dsl.backends.cpu.threads import Serialiser
+from tile_dsl.ir.explicit import Arrive, Await, Meet, Team
+from tile_dsl.ir.expr import Var, as_expr, binary
+from tile_dsl.ir.stmt import TILE_STATEMENTS, Barrier, Block, For, If, Launch, Let, Print, Stmt, Store, While
+from tile_dsl.ir.visit import child_blocks, transform, walk
+
+
+def serialise_roles(launch: Launch, is_ordered_by_hand: bool) -> Launch:
+    serialiser = _RoleSerialiser(launch, is_ordered_by_hand)
+    roles = Roles(serialiser.first, serialiser.end, serialiser.edges, serialiser.block(launch.body))
+    return replace(launch, body=(roles,))
+
+
+def _waits(stmt: Stmt) -> bool:
+    return any(isinstance(inner, Await | Meet) for inner in walk([stmt]))
+
+
+class _RoleSerialiser(Serialiser):
+    def __init__(self, launch: Launch, is_ordered_by_hand: bool) -> None:
+        super().__init__(launch)
+        self.first, self.end = Var("first"), Var("end")
+        self.is_ordered_by_hand = is_ordered_by_hand
+        self.changed = {buffer for buffer in effects(launch.body).changed if buffer.scope != "local"}
+        statements = list(walk(launch.body))
+        teams = [stmt for stmt in statements if isinstance(stmt, Team)]
+        self.kept |= {team.thread: launch.thread - team.members.start for team in teams}
+        edges = {0, launch.threads, *(edge for team in teams for edge in (team.members.start, team.members.stop))}
+        # Threads that wait on paths of their own may be waiting for their neighbours.
+        is_uneven = any(
+            _waits(stmt) and (self.uniformity.diverges(stmt) or (isinstance(stmt, Await) and self.differs(stmt)))
+            for stmt in statements
+        )
+        self.edges = tuple(range(launch.threads + 1)) if is_uneven else tuple(sorted(edges))
+
+    def statement(self, stmt: Stmt) -> Block:
+        is_branch = isinstance(stmt, If | For | While) and not self.uniformity.diverges(stmt)
+        in_memory = not self.changed.isdisjoint((own_effects(stmt) if is_branch else effects([stmt])).touched)
+        match stmt:
+            case Team():
+                return self._team(stmt)
+            case Barrier():
+                return self._gather(stmt)
+            case Arrive():
+                return (self.for_each_thread(stmt),)
+            case Meet():
+                return (MeetAs(stmt.number, stmt.count, stmt.waits, self.end - self.first, location=stmt.location),)
+            case While() if is_branch and in_memory:
+                return self.statement(stmt.tested_inside(Yield()))
+            case If() if is_branch and in_memory:
+                test = Let(Var("test", stmt.condition.dtype), stmt.condition, location=stmt.location)
+                return *self.statement(test), *self.statement(replace(stmt, condition=test.var))
+        result = super().statement(stmt)
+        happens_once = isinstance(stmt, Print) or (isinstance(stmt, Store) and stmt.buffer.scope != "local")
+        if isinstance(stmt, TILE_STATEMENTS) or (happens_once and not self.differs(stmt)):
+            result = (If(binary("==", self.first, self.members.start), result),)
+        if isinstance(stmt, TILE_STATEMENTS) or (in_memory and not is_branch and not _waits(stmt)):
+            return *self._gather(stmt), *result, *self._gather(stmt)
+        return result
+
+    def _team(self, team: Team) -> Block:
+        around, self.members = self.members, team.members
+        body, self.members = self.block(team.body), around
+        inside = binary("and", binary("<=", team.members.start, self.first), binary("<", self.first, team.members.stop))
+        return If(inside, body), *(() if self.is_ordered_by_hand else self._gather(team))
+
+    def _gather(self, stmt: Stmt) -> Block:
+        has_several_roles = any(self.members.start < edge < self.members.stop for edge in self.edges)
+        return (Gather(self.members, self.end - self.first, location=stmt.location),) * has_several_roles
+
+    def for_each_thread(self, *body: Stmt) -> Stmt:
+        def alone(stmt: Stmt) -> Stmt:
+            if isinstance(stmt, Meet):
+                return MeetAs(stmt.number, stmt.count, stmt.waits, as_expr(1), location=stmt.location)
+            is_waiting = isinstance(stmt, While) and not self.changed.isdisjoint(effects([stmt]).reads)
+            return replace(stmt, body=(Yield(), *child_blocks(stmt)[0])) if is_waiting else stmt  # type: ignore[call-arg]
+
+        return For(self.launch.thread, self.first, self.end, self.in_one_thread(transform(body, alone)))

@@ -1,0 +1,1 @@
+"""From lowered code to CUDA C++, and on to a binary."""

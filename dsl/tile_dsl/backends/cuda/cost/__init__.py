@@ -1,0 +1,1 @@
+"""The estimated time of a scheduled program."""

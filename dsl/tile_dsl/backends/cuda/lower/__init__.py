@@ -1,0 +1,1 @@
+"""From scheduled tile statements to the code of one thread."""

@@ -1,0 +1,206 @@
+"""Makes a lowered kernel record when each warp turns from one activity to another.
+
+The first lane of a warp writes a stamp at each change, so its spans follow each other without gaps. No stamp falls
+between a product's fence and its commit, and none touches a fragment or branches: products stay asynchronous.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from tile_dsl.backends.cuda.context import Context
+from tile_dsl.backends.cuda.nodes import Address, Intrinsic, SiteNumber, address, call
+from tile_dsl.ir.dtypes import int32, int64
+from tile_dsl.ir.expr import (
+    Buffer,
+    Call,
+    Expr,
+    Load,
+    Var,
+    as_expr,
+    binary,
+    cast,
+    contiguous_strides,
+    select,
+    tile_buffer,
+)
+from tile_dsl.ir.stmt import Allocate, Block, Break, Continue, If, Let, Program, Stmt, Store
+from tile_dsl.ir.visit import child_blocks, expressions, map_blocks, subexpressions, walk
+from tile_dsl.targets.architectures import WARP, WARPGROUP
+
+
+class Activity(IntEnum):
+    """Where one statement does several of the first four, the greatest names it."""
+
+    COMPUTE = 0
+    LOAD = 1
+    STORE = 2
+    MULTIPLY = 3
+    ISSUE_PRODUCT = 4
+    WAIT_FOR_PRODUCT = 5
+    WAIT_FOR_LOAD = 6
+    WAIT_FOR_FREE_STAGE = 7
+    WAIT_AT_BARRIER = 8
+    WAIT_FOR_PREVIOUS_KERNEL = 9
+    END = 10
+
+
+# A warp's track starts with these words. Its stamps follow.
+BLOCK, STARTED, ENDED, COUNT, HEADER_WORDS = range(5)
+
+# A stamp's event is three digits: its site, the products that a wait leaves in flight, and its activity.
+DIGIT = 16
+
+_BY_FUNCTION = (
+    (r"wgmma_fence|wgmma_commit|Wgmma<.*", Activity.ISSUE_PRODUCT),
+    (r"wgmma_wait<.*", Activity.WAIT_FOR_PRODUCT),
+    (r"mma", Activity.MULTIPLY),
+    (r"copy_async_wait<.*", Activity.WAIT_FOR_LOAD),
+    (r"tma_load\w*|copy_async<.*", Activity.LOAD),
+    (r"tma_store|tma_reduce_add", Activity.STORE),
+    (r"sync|mbarrier_wait\w*", Activity.WAIT_AT_BARRIER),
+    (r"wait_for_previous_grid", Activity.WAIT_FOR_PREVIOUS_KERNEL),
+)
+# These count towards whatever came before: they end it, or take a few cycles.
+_BRIEF = r"pin|touch|arrive|sync_warp|(mbarrier|fence|tma)_.*|copy_async_commit|allow_next_grid|\w+_registers<.*"
+
+
+@dataclass(frozen=True, eq=False)
+class Records(Buffer):
+    """The parameter that asks for stamps, and takes them: (launches, blocks, warps, words of a track)."""
+
+
+def with_records(program: Program, blocks: int, stamps: int) -> tuple[Program, Records]:
+    """The program with a last parameter, for that many stamps of each warp of that many blocks."""
+    warps = -(-(max(launch.threads for launch in program.launches) + WARPGROUP) // WARP)  # a producer may join
+    shape = tuple(map(as_expr, (len(program.launches), blocks, warps, HEADER_WORDS + stamps)))
+    # No parameter of the user's can have this name, so the cache tells the two programs apart.
+    records = Records("<records>", shape, int64, "global", contiguous_strides(shape))
+    return replace(program, parameters=(*program.parameters, records)), records
+
+
+def place_stamps(context: Context, body: Block) -> Block:
+    """`body` itself, unless the program has `Records`. It starts by binding the thread's and the block's indices."""
+    records = context.program.parameters[-1] if context.program.parameters else None
+    if not isinstance(records, Records):
+        return body
+    stamper = _Stamper(context, records)
+    bound = next((position for position, stmt in enumerate(body) if not isinstance(stmt, Let)), len(body))
+    return (*body[:bound], *stamper.start(), *_ending_with(stamper.block(body[bound:]), stamper.end()))
+
+
+def _ending_with(block: Block, ending: Block) -> Block:
+    """Roles that have traded registers must not meet again, so each branch gets its own ending."""
+    if block and isinstance(last := block[-1], If):
+        return (*block[:-1], map_blocks(last, lambda branch: _ending_with(branch, ending)))
+    return block + ending
+
+
+def _nodes(stmt: Stmt) -> list[Expr]:
+    return [node for expr in expressions(stmt) for node in subexpressions(expr)]
+
+
+class _Stamper:
+    def __init__(self, context: Context, records: Records) -> None:
+        self.context, self.records = context, records
+        self.cursor = tile_buffer("stamp_cursor", [], int32, "local")
+        self.limit = Var("stamp_limit")  # the end of this thread's track; 0 if it has none
+        self.words = records.static_shape[-1]
+
+    def start(self) -> Block:
+        """The recorded blocks are spread evenly, from the first to about the last."""
+        launch, (_, blocks, warps, _) = self.context.launch, self.records.static_shape
+        grid = [cast(size, int64) for size in launch.grid]
+        number = as_expr(0)
+        for index, size in reversed(list(zip(launch.blocks, grid, strict=True))):
+            number = number * size + index
+        step = binary("max", (math.prod(grid, start=as_expr(1)) - 1) // max(1, blocks - 1), 1)
+        slot = cast(number // step, int32) + self.context.program.launches.index(launch) * blocks
+        is_sampled = binary("and", binary("==", number % step, 0), binary("<", number // step, blocks))
+        is_chosen = binary("and", is_sampled, binary("==", launch.thread % WARP, 0))
+        limit = select(is_chosen, (slot * warps + launch.thread // WARP + 1) * self.words, as_expr(0))
+        return (
+            Let(self.limit, limit),
+            Allocate(self.cursor),
+            Store(self.cursor, (), binary("max", self.limit - (self.words - HEADER_WORDS), 0)),
+            self._header({BLOCK: number, STARTED: Call("nanoseconds", (), int64)}),
+            self._stamp(Activity.COMPUTE, SiteNumber(launch.location)),
+        )
+
+    def end(self) -> Block:
+        count = Load(self.cursor, ()) - self.limit + (self.words - HEADER_WORDS)
+        ended = self._header({ENDED: Call("nanoseconds", (), int64), COUNT: count})
+        return self._stamp(Activity.END, SiteNumber(None)), ended
+
+    def _header(self, words: dict[int, Expr]) -> Stmt:
+        writes = (
+            call("record", address(self.records), self.limit - (self.words - word), cast(value, int64))
+            for word, value in words.items()
+        )
+        return If(binary("<", 0, self.limit), tuple(writes))
+
+    def _stamp(self, activity: Activity, where: SiteNumber, pending: int = 0) -> Stmt:
+        event = where * DIGIT**2 + (min(pending, DIGIT - 1) * DIGIT + activity)
+        return call("stamp", address(self.records), address(self.cursor), self.limit, event)
+
+    def block(self, block: Block) -> Block:
+        result: list[Stmt] = []
+        current: Activity | None = None
+        for position, stmt in enumerate(block):
+            found = {activity for inner in walk([stmt]) if (activity := self._activity(inner)) is not None}
+            activity, function = max(found, default=None), stmt.function if isinstance(stmt, Intrinsic) else ""
+            if activity is not None and self._is_divided(stmt, activity):
+                stmt, current = map_blocks(stmt, self.block), None
+            elif activity is not None and (activity != current or _always_stamped(activity, function)):
+                pending = int(re.sub(r"\D", "", function)) if activity == Activity.WAIT_FOR_PRODUCT else 0
+                result.append(self._stamp(activity, self._site(block[position:], activity), pending))
+                current = activity
+            result.append(stmt)
+        return tuple(result)
+
+    @staticmethod
+    def _is_divided(stmt: Stmt, activity: Activity) -> bool:
+        """Loops of loads, stores, arithmetic and mma.sync are one span: stamps inside would cost more than they do."""
+        calls = [inner.function for inner in walk([stmt]) if isinstance(inner, Intrinsic)]
+        if isinstance(stmt, If) and any(function.startswith("tma_") for function in calls):
+            return True  # only some warps take the branch
+        is_one_product = activity == Activity.ISSUE_PRODUCT and "wgmma_commit" not in calls
+        return bool(child_blocks(stmt)) and activity > Activity.MULTIPLY and not is_one_product
+
+    def _activity(self, stmt: Stmt) -> Activity | None:
+        """Of the statement without those nested in it. None if it takes next to no time."""
+        function = stmt.function if isinstance(stmt, Intrinsic) else ""
+        pointed = [node.buffer for node in _nodes(stmt) if isinstance(node, Address)]
+        for ring in self.context.rings.values() if function.startswith("mbarrier_wait") else ():
+            if pointed[0] in (ring.full, ring.empty):
+                return Activity.WAIT_FOR_LOAD if pointed[0] is ring.full else Activity.WAIT_FOR_FREE_STAGE
+        for pattern, activity in _BY_FUNCTION:
+            if re.fullmatch(pattern, function):
+                return activity
+        if any(buffer.scope == "global" for buffer in pointed):
+            writes = function.startswith(("store", "atomic")) and pointed[0].scope == "global"
+            return Activity.STORE if writes else Activity.LOAD
+        is_scalar = isinstance(stmt, Store) and not stmt.buffer.shape
+        is_brief = is_scalar or isinstance(stmt, Let | Allocate | Break | Continue) or re.fullmatch(_BRIEF, function)
+        return None if is_brief or child_blocks(stmt) else Activity.COMPUTE
+
+    def _site(self, rest: Block, activity: Activity) -> SiteNumber:
+        """The first place in the user's program that the span which starts with `rest` comes from."""
+        for stmt in rest:
+            own = [inner for inner in walk([stmt]) if self._activity(inner) is not None]
+            if own and max(self._activity(inner) or 0 for inner in own) != activity:
+                break
+            for inner in (inner for inner in own if self._activity(inner) == activity):
+                if activity == Activity.COMPUTE and inner.location:
+                    return SiteNumber(inner.location)
+                if sites := [node for node in _nodes(inner) if isinstance(node, SiteNumber) and node.location]:
+                    return SiteNumber(sites[0].location) if activity == Activity.COMPUTE else sites[0]
+        return SiteNumber(None)
+
+
+def _always_stamped(activity: Activity, function: str) -> bool:
+    """Each wait and each product is a span of its own."""
+    return activity > Activity.ISSUE_PRODUCT or function == "wgmma_fence"

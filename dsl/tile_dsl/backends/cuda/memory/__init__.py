@@ -1,0 +1,1 @@
+"""Shared memory and its barriers, addresses, TMA, and the epilogue's stores."""

@@ -1,0 +1,192 @@
+"""The nodes that the CUDA passes add to the IR."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tile_dsl.analysis.effects import own_effects
+from tile_dsl.backends.cuda.layout.algebra import Layout
+from tile_dsl.ir.dtypes import DType, int32
+from tile_dsl.ir.errors import Location
+from tile_dsl.ir.explicit import AsyncCopy
+from tile_dsl.ir.expr import Buffer, Expr, Load, as_expr
+from tile_dsl.ir.stmt import Barrier, Copy, Gemm, Parallel, Region, Stmt
+from tile_dsl.ir.visit import expressions, loads
+
+
+@dataclass(frozen=True, eq=False)
+class LaidOut(Parallel):
+    """A parallel loop whose iterations run where `layout` says, and find their fragments' elements in registers."""
+
+    layout: Layout
+
+
+@dataclass(frozen=True, eq=False)
+class StagedStore(LaidOut):
+    """A loop that ends by writing or adding to `destination`: each warp gathers its rows in `staging` for TMA."""
+
+    destination: Region
+    staging: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class BulkStore(Copy):
+    """A copy of a whole shared tile to global memory by TMA."""
+
+
+@dataclass(frozen=True, eq=False)
+class Wgmma(Gemm):
+    """An asynchronous product: one commit group, whose operands and result are off limits until a `Wait`."""
+
+
+@dataclass(frozen=True, eq=False)
+class AsyncWgmma(Wgmma):
+    """One that the program itself waits for, before it lets other threads at the operands."""
+
+
+@dataclass(frozen=True, eq=False)
+class CopyByThread(Copy):
+    """One thread's cp.async, of zeros unless `wanted`."""
+
+    wanted: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Wait(Stmt):
+    """Waits until at most `pending` products are in flight. `operands` are the buffers of those that end here."""
+
+    pending: int
+    operands: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Mma(Gemm):
+    """One instruction's depth of a product by mma.sync, all in registers. Each warp has `rows` by `columns` of it."""
+
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True, eq=False)
+class Stages:
+    """Shared tiles that exist in `stages` copies, used in turn. The variable `stage` says which one statements mean."""
+
+    buffers: tuple[Buffer, ...]
+    stages: int
+    stage: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Ring(Stages):
+    """Stages that the producer fills.
+
+    Both sides keep the stage of the latest acquire, and its phase; consumers also keep the next stage to release.
+    A ring that is filled only once is never released.
+    """
+
+    phase: Buffer
+    oldest: Buffer
+    full: Buffer
+    empty: Buffer
+    refilled: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Acquire(Stmt):
+    """The producer loads `sources` into the ring's next stage; consumers wait for it, and from now on read that one."""
+
+    ring: Ring
+    sources: tuple[Region, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Release(Stmt):
+    """Consumers give the ring's oldest stage back, after a proxy fence if `fence`.
+
+    `after_wait`: a product that read it has just been waited for.
+    """
+
+    ring: Ring
+    after_wait: bool = False
+    fence: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Sync(Barrier):
+    """A barrier, after a proxy fence (`fence`) or after all TMA stores are complete (`drain`)."""
+
+    fence: bool = False
+    drain: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class CopyAhead(Copy):
+    """Starts a copy by cp.async into one stage of a tile. If `steady`, an earlier barrier has freed that stage.
+
+    Unless its turn `exists`, it fills the stage with zeros: a branch would keep it from being scheduled among products.
+    """
+
+    stage: Expr
+    exists: Expr
+    steady: bool
+    is_inside: bool = False  # its turn exists, and all of its source does
+    is_rare: bool = False  # it serves only the turns at an edge
+
+
+@dataclass(frozen=True, eq=False)
+class Land(Sync):
+    """A barrier, after each thread has waited for all but its last `pending` groups of cp.async."""
+
+    pending: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Turn(Stmt):
+    """Warpgroups pass a token round: "start" hands it to the first, "take" waits for it, and "give" passes it on."""
+
+    action: Literal["start", "take", "give"]
+
+
+@dataclass(frozen=True, eq=False)
+class Intrinsic(Stmt):
+    """A call of a wrapper in `csrc/cuda`."""
+
+    function: str
+    arguments: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Address(Load):
+    """A pointer to the element at a flat offset; with no index, the array itself."""
+
+
+@dataclass(frozen=True, eq=False)
+class SiteNumber(Expr):
+    """The `site` argument of a wrapper."""
+
+    location: Location | None
+    buffer: str = ""
+    dtype: DType = int32
+
+    def _identity(self) -> tuple[Any, ...]:
+        return self.location, self.buffer
+
+
+def ordinary_reads(stmt: Stmt) -> frozenset[Buffer]:
+    """What `stmt` itself reads other than by TMA or wgmma."""
+    if isinstance(stmt, Wgmma | BulkStore | AsyncCopy):
+        return frozenset(load.buffer for load in loads(*expressions(stmt)))
+    return own_effects(stmt).reads
+
+
+def call(function: str, *arguments: Expr | int) -> Intrinsic:
+    return Intrinsic(function, tuple(map(as_expr, arguments)))
+
+
+def site(stmt: Stmt, buffer: Buffer | None = None) -> SiteNumber:
+    return SiteNumber(stmt.location, buffer.name if buffer else "")
+
+
+def address(buffer: Buffer, offset: Expr | int | None = None) -> Address:
+    return Address(buffer, () if offset is None else (as_expr(offset),))

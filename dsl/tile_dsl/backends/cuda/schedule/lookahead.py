@@ -1,0 +1,172 @@
+"""Lets one turn of a pipelined loop start on the next one's work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tile_dsl.analysis.effects import effects, own_effects
+from tile_dsl.backends.cuda.context import Context
+from tile_dsl.backends.cuda.memory.allocate import shared_bytes
+from tile_dsl.backends.cuda.mma.wgmma import defines
+from tile_dsl.backends.cuda.nodes import Acquire, LaidOut, Wgmma
+from tile_dsl.backends.cuda.schedule.occupancy import most_fragment_registers
+from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.expr import Expr, Load, Var, as_expr, binary, tile_buffer
+from tile_dsl.ir.stmt import Allocate, Block, For, Let, Region, Stmt, Store
+from tile_dsl.ir.visit import (
+    expressions,
+    inner_variables,
+    leaves_loop,
+    loads,
+    rewrite_block,
+    substitute,
+    transform,
+    variables,
+    walk,
+)
+from tile_dsl.transforms.rename import renamed
+
+_MOST_PREFETCHED_REGISTERS = 8
+_SPARE_REGISTERS = 64  # so few fragment registers never cost a resident block
+
+
+def _is_simple_pipeline(stmt: Stmt) -> bool:
+    return (
+        isinstance(stmt, For)
+        and stmt.stages > 1
+        and stmt.step == 1
+        and not leaves_loop(stmt.body)
+        and not any(isinstance(inner, Team) for inner in walk(stmt.body))
+    )
+
+
+def prefetch_loads(context: Context, body: Block) -> Block:
+    """Loads the few global values that a turn needs, such as scales, into registers a turn ahead.
+
+    Each is loaded as soon as the turn has used the previous one. A second set of registers would let it start sooner,
+    but the copy between the sets waits for the load, wherever ptxas puts it.
+    Global loads are bounds-checked, so the one past the last turn is harmless.
+    """
+    changed = effects(body).changed
+
+    def rule(loop: Stmt) -> Stmt | Block:
+        if not (isinstance(loop, For) and _is_simple_pipeline(loop)):
+            return loop
+        inner = inner_variables(loop.body)
+        definitions: dict[Var, Expr] = {}
+        before: list[Stmt] = []
+        reloads: list[Stmt] = []
+
+        def early(user: LaidOut, load: Load) -> Expr:
+            value = substitute(load, definitions)
+            used = variables(value)
+            layout = user.layout
+            for axis in reversed(range(len(user.vars))):
+                layout = layout if user.vars[axis] in used else layout.without_axis(axis)
+            if (
+                loop.var not in used
+                or (used - set(user.vars)) & inner
+                or len(loads(value)) > 1
+                or context.thread in used
+            ):
+                return load
+            if layout.register_count > _MOST_PREFETCHED_REGISTERS:
+                return load
+            indices = tuple(var for var in user.vars if var in used)
+            held = tile_buffer(f"{load.buffer.name}_ahead", layout.shape, load.dtype, "fragment")
+            context.layouts[held] = layout
+
+            def fill(turn: Expr) -> Block:
+                store = Store(held, indices, value, location=load.location)
+                return renamed((LaidOut(indices, held.shape, (store,), layout),), context.ranges, {loop.var: turn})
+
+            before.extend(fill(loop.start))
+            reloads.extend(fill(loop.var + 1))
+            return Load(held, indices, load.location)
+
+        statements: list[Stmt] = []
+        for stmt in loop.body:
+            if isinstance(stmt, Let) and not loads(stmt.value):
+                definitions[stmt.var] = substitute(stmt.value, definitions)
+            if isinstance(stmt, LaidOut):
+                found = dict.fromkeys(load for inside in walk(stmt.body) for load in loads(*expressions(inside)))
+                ahead: dict[Expr, Expr] = {
+                    load: early(stmt, load)
+                    for load in found
+                    if load.buffer.scope == "global" and load.buffer not in changed
+                }
+                stmt = replace(stmt, body=_replaced(stmt.body, ahead))
+            statements += [stmt, *reloads]
+            reloads.clear()
+        return (*before, replace(loop, body=tuple(statements)))
+
+    return context.transform(body, rule)
+
+
+def _replaced(block: Block, values: dict[Expr, Expr]) -> Block:
+    return rewrite_block(block, lambda node: values.get(node, node))
+
+
+def double_operands(context: Context, body: Block) -> Block:
+    """Gives successive products two register operands in turn: one is then written while the other is multiplied.
+
+    A loop with an odd number of products runs two turns at a time.
+    """
+
+    def rule(loop: Stmt) -> Stmt | Block:
+        if not (isinstance(loop, For) and _is_simple_pipeline(loop)):
+            return loop
+        products = [stmt for stmt in walk(loop.body) if isinstance(stmt, Wgmma)]
+        if not products or not _is_worth_doubling(context, products[0]):
+            return loop
+        operand, result = products[0].a.buffer, products[0].c.buffer
+        users = [stmt for stmt in loop.body if {operand, result} & effects([stmt]).touched]
+        if users[1::2] != products or len(users) % 2 or not all(defines(stmt, operand) for stmt in users[::2]):
+            return loop
+        if sum(operand in own_effects(stmt).touched for stmt in walk(body)) != len(users):
+            return loop
+        if any(gemm.a.buffer is not operand for gemm in products) or result in effects(users[::2]).touched:
+            return loop
+        # ptxas serialises products unless a basic block ends between each two; waiting for a stage ends one.
+        marks = [stmt for stmt in loop.body if isinstance(stmt, Acquire | Wgmma)]
+        if any(isinstance(marks[position - 1], Wgmma) for position, stmt in enumerate(marks) if stmt in products):
+            return loop
+        spare = tile_buffer(operand.name, operand.static_shape, operand.dtype, "fragment", operand.location)
+        context.layouts[spare] = context.layouts[operand]
+
+        def into_spare(stmt: Stmt) -> Stmt:
+            if isinstance(stmt, Store) and stmt.buffer is operand:
+                return replace(stmt, buffer=spare)
+            return replace(stmt, a=Region.whole(spare)) if isinstance(stmt, Wgmma) else stmt
+
+        def alternated(block: Block) -> Iterator[Stmt]:
+            issued = 0
+            for stmt in block:
+                yield from transform([stmt], into_spare) if issued % 2 else [stmt]
+                issued += isinstance(stmt, Wgmma)
+
+        if len(products) % 2 == 0:
+            return replace(loop, body=tuple(alternated(loop.body)))
+        declarations = tuple(stmt for stmt in loop.body if isinstance(stmt, Allocate))
+        work = tuple(stmt for stmt in loop.body if not isinstance(stmt, Allocate))
+
+        def at(turn: Expr) -> Block:
+            return renamed(work, context.ranges, {loop.var: turn})
+
+        turns = context.simplify(binary("max", loop.stop - loop.start, 0))
+        number = context.variable(f"{loop.var.name}_pair", turns // 2)
+        both = tuple(alternated(at(loop.start + number * 2) + at(loop.start + number * 2 + 1)))
+        pairs = For(number, as_expr(0), turns // 2, both, stages=loop.stages, location=loop.location)
+        return (*declarations, pairs, *context.when(binary("==", turns % 2, 1), tuple(alternated(at(loop.stop - 1)))))
+
+    return context.transform(body, rule)
+
+
+def _is_worth_doubling(context: Context, gemm: Wgmma) -> bool:
+    """Where several blocks share a processor they already fill each other's waits, and registers decide how many do."""
+    if gemm.a.buffer.scope != "fragment":
+        return False
+    operand, result = (context.layouts[b].register_count * b.dtype.bytes // 4 for b in (gemm.a.buffer, gemm.c.buffer))
+    is_alone = 2 * sum(shared_bytes(context, tile) for tile in context.stages) > context.architecture.shared_bytes
+    return 2 * operand + result <= (most_fragment_registers(context.threads) if is_alone else _SPARE_REGISTERS)

@@ -1,0 +1,84 @@
+"""How many threads a block gets, and how the register file is shared among them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tile_dsl.backends.cuda.context import Context
+from tile_dsl.backends.cuda.nodes import call
+from tile_dsl.ir.stmt import Block
+from tile_dsl.targets.architectures import MOST_THREADS, REGISTER_FILE, RESERVED_SHARED_BYTES, WARP, WARPGROUP
+
+_MOST_REGISTERS = 255
+_SCRATCH_REGISTERS = 32  # addresses, counters and temporaries, on top of the fragments
+_PRODUCER_REGISTERS = 40  # enough for a producer that works out which tile is next
+_SCHEDULERS = 4
+_MOST_BLOCKS = 4
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    """`registers` are the producer's and the consumers' shares, where they trade registers."""
+
+    threads: int
+    blocks: int
+    registers: tuple[int, int] | None = None
+
+
+def _registers_each(threads: int, blocks: int) -> int:
+    """Each of a multiprocessor's schedulers has its own quarter of the file, so warps count in fours."""
+    warps = -(-(-(-threads // WARP) * blocks) // _SCHEDULERS) * _SCHEDULERS
+    return min(_MOST_REGISTERS, REGISTER_FILE // (warps * WARP) // 8 * 8)
+
+
+def _traded_registers(groups: int) -> tuple[int, int]:
+    """The shares of a producer warpgroup and of each of `groups` consumers."""
+    each = _registers_each((groups + 1) * WARPGROUP, 1)
+    share = (each * (groups + 1) - 24) // groups // 8 * 8
+    return min(each * (groups + 1) - share * groups, each), share
+
+
+def most_fragment_registers(threads: int) -> int:
+    """How many registers the fragments of products can have before they spill."""
+    groups = threads // WARPGROUP
+    most = _traded_registers(groups)[1] if 1 < groups < MOST_THREADS // WARPGROUP else _registers_each(threads, 1)
+    return most - _SCRATCH_REGISTERS
+
+
+def share_registers(needs: list[tuple[int, int]]) -> list[int] | None:
+    """For roles that make up the block, each given as its warpgroups and its fragments' registers: each one's share.
+
+    None if even shares will do.
+    """
+    groups = sum(count for count, _ in needs)
+    even = _registers_each(groups * WARPGROUP, 1)
+    if max(fragments for _, fragments in needs) + 2 * _SCRATCH_REGISTERS <= even or even == _MOST_REGISTERS:
+        return None
+    shares, left = [_PRODUCER_REGISTERS] * len(needs), groups * (even - _PRODUCER_REGISTERS)
+    while able := [n for n, (count, _) in enumerate(needs) if 8 * count <= left and shares[n] + 8 < _MOST_REGISTERS]:
+        neediest = min(able, key=lambda n: shares[n] - needs[n][1])
+        shares[neediest], left = shares[neediest] + 8, left - 8 * needs[neediest][0]
+    return shares
+
+
+def trade_registers(share: int, threads: int) -> Block:
+    even = _registers_each(threads, 1)
+    return (call(f"{'grow' if share > even else 'shrink'}_registers<{share}>"),) * (share != even)
+
+
+def plan_occupancy(context: Context, fragment_registers: int, shared_bytes: int) -> Occupancy:
+    consumers, wanted = context.threads, fragment_registers + _SCRATCH_REGISTERS
+    if not context.rings:
+        return Occupancy(consumers, 1)
+    room = (context.architecture.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
+    for blocks in range(min(room, _MOST_BLOCKS), 0, -1):
+        if _registers_each(consumers + WARP, blocks) >= wanted + (blocks == 1) * _SCRATCH_REGISTERS:
+            return Occupancy(consumers + WARP, blocks)
+    threads = consumers + WARPGROUP
+    if not context.architecture.has_setmaxnreg or consumers % WARPGROUP or not 2 * WARPGROUP < threads <= MOST_THREADS:
+        return Occupancy(consumers + WARP, 1)
+    # Only whole warpgroups can trade registers, so the producer becomes one.
+    producer, consumer = _traded_registers(consumers // WARPGROUP)
+    if producer < _PRODUCER_REGISTERS and consumer - 8 >= wanted + _SCRATCH_REGISTERS:
+        producer, consumer = producer + 8 * (consumers // WARPGROUP), consumer - 8
+    return Occupancy(threads, 1, (producer, consumer))

@@ -1,0 +1,1 @@
+"""Emits Triton source."""

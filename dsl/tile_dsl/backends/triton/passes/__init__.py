@@ -1,0 +1,1 @@
+"""Rewrites that leave only what Triton can express."""

@@ -1,0 +1,59 @@
+"""From the program's grid to Triton's, which here has one axis."""
+
+from __future__ import annotations
+
+import math
+
+from tile_dsl.backends.rasterization import UNEVEN_PANEL, BlockOrder, divide
+from tile_dsl.ir.dtypes import int32, int64
+from tile_dsl.ir.expr import Expr, Var, as_expr, binary, cast
+from tile_dsl.ir.stmt import Block, For, Gemm, Launch, Let, While
+from tile_dsl.ir.visit import variables, walk
+from tile_dsl.targets.architectures import Architecture
+
+
+def block_count(launch: Launch) -> Expr:
+    """For the launcher, which skips an empty grid and refuses one of 2**31 blocks or more."""
+    return math.prod((cast(binary("max", size, 0), int64) for size in launch.grid), start=as_expr(1))
+
+
+def running_blocks(launch: Launch) -> Expr:
+    """The same inside the kernel, where it is known to be positive and to fit."""
+    return math.prod((cast(size, int32) for size in launch.grid), start=as_expr(1))
+
+
+def bind_blocks(launch: Launch, number: Var, architecture: Architecture) -> Block:
+    """The statements that work out the program's block indices from the `number` of a Triton program."""
+    order = BlockOrder()
+    width, height = (cast(size, int32) for size in (*launch.grid, as_expr(1))[:2])
+    kinds = {type(stmt) for stmt in walk(launch.body)}
+    may_reorder = Gemm in kinds and While not in kinds  # a block may wait for those before it
+    place: Expr = number
+    if may_reorder and architecture.dies > 1:
+        # Programs are dealt to the dies in turn. Each die gets a run of neighbours, which share operands in its cache.
+        turn, die = divide(number, architecture.dies)
+        share, spare = divide(running_blocks(launch), architecture.dies)
+        place = order.named("place", die * share + binary("min", die, spare) + turn)
+    layer, place = divide(place, width * height) if len(launch.grid) > 2 else (as_expr(0), place)
+    is_uneven = may_reorder and _loops_grow_with_first_axis(launch)
+    panel = (launch.panel or UNEVEN_PANEL * is_uneven) if len(launch.grid) > 1 else 0
+    if panel:
+        column, row = order.in_panels(order.named("in_layer", place), width, height, panel, launch.panel_order)
+    else:
+        row, column = divide(place, width) if len(launch.grid) > 1 else (as_expr(0), place)
+    indices = (width - 1 - column if is_uneven else column), row, layer
+    return (
+        *order.lets,
+        *(Let(var, cast(index, var.dtype)) for var, index in zip(launch.blocks, indices, strict=False)),
+    )
+
+
+def _loops_grow_with_first_axis(launch: Launch) -> bool:
+    """As under a causal mask. The long blocks then go first, so that short ones fill the end."""
+    following = {launch.blocks[0]}
+    for stmt in launch.body:
+        if isinstance(stmt, Let) and variables(stmt.value) & following:
+            following.add(stmt.var)
+        if isinstance(stmt, For) and stmt.stages and variables(stmt.stop) & following:
+            return not variables(stmt.start) & following
+    return False

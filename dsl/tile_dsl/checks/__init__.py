@@ -1,0 +1,1 @@
+"""Refusals of programs that have no one meaning. Each names the user's line."""

@@ -1,0 +1,81 @@
+"""The checks that every traced program must pass, whatever its target. Each refuses at the user's line."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tile_dsl.analysis.sampling import Facts
+from tile_dsl.analysis.subscripts import Subscripts
+from tile_dsl.analysis.uniformity import Uniformity
+from tile_dsl.checks.blocks import checked_for_block_races
+from tile_dsl.checks.bounds import check_bounds
+from tile_dsl.checks.divergence import check_threads
+from tile_dsl.checks.races import check_races
+from tile_dsl.checks.thread_groups import check_roles
+from tile_dsl.checks.unwritten import check_unwritten
+from tile_dsl.checks.variables import check_variables_in_loops
+from tile_dsl.ir.errors import Location, TileError
+from tile_dsl.ir.expr import Buffer, Expr, Var
+from tile_dsl.ir.stmt import Launch, Program
+from tile_dsl.ir.visit import bound_variables, expressions, variables, walk
+from tile_dsl.transforms.accumulations import find_accumulations, lower_accumulations
+from tile_dsl.transforms.block_atomics import settle_atomics
+from tile_dsl.transforms.padding import skip_padding
+from tile_dsl.transforms.private_fragments import localise_fragments
+from tile_dsl.transforms.thread_groups import form_teams
+
+
+def checked(program: Program) -> Program:
+    """The traced program, with what its statements mean made explicit for the back ends."""
+    _check_variables(program)
+    program = replace(program, launches=tuple(_checked(program, launch) for launch in program.launches))
+    check_unwritten(program)
+    program = checked_for_block_races(program)
+    return replace(program, launches=tuple(_explicit(program, launch) for launch in program.launches))
+
+
+def _checked(program: Program, launch: Launch) -> Launch:
+    traced = localise_fragments(launch)
+    launch = form_teams(traced)
+    uniformity = Uniformity(launch)
+    check_threads(launch, uniformity)
+    check_variables_in_loops(launch, uniformity)
+    check_bounds(program, traced, Facts(list(walk([traced]))))
+    launch = find_accumulations(launch, Subscripts(program, launch), uniformity)
+    facts = Facts(list(walk([launch])))
+    check_races(launch, facts, uniformity)
+    check_roles(launch, facts)
+    return settle_atomics(launch, uniformity)
+
+
+def _explicit(program: Program, launch: Launch) -> Launch:
+    uniformity, subscripts = Uniformity(launch), Subscripts(program, launch)
+    return lower_accumulations(skip_padding(launch, subscripts), subscripts, uniformity)
+
+
+def check_symbols(program: Program) -> None:
+    """Every run-time size can be read off an input."""
+    inputs = [parameter for position, parameter in enumerate(program.parameters) if position not in program.outputs]
+    given = {size for buffer in inputs if isinstance(buffer, Buffer) for size in buffer.shape + buffer.strides}
+    for buffer in program.tensors:
+        _require(buffer.shape + buffer.strides, given | {*inputs}, buffer.location)
+
+
+def _check_variables(program: Program) -> None:
+    known: set[object] = {*program.symbols, *program.parameters}
+    for buffer in program.tensors:
+        _require(buffer.shape + buffer.strides, known, buffer.location)
+    for stmt in walk(program.launches):
+        _require(tuple(expressions(stmt)), known, stmt.location)
+        known.update(bound_variables(stmt))
+
+
+def _require(exprs: tuple[Expr, ...], known: set[object], location: Location | None) -> None:
+    unknown: list[Var] = [var for var in variables(*exprs) if var not in known]
+    if unknown:
+        name = min(var.name for var in unknown)
+        raise TileError(
+            f"No argument gives the size `{name}` a value.",
+            location,
+            f"Write a bare `{name}` in the shape or strides of an input, or pass it as a T.int32 parameter.",
+        )

@@ -1,0 +1,1 @@
+"""Buffers that name another's memory."""

@@ -1,0 +1,207 @@
+"""The eager jit style: a function of tensors and constants that is called directly, and is one op."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from tile_dsl.frontend import source
+from tile_dsl.frontend.scalar_types import to_dtype
+from tile_dsl.frontend.signature import Definition, Parameter
+from tile_dsl.frontend.tracer import PrimFunc
+from tile_dsl.ir.errors import TileError
+from tile_dsl.jit.constants import decode, encode, joined, spell
+from tile_dsl.jit.direct import direct_call
+from tile_dsl.jit.kernel import JITKernel, OperatorKernel, settle_changes
+from tile_dsl.jit.naming import function_identity, qualified_name
+from tile_dsl.jit.options import Settings
+from tile_dsl.jit.reads import Checks
+from tile_dsl.jit.variants import Variants
+from tile_dsl.jit.writes import required_tensors, written_parameters
+from tile_dsl.library.gradients import Gradient
+from tile_dsl.library.namespace import legal
+from tile_dsl.library.operator import Operator, traced_op
+from tile_dsl.library.schema import Operand, Schema, scalar_type
+
+_REMEMBERED_CALLS = 4096
+
+
+class EagerKernel(OperatorKernel):
+    """Compiles one variant for each set of constants, dtypes and T.const sizes that it is called with."""
+
+    def __init__(self, definition: Definition, settings: Settings) -> None:
+        function, parameters = definition.function, definition.parameters
+        functools.update_wrapper(self, function)
+        _check(definition, settings)
+        self._definition = definition
+        self._run_time = tuple(parameter.name for parameter in parameters if parameter.kind != "constant")
+        self._constants = tuple(parameter.name for parameter in parameters if parameter.kind == "constant")
+        self._defaults = {parameter.name: parameter.default for parameter in parameters if parameter.has_default}
+        # Spelled now, since Dynamo would take a float default for a run-time value. A list or a dict may yet change.
+        fixed = [name for name in self._constants if type(self._defaults.get(name, [])) not in (list, dict)]
+        self._spelled = {name: spell(self._defaults[name]) for name in fixed}
+        self._positional = tuple(
+            name for name, item in definition.signature.parameters.items() if item.kind != item.KEYWORD_ONLY
+        )
+        written = written_parameters(function) if settings.writes is None else set(settings.writes)
+        required = required_tensors(definition)
+        operands = [_operand(item, written, required) for item in parameters if item.kind != "constant"]
+        name, gradient = settings.name or function.__name__, Gradient(settings.reference)
+        self._variants = Variants(definition, settings, name, written, gradient)
+        self._calls: dict[Any, Any] = {}
+        self._decoded = functools.lru_cache(maxsize=_REMEMBERED_CALLS)(self._decode)
+        self._sees_strides = False
+        self._generate()
+        identity, names = function_identity(function), [legal(name), qualified_name(function, name)]
+        schema = Schema(tuple(operands), definition.result_count, has_constants=True)
+        is_plain = identity is not None or settings.name is not None
+        self._adopt(Operator(self, schema, gradient, names[0], lambda: names if is_plain else names[1:], identity))
+        self._operator.define()
+
+    def _generate(self) -> None:
+        """`_direct` has the user's signature; `_keyed` takes run-time values, then constants, and never dispatches."""
+        self._direct, self._keyed = direct_call(
+            self._definition, self._sees_strides, self._calls, self._miss, self._dispatch
+        )
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if is_dynamo_compiling():
+            values = self._bind(arguments, keywords)
+            text = joined([], self._constants, [self._spelling(name, values) for name in self._constants])
+            run_time = [values[name] if name in values else self._defaults[name] for name in self._run_time]
+            settle_changes(self._token, text)
+            return self._returned(traced_op(self._token)(*run_time, text))
+        try:
+            return self._direct(*arguments, **keywords)
+        except TypeError as error:
+            if error.__traceback__ is not None and error.__traceback__.tb_next is None:
+                self._bind(arguments, keywords)
+            raise
+
+    def _spelling(self, name: str, values: dict[str, Any]) -> str:
+        if name not in values and name in self._spelled:
+            return self._spelled[name]
+        return spell(values[name] if name in values else self._defaults[name])
+
+    def _reads(self, text: str) -> Checks:
+        return self._variants.reads(self._defaults | decode(text)[1])
+
+    def _bind(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that were given, by name."""
+        given = {name: value for name, value in zip(self._positional, arguments, strict=False)}
+        values = {**given, **keywords}
+        names = self._run_time + self._constants
+        problems = [f"`{name}` is missing" for name in names if name not in values and name not in self._defaults]
+        problems += [f"it has no parameter `{name}`" for name in keywords if name not in names]
+        problems += [f"`{name}` is given twice" for name in keywords if name in given]
+        problems += ["there are too many arguments"] if len(arguments) > len(self._positional) else []
+        if problems:
+            message = f"Cannot call `{self._operator.stem}`: {problems[0]}."
+            raise source.refuse(message, f"Its parameters are {', '.join(self._definition.arguments)}.") from None
+        return values
+
+    def _returned(self, result: Any) -> Any:
+        if self._results is None:
+            return None if len(result) == 0 else result[0] if len(result) == 1 else tuple(result)
+        return result
+
+    def _dispatch(self, run_time: tuple[Any, ...], constants: tuple[Any, ...]) -> Any:
+        self._operator.schema.check(self._operator.stem, run_time)
+        text = encode((), dict(zip(self._constants, constants, strict=True)))
+        return self._returned(self._operator.define()(*run_time, text))
+
+    def _miss(self, key: Any, run_time: tuple[Any, ...], constants: tuple[Any, ...]) -> list[torch.Tensor]:
+        self._operator.schema.check(self._operator.stem, run_time)
+        variant = self._variants.find(dict(zip(self._run_time + self._constants, run_time + constants, strict=True)))
+        if variant.depends_on_strides and not self._sees_strides:
+            self._sees_strides = True
+            self._calls.clear()
+            self._generate()
+        else:
+            if len(self._calls) >= _REMEMBERED_CALLS:
+                self._calls.clear()
+            self._calls[key] = variant.is_current, variant.run
+        return variant.run(*run_time)
+
+    def _decode(self, text: str) -> tuple[Any, ...]:
+        positional, given = decode(text)
+        values = self._defaults | given
+        if positional or given.keys() - set(self._constants) or set(self._constants) - values.keys():
+            raise TileError(
+                f"`{self._operator.stem}` has the constants ({', '.join(self._constants)}), but was given {text!r}.",
+                self._definition.location,
+                'Pass those without a default as "v1(name=value, ...)", or call the kernel rather than its op.',
+            )
+        return tuple(values[name] for name in self._constants)
+
+    def _run(self, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+        outputs: list[torch.Tensor] = self._keyed(*arguments[:-1], *self._decoded(arguments[-1]))
+        return outputs
+
+    def _fake(self, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+        self._guard_gradient(arguments)
+        return self._variants.fake(self._named(arguments))
+
+    def _named(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
+        return dict(zip(self._run_time + self._constants, arguments[:-1] + self._decoded(arguments[-1]), strict=True))
+
+    def __tile_sources__(self) -> Iterable[Any]:
+        definition, operator = self._definition, self._operator
+        annotations = [source.visible_names(definition.function).get(name) for name in definition.annotation_names]
+        text = ast.dump(definition.node)  # bytecode leaves out annotations
+        return definition.function, text, definition.outer, annotations, operator.schema.text(""), operator.gradient
+
+    def compile(self, /, *arguments: Any, **keywords: Any) -> JITKernel:
+        """The variant for these arguments, which takes only run-time ones. T.const sizes may stand in for tensors."""
+        sizes = {name: keywords.pop(name) for name in list(keywords) if name not in self._definition.arguments}
+        absent = set(self._run_time) - {*self._positional[: len(arguments)], *keywords}
+        values = self._defaults | self._bind(arguments, keywords | dict.fromkeys(absent))
+        # A tensor that is not given is still a parameter, unless it defaults to None.
+        unseen = {name for name in absent if self._defaults.get(name, ...) is not None}
+        return self._variants.find({name: values[name] for name in values.keys() - unseen}, sizes).kernel
+
+    def get_tir(self, /, *arguments: Any, **keywords: Any) -> PrimFunc:
+        """The traced program of `compile(...)`."""
+        return self.compile(*arguments, **keywords).prim_func
+
+    def get_kernel_source(self, /, *arguments: Any, **keywords: Any) -> str:
+        """The generated source of `compile(...)`."""
+        return self.compile(*arguments, **keywords).get_kernel_source()
+
+    def get_assembly(self, /, *arguments: Any, **keywords: Any) -> str:
+        """The assembly of `compile(...)`."""
+        return self.compile(*arguments, **keywords).get_assembly()
+
+    def __reduce__(self) -> str:
+        return self._definition.function.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<tile kernel {self._operator.stem}{self._definition.signature}>"
+
+
+def _operand(parameter: Parameter, written: set[str], required: set[str]) -> Operand:
+    if parameter.kind == "scalar":
+        kind = "Scalar" if parameter.annotation is None else scalar_type(to_dtype(parameter.annotation))
+    else:
+        kind = "Tensor" if parameter.name in required and parameter.default is not None else "Tensor?"
+    is_written = parameter.kind == "tensor" and parameter.name in written
+    return Operand(parameter.name, kind, is_written, parameter.default, parameter.location)
+
+
+def _check(definition: Definition, settings: Settings) -> None:
+    name, location = definition.node.name, definition.location
+    if definition.node.args.vararg or definition.node.args.kwarg:
+        raise TileError(f"The kernel `{name}` cannot take *args or **kwargs.", location, "Name each parameter.")
+    tensors = [parameter.name for parameter in definition.parameters if parameter.kind == "tensor"]
+    for written in settings.writes or ():
+        if written not in tensors:
+            message = f"`writes` names `{written}`, which is not a tensor parameter of `{name}`."
+            raise TileError(message, location, f"Choose from {', '.join(tensors)}.")
+    if settings.out_idx is not None:
+        remedy = "Make each output with T.empty, and return it."
+        raise TileError(f"`out_idx` is for factories, but `{name}` is an eager-style kernel.", location, remedy)

@@ -1,0 +1,1 @@
+"""Operations that each thread runs for itself."""

@@ -1,0 +1,1 @@
+"""Operations that the block runs together, on whole tiles."""

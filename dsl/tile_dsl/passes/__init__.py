@@ -1,1 +1,0 @@
-"""Target-independent analyses and rewrites of the IR."""

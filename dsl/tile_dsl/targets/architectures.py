@@ -1,0 +1,117 @@
+"""One description of each GPU architecture. The back ends, the cost model and the shipped operators all ask it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from tile_dsl.ir.errors import TileError
+
+INTERPRETER = "interpreter"  # Triton's, which runs on CPU tensors
+
+WARP = 32
+WARPGROUP = 128
+MOST_THREADS = 1024
+REGISTER_FILE = 65536
+RESERVED_SHARED_BYTES = 1024  # what NVIDIA's driver keeps for each resident block
+
+_KIB = 1024
+_OCP_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A `has_` flag says that our back ends use the feature there, which is less than Blackwell offers."""
+
+    name: str
+    shared_bytes: int  # the most that one block can have; AMD calls it LDS
+    sms: int  # of a typical GPU, for compiling with no device; AMD calls them CUs
+    wave: int = 32  # threads that run in step
+    registers: int = 255  # of 32 bits, that a thread can have
+    matrix_shape: tuple[int, int, int] = (16, 8, 16)  # M, N and K of the instruction for 16-bit floats
+    operand_copies: int = 1  # RDNA keeps an operand in both halves of a wave
+    float8_types: tuple[str, ...] = ()  # those that the hardware converts and multiplies; others are kept as bytes
+    has_fnuz: bool = False  # its FP8 instructions take the flavour with no negative zero, and a bias one higher
+    has_tf32: bool = True
+    has_tma: bool = False  # with the mbarrier transactions and proxy fences that it needs
+    has_wgmma: bool = False
+    has_stmatrix: bool = False
+    has_setmaxnreg: bool = False
+    has_dependent_launch: bool = False
+    stages: int = 3  # through Triton, a deeper pipeline only takes shared memory from other blocks
+    k_pack: int = 1  # matrix instructions fed by one read of shared memory
+    waves_per_eu: int = 1  # the waves that should share `registers`, so that one computes while another waits
+    dies: int = 1  # XCDs: consecutive blocks go to different ones, and each has its own L2 cache
+    has_float32_matrices: bool = False  # matrix instructions that keep all the digits of float32
+
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
+
+    @property
+    def has_warpgroups(self) -> bool:
+        return self.matrix_shape[0] == 64
+
+
+_cdna = partial(
+    Architecture,
+    wave=64,
+    registers=512,
+    matrix_shape=(16, 16, 16),
+    has_tf32=False,
+    stages=2,
+    waves_per_eu=2,
+    has_float32_matrices=True,
+)
+
+_ARCHITECTURES = {
+    architecture.name: architecture
+    for architecture in (
+        _cdna("gfx90a", 64 * _KIB, 104, k_pack=2),
+        _cdna("gfx942", 64 * _KIB, 304, k_pack=2, has_tf32=True, has_fnuz=True, dies=8),
+        _cdna("gfx950", 160 * _KIB, 256, matrix_shape=(16, 16, 32), float8_types=_OCP_FLOAT8, dies=8),
+        Architecture(
+            "gfx1100",
+            64 * _KIB,
+            48,
+            registers=256,
+            matrix_shape=(16, 16, 16),
+            operand_copies=2,
+            has_tf32=False,
+            stages=2,
+        ),
+        Architecture("sm_80", 163 * _KIB, 108, stages=4),
+        Architecture("sm_86", 99 * _KIB, 82),
+        Architecture("sm_87", 163 * _KIB, 16),
+        Architecture("sm_89", 99 * _KIB, 128, float8_types=_OCP_FLOAT8),
+        Architecture(
+            "sm_90a",
+            227 * _KIB,
+            132,
+            matrix_shape=(64, 8, 16),
+            float8_types=_OCP_FLOAT8,
+            stages=8,
+            has_tma=True,
+            has_wgmma=True,
+            has_stmatrix=True,
+            has_setmaxnreg=True,
+            has_dependent_launch=True,
+        ),
+        Architecture("sm_100", 227 * _KIB, 148, matrix_shape=(64, 8, 16), float8_types=_OCP_FLOAT8, stages=4),
+        Architecture("sm_103", 227 * _KIB, 148, matrix_shape=(64, 8, 16), float8_types=_OCP_FLOAT8, stages=4),
+        Architecture("sm_110", 227 * _KIB, 20, matrix_shape=(64, 8, 16), float8_types=_OCP_FLOAT8, stages=4),
+        Architecture("sm_120", 99 * _KIB, 170, float8_types=_OCP_FLOAT8),
+        Architecture("sm_121", 99 * _KIB, 48, float8_types=_OCP_FLOAT8),
+        Architecture(INTERPRETER, 227 * _KIB, 4, float8_types=_OCP_FLOAT8),
+    )
+}
+
+
+def architecture_named(name: str) -> Architecture:
+    if name not in _ARCHITECTURES:
+        known = ", ".join(name for name in _ARCHITECTURES if name != INTERPRETER)
+        raise TileError(
+            f"The architecture {name!r} is not supported.",
+            remedy=f"Use one of {known}, or run on CPU tensors.",
+        )
+    return _ARCHITECTURES[name]

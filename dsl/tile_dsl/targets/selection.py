@@ -1,0 +1,144 @@
+"""Which back end and architecture a call uses."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from tile_dsl.ir.errors import TileError
+from tile_dsl.targets.architectures import INTERPRETER, Architecture, architecture_named
+
+_OLDEST_CAPABILITY = 80
+_EMULATED_BY_DEFAULT = "sm_90a"
+_CHOICES = (
+    'use "auto", "cpu", "cuda", "emulator", "hip" or "triton"; '
+    'the last four may name an architecture, as in "cuda:sm_90a" or "hip:gfx942"'
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """`kind` names a back end, or is "hip"; `architecture` is such as "sm_90a" or "gfx942", and empty for "cpu"."""
+
+    kind: str
+    architecture: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.architecture}" if self.architecture else self.kind
+
+
+def is_amd(target: Target) -> bool:
+    return target.architecture.startswith("gfx")
+
+
+def parse_target(name: str | Target | None, origin: str = "target") -> Target | None:
+    """The target that `name` spells, or None when it leaves the choice to the tensors."""
+    if name is None or name in ("", "auto"):
+        return None
+    if match := re.fullmatch(
+        rf"(hip|triton)(?::(gfx[0-9a-f]+)(?::\w+[+-])*)?|triton:({INTERPRETER})", str(name).strip()
+    ):
+        return Target(match[1] or "triton", match[2] or match[3] or "")
+    match = re.fullmatch(r"cpu|(cuda|emulator|triton)(?::sm_(\d{2,3})a?)?", str(name).strip())
+    if not match:
+        raise TileError(f"{origin} is {name!r}, which is not a known target", remedy=_CHOICES)
+    return Target(match[1] or "cpu", _architecture(int(match[2])) if match[2] else "")
+
+
+def requested_target(explicit: str | Target | None) -> Target | None:
+    """`explicit`, else TILE_TARGET. A bare "cuda" still lets the variable name an architecture or the emulator."""
+    target = parse_target(explicit)
+    if target is not None and target not in (Target("cuda"), Target("hip")):
+        return target
+    override = parse_target(os.environ.get("TILE_TARGET"), "TILE_TARGET")
+    return target if target and (override is None or override.kind == "cpu") else override
+
+
+def device_type(target: Target, device: torch.device | None = None) -> str:
+    """The kind of torch device whose tensors `target` takes. Triton takes both kinds, and follows `device`."""
+    if target.kind == "triton" and target.architecture != INTERPRETER:
+        return "cuda" if (torch.cuda.is_available() if device is None else device.type != "cpu") else "cpu"
+    return "cuda" if target.kind in ("cuda", "hip") else "cpu"  # a ROCm build of torch calls its GPUs "cuda" too
+
+
+def resolve_target(explicit: str | Target | None, device: torch.device | None = None) -> Target:
+    """The complete target for tensors on `device`. With no device, a GPU is preferred if there is one."""
+    target = requested_target(explicit)
+    if target is None:
+        kind = device.type if device is not None else "cuda" if torch.cuda.is_available() else "cpu"
+        if kind not in ("cpu", "cuda"):
+            raise TileError(f"there is no back end for {kind} tensors", remedy="use a CPU or a CUDA device")
+        target = Target(kind)
+    if target.architecture or target.kind == "cpu":
+        return target
+    if target.kind == "emulator":
+        return Target("emulator", _EMULATED_BY_DEFAULT)
+    return machine_for(target, device)
+
+
+def machine_for(target: Target, device: torch.device | None) -> Target:
+    """What would run the code of a CUDA, HIP or Triton `target`, for tensors on `device`."""
+    if device_type(target, device) == "cpu":
+        return Target("triton", INTERPRETER)
+    machine = gpu_target(gpu_ordinal(device))
+    if target.kind == "hip" and machine.kind != "hip":
+        raise TileError(
+            "the target is hip, but this build of torch is for NVIDIA GPUs",
+            remedy='use "triton" to run the same code on this GPU; to only compile, name an architecture',
+        )
+    return Target("triton", machine.architecture) if (target.kind, machine.kind) == ("triton", "cuda") else machine
+
+
+def triton_architecture(target: Target) -> Architecture | None:
+    """What the GPU of a complete HIP or Triton target offers, for choosing tiles; None for any other target."""
+    return architecture_named(target.architecture) if target.kind in ("hip", "triton") else None
+
+
+def gpu_ordinal(device: torch.device | None) -> int:
+    """The index of `device` if it names a GPU, else that of torch's current one."""
+    if device is not None and device.type == "cuda" and device.index is not None:
+        return device.index
+    if not torch.cuda.is_available():
+        raise TileError(
+            "the target is cuda, but torch sees no GPU",
+            remedy='run on "emulator" or "cpu"; to only compile, name an architecture, as in "cuda:sm_90a"',
+        )
+    return torch.cuda.current_device()
+
+
+@cache
+def gpu_target(ordinal: int) -> Target:
+    if torch.version.hip:
+        # The name comes with the card's features, as in "gfx942:sramecc+:xnack-".
+        return Target("hip", torch.cuda.get_device_properties(ordinal).gcnArchName.split(":")[0])
+    major, minor = torch.cuda.get_device_capability(ordinal)
+    return Target("cuda", _architecture(10 * major + minor))
+
+
+def check_runs_on(target: Target, machine: Target) -> None:
+    """Code for an older architecture can be built for a newer card, except where it uses Hopper's own instructions."""
+    if machine.architecture in (INTERPRETER, target.architecture):
+        return
+    has_amd = is_amd(target) or is_amd(machine)
+    if has_amd or _capability(target) > _capability(machine) or target.architecture.endswith("a"):
+        raise TileError(
+            f"the target is {target}, which cannot run on this {machine.architecture} GPU",
+            remedy='leave the architecture out, or run on "emulator"',
+        )
+
+
+def _capability(target: Target) -> int:
+    return int(target.architecture.removeprefix("sm_").removesuffix("a"))
+
+
+def _architecture(capability: int) -> str:
+    if capability < _OLDEST_CAPABILITY:
+        raise TileError(
+            f"sm_{capability} is too old: the CUDA back end needs sm_{_OLDEST_CAPABILITY} or later",
+            remedy="use a newer GPU, or CPU tensors",
+        )
+    return "sm_90a" if capability == 90 else f"sm_{capability}"

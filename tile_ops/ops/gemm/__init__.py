@@ -1,0 +1,1 @@
+"""The dense matmuls: `matmul`, `matmul_relu` and `linear`."""

@@ -1,0 +1,171 @@
+"""Runs the kernels on real tensors. What depends only on shapes and strides is worked out once."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+import tile_dsl
+from tile_ops.kernels.activation_gradient import TILE_COLUMNS, TILE_ROWS, fused_activation_gradient
+from tile_ops.kernels.gemm import fused_product
+from tile_ops.ops import tiling, tuning
+from tile_ops.ops.gemm.arguments import Shape, Signature, check, check_kind, result_shape
+from tile_ops.ops.gemm.operands import UNIT, Axis, Matrices, Preparation, fold_batch, is_shared, operand
+
+Tensor = torch.Tensor
+Launch = Callable[..., list[Tensor]]
+
+_MOST_PLANS = 4096
+_BLOCKS_PER_PROCESSOR = 8  # of a memory-bound kernel
+
+# The dictionary behind `os.environ`, whose own `get` would be a tenth of a call's host time.
+environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+
+
+class _Plan(NamedTuple):
+    """`launch` is None for an empty result. `shape` is None where the kernel's result has it already."""
+
+    launch: Launch | None
+    prepare_a: Preparation | None
+    prepare_b: Preparation | None
+    workers: int
+    splits: int
+    shape: Shape | None
+
+
+@tuning.searchable
+def product(
+    signature: Signature, a: Tensor, b: Tensor, bias: Tensor | None, activation: str, keep_preactivation: bool = False
+) -> list[Tensor]:
+    """The result, and after it the pre-activation if that is kept."""
+    launch, prepare_a, prepare_b, workers, splits, shape = _plan(
+        signature,
+        a.shape,
+        a.stride(),
+        b.shape,
+        b.stride(),
+        a.dtype,
+        a.device,
+        bias is not None,
+        activation,
+        keep_preactivation,
+        environment.get(b"TILE_TARGET"),
+    )
+    if launch is None:
+        return [a.new_empty(check(signature, a, b, bias, activation)) for _ in range(1 + keep_preactivation)]
+    left, right = prepare_a(a) if prepare_a else a, prepare_b(b) if prepare_b else b
+    try:
+        results = launch(left, right, workers, splits) if bias is None else launch(left, right, bias, workers, splits)
+    except tile_dsl.TileError:
+        # The launcher compares dtypes and devices at no cost, but it knows the arguments by the kernel's names.
+        try:
+            check(signature, a, b, bias, activation)
+        except tile_dsl.TileError as named:
+            raise named from None
+        raise
+    if shape is not None:
+        for result in results:
+            result.resize_(shape)  # not a view, which autograd would not let the caller change in place
+    return results
+
+
+def activation_backward(
+    gradient: Tensor, kept: Tensor | None, activation: str, sum_rows: bool
+) -> tuple[Tensor, Tensor]:
+    """The gradient before the activation, and its sum over all axes but the last. One that is not wanted is empty."""
+    rows, columns = math.prod(gradient.shape[:-1]), math.prod(gradient.shape[-1:])
+    pulls = kept is not None
+    if gradient.numel() == 0:
+        return gradient.new_empty(gradient.shape if pulls else 0), gradient.new_zeros(columns * sum_rows)
+    blocks = tiling.machine_for(gradient.device).processors * _BLOCKS_PER_PROCESSOR
+    chunks = min(tile_dsl.cdiv(rows, TILE_ROWS), tile_dsl.cdiv(blocks, tile_dsl.cdiv(columns, TILE_COLUMNS)))
+    tensors = [tensor.reshape(rows, columns) for tensor in (gradient, kept) if tensor is not None]
+    results = _gradient_kernel(gradient.dtype, activation, sum_rows)(*tensors, chunks)
+    pulled = results[0].resize_(gradient.shape) if pulls else gradient.new_empty(0)
+    return pulled, results[-1] if sum_rows else gradient.new_empty(0)
+
+
+@lru_cache(maxsize=_MOST_PLANS)
+def _plan(
+    signature: Signature,
+    a_shape: Shape,
+    a_strides: Shape,
+    b_shape: Shape,
+    b_strides: Shape,
+    dtype: torch.dtype,
+    device: torch.device,
+    has_bias: bool,
+    activation: str,
+    keep_preactivation: bool,
+    target: bytes | None,  # only a key: the tiling depends on it
+) -> _Plan:
+    check_kind(signature, dtype, activation)
+    shape = result_shape(signature, a_shape, b_shape)
+    if 0 in shape:
+        return _Plan(None, None, None, 0, 0, shape)
+    a_axes, b_axes = tuple(map(Axis, a_shape, a_strides)), tuple(map(Axis, b_shape, b_strides))
+    a = Matrices(a_axes[:-2], *(UNIT, *a_axes)[-2:])
+    b = Matrices(
+        b_axes[:-2], *(b_axes[::-1] if signature.is_linear else b_axes[-2:] if b_axes[1:] else (*b_axes, UNIT))
+    )
+    batch = shape[: max(len(a.batch), len(b.batch))]
+    count = math.prod(batch)
+    if is_shared(b) and math.prod(a_shape[:-2]) == count and (folded := fold_batch(a)):
+        a, batch, count = folded, (), 1
+    batched_b = not is_shared(b)
+    left = operand(a_axes, a, batch, batched=count > 1 and not (batched_b and is_shared(a)))
+    right = operand(b_axes, b, batch, batched=batched_b)
+
+    m, n = a.rows.size, b.columns.size
+    problem = tiling.Problem(count, m, n, a.columns.size, dtype.itemsize)
+    kind = dtype, left.batched, right.batched, left.transposed, right.transposed, activation, keep_preactivation
+    topic = tuning.Topic("matmul", device, (*map(tuning.rounded, (count, m, n, problem.k)), *kind))
+    chosen = tiling.choose(problem, tiling.machine_for(device), topic)
+    launch = _product_kernel(
+        dtype,
+        left.batched,
+        right.batched,
+        has_bias,
+        transpose_a=left.transposed,
+        transpose_b=right.transposed,
+        activation=activation,
+        keep_preactivation=keep_preactivation,
+        split_k=chosen.splits > 1,
+        swap=chosen.swap,
+        tile_m=chosen.tile_m,
+        tile_n=chosen.tile_n,
+        tile_k=chosen.tile_k,
+        stages=chosen.stages,
+        threads=chosen.threads,
+    )
+    produced = (count, m, n) if count > 1 else (m, n)
+    return _Plan(
+        launch, left.prepare, right.prepare, chosen.workers, chosen.splits, None if shape == produced else shape
+    )
+
+
+tuning.on_change(_plan.cache_clear)
+
+
+@cache
+def _product_kernel(dtype: torch.dtype, batched_a: bool, batched_b: bool, has_bias: bool, **constants: Any) -> Launch:
+    a, b, bias = _example(2 + batched_a, dtype), _example(2 + batched_b, dtype), _example(1, dtype)
+    launch: Launch = fused_product.compile(a, b, bias if has_bias else None, 1, 1, **constants).launch
+    return launch
+
+
+@cache
+def _gradient_kernel(dtype: torch.dtype, activation: str, sum_columns: bool) -> Launch:
+    kept = None if activation == "none" else _example(2, dtype)
+    launch: Launch = fused_activation_gradient.compile(_example(2, dtype), kept, 1, activation, sum_columns).launch
+    return launch
+
+
+def _example(rank: int, dtype: torch.dtype) -> Tensor:
+    """The kernels' sizes are all dynamic, so an argument's rank and dtype are all that they specialise on."""
+    return torch.empty((1,) * rank, dtype=dtype, device="meta")

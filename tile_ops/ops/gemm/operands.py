@@ -1,0 +1,96 @@
+"""Reads a tensor of any rank and strides as the matrix, or batch of matrices, that the kernel takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from tile_ops.ops.gemm.arguments import Shape
+
+Preparation = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Axis(NamedTuple):
+    size: int
+    stride: int
+
+
+class Matrices(NamedTuple):
+    """A tensor's axes by their part in a product."""
+
+    batch: tuple[Axis, ...]
+    rows: Axis
+    columns: Axis
+
+
+class Operand(NamedTuple):
+    """`prepare` gives the tensor to launch with: (rows, columns) or the transpose, after the batch if there is one."""
+
+    prepare: Preparation | None
+    batched: bool
+    transposed: bool
+
+
+UNIT = Axis(1, 1)
+
+
+def merge(axes: Sequence[Axis]) -> Axis | None:
+    """The one axis that runs through all of `axes` in order, if there is one."""
+    merged = UNIT
+    for axis in reversed(axes):
+        if merged.size == 1:
+            merged = axis
+        elif axis.size == 1 or axis.stride == merged.size * merged.stride:
+            merged = Axis(axis.size * merged.size, merged.stride)
+        else:
+            return None
+    return merged
+
+
+def is_shared(matrices: Matrices) -> bool:
+    """Whether the whole batch is one matrix."""
+    return all(axis.size == 1 or axis.stride == 0 for axis in matrices.batch)
+
+
+def fold_batch(matrices: Matrices) -> Matrices | None:
+    """The batch as further rows of one matrix, if that needs no copy."""
+    rows = merge((*matrices.batch, matrices.rows))
+    if rows is None or _is_transposed(rows, matrices.columns) is None:
+        return None
+    return Matrices((), rows, matrices.columns)
+
+
+def operand(given: Sequence[Axis], matrices: Matrices, batch: Shape, batched: bool) -> Operand:
+    """Copies only if neither matrix axis has stride 1, or the broadcast batch is not evenly spaced."""
+    rows, columns = matrices.rows, matrices.columns
+    pairs = zip(batch, (UNIT,) * (len(batch) - len(matrices.batch)) + matrices.batch, strict=True) if batched else ()
+    leading = [Axis(size, axis.stride * (axis.size > 1)) for size, axis in pairs]
+    merged, transposed = merge(leading), _is_transposed(rows, columns)
+    outer, inner = (columns, rows) if transposed else (rows, columns)
+
+    if merged is None or transposed is None or (batched and merged.stride == 0):
+        sizes, strides = zip(*leading, outer, inner, strict=True)
+        shape = (math.prod(batch),) * batched + (outer.size, inner.size)
+        return Operand(
+            lambda tensor: tensor.as_strided(sizes, strides).contiguous().view(shape), batched, bool(transposed)
+        )
+
+    axes = (merged,) * batched + (outer, Axis(inner.size, 1))
+    if tuple(given) == axes:
+        return Operand(None, batched, transposed)
+    sizes, strides = zip(*axes, strict=True)
+    return Operand(lambda tensor: tensor.as_strided(sizes, strides), batched, transposed)
+
+
+def _is_transposed(rows: Axis, columns: Axis) -> bool | None:
+    """Which way round the matrix has runs of adjacent elements; None if neither."""
+    if any(axis.size == 0 or (axis.size > 1 and axis.stride == 0) for axis in (rows, columns)):
+        return None
+    if columns.size > 1 and columns.stride == 1:
+        return False
+    if rows.size > 1 and rows.stride == 1:
+        return True
+    return False if columns.size == 1 else True if rows.size == 1 else None
