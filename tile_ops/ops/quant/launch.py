@@ -1,0 +1,200 @@
+"""Runs the quantised GEMMs on real tensors. What depends only on shapes is worked out once."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from tile_dsl import TileError, cdiv
+from tile_ops.kernels.quant.codes import TILE_COLUMNS
+from tile_ops.kernels.quant.matmul import dequantizing_product
+from tile_ops.kernels.quant.scaled_mm import BLOCK, scaled_product
+from tile_ops.kernels.quant.weights import dequantize_tiles, gather_columns
+from tile_ops.ops import tuning
+from tile_ops.ops.gemm.launch import Launch, environment
+from tile_ops.ops.quant import tiling
+from tile_ops.ops.quant.arguments import Spans, check_dequant_matmul, check_input, check_scaled_mm
+from tile_ops.ops.quant.compiling import Kind, compiled, dtype_name, kind, present, run
+from tile_ops.ops.tiling import machine_for
+from tile_ops.quant.formats import FLOAT_DTYPES, check_shape, check_tensor
+from tile_ops.quant.tiles import Tiles, parse_layout
+
+Tensor = torch.Tensor
+
+_MOST_PLANS = 4096
+
+
+@lru_cache(maxsize=_MOST_PLANS)
+def _plan(
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    text: str,
+    codes_shape: tuple[int, ...],
+    has_zeros: bool,
+    has_order: bool,
+    has_shifts: bool,
+    bias_dtype: torch.dtype | None,
+    batch_invariant: bool,
+    target: bytes | None,  # only a key: the tiling depends on it
+) -> tuple[Launch | None, int, int]:
+    """The launch, which is None for an empty result, and its scalars. This checks what the launcher cannot."""
+    layout = parse_layout(text)
+    check_input(shape, dtype, device, layout.in_features)
+    m, n, machine = math.prod(shape[:-1]), layout.out_features, machine_for(device)
+    check_shape("codes", codes_shape, layout.codes_shape(has_order))
+    if bias_dtype not in (None, *FLOAT_DTYPES):
+        raise TileError(f"`bias` is {bias_dtype}", remedy="use float16, bfloat16 or float32")
+    if m == 0:
+        return None, n, 0
+    topic = tuning.Topic("dequant_matmul", device, (tuning.rounded(m), text, dtype, has_zeros, has_shifts))
+    chosen = tiling.for_weights(m, codes_shape[1] * TILE_COLUMNS, layout, machine, batch_invariant, topic)
+    kinds = (
+        (2, dtype),
+        (4, torch.int32),
+        (3, torch.uint8 if layout.scale_dtype == "uint8" else torch.int32),
+        (3, torch.uint8) if has_zeros else None,
+        (1, torch.uint8) if has_shifts else None,
+        bias_dtype and (1, bias_dtype),
+    )
+    launch = compiled(
+        dequantizing_product,
+        kinds,
+        scalars=2,
+        format=layout.format,
+        span=layout.span,
+        scale_dtype=layout.scale_dtype,
+        use_pairs=bool(machine.architecture) and not machine.triton and dtype != torch.float32,
+        scale_sums=chosen.scales_sums(layout.span) and not has_shifts,
+        split_k=chosen.splits > 1,
+        tile_m=chosen.tile_m,
+        tile_n=chosen.tile_n,
+        tile_k=chosen.tile_k,
+        slice_k=chosen.slice_k or chosen.tile_k,
+        stages=chosen.stages,
+        threads=chosen.threads,
+    )
+    return launch, n, chosen.splits
+
+
+tuning.on_change(_plan.cache_clear)
+
+
+@tuning.searchable
+def dequant_gemm(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    order: Tensor | None,
+    shifts: Tensor | None,
+    layout: str,
+    bias: Tensor | None = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    shape, dtype = x.shape, x.dtype
+    needed_shifts = shifts if dtype == torch.float16 else None
+    launch, n, splits = _plan(
+        shape,
+        dtype,
+        x.device,
+        layout,
+        codes.shape,
+        zeros is not None,
+        order is not None,
+        needed_shifts is not None,
+        None if bias is None else bias.dtype,
+        batch_invariant,
+        environment.get(b"TILE_TARGET"),
+    )
+    if launch is None:
+        return x.new_empty(check_dequant_matmul(x, Tiles(codes, scales, zeros, order, shifts), layout, bias))
+    try:
+        rows = x if len(shape) == 2 else x.reshape(-1, shape[-1])
+        if order is not None:
+            check_tensor("order", order, (codes.shape[1] * TILE_COLUMNS,), [torch.int32])
+            (rows,) = run(gather_columns, (rows, order), ())
+        (y,) = launch(rows, codes, scales, *present(zeros, needed_shifts, bias), n, splits)
+    except TileError:
+        # The launcher compares shapes and devices at no cost, but it knows the arguments by the kernel's names.
+        try:
+            check_dequant_matmul(x, Tiles(codes, scales, zeros, order, shifts), layout, bias)
+        except TileError as named:
+            raise named from None
+        raise
+    # Not a view, which autograd would not let the caller change in place.
+    return y if len(shape) == 2 else y.resize_((*shape[:-1], n))
+
+
+def dense_tiles(*arguments: Any) -> Tensor:
+    tiles, layout, dtype = Tiles(*arguments[:5]), parse_layout(arguments[5]), arguments[6]
+    tiles.check(layout, tiles.codes.device)
+    sizes = layout.out_features, layout.in_features
+    constants = {"format": layout.format, "span": layout.span, "scale_dtype": layout.scale_dtype}
+    return run(dequantize_tiles, tiles[:4], sizes, dtype=dtype_name(dtype), **constants)[0]
+
+
+@lru_cache(maxsize=_MOST_PLANS)
+def _scaled_plan(
+    m: int,
+    n: int,
+    k: int,
+    kinds: tuple[Kind | None, ...],
+    spans_a: Spans,
+    spans_b: Spans,
+    dtype: torch.dtype,
+    one_sum: bool,
+    device: torch.device,
+    target: bytes | None,  # only a key: the tiling depends on it
+) -> tuple[Launch, int]:
+    machine = machine_for(device)
+    problem = *map(tuning.rounded, (m, n, k)), kinds, spans_a, spans_b, dtype, one_sum
+    chosen = tiling.for_scaled(m, n, machine, tuning.Topic("scaled_mm", device, problem))
+    launch = compiled(
+        scaled_product,
+        kinds,
+        scalars=1,
+        dtype=dtype_name(dtype),
+        spans_a=spans_a,
+        spans_b=spans_b,
+        one_sum=one_sum,
+        tile_m=chosen.tile_m,
+        tile_n=chosen.tile_n,
+        tile_k=BLOCK if spans_a[1] or spans_b[0] else chosen.tile_k,
+        stages=chosen.stages,
+        threads=chosen.threads,
+    )
+    tiles = cdiv(m, chosen.tile_m) * cdiv(n, chosen.tile_n)
+    persists = machine.architecture == "sm_90a"
+    return launch, cdiv(tiles, cdiv(tiles, machine.processors)) if persists else tiles
+
+
+tuning.on_change(_scaled_plan.cache_clear)
+
+
+@tuning.searchable
+def scaled_gemm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    spans_a, spans_b, dtype = check_scaled_mm(a, b, scale_a, scale_b, bias, out_dtype)
+    (m, k), n = a.shape, b.shape[1]
+    if m == 0 or n == 0:
+        return a.new_empty((m, n), dtype=dtype)
+    scales = [scale if scale.dim() == 2 else scale.view(1, 1) for scale in (scale_a, scale_b)]
+    tensors = a, b.T, *scales, bias
+    is_exact = a.dtype == torch.int8 and k * 128**2 < 2**31
+    one_sum = not (spans_a[1] or spans_b[0]) and (is_exact if a.dtype == torch.int8 else use_fast_accum)
+    target = environment.get(b"TILE_TARGET")
+    launch, workers = _scaled_plan(
+        m, n, k, tuple(map(kind, tensors)), spans_a, spans_b, dtype, one_sum, a.device, target
+    )
+    return launch(*present(*tensors), workers)[0]
