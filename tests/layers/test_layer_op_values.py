@@ -8,7 +8,7 @@ import tile_ops
 from tile_dsl import TileError
 from tile_ops.kernels.add_product import add_product as add_product_kernel
 from tile_ops.ops.layers import cross_entropy
-from tile_ops.ops.layers.add_product import add_product
+from tile_ops.ops.layers.launch import add_matmul
 
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
 TOLERANCES = {HALF: 3e-3, BRAIN: 2e-2, SINGLE: 2e-5}
@@ -143,7 +143,7 @@ def test_a_product_is_added_in_place_up_to_ragged_edges(device, dtype, transpose
     a, b = (torch.randint(-1, 2, shape, device=device).to(BRAIN) for shape in ((200, 72), (72, 136)))
     total = torch.randint(-9, 9, (201, 136), device=device).to(dtype)
     expected = total + F.pad(a.float() @ b.float(), (0, 0, 0, 1)).to(dtype)
-    add_product(total[:200], a.T.contiguous() if transpose_a else a, b, transpose_a)
+    add_matmul(total[:200], a.T.contiguous() if transpose_a else a, b, transpose_a)
     assert torch.equal(total, expected)
 
 

@@ -6,8 +6,8 @@ from quant_reference import assert_multiplies_exactly, checkpoint, gptq_layer, i
 
 from tile_dsl import TileError
 from tile_ops.nn import QuantLinear
+from tile_ops.ops.machine import machine_for
 from tile_ops.ops.quant import tiling
-from tile_ops.ops.tiling import machine_for
 from tile_ops.quant.tiles import Layout
 
 COUNTING = torch.arange(8.0)

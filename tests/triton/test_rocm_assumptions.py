@@ -20,6 +20,7 @@ from tile_dsl.backends.interface import Site
 from tile_dsl.targets import selection
 from tile_dsl.targets.selection import Target
 from tile_ops.ops import tiling
+from tile_ops.ops.machine import machine_for
 
 pytestmark = pytest.mark.backends("triton:interpreter")
 GPU = torch.device("cuda:0")
@@ -62,9 +63,9 @@ def test_code_for_another_card_is_refused(card, asked):
 @pytest.mark.parametrize(("name", "threads", "tile_m"), [("gfx942:sramecc+:xnack-", 512, 256), ("gfx1100", 256, 128)])
 def test_the_cost_model_reads_the_card_and_the_table(card, name, threads, tile_m):
     card.gcnArchName = name
-    machine = tiling.machine_for(GPU)
+    machine = machine_for(GPU)
     chosen = tiling.choose(tiling.Problem(1, 8192, 8192, 8192, 2), machine)
-    assert (machine.processors, machine.shared_bytes) == (228, 65536)
+    assert (machine.sms, machine.shared_bytes) == (228, 65536)
     assert (chosen.threads, chosen.tile_m, chosen.stages) == (threads, tile_m, 2)
 
 

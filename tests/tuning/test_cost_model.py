@@ -13,6 +13,7 @@ from tile_dsl.autotuner import Trial, pruning
 from tile_dsl.autotuner.candidates import Candidate
 from tile_dsl.backends.cuda.cost.estimate import estimate
 from tile_dsl.backends.interface import Assumptions
+from tile_dsl.targets import Rates, Work, launch_cost
 from tile_dsl.targets.selection import Target
 
 
@@ -44,12 +45,33 @@ def row_sums(X, Lengths, kind: str, tile: int = 128):
     return Y
 
 
+RATES = Rates(multiplies=100, cache_bytes=10, memory_bytes=1, operations=10, block_delay=50, launch_delay=7)
+
+
+@pytest.mark.parametrize(
+    ("work", "cycles", "bound"),
+    [
+        (Work(4, multiplies=10_000, loaded_bytes=900), 157, "matmuls"),  # loads overlap the multiplies
+        (Work(4, multiplies=10_000, stored_bytes=900), 247, "matmuls"),  # stores do not
+        (Work(5, multiplies=10_000), 307, "matmuls"),  # one block more is a whole wave more
+        (Work(8, resident=2, multiplies=10_000), 207, "matmuls"),  # two blocks hide each other's delays
+        (Work(4, multiplies=10_000, operations=2000), 357, "arithmetic"),
+        (Work(4, multiplies=10_000, loaded_bytes=3000), 357, "cache"),
+        (Work(4, multiplies=10_000, memory_bytes=4000), 1007, "memory"),
+        (Work(4, multiplies=10_000, stall_cycles=200), 357, "latency"),
+    ],
+)
+def test_a_launch_takes_as_long_as_its_greatest_limit_allows(work, cycles, bound):
+    cost = launch_cost(work, RATES, sms=4)
+    assert (cost.cycles, cost.bound) == (cycles, bound)
+
+
 @pytest.mark.parametrize("architecture", ["sm_90a", "sm_80"])
 def test_a_product_is_counted_exactly(architecture):
     result = product(architecture=architecture, tile_m=128, tile_n=256, tile_k=64, threads=256)
     assert (result.blocks, result.flops, result.memory_bytes) == (512, 2 * 4096**3, 3 * 2 * 4096**2)
     assert result.loaded_bytes == 512 * 2 * ((128 + 256) * 4096 + 128 * 256)
-    assert result.bound == "products" and result.product_seconds < result.seconds < 2 * result.product_seconds
+    assert result.bound == "matmuls" and result.matmul_seconds < result.seconds < 2 * result.matmul_seconds
 
 
 def test_small_tiles_missing_stages_spills_and_idle_processors_all_cost_time():

@@ -36,8 +36,8 @@ def assert_close(actual, expected):
 
 def test_products_search_only_when_asked_and_follow_records(device, folder, monkeypatch):
     a, b, used = randn(100, 64, device=device), randn(64, 128, device=device), []
-    make = launch._product_kernel
-    monkeypatch.setattr(launch, "_product_kernel", lambda *kind, **tile: used.append(tile) or make(*kind, **tile))
+    make = launch.compiled
+    monkeypatch.setattr(launch, "compiled", lambda *kind, **tile: used.append(tile) or make(*kind, **tile))
     for mode in ("off", "records"):
         with tile_ops.set_tuning(mode):
             tile_ops.matmul(a, b)

@@ -1,4 +1,4 @@
-"""Lets measurements, or the user, choose the tiles of the shipped ops in place of their cost models.
+"""Lets measurements, or the user, choose the tiles of the shipped ops in place of the cost model.
 
 An op plans from shapes alone, and remembers its plans. So where a plan needs a search, `choice` raises `_Unsearched`,
 and the op's entry, which has the tensors, runs the search and starts again.
@@ -7,12 +7,10 @@ and the op's entry, which has the tensors, runs the search and starts again.
 from __future__ import annotations
 
 import functools
-import hashlib
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
-from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
@@ -26,14 +24,16 @@ Tiling = TypeVar("Tiling")
 
 _MODES = ("off", "records", "search")
 _MOST_CANDIDATES = 16
+# Part of each record's key. Replace it with any new text when a kernel changes enough to outdate what was measured.
+_KERNEL_REVISION = "146895e18ea8220f746742b141299595ea88e2c24403331a37bb98ff76df74b5"
 
 _mode: str | None = None  # None leaves it to TILE_TUNING
 _chosen: dict[Hashable, Any] = {}
 _listeners: list[Callable[[], None]] = []
 
 
-class Topic(NamedTuple):
-    """Calls with one topic share a choice. `problem` holds all that may change which tiling is the fastest."""
+class Key(NamedTuple):
+    """Calls with one key share a choice. `problem` holds all that may change which tiling is the fastest."""
 
     name: str
     device: torch.device
@@ -44,7 +44,7 @@ class Topic(NamedTuple):
 class set_tuning:
     """Says how the shipped ops choose their tiles, from now on or within a `with` block. TILE_TUNING is the default.
 
-    "off" uses their cost models alone, "records" prefers what was measured before on this kind of card, and "search"
+    "off" uses the cost model alone, "records" prefers what was measured before on this kind of GPU, and "search"
     also measures each new problem at its first call.
     """
 
@@ -105,43 +105,37 @@ def rounded(size: int) -> int:
     return size + -size % step
 
 
-def choice(topic: Topic | None, candidates: Callable[[], Iterable[Tiling]]) -> Tiling | None:
+def choice(key: Key | None, candidates: Callable[[], Iterable[Tiling]]) -> Tiling | None:
     """The measured tiling, or None. `candidates` gives the most promising first, and runs only if tuning is on."""
     mode = _mode or _checked(os.environ.get("TILE_TUNING") or "off", "TILE_TUNING")
-    if topic is None or mode == "off":
+    if key is None or mode == "off":
         return None
-    key = topic, tile_dsl.resolve_target(None, topic.device)
-    if key not in _chosen:
+    slot = key, tile_dsl.resolve_target(None, key.device)
+    if slot not in _chosen:
         tilings = list(dict.fromkeys(candidates()))
         if len(tilings) == 1:
             return None
-        options = Choice(topic.name, topic.problem, _kernel_sources(), [_plain(each) for each in tilings], topic.device)
+        options = Choice(key.name, key.problem, _KERNEL_REVISION, [_plain(each) for each in tilings], key.device)
         position = options.recorded()
         if position is None and mode == "search":
-            raise _Unsearched(key, options, tilings, topic.compared)
-        _chosen[key] = None if position is None else tilings[position]
-    return cast(Tiling | None, _chosen[key])
+            raise _Unsearched(slot, options, tilings, key.compared)
+        _chosen[slot] = None if position is None else tilings[position]
+    return cast(Tiling | None, _chosen[slot])
 
 
 def _plain(tiling: Any) -> dict[str, Any]:
     return asdict(tiling) if is_dataclass(type(tiling)) else dict(tiling._asdict())
 
 
-@functools.cache
-def _kernel_sources() -> str:
-    files = sorted((Path(__file__).parents[1] / "kernels").rglob("*.py"))
-    return hashlib.sha256("".join(path.read_text(encoding="utf-8") for path in files).encode()).hexdigest()
-
-
 class _Unsearched(Exception):
-    def __init__(self, key: Hashable, options: Choice, tilings: list[Any], compared: int) -> None:
-        self.key, self.options, self.tilings, self.compared = key, options, tilings, compared
+    def __init__(self, slot: Hashable, options: Choice, tilings: list[Any], compared: int) -> None:
+        self.slot, self.options, self.tilings, self.compared = slot, options, tilings, compared
 
     def resolve(self, call: Callable[[], Any]) -> Any:
         def run(position: int | None) -> Any:
             tiling = None if position is None else self.tilings[position]
-            if _chosen.get(self.key, self) is not tiling:
-                _chosen[self.key] = tiling
+            if _chosen.get(self.slot, self) is not tiling:
+                _chosen[self.slot] = tiling
                 _forget_plans()
             return call()
 
@@ -156,7 +150,7 @@ class _Unsearched(Exception):
             return run(position)
         finally:
             if position is None:  # a later call may be able to measure
-                _chosen.pop(self.key, None)
+                _chosen.pop(self.slot, None)
                 _forget_plans()
 
 

@@ -22,19 +22,19 @@ def can_estimate(candidate: Candidate) -> bool:
     return True
 
 
-def processors_of(device: torch.device) -> int | None:
+def sms_of(device: torch.device) -> int | None:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else None
 
 
-def estimated_time(processors: int | None, candidate: Candidate) -> float | None:
+def estimated_time(sms: int | None, candidate: Candidate) -> float | None:
     """In milliseconds; None if the work depends on the data. It raises if the program does not fit the target."""
-    from tile_dsl.backends.cuda.cost.estimate import card_for, estimate
+    from tile_dsl.backends.cuda.cost.estimate import datasheet_for, estimate
 
     assert candidate.kernel is not None
     need, values = candidate.needs[0], bind_sizes(candidate.kernel._inputs, candidate.arguments)
     sizes = {var: value for var, value in values.items() if isinstance(value, int)}
-    card = card_for(need.machine.architecture, processors)
-    launches = call_with_room(estimate, need.compiler.program, need.target, need.assumptions, sizes, card)
+    gpu = datasheet_for(need.machine.architecture, sms)
+    launches = call_with_room(estimate, need.compiler.program, need.target, need.assumptions, sizes, gpu)
     return None if any(launch.is_guess for launch in launches) else 1e3 * sum(launch.seconds for launch in launches)
 
 

@@ -117,7 +117,7 @@ class _Search:
 
     def _estimate(self, candidates: list[Candidate]) -> None:
         processes = min(self.processes, len(candidates) // _ESTIMATES_PER_PROCESS)
-        task = partial(pruning.estimated_time, pruning.processors_of(self.device))
+        task = partial(pruning.estimated_time, pruning.sms_of(self.device))
         results = in_processes(task, candidates, processes if processes > 1 else 0, self.settings.timeout)
         for candidate, result in self._progress("estimating", results, len(candidates)):
             # One that fails here is compiled, so that only the compiler itself refuses anything.

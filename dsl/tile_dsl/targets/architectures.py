@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from tile_dsl.ir.errors import TileError
+from tile_dsl.targets.cost import Rates
 
 INTERPRETER = "interpreter"  # Triton's, which runs on CPU tensors
 
@@ -18,8 +20,35 @@ RESERVED_SHARED_BYTES = 1024  # what NVIDIA's driver keeps for each resident blo
 _KIB = 1024
 _OCP_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 
+# These rank tilings, and promise no times. Only Hopper's were fitted, to an H200.
+_MMA = Rates(1024, 32, 10, iteration_delay=60, block_delay=2000, launch_delay=4000, exposed=0.1)
+_WGMMA = Rates(2048, 56, 18, iteration_delay=30, block_delay=600, launch_delay=4000, exposed=0.1)
+_FMA = Rates(64, 16, 10, iteration_delay=200, block_delay=600, launch_delay=4000, exposed=0.1)
+_UNPACKING = Rates(2600, 56, 14, operations=33, launch_delay=740)
 
-@dataclass(frozen=True)
+
+class Datasheet(NamedTuple):
+    """Nominal figures of one GPU, for times in seconds. `multiplies` and `cache_bytes` are as in `Rates`."""
+
+    name: str
+    sms: int
+    hertz: float
+    multiplies: int
+    cache_bytes: float
+    memory_bandwidth: float
+
+    @property
+    def peak_flops(self) -> float:
+        return 2 * self.multiplies * self.sms * self.hertz
+
+
+_A100 = Datasheet("A100", 108, 1.41e9, 1024, 32, 2.0e12)
+_A10 = Datasheet("A10", 72, 1.7e9, 512, 24, 0.6e12)
+_L40S = Datasheet("L40S", 142, 2.5e9, 512, 24, 0.86e12)
+_H100 = Datasheet("H100 SXM", 132, 1.83e9, 2048, 56, 3.35e12)
+
+
+@dataclass(frozen=True, eq=False)
 class Architecture:
     """A `has_` flag says that our back ends use the feature there, which is less than Blackwell offers."""
 
@@ -43,6 +72,10 @@ class Architecture:
     waves_per_eu: int = 1  # the waves that should share `registers`, so that one computes while another waits
     dies: int = 1  # XCDs: consecutive blocks go to different ones, and each has its own L2 cache
     has_float32_matrices: bool = False  # matrix instructions that keep all the digits of float32
+    mma_rates: Rates = _MMA  # of a GEMM on tensor cores
+    fma_rates: Rates = _FMA  # of one without them
+    unpacking_rates: Rates = _UNPACKING  # of one that unpacks an operand in registers, 4 bits in each operation
+    datasheet: Datasheet = _A100  # of a GPU of this architecture, or of the nearest one that is listed
 
     @property
     def is_amd(self) -> bool:
@@ -81,9 +114,9 @@ _ARCHITECTURES = {
             stages=2,
         ),
         Architecture("sm_80", 163 * _KIB, 108, stages=4),
-        Architecture("sm_86", 99 * _KIB, 82),
+        Architecture("sm_86", 99 * _KIB, 82, datasheet=_A10),
         Architecture("sm_87", 163 * _KIB, 16),
-        Architecture("sm_89", 99 * _KIB, 128, float8_types=_OCP_FLOAT8),
+        Architecture("sm_89", 99 * _KIB, 128, float8_types=_OCP_FLOAT8, datasheet=_L40S),
         Architecture(
             "sm_90a",
             227 * _KIB,
@@ -96,12 +129,14 @@ _ARCHITECTURES = {
             has_stmatrix=True,
             has_setmaxnreg=True,
             has_dependent_launch=True,
+            mma_rates=_WGMMA,
+            datasheet=_H100,
         ),
         Architecture("sm_100", 227 * _KIB, 148, matrix_shape=(64, 8, 16), float8_types=_OCP_FLOAT8, stages=4),
         Architecture("sm_103", 227 * _KIB, 148, matrix_shape=(64, 8, 16), float8_types=_OCP_FLOAT8, stages=4),
         Architecture("sm_110", 227 * _KIB, 20, matrix_shape=(64, 8, 16), float8_types=_OCP_FLOAT8, stages=4),
-        Architecture("sm_120", 99 * _KIB, 170, float8_types=_OCP_FLOAT8),
-        Architecture("sm_121", 99 * _KIB, 48, float8_types=_OCP_FLOAT8),
+        Architecture("sm_120", 99 * _KIB, 170, float8_types=_OCP_FLOAT8, datasheet=_L40S),
+        Architecture("sm_121", 99 * _KIB, 48, float8_types=_OCP_FLOAT8, datasheet=_L40S),
         Architecture(INTERPRETER, 227 * _KIB, 4, float8_types=_OCP_FLOAT8),
     )
 }

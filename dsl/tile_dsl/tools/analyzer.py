@@ -7,7 +7,7 @@ from typing import Any
 
 from tile_dsl.backends.cuda.cost.estimate import estimate
 from tile_dsl.ir.errors import TileError
-from tile_dsl.tools.explanation import local_card
+from tile_dsl.tools.explanation import local_datasheet
 from tile_dsl.tools.subject import find_subject
 
 
@@ -41,7 +41,7 @@ class Analyzer:
         return self
 
     def calculate(self) -> AnalysisResult:
-        card = local_card(self._target)
+        card = local_datasheet(self._target)
         launches = estimate(self._subject.program, self._target, self._subject.assumptions(self._target), {}, card)
         return AnalysisResult(
             total_flops=round(sum(launch.flops for launch in launches)),

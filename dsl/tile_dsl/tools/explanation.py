@@ -15,7 +15,7 @@ import torch
 
 from tile_dsl.backends import cuda
 from tile_dsl.backends.cuda.codegen import nvrtc
-from tile_dsl.backends.cuda.cost.estimate import ASSUMED_SIZE, Card, Estimate, card_for, estimate_launch
+from tile_dsl.backends.cuda.cost.estimate import ASSUMED_SIZE, Estimate, datasheet_for, estimate_launch
 from tile_dsl.backends.cuda.lower.warp_specialization import lower_roles
 from tile_dsl.backends.cuda.memory.allocate import shared_bytes
 from tile_dsl.backends.cuda.nodes import Intrinsic
@@ -28,6 +28,7 @@ from tile_dsl.ir.expr import Var
 from tile_dsl.ir.stmt import Block, Launch
 from tile_dsl.ir.visit import walk
 from tile_dsl.runtime.stack import call_with_room
+from tile_dsl.targets.architectures import Datasheet
 from tile_dsl.targets.selection import Target, gpu_target
 from tile_dsl.tools.accesses import Access, find_accesses
 from tile_dsl.tools.notes import Note, take_notes
@@ -81,14 +82,16 @@ def explain(kernel: Any, /, *arguments: Any, target: str | None = None, **keywor
     return call_with_room(_explain, subject, subject.cuda_target(target))
 
 
-def local_card(target: Target) -> Card:
+def local_datasheet(target: Target) -> Datasheet:
     """A typical card of the architecture, with as many processors as this machine's if that is one."""
     is_here = torch.cuda.is_available() and gpu_target(torch.cuda.current_device()) == target
-    return card_for(target.architecture, torch.cuda.get_device_properties().multi_processor_count if is_here else None)
+    return datasheet_for(
+        target.architecture, torch.cuda.get_device_properties().multi_processor_count if is_here else None
+    )
 
 
 def _explain(subject: Subject, target: Target) -> Explanation:
-    program, assumptions, card = subject.program, subject.assumptions(target), local_card(target)
+    program, assumptions, card = subject.program, subject.assumptions(target), local_datasheet(target)
     integers = [item for item in (*program.parameters, *program.symbols) if isinstance(item, Var)]
     assumed = {var: ASSUMED_SIZE for var in integers if var.dtype.is_integer and var not in subject.sizes}
     sizes = {**assumed, **subject.sizes}
@@ -174,7 +177,7 @@ def _table(rows: list[tuple[str, str]]) -> list[str]:
 
 
 def _totals(
-    report: LaunchReport, scheduled: Schedule, lowered: Block, sizes: Mapping[Var, int], card: Card
+    report: LaunchReport, scheduled: Schedule, lowered: Block, sizes: Mapping[Var, int], card: Datasheet
 ) -> list[tuple[str, str]]:
     context, estimate = scheduled.context, report.estimate
     added = report.threads - context.launch.threads
@@ -210,11 +213,11 @@ def _conflicts(report: LaunchReport) -> str:
     return ", ".join(parts + [f"unknown on {where}" for where in dict.fromkeys(unknown)]) or "none"
 
 
-def _roofline(estimate: Estimate, card: Card) -> list[tuple[str, str]]:
+def _roofline(estimate: Estimate, card: Datasheet) -> list[tuple[str, str]]:
     def micro(seconds: float) -> str:
         return f"{rounded(seconds * 1e6, 3)} us"
 
-    products = f"{rounded(estimate.flops / 1e9, 4)} GFLOP of products take {micro(estimate.product_seconds)}; "
+    products = f"{rounded(estimate.flops / 1e9, 4)} GFLOP of products take {micro(estimate.matmul_seconds)}; "
     memory = f"{in_bytes(estimate.memory_bytes)} of memory take {micro(estimate.memory_seconds)}"
     rate = f" ({rounded(estimate.flops / estimate.seconds / 1e12, 3)} TFLOP/s)" * (estimate.flops > 0)
     guess = "; the length of a loop is guessed" * estimate.is_guess

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tile_dsl.backends.cuda.cost.estimate import card_for
+from tile_dsl.backends.cuda.cost.estimate import datasheet_for
 from tile_dsl.backends.cuda.lower import stamps
 from tile_dsl.backends.cuda.lower.stamps import Activity
 from tile_dsl.backends.interface import Assumptions, Site
@@ -182,7 +182,7 @@ def timeline(
     words = recorded.cpu().numpy()
     if compiler.artifact is None or not words[..., stamps.COUNT].any():
         raise TileError(f"`{subject.name}` ran no block, so there is no timeline.", remedy="Give sizes above zero.")
-    spans, products = _read(words, compiler.artifact.sites, program.launches, card_for(chosen.architecture).hertz)
+    spans, products = _read(words, compiler.artifact.sites, program.launches, datasheet_for(chosen.architecture).hertz)
     remarks = tuple(remark for remark in compiler.artifact.remarks if remark.location is None)
     if (needed := int(words[..., stamps.COUNT].max()) - 1) > most_spans:
         remarks += (Remark(f"Only the first {most_spans} of a warp's {needed} spans were kept. Raise `most_spans`."),)

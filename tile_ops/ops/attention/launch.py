@@ -18,7 +18,7 @@ from tile_ops.kernels.attention.forward import attention_forward
 from tile_ops.ops import tuning
 from tile_ops.ops.attention import arguments, tiling, triton_tiles
 from tile_ops.ops.attention.arguments import LONGEST, TENSOR_COUNT, Cache, Call
-from tile_ops.ops.tiling import machine_for
+from tile_ops.ops.machine import machine_for
 
 Tensor = torch.Tensor
 Made = TypeVar("Made")
@@ -71,16 +71,16 @@ def _problem(call: Call, cache: Cache = _NO_CACHE) -> tiling.Problem | None:
     is_packed, is_heavy = call.query_starts is not None, call.mask is not None or call.seed is not None
     sizes = batch, heads, key_heads, queries, keys
     machine = machine_for(call.query.device)
-    variant = triton_tiles.padded(variant) if machine.triton else variant
+    variant = triton_tiles.padded(variant) if machine.uses_triton else variant
     has_slopes = call.slopes is not None
     return tiling.Problem(variant, call.query.element_size(), *sizes, is_packed, is_heavy, has_slopes, machine)
 
 
-def _topic(stage: str, call: Call, problem: tiling.Problem, *details: Hashable) -> tuning.Topic:
+def _tuning_key(stage: str, call: Call, problem: tiling.Problem, *details: Hashable) -> tuning.Key:
     """What rounding took from the log-sum-exp differs between tilings, and so is not compared."""
     sizes = map(tuning.rounded, (problem.batch, problem.queries, problem.keys, max(call.left, 0), max(call.right, 0)))
     kind = problem.heads, problem.key_heads, problem.variant, call.query.dtype, problem.is_packed, problem.is_heavy
-    return tuning.Topic(f"attention_{stage}", call.query.device, (*sizes, *kind, *details), 2 * (stage == "forward"))
+    return tuning.Key(f"attention_{stage}", call.query.device, (*sizes, *kind, *details), 2 * (stage == "forward"))
 
 
 def _scale(call: Call) -> float:
@@ -137,7 +137,7 @@ def forward(call: Call, keeps_lost: bool = False) -> list[Tensor]:
     tensors = (*call[:3], *results[:2], lost, call.query_starts, call.key_starts, *_modifiers(call), call.seed)
 
     def make() -> _Plan:
-        chosen = tiling.forward(problem, _topic("forward", call, problem))
+        chosen = tiling.forward(problem, _tuning_key("forward", call, problem))
         items = problem.batch * problem.heads * _tiles(problem.queries, chosen.tile.rows, call.query_starts)
         paired = chosen.persistent and problem.is_triangle
         grid = tiling.workers(problem, chosen, cdiv(items, 1 + paired)), chosen.together
@@ -173,7 +173,7 @@ def backward(
         raise arguments.refuse(message, "expand the mask to the shape of the scores")
 
     def make() -> _Plan:
-        chosen = tiling.backward(problem, _topic("backward", call, problem, in_order))
+        chosen = tiling.backward(problem, _tuning_key("backward", call, problem, in_order))
         items = problem.batch * problem.key_heads * _tiles(problem.keys, chosen.tile.columns, call.key_starts)
         grid = tiling.workers(problem, chosen, items), chosen.together
         scalars = _scale(call), call.softcap, call.dropout, *_window(call), *grid
@@ -199,7 +199,7 @@ def _decode(
     page = 0 if cache.table is None else call.key.shape[2]
 
     def make() -> _Plan:
-        chosen = tiling.decode(problem, page, splits, _topic("decode", call, problem, page))
+        chosen = tiling.decode(problem, page, splits, _tuning_key("decode", call, problem, page))
         scalars = _scale(call), call.softcap, *_window(call), appended, chosen.splits
         constants = {"variant": problem.variant, "tile": chosen.tile, "group": problem.group, "page": page}
         return _plan(attention_decode, tensors, scalars, **constants, is_split=chosen.splits > 1)

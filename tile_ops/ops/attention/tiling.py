@@ -11,27 +11,32 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import NamedTuple
 
 from tile_dsl import cdiv, next_power_of_2
+from tile_dsl.targets import Architecture, Rates, Work, launch_cost
 from tile_ops.kernels.attention.constants import Tile, Variant
 from tile_ops.ops import tuning
 from tile_ops.ops.attention import triton_tiles
-from tile_ops.ops.tiling import Machine
+from tile_ops.ops.machine import Machine
 
 DECODE_ROWS = 64
 _WIDTH_STEP = 32
 _FULL_ENOUGH = 0.92
 _SHORT_KEYS = 1536
+_AMPLE_SHARED_BYTES = 160 * 1024  # as an A100 has
 _CACHED_BYTES = 24 * 2**20  # of the tensors that blocks share: about half of a large L2 cache
-_LEAST_STEPS_PER_SPLIT = 4
+_LEAST_ITERATIONS_PER_SPLIT = 4
 _MOST_SPLITS = 128
+# Decoding waits for memory, so its time is counted in iterations. Starting and ending a block takes about four.
+_DECODING = Rates(math.inf, math.inf, math.inf, iteration_delay=1, block_delay=4)
 _SMALL_TILES = ((64, 64, 2), (64, 32, 2), (32, 32, 2), (32, 32, 1), (16, 16, 1), (8, 16, 1))
 _PAGE_COLUMNS = (64, 32, 16)
 
 
 class Tiling(NamedTuple):
-    """A persistent grid has a block for each processor. A `together` or `splits` of 0 is left to the rules here."""
+    """A persistent grid has a block for each SM. A `together` or `splits` of 0 is left to the rules here."""
 
     tile: Tile
     persistent: bool = False
@@ -68,12 +73,16 @@ class Problem(NamedTuple):
         return max(self.variant.width, self.variant.value_width)
 
     @property
+    def triton_gpu(self) -> Architecture | None:
+        return self.machine.gpu if self.machine.uses_triton else None
+
+    @property
     def has_wgmma(self) -> bool:
-        return self.machine.architecture == "sm_90a" and self.element_bytes == 2 and not self.machine.triton
+        return self.machine.has_wgmma and self.element_bytes == 2 and not self.machine.uses_triton
 
     @property
     def has_mma(self) -> bool:
-        return self.machine.architecture.startswith("sm_") and self.element_bytes == 2 and not self.has_wgmma
+        return self.machine.gpu is not None and self.element_bytes == 2 and not self.has_wgmma
 
     @property
     def bends_scores(self) -> bool:
@@ -82,7 +91,7 @@ class Problem(NamedTuple):
 
     @property
     def is_even(self) -> bool:
-        """Whether all tiles take the same time, so that a fixed share of them keeps every processor busy."""
+        """Whether all tiles take the same time, so that a fixed share of them keeps every SM busy."""
         return not (self.variant.looks_ahead or self.variant.looks_back or self.is_packed)
 
     @property
@@ -110,8 +119,8 @@ def width(dim: int) -> int:
     return dim + -dim % _WIDTH_STEP
 
 
-def _settled(stage: str, modelled: Tiling, problem: Problem, topic: tuning.Topic | None) -> Tiling:
-    return overrides.get(stage) or tuning.choice(topic, lambda: _neighbours(stage, modelled, problem)) or modelled
+def _settled(stage: str, modelled: Tiling, problem: Problem, key: tuning.Key | None) -> Tiling:
+    return overrides.get(stage) or tuning.choice(key, lambda: _neighbours(stage, modelled, problem)) or modelled
 
 
 def _neighbours(stage: str, modelled: Tiling, problem: Problem) -> list[Tiling]:
@@ -130,19 +139,19 @@ def _neighbours(stage: str, modelled: Tiling, problem: Problem) -> list[Tiling]:
     return [Tiling(each) for each in tiles]
 
 
-def forward(problem: Problem, topic: tuning.Topic | None = None) -> Tiling:
+def forward(problem: Problem, key: tuning.Key | None = None) -> Tiling:
     tile = _forward_tile(problem)
-    # A persistent block loads its next tile under this one's end; but fixed shares of pairs can leave processors idle.
-    waves = problem.batch * problem.heads * cdiv(problem.queries, tile.rows) / (2 * problem.machine.processors)
+    # A persistent block loads its next tile under this one's end; but fixed shares of pairs can leave SMs idle.
+    waves = problem.batch * problem.heads * cdiv(problem.queries, tile.rows) / (2 * problem.machine.sms)
     pairs_fill = problem.is_triangle and waves >= _FULL_ENOUGH * math.ceil(waves)
-    chosen = _settled("forward", Tiling(tile, problem.has_wgmma and (problem.is_even or pairs_fill)), problem, topic)
+    chosen = _settled("forward", Tiling(tile, problem.has_wgmma and (problem.is_even or pairs_fill)), problem, key)
     heads = max(1, _CACHED_BYTES // (problem.keys * problem.row_bytes)) * problem.group
     return chosen._replace(together=min(chosen.together or heads, problem.batch * problem.heads))
 
 
 def _forward_tile(problem: Problem) -> Tile:
-    if card := problem.machine.triton:
-        return triton_tiles.forward(card, problem.widest, problem.element_bytes, problem.is_heavy)
+    if gpu := problem.triton_gpu:
+        return triton_tiles.forward(gpu, problem.widest, problem.element_bytes, problem.is_heavy)
     if problem.has_mma and problem.widest <= 128:
         return _mma_forward_tile(problem)
     if problem.has_mma:
@@ -164,23 +173,23 @@ def _mma_forward_tile(problem: Problem) -> Tile:
     """The largest that fit the registers. With 32 rows to a warp, each key that it loads is used twice."""
     if problem.is_heavy:
         return Tile(64, 64, stages=2, threads=128)
-    if problem.machine.architecture != "sm_80":
+    if problem.machine.shared_bytes < _AMPLE_SHARED_BYTES:
         return Tile(128, 64, stages=2, threads=128 if problem.widest <= 64 else 256)
-    # At head size 128, two blocks of 48 columns also fit in the shared memory of an A100's processor.
+    # At head size 128, two blocks of 48 columns also fit in an SM's shared memory.
     columns = 48 if problem.widest > 64 else 64 if problem.bends_scores else 128
     return Tile(128, columns, stages=2, threads=128)
 
 
-def backward(problem: Problem, topic: tuning.Topic | None = None) -> Tiling:
-    chosen = _settled("backward", Tiling(_backward_tile(problem)), problem, topic)
+def backward(problem: Problem, key: tuning.Key | None = None) -> Tiling:
+    chosen = _settled("backward", Tiling(_backward_tile(problem)), problem, key)
     shared_by_blocks = problem.queries * problem.group * (problem.row_bytes + 4 * problem.variant.width)
     heads = max(1, _CACHED_BYTES // shared_by_blocks)
     return chosen._replace(together=min(chosen.together or heads, problem.batch * problem.key_heads))
 
 
 def _backward_tile(problem: Problem) -> Tile:
-    if card := problem.machine.triton:
-        return triton_tiles.backward(card, problem.widest, problem.element_bytes, problem.is_heavy)
+    if gpu := problem.triton_gpu:
+        return triton_tiles.backward(gpu, problem.widest, problem.element_bytes, problem.is_heavy)
     if problem.has_mma and problem.widest <= 128:
         return Tile(32, 128 if problem.widest <= 64 else 64, stages=2, threads=256)  # the largest that never spill
     if not problem.has_wgmma:
@@ -192,7 +201,7 @@ def _backward_tile(problem: Problem) -> Tile:
 
 
 def backward_variant(problem: Problem) -> Variant:
-    """Where two warpgroups share a gradient's columns, each half must be a whole number of swizzled panels."""
+    """Where two warpgroups share a gradient's columns, each half must be a whole number of swizzle atoms."""
     variant = problem.variant
     if not problem.has_wgmma:
         return variant
@@ -202,28 +211,30 @@ def backward_variant(problem: Problem) -> Variant:
 
 def query_gradient(problem: Problem, tile: Tile, in_order: bool) -> Tile | None:
     """The tile of the kernel that sums dQ in order, or None if a backward kernel with `tile` is to use atomics."""
-    if card := problem.machine.triton:
-        return triton_tiles.query_gradient(card, problem.widest, problem.element_bytes, problem.is_heavy)
-    # Atomics cost more than two further products on a CPU, and with the few keys in a tile of wide heads.
-    if not in_order and problem.machine.architecture and problem.widest <= 128:
+    if gpu := problem.triton_gpu:
+        return triton_tiles.query_gradient(gpu, problem.widest, problem.element_bytes, problem.is_heavy)
+    # Atomics cost more than two further matmuls on a CPU, and with the few keys in a tile of wide heads.
+    if not in_order and problem.machine.gpu and problem.widest <= 128:
         return None
     if problem.has_wgmma:
         return Tile(128, 64 if problem.widest <= 128 else 32, stages=2, threads=256)
     return tile
 
 
-def decode(problem: Problem, page: int, splits: int, topic: tuning.Topic | None = None) -> Tiling:
+def decode(problem: Problem, page: int, splits: int, key: tuning.Key | None = None) -> Tiling:
     """`page` is 0 unless the cache is paged; `splits` is 0 unless the caller chose it."""
-    chosen = _settled("decode", Tiling(_decode_tile(problem, page)), problem, None if splits else topic)
+    chosen = _settled("decode", Tiling(_decode_tile(problem, page)), problem, None if splits else key)
     tile = chosen.tile
     blocks = problem.batch * problem.key_heads * cdiv(problem.queries * problem.group, tile.rows)
-    steps = cdiv(problem.keys, tile.columns)
-    return chosen._replace(splits=min(splits or chosen.splits or _splits(problem, blocks, steps), _MOST_SPLITS))
+    iterations = cdiv(problem.keys, tile.columns)
+    return chosen._replace(
+        splits=min(splits or chosen.splits or _splits(problem.machine, blocks, iterations), _MOST_SPLITS)
+    )
 
 
 def _decode_tile(problem: Problem, page: int) -> Tile:
-    if card := problem.machine.triton:
-        tile = triton_tiles.decode(card, problem.widest, problem.element_bytes)
+    if gpu := problem.triton_gpu:
+        tile = triton_tiles.decode(gpu, problem.widest, problem.element_bytes)
     elif problem.has_wgmma and problem.queries * problem.group > DECODE_ROWS:
         tile = Tile(2 * DECODE_ROWS, 64, stages=2, threads=256)
     elif problem.has_wgmma:
@@ -236,18 +247,21 @@ def _decode_tile(problem: Problem, page: int) -> Tile:
     return tile._replace(columns=columns, stages=tile.stages * tile.columns // columns)
 
 
-def _splits(problem: Problem, blocks: int, steps: int) -> int:
+@lru_cache(maxsize=1024)
+def _splits(machine: Machine, blocks: int, iterations: int) -> int:
     """The fewest splits that fill whole waves of blocks about as well as any number would."""
-    slots = problem.machine.processors * (2 if problem.machine.architecture else 1)
-    counts = range(1, max(1, min(steps // _LEAST_STEPS_PER_SPLIT, _MOST_SPLITS, 8 * slots // blocks)) + 1)
-    times = [cdiv(blocks * count, slots) * (cdiv(steps, count) + _LEAST_STEPS_PER_SPLIT) for count in counts]
+    resident = 1 if machine.gpu is None else 2
+    most = min(iterations // _LEAST_ITERATIONS_PER_SPLIT, _MOST_SPLITS, 8 * resident * machine.sms // blocks)
+    counts = range(1, max(1, most) + 1)
+    works = (Work(blocks * count, resident, cdiv(iterations, count)) for count in counts)
+    times = [launch_cost(work, _DECODING, machine.sms).cycles for work in works]
     good_enough = 1.05 * min(times)
     return next(count for count, time in zip(counts, times, strict=True) if time <= good_enough)
 
 
 def _small_tile(problem: Problem, score_tiles: int) -> Tile:
-    """The largest tile that fits, where products take all their operands from shared memory."""
-    if not problem.machine.architecture:
+    """The largest tile that fits, where matmuls take all their operands from shared memory."""
+    if problem.machine.gpu is None:
         return Tile(64, 64, stages=0, threads=128)
     for rows, columns, stages in _SMALL_TILES:
         operands = max(rows + stages * columns, columns + stages * rows) * problem.row_bytes
@@ -257,4 +271,4 @@ def _small_tile(problem: Problem, score_tiles: int) -> Tile:
 
 
 def workers(problem: Problem, tiling: Tiling, items: int) -> int:
-    return min(items, problem.machine.processors) if tiling.persistent else items
+    return min(items, problem.machine.sms) if tiling.persistent else items

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Callable
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 
@@ -14,17 +12,15 @@ import tile_dsl
 from tile_ops.kernels.activation_gradient import TILE_COLUMNS, TILE_ROWS, fused_activation_gradient
 from tile_ops.kernels.gemm import fused_product
 from tile_ops.ops import tiling, tuning
+from tile_ops.ops.compiling import Launch, compiled, environment, run
 from tile_ops.ops.gemm.arguments import Shape, Signature, check, check_kind, result_shape
 from tile_ops.ops.gemm.operands import UNIT, Axis, Matrices, Preparation, fold_batch, is_shared, operand
+from tile_ops.ops.machine import machine_for, machine_of
 
 Tensor = torch.Tensor
-Launch = Callable[..., list[Tensor]]
 
 _MOST_PLANS = 4096
-_BLOCKS_PER_PROCESSOR = 8  # of a memory-bound kernel
-
-# The dictionary behind `os.environ`, whose own `get` would be a tenth of a call's host time.
-environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+_BLOCKS_PER_SM = 8  # of a memory-bound kernel
 
 
 class _Plan(NamedTuple):
@@ -81,11 +77,11 @@ def activation_backward(
     rows, columns = math.prod(gradient.shape[:-1]), math.prod(gradient.shape[-1:])
     pulls = kept is not None
     if gradient.numel() == 0:
-        return gradient.new_empty(gradient.shape if pulls else 0), gradient.new_zeros(columns * sum_rows)
-    blocks = tiling.machine_for(gradient.device).processors * _BLOCKS_PER_PROCESSOR
+        return gradient.new_empty(gradient.shape if pulls else 0), gradient.new_zeros(columns if sum_rows else 0)
+    blocks = machine_of(gradient).sms * _BLOCKS_PER_SM
     chunks = min(tile_dsl.cdiv(rows, TILE_ROWS), tile_dsl.cdiv(blocks, tile_dsl.cdiv(columns, TILE_COLUMNS)))
-    tensors = [tensor.reshape(rows, columns) for tensor in (gradient, kept) if tensor is not None]
-    results = _gradient_kernel(gradient.dtype, activation, sum_rows)(*tensors, chunks)
+    tensors = gradient.reshape(rows, columns), None if kept is None else kept.reshape(rows, columns)
+    results = run(fused_activation_gradient, tensors, (chunks,), activation=activation, sum_columns=sum_rows)
     pulled = results[0].resize_(gradient.shape) if pulls else gradient.new_empty(0)
     return pulled, results[-1] if sum_rows else gradient.new_empty(0)
 
@@ -124,13 +120,12 @@ def _plan(
     m, n = a.rows.size, b.columns.size
     problem = tiling.Problem(count, m, n, a.columns.size, dtype.itemsize)
     kind = dtype, left.batched, right.batched, left.transposed, right.transposed, activation, keep_preactivation
-    topic = tuning.Topic("matmul", device, (*map(tuning.rounded, (count, m, n, problem.k)), *kind))
-    chosen = tiling.choose(problem, tiling.machine_for(device), topic)
-    launch = _product_kernel(
-        dtype,
-        left.batched,
-        right.batched,
-        has_bias,
+    key = tuning.Key("matmul", device, (*map(tuning.rounded, (count, m, n, problem.k)), *kind))
+    chosen = tiling.choose(problem, machine_for(device), key)
+    launch = compiled(
+        fused_product,
+        ((2 + left.batched, dtype), (2 + right.batched, dtype), (1, dtype) if has_bias else None),
+        scalars=2,
         transpose_a=left.transposed,
         transpose_b=right.transposed,
         activation=activation,
@@ -150,22 +145,3 @@ def _plan(
 
 
 tuning.on_change(_plan.cache_clear)
-
-
-@cache
-def _product_kernel(dtype: torch.dtype, batched_a: bool, batched_b: bool, has_bias: bool, **constants: Any) -> Launch:
-    a, b, bias = _example(2 + batched_a, dtype), _example(2 + batched_b, dtype), _example(1, dtype)
-    launch: Launch = fused_product.compile(a, b, bias if has_bias else None, 1, 1, **constants).launch
-    return launch
-
-
-@cache
-def _gradient_kernel(dtype: torch.dtype, activation: str, sum_columns: bool) -> Launch:
-    kept = None if activation == "none" else _example(2, dtype)
-    launch: Launch = fused_activation_gradient.compile(_example(2, dtype), kept, 1, activation, sum_columns).launch
-    return launch
-
-
-def _example(rank: int, dtype: torch.dtype) -> Tensor:
-    """The kernels' sizes are all dynamic, so an argument's rank and dtype are all that they specialise on."""
-    return torch.empty((1,) * rank, dtype=dtype, device="meta")

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 
 from tile_dsl import cdiv
 from tile_ops.kernels.softmax import cross_entropy_rows, scale_rows
-from tile_ops.ops.gemm.launch import Launch
+from tile_ops.ops.compiling import Launch
 from tile_ops.ops.gemm.operators import linear, matmul
-from tile_ops.ops.layers.add_product import add_product
 from tile_ops.ops.layers.definition import Gradients, Rule, define, define_private
+from tile_ops.ops.layers.launch import add_matmul
 from tile_ops.ops.layers.rows import as_rows, block_for, check_beside, check_input, example, refuse
 
 Tensor = torch.Tensor
@@ -118,7 +118,7 @@ def _in_chunks(
         if needs_weight and top == 0:
             grad_weight = matmul(logits.mT, rows[chunk]).to(torch.float32 if chunks > _ROUNDED_SUMS else x.dtype)
         elif needs_weight:
-            add_product(grad_weight, logits, rows[chunk], transpose_a=True)
+            add_matmul(grad_weight, logits, rows[chunk], transpose_a=True)
         del logits  # before the next chunk's are made
     return losses, grad_x, grad_weight[:classes].to(x.dtype)
 

@@ -10,9 +10,8 @@ import torch
 from tile_ops.ops.gemm.arguments import ACTIVATIONS
 from tile_ops.ops.gemm.gradients import TORCH_ACTIVATIONS
 from tile_ops.ops.gemm.operators import linear, matmul
-from tile_ops.ops.layers.add_product import add_product
 from tile_ops.ops.layers.definition import Gradients, Rule, define, define_private
-from tile_ops.ops.layers.launch import gated_gemm, gated_gradient
+from tile_ops.ops.layers.launch import add_matmul, gated_gemm, gated_gradient
 from tile_ops.ops.layers.rows import as_rows, check_beside, check_input, refuse
 
 Tensor = torch.Tensor
@@ -78,7 +77,7 @@ def _multiply(given: Sequence[Any], keep: bool) -> tuple[Tensor, ...]:
 
 def _run_sum_of_products(grad_gate: Tensor, grad_up: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
     total: Tensor = matmul(grad_gate, gate_weight)
-    add_product(as_rows(total), as_rows(grad_up), up_weight)
+    add_matmul(as_rows(total), as_rows(grad_up), up_weight)
     return total
 
 

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from tile_dsl import cdiv
+from tile_ops.kernels.add_product import add_product
 from tile_ops.kernels.gated import gated_product, gated_product_gradient
-from tile_ops.ops.gemm.launch import Launch
-from tile_ops.ops.layers.rows import as_rows, dtype_of, example, machine_of
-from tile_ops.ops.tiling import Machine, Tiling
+from tile_ops.ops import tuning
+from tile_ops.ops.compiling import Launch, compiled
+from tile_ops.ops.gemm.operators import matmul
+from tile_ops.ops.layers.rows import as_rows, dtype_of
+from tile_ops.ops.machine import Machine, fewest_workers, machine_of
+from tile_ops.ops.tiling import Problem, Tiling, choose
 
 Tensor = torch.Tensor
 
@@ -23,51 +27,65 @@ def gated_gemm(shape: tuple[int, ...], given: Sequence[Any], keep: bool) -> tupl
     x, gate_weight, up_weight, gate_bias, up_bias, activation = given
     if 0 in shape:
         return tuple(x.new_empty(shape) for _ in range(3))
-    options = x.dtype, dtype_of(gate_bias), dtype_of(up_bias), activation, keep
-    launch, workers = _plan(shape, machine_of(x), *options)
+    bias_dtypes = dtype_of(gate_bias), dtype_of(up_bias)
+    launch, workers = _gated_plan(shape, machine_of(x), x.dtype, bias_dtypes, activation, keep)
     biases = [bias for bias in (gate_bias, up_bias) if bias is not None]
     return tuple([result.resize_(shape) for result in launch(as_rows(x), gate_weight, up_weight, *biases, workers)])
 
 
 def gated_gradient(gradient: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, ...]:
-    found = _gradient_kernel(gate.dtype, activation)(as_rows(gradient), as_rows(gate), as_rows(up))
-    return tuple(result.resize_(gate.shape) for result in found)
+    launch = compiled(gated_product_gradient, ((2, gate.dtype),) * 3, 0, activation=activation)
+    return tuple(result.resize_(gate.shape) for result in launch(as_rows(gradient), as_rows(gate), as_rows(up)))
 
 
-def _tiling(m: int, n: int, element_bytes: int, machine: Machine) -> Tiling:
-    """Each tile has two accumulators, so it is half as wide as that of a plain product."""
-    if not machine.architecture:
+def _gated_tiling(m: int, n: int, element_bytes: int, machine: Machine) -> Tiling:
+    """Each tile has two accumulators, so it is half as wide as that of a plain GEMM."""
+    if machine.gpu is None:
         return Tiling(16 if m <= 16 else 128, 128, 128, stages=0, threads=128)
     if element_bytes == 4:
         return Tiling(64, 64, 16, stages=2, threads=128)
-    if machine.is_rdna:
+    if machine.copies_operands:
         return Tiling(128 if m > 64 else 64, 64, 32, stages=2, threads=256)
-    is_hopper = machine.architecture == "sm_90a"
-    if m > 64 and 2 * cdiv(m, 128) * cdiv(n, 128) > machine.processors:
-        return Tiling(128, 128, 64 if is_hopper else 32, stages=4 if is_hopper else 3, threads=256)
-    return Tiling(64, 64, 64, stages=8 if is_hopper else 3, threads=128)
+    if m > 64 and 2 * cdiv(m, 128) * cdiv(n, 128) > machine.sms:
+        return Tiling(128, 128, 64, 4, threads=256) if machine.has_wgmma else Tiling(128, 128, 32, 3, threads=256)
+    return Tiling(64, 64, 64, stages=8 if machine.has_wgmma else 3, threads=128)
 
 
 @lru_cache(maxsize=4096)
-def _plan(shape: tuple[int, ...], machine: Machine, dtype: torch.dtype, *options: Any) -> tuple[Launch, int]:
-    """The kernel for a result of this shape, and its number of blocks."""
+def _gated_plan(
+    shape: tuple[int, ...], machine: Machine, dtype: torch.dtype, biases: tuple[Any, Any], activation: str, keep: bool
+) -> tuple[Launch, int]:
+    """The kernel for a result of this shape and biases of these dtypes, and its number of blocks."""
     m, n = math.prod(shape[:-1]), shape[-1]
-    tiling = _tiling(m, n, dtype.itemsize, machine)
+    tiling = _gated_tiling(m, n, dtype.itemsize, machine)
     tiles = cdiv(m, tiling.tile_m) * cdiv(n, tiling.tile_n)
-    # As for the plain product: the fewest blocks that need no further wave, or on a CPU one for each tile.
-    workers = cdiv(tiles, cdiv(tiles, machine.processors)) if machine.architecture else tiles
-    return _kernel(dtype, *options, tiling), workers
+    kinds = (2, dtype), (2, dtype), (2, dtype), *(bias and (1, bias) for bias in biases)
+    launch = compiled(gated_product, kinds, 1, activation=activation, keep=keep, **_sizes(tiling))
+    return launch, tiles if machine.gpu is None else fewest_workers(tiles, machine.sms)
 
 
-@cache
-def _kernel(dtype: torch.dtype, gate_bias: Any, up_bias: Any, activation: str, keep: bool, tiling: Tiling) -> Launch:
-    tensors = *[example(dtype, 1, 1)] * 3, example(gate_bias, 1), example(up_bias, 1)
-    sizes = tiling.tile_m, tiling.tile_n, tiling.tile_k, tiling.stages, tiling.threads
-    launch: Launch = gated_product.compile(*tensors, 1, activation, keep, *sizes).launch
-    return launch
+def add_matmul(total: Tensor, a: Tensor, b: Tensor, transpose_a: bool = False) -> None:
+    """Adds `a @ b` to the matrix `total`."""
+    problem = Problem(1, total.shape[0], total.shape[1], b.shape[0], a.element_size())
+    is_aligned = a.shape[1] % 8 == 0 and b.shape[1] % 8 == 0 and total.numel() > 0
+    if is_aligned and (tiling := _accumulating_tiling(problem, machine_of(total))):
+        kinds = (2, a.dtype), (2, a.dtype), (2, total.dtype)
+        compiled(add_product, kinds, 1, transpose_a=transpose_a, **_sizes(tiling))(a, b, total, tiling.workers)
+    else:
+        total += matmul(a.mT if transpose_a else a, b)
 
 
-@cache
-def _gradient_kernel(dtype: torch.dtype, activation: str) -> Launch:
-    launch: Launch = gated_product_gradient.compile(*[example(dtype, 1, 1)] * 3, activation).launch
-    return launch
+@lru_cache(maxsize=256)
+def _accumulating_tiling(problem: Problem, machine: Machine) -> Tiling | None:
+    """None where a separate addition is faster: only TMA adds whole tiles to memory while the mainloop runs."""
+    if machine.gpu is None or not machine.gpu.has_tma or machine.uses_triton or problem.element_bytes != 2:
+        return None
+    tiling = choose(problem, machine)
+    return None if tiling.splits > 1 or tiling.swap else tiling
+
+
+tuning.on_change(_accumulating_tiling.cache_clear)
+
+
+def _sizes(t: Tiling) -> dict[str, int]:
+    return {"tile_m": t.tile_m, "tile_n": t.tile_n, "tile_k": t.tile_k, "stages": t.stages, "threads": t.threads}

@@ -10,7 +10,7 @@ import torch
 
 from tile_dsl import cdiv
 from tile_ops.kernels.norm import norm_rows, norm_rows_gradient
-from tile_ops.ops.gemm.launch import Launch
+from tile_ops.ops.compiling import Launch
 from tile_ops.ops.layers.definition import Gradients, Rule, autocast_like, define, define_private
 from tile_ops.ops.layers.rows import (
     DTYPES,
@@ -20,8 +20,8 @@ from tile_ops.ops.layers.rows import (
     check_input,
     dtype_of,
     example,
-    machine_of,
 )
+from tile_ops.ops.machine import machine_of
 
 Tensor = torch.Tensor
 Dtype = torch.dtype | None
@@ -115,7 +115,7 @@ def _run_backward(
         return _new_gradients(gradient, *dtypes)
     columns = x.shape[-1]
     block = block_for(columns, 16)
-    resident = machine_of(x).processors * _THREADS_PER_PROCESSOR // block.threads
+    resident = machine_of(x).sms * _THREADS_PER_PROCESSOR // block.threads
     launch = _gradient_kernel(columns, x.dtype, passed is not None, dtype_of(weight), centre, *dtypes)
     tensors = [as_rows(item) for item in (gradient, passed, x) if item is not None]
     tensors += [] if weight is None else [weight]

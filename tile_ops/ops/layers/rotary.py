@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tile_ops.kernels.rotary import rotate_heads
-from tile_ops.ops.gemm.launch import Launch
+from tile_ops.ops.compiling import Launch
 from tile_ops.ops.layers.definition import Gradients, Rule, define, define_private
 from tile_ops.ops.layers.rows import DTYPES, check_beside, check_input, example, refuse
 

@@ -10,8 +10,6 @@ import torch
 
 import tile_dsl
 from tile_dsl import TileError
-from tile_ops.ops.gemm.launch import environment
-from tile_ops.ops.tiling import Machine, machine_for
 
 Tensor = torch.Tensor
 
@@ -27,16 +25,6 @@ class Block(NamedTuple):
     rows: int
     width: int
     threads: int
-
-
-def machine_of(tensor: Tensor) -> Machine:
-    return _machine(tensor.device, environment.get(b"TILE_TARGET"))
-
-
-@cache
-def _machine(device: torch.device, target: bytes | None) -> Machine:
-    """Asking the device takes longer than a launch. `target` is only a key."""
-    return machine_for(device)
 
 
 @cache

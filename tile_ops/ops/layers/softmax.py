@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tile_ops.kernels.softmax import softmax_rows, softmax_rows_gradient
-from tile_ops.ops.gemm.launch import Launch
+from tile_ops.ops.compiling import Launch
 from tile_ops.ops.layers.definition import Gradients, Rule, autocast_like, define, define_private
 from tile_ops.ops.layers.rows import Block, as_rows, block_for, check_input, example
 

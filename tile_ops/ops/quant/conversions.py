@@ -10,9 +10,9 @@ import torch
 from tile_dsl import TileError
 from tile_ops.kernels.quant.scaled_mm import BLOCK, quantize_matrix
 from tile_ops.kernels.quant.weights import dequantize_weight, quantize_weight
-from tile_ops.ops.quant.compiling import dtype_name, run
+from tile_ops.ops.compiling import dtype_name, run
+from tile_ops.ops.machine import machine_for
 from tile_ops.ops.registration import define, refuse_gradients
-from tile_ops.ops.tiling import machine_for
 from tile_ops.quant.formats import (
     FLOAT_DTYPES,
     QuantizedWeight,
@@ -110,7 +110,7 @@ def _activations(x: Tensor, granularity: str = "row", dtype: torch.dtype | None 
         return x.new_empty(x.shape, dtype=dtype), x.new_ones(shape, dtype=torch.float32)
     workers = 1
     if granularity == "tensor":
-        most = min(machine_for(x.device).processors * _BLOCKS_PER_PROCESSOR, _MOST_BLOCKS)
+        most = min(machine_for(x.device).sms * _BLOCKS_PER_PROCESSOR, _MOST_BLOCKS)
         workers = max(1, min(most, x.numel() // _ELEMENTS_PER_BLOCK))
     elements, scales = run(quantize_matrix, (x,), (workers,), dtype=dtype_name(dtype), granularity=granularity)
     return elements, scales

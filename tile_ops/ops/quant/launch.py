@@ -14,11 +14,10 @@ from tile_ops.kernels.quant.matmul import dequantizing_product
 from tile_ops.kernels.quant.scaled_mm import BLOCK, scaled_product
 from tile_ops.kernels.quant.weights import dequantize_tiles, gather_columns
 from tile_ops.ops import tuning
-from tile_ops.ops.gemm.launch import Launch, environment
+from tile_ops.ops.compiling import Kind, Launch, compiled, dtype_name, environment, kind, present, run
+from tile_ops.ops.machine import fewest_workers, machine_for
 from tile_ops.ops.quant import tiling
 from tile_ops.ops.quant.arguments import Spans, check_dequant_matmul, check_input, check_scaled_mm
-from tile_ops.ops.quant.compiling import Kind, compiled, dtype_name, kind, present, run
-from tile_ops.ops.tiling import machine_for
 from tile_ops.quant.formats import FLOAT_DTYPES, check_shape, check_tensor
 from tile_ops.quant.tiles import Tiles, parse_layout
 
@@ -50,8 +49,8 @@ def _plan(
         raise TileError(f"`bias` is {bias_dtype}", remedy="use float16, bfloat16 or float32")
     if m == 0:
         return None, n, 0
-    topic = tuning.Topic("dequant_matmul", device, (tuning.rounded(m), text, dtype, has_zeros, has_shifts))
-    chosen = tiling.for_weights(m, codes_shape[1] * TILE_COLUMNS, layout, machine, batch_invariant, topic)
+    key = tuning.Key("dequant_matmul", device, (tuning.rounded(m), text, dtype, has_zeros, has_shifts))
+    chosen = tiling.for_weights(m, codes_shape[1] * TILE_COLUMNS, layout, machine, batch_invariant, key)
     kinds = (
         (2, dtype),
         (4, torch.int32),
@@ -67,7 +66,7 @@ def _plan(
         format=layout.format,
         span=layout.span,
         scale_dtype=layout.scale_dtype,
-        use_pairs=bool(machine.architecture) and not machine.triton and dtype != torch.float32,
+        use_pairs=machine.gpu is not None and not machine.uses_triton and dtype != torch.float32,
         scale_sums=chosen.scales_sums(layout.span) and not has_shifts,
         split_k=chosen.splits > 1,
         tile_m=chosen.tile_m,
@@ -152,7 +151,7 @@ def _scaled_plan(
 ) -> tuple[Launch, int]:
     machine = machine_for(device)
     problem = *map(tuning.rounded, (m, n, k)), kinds, spans_a, spans_b, dtype, one_sum
-    chosen = tiling.for_scaled(m, n, machine, tuning.Topic("scaled_mm", device, problem))
+    chosen = tiling.for_scaled(m, n, machine, tuning.Key("scaled_mm", device, problem))
     launch = compiled(
         scaled_product,
         kinds,
@@ -168,8 +167,7 @@ def _scaled_plan(
         threads=chosen.threads,
     )
     tiles = cdiv(m, chosen.tile_m) * cdiv(n, chosen.tile_n)
-    persists = machine.architecture == "sm_90a"
-    return launch, cdiv(tiles, cdiv(tiles, machine.processors)) if persists else tiles
+    return launch, fewest_workers(tiles, machine.sms) if machine.has_wgmma else tiles
 
 
 tuning.on_change(_scaled_plan.cache_clear)

@@ -1,4 +1,4 @@
-"""Chooses tiles and split-K for the quantised products, without timing anything unless tuning is asked for.
+"""Lists the tilings of the quantised GEMMs for the cost model to rank. Nothing is timed unless tuning is asked for.
 
 To try another choice, for `dequant_matmul` or for `scaled_mm`:
 
@@ -8,22 +8,24 @@ To try another choice, for `dequant_matmul` or for `scaled_mm`:
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 
 from tile_dsl import cdiv
+from tile_dsl.targets import Architecture, Work, launch_cost
 from tile_ops.kernels.quant.codes import BITS, TABLE_COPIES, TABLES, TILE_COLUMNS
 from tile_ops.kernels.quant.matmul import FEW_TOKENS
 from tile_ops.ops import tuning
-from tile_ops.ops.tiling import Machine
+from tile_ops.ops.machine import Machine
 from tile_ops.quant.tiles import Layout
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """Tokens, outputs and inputs of one step. Weights are unpacked `slice_k` inputs at a time; 0 means all at once."""
+    """Tokens, outputs and inputs of one iteration. Weights are unpacked `slice_k` inputs at a time, or with 0 all."""
 
     tile_m: int
     tile_n: int
@@ -40,7 +42,7 @@ class Tiling:
 
 # Outputs, inputs, stages and threads. Seven warps suit the many layers whose width is a multiple of 7.
 _FEW_TOKEN_TILES = ((64, 256, 3, 128), (64, 512, 2, 128), (128, 256, 4, 256), (224, 256, 4, 224), (256, 256, 3, 512))
-_HOPPER = (
+_WGMMA = (
     *(
         Tiling(tokens, outputs, inputs, stages, threads, slice_k=128)
         for tokens in (8, 16, 32)
@@ -53,12 +55,12 @@ _HOPPER = (
     Tiling(128, 128, 128, stages=4, threads=256),
     Tiling(256, 128, 128, stages=4, threads=256, slice_k=64),
 )
-_HOPPER_SCALED = (
+_WGMMA_SCALED = (
     Tiling(128, 256, 128, stages=4, threads=256),
     Tiling(128, 128, 128, stages=6, threads=256),
     Tiling(64, 64, 128, stages=8, threads=128),
 )
-_OTHER_CARDS = (
+_MMA = (
     Tiling(16, 64, 128, stages=3, threads=128),
     Tiling(64, 64, 128, stages=2, threads=128),
     Tiling(128, 128, 128, stages=2, threads=256, slice_k=64),
@@ -71,129 +73,123 @@ _RDNA = (
 _CPU = (Tiling(16, 64, 128, stages=0, threads=128), Tiling(128, 64, 128, stages=0, threads=128))
 _SPLITS = (1, 2, 4, 8)
 _BUSY_ENOUGH = 0.8
-_LEAST_DEEP_STEPS = 8
+_LEAST_DEEP_ITERATIONS = 8
 _LEAST_DEPTH_PER_SPLIT = 512
 _INVARIANT_TOKENS = 64
 _SPARE_SHARED_BYTES = 4096  # for barriers and alignment
-
-# For one processor, per clock cycle or in cycles. They were fitted to an H200, and only have to rank tilings.
-_MULTIPLIES = 2600
-_FP8_MULTIPLIES = 4096
-_UNPACKED_NIBBLES = 33
-_CACHE_BYTES = 56
-_MEMORY_BYTES = 14
-_PARTIAL_SUM_BYTES = 21
+_FIRST_ITERATION_WEIGHTS = 150  # loaded and unpacked in a cycle, before the pipeline is full
 _THREADS_TO_HIDE_LATENCY = 240
-_FIRST_STEP_WEIGHTS = 150
-_LAUNCH_DELAY = 740
+_PARTIAL_SUM_BYTES = 16 / 3  # written and read back in float32, partly in the cache
 
 _override = tuning.Override[Tiling]()
 forced = _override.forced
 
 
 def for_weights(
-    m: int, k: int, layout: Layout, machine: Machine, batch_invariant: bool, topic: tuning.Topic | None = None
+    m: int, k: int, layout: Layout, machine: Machine, batch_invariant: bool, key: tuning.Key | None = None
 ) -> Tiling:
     """Of `dequant_matmul`. A batch-invariant one is the same for any `m`, so each row is summed in one order."""
-    modelled = _modelled(m, k, layout, machine, batch_invariant)
+    m, n = _INVARIANT_TOKENS if batch_invariant else m, layout.out_features
+    splits = [count for count in _SPLITS if count == 1 or k >= count * _LEAST_DEPTH_PER_SPLIT]
+    shapes = _shapes(layout.format, layout.span, layout.scale_dtype, machine)
 
-    def candidates() -> list[Tiling]:
-        shapes = _shapes(layout, machine) if machine.architecture else _CPU
-        tilings = [replace(shape, splits=count) for shape in shapes for count in _splits(k)]
-        n, bits = layout.out_features, BITS[layout.format]
-        return [modelled, *sorted(tilings, key=lambda tiling: _cycles(m, n, k, bits, tiling, machine))]
+    def ranked() -> list[Tiling]:
+        tilings = [_split(shape, count) for shape in shapes for count in splits]
+        return sorted(tilings, key=lambda tiling: _cycles(m, n, k, BITS[layout.format], tiling, machine))
 
-    return _override.tiling or tuning.choice(None if batch_invariant else topic, candidates) or modelled
-
-
-def _splits(k: int) -> list[int]:
-    return [count for count in _SPLITS if count == 1 or k >= count * _LEAST_DEPTH_PER_SPLIT]
-
-
-def _modelled(m: int, k: int, layout: Layout, machine: Machine, batch_invariant: bool) -> Tiling:
-    m = _INVARIANT_TOKENS if batch_invariant else m
-    if not machine.architecture:
-        return _CPU[m > _CPU[0].tile_m and not batch_invariant]
-    n, shapes = layout.out_features, list(_shapes(layout, machine))
-    splits = _splits(k)
-    if m <= FEW_TOKENS and machine.architecture == "sm_90a" and not machine.triton:
+    if machine.gpu is None:
+        best = _CPU[m > _CPU[0].tile_m and not batch_invariant]
+    elif m <= FEW_TOKENS and machine.has_wgmma and not machine.uses_triton:
         tokens = min(shape.tile_m for shape in shapes if shape.tile_m >= m)
-        return _streaming(n, k, [shape for shape in shapes if shape.tile_m == tokens], splits, machine.processors)
-    candidates = [replace(shape, splits=count) for shape in shapes for count in splits]
-    return min(candidates, key=lambda tiling: _cycles(m, n, k, BITS[layout.format], tiling, machine))
+        best = _streaming(n, k, [shape for shape in shapes if shape.tile_m == tokens], splits, machine.sms)
+    else:
+        best = ranked()[0]
+    return _override.tiling or tuning.choice(None if batch_invariant else key, lambda: [best, *ranked()]) or best
 
 
-def _streaming(n: int, k: int, shapes: list[Tiling], splits: list[int], processors: int) -> Tiling:
-    """Wide tiles reload the tokens least, if they keep the processors busy. Else narrow ones do, two on each."""
+def _streaming(n: int, k: int, shapes: list[Tiling], splits: list[int], sms: int) -> Tiling:
+    """Wide tiles reload the tokens least, if they keep the SMs busy. Else narrow ones do, two on each."""
 
     def busy_share(shape: Tiling) -> float:
-        waves: int = cdiv(cdiv(n, shape.tile_n), processors)
-        return n / (shape.tile_n * processors * waves)
+        waves: int = cdiv(cdiv(n, shape.tile_n), sms)
+        return n / (shape.tile_n * sms * waves)
 
     narrowest = min(shape.tile_n for shape in shapes)
     if wide := [shape for shape in shapes if shape.tile_n > narrowest and busy_share(shape) >= _BUSY_ENOUGH]:
         return max(wide, key=lambda shape: (busy_share(shape), shape.tile_n))
-    count = max((count for count in splits if count * cdiv(n, narrowest) <= 2 * processors), default=1)
+    count = max((count for count in splits if count * cdiv(n, narrowest) <= 2 * sms), default=1)
     narrow = [shape for shape in shapes if shape.tile_n == narrowest]
-    deep = [shape for shape in narrow if shape.tile_k * count * _LEAST_DEEP_STEPS <= k]
-    return replace((deep or narrow[:1])[-1], splits=count)
+    deep = [shape for shape in narrow if shape.tile_k * count * _LEAST_DEEP_ITERATIONS <= k]
+    return _split((deep or narrow[:1])[-1], count)
 
 
-def _shapes(layout: Layout, machine: Machine) -> Iterator[Tiling]:
-    if machine.triton:
-        yield from _RDNA if machine.is_rdna else _OTHER_CARDS
-        return
-    bits, has_table = BITS[layout.format], layout.format in TABLES
-    weight_bytes = bits / 8 + (getattr(torch, layout.scale_dtype).itemsize + 1) / layout.span
-    room = machine.shared_bytes - _SPARE_SHARED_BYTES - has_table * 1024 * TABLE_COPIES
-    for shape in _HOPPER if machine.architecture == "sm_90a" else _OTHER_CARDS:
-        if bits == 8 and shape.tile_k > TILE_COLUMNS:  # steps of the same size in bytes
+@cache
+def _shapes(format: str, span: int, scale_dtype: str, machine: Machine) -> Sequence[Tiling]:
+    if machine.gpu is None:
+        return _CPU
+    if machine.uses_triton:
+        return _RDNA if machine.copies_operands else _MMA
+    bits, has_table, shapes = BITS[format], format in TABLES, []
+    weight_bytes = bits / 8 + (getattr(torch, scale_dtype).itemsize + 1) / span
+    room = machine.shared_bytes - _SPARE_SHARED_BYTES - (1024 * TABLE_COPIES if has_table else 0)
+    for shape in _WGMMA if machine.has_wgmma else _MMA:
+        if bits == 8 and shape.tile_k > TILE_COLUMNS:  # iterations of the same size in bytes
             shape = replace(shape, tile_k=shape.tile_k // 2, stages=shape.stages + 1)
         tokens = shape.tile_m * (shape.tile_k if shape.tile_m <= FEW_TOKENS else shape.slice_k or shape.tile_k)
         stages = min(shape.stages, int(room // (shape.tile_n * shape.tile_k * weight_bytes + 2 * tokens)))
         # mma.sync loads the tokens into registers, which competes with a table's look-ups.
         if stages >= 2 and not (has_table and shape.tile_n % 64):
-            yield replace(shape, stages=stages)
+            shapes.append(replace(shape, stages=stages))
+    return shapes
 
 
-def for_scaled(m: int, n: int, machine: Machine, topic: tuning.Topic | None = None) -> Tiling:
-    """Of `scaled_mm`."""
-    modelled = _modelled_scaled(m, n, machine)
-
-    def candidates() -> list[Tiling]:
-        shapes = _HOPPER_SCALED[bool(machine.triton) :] if machine.architecture == "sm_90a" else ()
-        resized = [replace(modelled, tile_m=rows) for rows in (64, 128)]
-        return [modelled, *shapes, *resized, replace(modelled, stages=modelled.stages - (modelled.stages > 2))]
-
-    return _override.tiling or tuning.choice(topic, candidates) or modelled
-
-
-def _modelled_scaled(m: int, n: int, machine: Machine) -> Tiling:
-    if not machine.architecture:
-        return Tiling(128, 128, 128, stages=0, threads=128)
-    if machine.is_rdna:
-        return Tiling(32, 64, 128, stages=2, threads=256)
-    if machine.architecture != "sm_90a":
-        return Tiling(64, 64, 128, stages=2, threads=128)
-    shapes = _HOPPER_SCALED[bool(machine.triton) :]  # Triton has no way to add to a part of a block
-
-    def cycles(tiling: Tiling) -> float:
-        waves: int = cdiv(cdiv(m, tiling.tile_m) * cdiv(n, tiling.tile_n), machine.processors)
-        loading = (min(m, tiling.tile_m) + tiling.tile_n) / _CACHE_BYTES
-        return waves * max(tiling.tile_m * tiling.tile_n / _FP8_MULTIPLIES, loading)
-
-    return min(shapes, key=cycles)
+@cache
+def _split(shape: Tiling, splits: int) -> Tiling:
+    """Remembered, since `replace` takes as long as the cost model."""
+    return replace(shape, splits=splits)
 
 
 def _cycles(m: int, n: int, k: int, bits: int, tiling: Tiling, machine: Machine) -> float:
-    """The time of the busiest processor, unless memory cannot keep up; and then the second launch of split-K."""
+    rates, sms = (machine.gpu or Architecture).unpacking_rates, machine.sms  # a CPU has no figures of its own
     tiles = cdiv(m, tiling.tile_m) * cdiv(n, tiling.tile_n) * tiling.splits
-    each, depth = cdiv(tiles, machine.processors), cdiv(k, tiling.tile_k * tiling.splits) * tiling.tile_k
-    busy = min(1, each * tiling.threads / _THREADS_TO_HIDE_LATENCY) ** 0.5
-    # Unpacking and multiplying hardly overlap: a product holds the registers that it reads.
-    working = each * tiling.tile_n * depth * (bits / 4 / (_UNPACKED_NIBBLES * busy) + tiling.tile_m / _MULTIPLIES)
-    streaming = n * k * bits / 8 / (_MEMORY_BYTES * machine.processors)
-    cycles: float = max(working, streaming) + tiling.tile_n * tiling.tile_k / _FIRST_STEP_WEIGHTS
+    weights = tiling.tile_n * cdiv(k, tiling.tile_k * tiling.splits) * tiling.tile_k
+    utilisation = min(1, cdiv(tiles, sms) * tiling.threads / _THREADS_TO_HIDE_LATENCY) ** 0.5
+    work = Work(
+        tiles,
+        multiplies=weights * tiling.tile_m,
+        operations=weights * bits / 4 / utilisation,
+        memory_bytes=n * k * bits / 8,
+        startup_cycles=tiling.tile_n * tiling.tile_k / _FIRST_ITERATION_WEIGHTS,
+    )
+    cycles = launch_cost(work, rates, sms).cycles
     if tiling.splits > 1:
-        cycles += _LAUNCH_DELAY + 8 * tiling.splits * m * n / (_PARTIAL_SUM_BYTES * machine.processors)
+        cycles += launch_cost(Work(0, memory_bytes=_PARTIAL_SUM_BYTES * tiling.splits * m * n), rates, sms).cycles
     return cycles
+
+
+def for_scaled(m: int, n: int, machine: Machine, key: tuning.Key | None = None) -> Tiling:
+    """Of `scaled_mm`."""
+    gpu, shapes = machine.gpu, list[Tiling]()
+    if gpu is None:
+        best = Tiling(128, 128, 128, stages=0, threads=128)
+    elif machine.copies_operands:
+        best = Tiling(32, 64, 128, stages=2, threads=256)
+    elif not gpu.has_wgmma:
+        best = Tiling(64, 64, 128, stages=2, threads=128)
+    else:
+        # Triton has no way to add to a part of a block, as the widest tile does.
+        shapes += _WGMMA_SCALED[1:] if machine.uses_triton else _WGMMA_SCALED
+        rates = gpu.mma_rates._replace(block_delay=0, launch_delay=0)
+        best = min(shapes, key=lambda tiling: launch_cost(_steady_work(m, n, tiling), rates, machine.sms).cycles)
+
+    def candidates() -> list[Tiling]:
+        resized = [replace(best, tile_m=rows) for rows in (64, 128)]
+        return [best, *shapes, *resized, replace(best, stages=best.stages - (best.stages > 2))]
+
+    return _override.tiling or tuning.choice(key, candidates) or best
+
+
+def _steady_work(m: int, n: int, tiling: Tiling) -> Work:
+    """For one element of K, in the midst of the mainloop. A multiply of 8 bits counts as half of one of 16."""
+    tiles, loaded_bytes = cdiv(m, tiling.tile_m) * cdiv(n, tiling.tile_n), min(m, tiling.tile_m) + tiling.tile_n
+    return Work(tiles, multiplies=tiling.tile_m * tiling.tile_n / 2, loaded_bytes=loaded_bytes)

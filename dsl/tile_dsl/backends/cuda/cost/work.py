@@ -19,17 +19,17 @@ from tile_dsl.ir.expr import Binary, Buffer, Call, Expr, Load, Var
 from tile_dsl.ir.visit import child_blocks, expressions, subexpressions
 
 _SAMPLES = 256
-_GUESSED_TURNS = 8
+_GUESSED_ITERATIONS = 8
 _FUNCTION_COST = 8  # of an exponential and its kin, in plain operations
 _PLAIN_FUNCTIONS = ("neg", "not", "invert", "abs", "reinterpret", "fma", "max_nan", "min_nan")
 
 
 @dataclass
-class Work:
-    """Counts for one block. `is_guess` says that some loop's length is not known before the launch."""
+class Counts:
+    """Of one block. `is_guess` says that some loop's length is not known before the launch."""
 
     blocks: int = 0
-    products: list[tuple[ir.Gemm, float]] = field(default_factory=list)  # and how often each runs
+    gemms: list[tuple[ir.Gemm, float]] = field(default_factory=list)  # and how often each runs
     # Of global memory: where a copy is (None for an element), the stages of its loop, and how often it runs.
     loads: list[tuple[Location | None, int, float]] = field(default_factory=list)
     moved_bytes: dict[Buffer, float] = field(default_factory=dict)
@@ -37,21 +37,21 @@ class Work:
     is_guess: bool = False
 
 
-def count_work(launch: ir.Launch, sizes: Mapping[Var, int]) -> Work:
+def count_work(launch: ir.Launch, sizes: Mapping[Var, int]) -> Counts:
     counter = _Counter(sizes)
     grid = [max(0, int(counter.extent(size))) for size in launch.grid]
-    counter.work.blocks = math.prod(grid)
+    counter.counts.blocks = math.prod(grid)
     for var, extent in zip(launch.blocks, grid, strict=False):
         counter.values[var] = counter.sample(extent)
     counter.block(launch.body, np.ones(_SAMPLES), launch.threads, 0)
-    return counter.work
+    return counter.counts
 
 
 class _Counter:
     """`runs` is how often a statement runs in each sampled block, and `lanes` on how many elements at a time."""
 
     def __init__(self, sizes: Mapping[Var, int]) -> None:
-        self.work = Work()
+        self.counts = Counts()
         self.values: dict[Var, Any] = dict(sizes)
         self._random = np.random.default_rng(0)
 
@@ -66,8 +66,8 @@ class _Counter:
 
     def extent(self, expr: Expr) -> Any:
         value = self.known(expr)
-        self.work.is_guess |= value is None
-        return _GUESSED_TURNS if value is None else value
+        self.counts.is_guess |= value is None
+        return _GUESSED_ITERATIONS if value is None else value
 
     def block(self, block: ir.Block, runs: Any, lanes: float, stages: int) -> None:
         for stmt in block:
@@ -76,13 +76,13 @@ class _Counter:
                 case ir.Let() if (value := self.known(stmt.value)) is not None:
                     self.values[stmt.var] = value
                 case ir.For():
-                    turns = np.maximum(0, -(-self.extent(stmt.stop - stmt.start) // stmt.step))
+                    iterations = np.maximum(0, -(-self.extent(stmt.stop - stmt.start) // stmt.step))
                     if (start := self.known(stmt.start)) is not None:
-                        self.values[stmt.var] = start + self.sample(turns) * stmt.step
-                    self.block(stmt.body, runs * turns, lanes, stmt.stages or stages)
+                        self.values[stmt.var] = start + self.sample(iterations) * stmt.step
+                    self.block(stmt.body, runs * iterations, lanes, stmt.stages or stages)
                 case ir.While():
-                    self.work.is_guess = True
-                    self.block(stmt.body, runs * _GUESSED_TURNS, lanes, 0)
+                    self.counts.is_guess = True
+                    self.block(stmt.body, runs * _GUESSED_ITERATIONS, lanes, 0)
                 case ir.If():
                     taken = self.known(stmt.condition)
                     self.block(stmt.body, runs if taken is None else runs * (taken != 0), lanes, stages)
@@ -96,39 +96,39 @@ class _Counter:
                         self.block(child, runs, lanes, stages)
 
     def _own_work(self, stmt: ir.Stmt, runs: float, lanes: float, stages: int) -> None:
-        work = self.work
+        counts = self.counts
         match stmt:
             case ir.Gemm():
-                work.products.append((stmt, runs))
+                counts.gemms.append((stmt, runs))
             case ir.Copy():
                 elements = runs * math.prod(stmt.source.extents)
                 self._move(stmt.source.buffer, elements)
                 self._move(stmt.destination.buffer, elements)
                 if stmt.source.buffer.scope == "global":
-                    work.loads.append((stmt.location, stages, runs))
+                    counts.loads.append((stmt.location, stages, runs))
                 if (stmt.source.buffer.scope, stmt.destination.buffer.scope) != ("global", "shared"):
-                    work.operations += elements
+                    counts.operations += elements
             case ir.Fill():
                 self._move(stmt.destination.buffer, runs * math.prod(stmt.destination.extents))
-                work.operations += runs * math.prod(stmt.destination.extents)
+                counts.operations += runs * math.prod(stmt.destination.extents)
             case ir.Reduce():
-                work.operations += runs * math.prod(stmt.source.extents)
+                counts.operations += runs * math.prod(stmt.source.extents)
             case ir.Cumsum():
-                work.operations += 2 * runs * math.prod(stmt.region.extents)
+                counts.operations += 2 * runs * math.prod(stmt.region.extents)
             case ir.Store() | ir.Atomic() | ir.Let():
                 if not isinstance(stmt, ir.Let):
                     self._move(stmt.buffer, runs * lanes)
                 nodes = [node for expr in expressions(stmt) for node in subexpressions(expr)]
-                work.operations += runs * lanes * sum(map(_cost, nodes))
+                counts.operations += runs * lanes * sum(map(_cost, nodes))
                 read = [node.buffer for node in nodes if isinstance(node, Load) and node.buffer.scope == "global"]
                 for buffer in read:
                     self._move(buffer, runs * lanes)
                 if read:
-                    work.loads.append((None, 0, runs))
+                    counts.loads.append((None, 0, runs))
 
     def _move(self, buffer: Buffer, elements: float) -> None:
         if buffer.scope == "global":
-            self.work.moved_bytes[buffer] = self.work.moved_bytes.get(buffer, 0) + elements * buffer.dtype.bytes
+            self.counts.moved_bytes[buffer] = self.counts.moved_bytes.get(buffer, 0) + elements * buffer.dtype.bytes
 
 
 def _cost(node: Expr) -> float:

@@ -1,16 +1,20 @@
-"""Compiles and launches the kernels of the quantisation operators."""
+"""Compiles and launches kernels whose sizes are all dynamic."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 
-from tile_ops.ops.gemm.launch import Launch
-
 Tensor = torch.Tensor
 Kind = tuple[int, torch.dtype]  # a tensor's rank and dtype
+Launch = Callable[..., list[Tensor]]
+
+# The dictionary behind `os.environ`, whose own `get` would be a tenth of a call's host time.
+environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
 
 def kind(tensor: Tensor | None) -> Kind | None:
@@ -28,7 +32,7 @@ def present(*tensors: Tensor | None) -> list[Tensor]:
 
 @cache
 def compiled(kernel: Any, kinds: tuple[Kind | None, ...], scalars: int, **constants: Any) -> Launch:
-    """The kernels' sizes are all dynamic, so an argument's rank and dtype are all that they specialise on."""
+    """The launch for tensors of these kinds, which come before `scalars` run-time scalars."""
     examples = [each and torch.empty((1,) * each[0], dtype=each[1], device="meta") for each in kinds]
     launch: Launch = kernel.compile(*examples, *[1] * scalars, **constants).launch
     return launch

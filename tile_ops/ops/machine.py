@@ -1,0 +1,64 @@
+"""The device that an operator chooses its tiles for."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+import tile_dsl
+from tile_dsl import cdiv
+from tile_dsl.targets import Architecture, Rates, architecture_named
+from tile_ops.ops.compiling import environment
+
+CPU_RATES = Rates(24, 8, 4, iteration_delay=200, block_delay=200, launch_delay=20000, exposed=0.1)  # of one core
+_EMULATED_SMS = 132
+
+
+class Machine(NamedTuple):
+    """On a CPU, `gpu` is None and `sms` counts cores. `shared_bytes` is the most that one block may have."""
+
+    gpu: Architecture | None
+    sms: int
+    shared_bytes: int = 0
+    uses_triton: bool = False
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.gpu is not None and self.gpu.has_wgmma
+
+    @property
+    def copies_operands(self) -> bool:
+        """RDNA's operands take twice the registers, so it needs smaller tiles."""
+        return self.gpu is not None and self.gpu.operand_copies > 1
+
+
+def machine_for(device: torch.device) -> Machine:
+    target = tile_dsl.resolve_target(None, device)
+    if target.kind == "cpu":
+        return Machine(None, os.cpu_count() or 1)  # not torch's thread count, so that results do not change with it
+    gpu, uses_triton = architecture_named(target.architecture), tile_dsl.triton_architecture(target) is not None
+    if device.type != "cuda":
+        return Machine(gpu, gpu.sms if uses_triton else _EMULATED_SMS, gpu.shared_bytes, uses_triton)
+    properties: Any = torch.cuda.get_device_properties(device)
+    # The code may be for another architecture than the device's.
+    limit = gpu.shared_bytes if uses_triton else properties.shared_memory_per_block_optin
+    return Machine(gpu, properties.multi_processor_count, min(gpu.shared_bytes, limit), uses_triton)
+
+
+def machine_of(tensor: torch.Tensor) -> Machine:
+    """For use at every call: asking the device takes longer than a launch."""
+    return _remembered(tensor.device, environment.get(b"TILE_TARGET"))
+
+
+@cache
+def _remembered(device: torch.device, target: bytes | None) -> Machine:
+    return machine_for(device)
+
+
+def fewest_workers(tiles: int, slots: int) -> int:
+    """The fewest persistent blocks that need no further wave: each then has more of the cache's bandwidth and power."""
+    workers: int = cdiv(tiles, cdiv(tiles, slots))
+    return workers
