@@ -23,6 +23,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.setdefault("TILE_VERIFY_IR", "1")
     # Set before xdist starts its workers, so that they all inherit the same folders.
     for variable in ("TILE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
         if variable not in os.environ:

@@ -78,8 +78,8 @@ FAULTS = {
     ),
     "stage_released_at_its_first_read": Fault(
         "backends/cuda/schedule/multistage.py",
-        "after[last] +=",
-        "after[first] +=",
+        "after[last].append",
+        "after[first].append",
         HAZARDS("a_stage_read_twice_is_kept_for_both"),
     ),
     "stage_released_by_one_lane_alone": Fault(
@@ -168,8 +168,8 @@ FAULTS = {
     ),
     "staging_slot_reused_early": Fault(
         "backends/cuda/memory/epilogue.py",
-        "tma_wait_read<{slots - 1}>",
-        "tma_wait_read<{slots}>",
+        "template=(slots - 1,)",
+        "template=(slots,)",
         HAZARDS("a_result_wider_than_its_staging_arrives_whole"),
     ),
     "illegal_rotation": Fault(
@@ -258,7 +258,7 @@ FAULTS = {
     "padding_wins_a_maximum": Fault("transforms/padding.py", "if not extremes.exist:", "if True:", Fuzzer("edges")),
     "integers_pass_through_floats": Fault(
         "frontend/values.py",
-        "select(exact, cast(in_type(int64), wanted), cast(in_type(float64), wanted))",
+        "select(exact, cast(in_type(whole), wanted), cast(in_type(float64), wanted))",
         "cast(default.use(), wanted)",
         Fuzzer("numbers"),
     ),
@@ -270,7 +270,7 @@ FAULTS = {
         Fuzzer("numbers"),
     ),
     "scan_accumulates_in_16_bits": Fault(
-        "language/tiles/arithmetic.py", "if target.buffer.dtype.is_narrow_float:", "if False:", Fuzzer("numbers")
+        "language/tiles/arithmetic.py", "if target.buffer.dtype.is_narrow_float or", "if", Fuzzer("numbers")
     ),
 }
 
@@ -307,7 +307,7 @@ def try_tests(tree, fault, tests):
     if status == 0:
         return "MISSED", detail
     # A fault that merely crashes the compiler says nothing about the tests.
-    is_finding = status == 1 and re.search(r" - (\S*TileError|AssertionError|assert)", detail)
+    is_finding = status == 1 and re.search(r" - (\S*(Tile|Program)Error|AssertionError|assert)", detail)
     return "caught" if is_finding else "BROKEN", detail
 
 

@@ -10,7 +10,7 @@ from tile_dsl.backends.cache import disable_cache, enable_cache, is_cache_enable
 from tile_dsl.compat.pass_configs import PassConfigKey
 from tile_dsl.frontend.missing import MissingModuleFinder, explain_missing_names, missing_name
 from tile_dsl.frontend.values import ScalarType as DataType
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import InternalError, ProgramError, TileError, UnsupportedError
 from tile_dsl.jit.decorator import compile, jit
 from tile_dsl.jit.kernel import JITKernel
 from tile_dsl.jit.per_thread import kernel, num_programs, num_threads, program_id, thread_id
@@ -24,12 +24,15 @@ from tile_dsl.utils.log import set_log_level
 __all__ = [
     "DataType",
     "Fragment",
+    "InternalError",
     "JITKernel",
     "Layout",
     "PassConfigKey",
     "Profiler",
+    "ProgramError",
     "TensorSupplyType",
     "TileError",
+    "UnsupportedError",
     "autotune",
     "autotuner",
     "cdiv",

@@ -67,7 +67,7 @@ def children(stmt: Stmt, path: Path) -> list[tuple[Block, Path]]:
     if isinstance(stmt, If):
         return [(stmt.body, (*path, *conjuncts(stmt.condition))), (stmt.orelse, (*path, negate(stmt.condition)))]
     may_stop = isinstance(stmt, While) or (isinstance(stmt, For) and leaves_loop(stmt.body))
-    return [(block, (*path, *loops_of(stmt), *[None] * may_stop)) for block in child_blocks(stmt)]
+    return [(block, (*path, *loops_of(stmt), *([None] if may_stop else []))) for block in child_blocks(stmt)]
 
 
 def accesses(block: Block, path: Path) -> Iterator[Access]:

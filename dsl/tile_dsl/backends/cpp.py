@@ -12,7 +12,7 @@ from tile_dsl.backends.literals import as_float32, on_the_way_to_narrow, shortes
 from tile_dsl.ir.dtypes import DType, boolean, float32, float64, int32
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.explicit import ExternalCall, ImportSource
-from tile_dsl.ir.expr import Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var, known_int
+from tile_dsl.ir.expr import Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Template, Var, known_int
 from tile_dsl.ir.stmt import Break, Continue, For, If, Let, Region, Stmt
 
 _TYPES = {
@@ -61,6 +61,13 @@ def type_name(dtype: DType) -> str:
 def string_literal(text: str) -> str:
     escaped = (chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}" for byte in text.encode())
     return '"' + "".join(escaped) + '"'
+
+
+def instantiated(name: str, template: Template) -> str:
+    words = (
+        type_name(x) if isinstance(x, DType) else str(x).lower() if isinstance(x, bool) else str(x) for x in template
+    )
+    return f"{name}<{', '.join(words)}>" if template else name
 
 
 def identifier(name: str) -> str:
@@ -290,12 +297,13 @@ def _constant(constant: Const) -> Spelled:
     value, dtype = constant.value, constant.dtype
     if dtype == boolean:
         return "true" if value else "false", _ATOM
+    suffix = {"uint32": "u", "int64": "ll", "uint64": "ull"}.get(dtype, "")
     if dtype.is_float:
         text = _float_literal(on_the_way_to_narrow(value) if dtype.is_narrow_float else value, dtype == float64)
     elif value == dtype.limits[0] and dtype.kind == "int" and dtype.bits >= 32:
-        text = f"({value + 1}{'ll' * (dtype.bits == 64)} - 1)"
+        text = f"({value + 1}{suffix} - 1)"
     else:
-        text = str(value) + ("u" * (dtype.kind == "uint") + "ll" * (dtype.bits == 64)) * (dtype.bits >= 32)
+        text = f"{value}{suffix}"
     if dtype.bits < 32:
         return f"{type_name(dtype)}({text})", _ATOM
     return text, _UNARY if text.startswith("-") else _ATOM
@@ -305,5 +313,5 @@ def _float_literal(value: float, is_double: bool) -> str:
     value = value if is_double else as_float32(value)
     if not math.isfinite(value):
         name = "not_a_number" if math.isnan(value) else "infinity"
-        return f"{'-' * (value < 0)}tile::{name}<{'double' if is_double else 'float'}>()"
+        return f"{'-' if value < 0 else ''}tile::{name}<{'double' if is_double else 'float'}>()"
     return repr(value) if is_double else f"{shortest_float32(value)}f"

@@ -19,7 +19,7 @@ from tile_dsl.analysis.overflow import run_time_integers
 from tile_dsl.analysis.sampling import MIXER, Access, Facts, Loop, Sample, accesses, extremes
 from tile_dsl.analysis.subscripts import Subscripts
 from tile_dsl.analysis.uniformity import inputs
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import ProgramError, TileError
 from tile_dsl.ir.evaluate import NotEvaluable
 from tile_dsl.ir.explicit import ExternalCall
 from tile_dsl.ir.expr import Buffer, Const, Expr, Load, Var, known_int
@@ -200,7 +200,7 @@ def _error(touch: _Touches, address: int, message: str) -> TileError:
     for size in reversed(touch.shape):
         address, index = divmod(int(address), size)
         place.append(str(index))
-    return TileError(
+    return ProgramError(
         message.format(f"`{touch.access.buffer.name}[{', '.join(reversed(place))}]`"),
         touch.access.location,
         "Blocks run in any order. Give each its own elements, combine with T.atomic_add, or use a second T.Kernel.",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tile_dsl.analysis.sampling import Access, Facts, Sample, accesses
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import ProgramError, TileError
 from tile_dsl.ir.evaluate import NotEvaluable
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Launch, Program
@@ -51,7 +51,7 @@ def _stray_start(access: Access, axis: int, last: int, always: int | None, sampl
 def _error(access: Access, axis: int, start: int, extent: int) -> TileError:
     buffer = access.buffer
     what = f"index {start}" if extent == 1 else f"the slice {start}:{start + extent}"
-    return TileError(
+    return ProgramError(
         f"`{buffer.name}` has {buffer.static_shape[axis]} elements on axis {axis}, but this reaches {what}.",
         access.location,
         "Only global tensors are padded: enlarge the buffer, or guard the access with an `if`.",

@@ -5,18 +5,31 @@ from __future__ import annotations
 from tile_dsl.analysis.effects import effects
 from tile_dsl.analysis.folds import as_fold
 from tile_dsl.analysis.uniformity import Uniformity, inputs
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import ProgramError
+from tile_dsl.ir.explicit import AsyncCopy, AsyncGemm
 from tile_dsl.ir.expr import Buffer, Var
-from tile_dsl.ir.stmt import TILE_STATEMENTS, Allocate, Barrier, Block, If, Launch, Let, Parallel, Stmt, Store
+from tile_dsl.ir.stmt import (
+    TILE_STATEMENTS,
+    Allocate,
+    Barrier,
+    Block,
+    Copy,
+    Cumsum,
+    Fill,
+    Gemm,
+    If,
+    Launch,
+    Let,
+    Parallel,
+    Reduce,
+    Stmt,
+    Store,
+)
 from tile_dsl.ir.visit import child_blocks, expressions, walk
 
-_NAMES = {
-    "AsyncCopy": "T.tma_copy",
-    "AsyncGemm": "T.wgmma_gemm",
-    "Parallel": "T.Parallel",
-    "Barrier": "T.sync_threads",
-    "Reduce": "A reduction",
-}
+_NAMES: dict[type, str] = {AsyncCopy: "T.tma_copy", AsyncGemm: "T.wgmma_gemm", Copy: "T.copy"}
+_NAMES |= {Fill: "T.fill", Gemm: "T.gemm", Cumsum: "T.cumsum"}
+_NAMES |= {Parallel: "T.Parallel", Barrier: "T.sync_threads", Reduce: "A reduction"}
 
 
 def check_threads(launch: Launch, uniformity: Uniformity) -> None:
@@ -37,25 +50,24 @@ def _visit(block: Block, uniformity: Uniformity, divider: Stmt | None) -> None:
 
 
 def _check_collective(stmt: Stmt, uniformity: Uniformity, divider: Stmt | None) -> None:
-    kind = type(stmt).__name__
     operation = stmt.operation if isinstance(stmt, Parallel) else ""
-    name = operation or _NAMES.get(kind, f"T.{kind.lower()}")
+    name = operation or next(name for kind, name in _NAMES.items() if isinstance(stmt, kind))
     line = f" at line {divider.location.line}" if divider and divider.location else ""
     if isinstance(divider, Parallel):
-        raise TileError(
+        raise ProgramError(
             f"{name} is run by the whole block, so it cannot be inside the T.Parallel loop{line}.",
             stmt.location,
             "Move it out of the loop, or write the work on single elements.",
         )
     if divider is not None:
         noun = "`if`" if isinstance(divider, If) else "loop"
-        raise TileError(
+        raise ProgramError(
             f"{name} is run by the whole block, but threads may take different paths through the {noun}{line}.",
             stmt.location,
             "Move it out, or make the condition the same for every thread, or true for a range of whole warps.",
         )
     if uniformity.differs(*expressions(stmt)) or (operation and uniformity.from_threads(stmt)):
-        raise TileError(
+        raise ProgramError(
             f"{name} is run by the whole block, but its operands differ between threads.",
             stmt.location,
             "For work of one thread, use a `range` loop over single elements, or copy to a T.alloc_local buffer.",
@@ -75,13 +87,13 @@ def _check_subscripts(loop: Parallel, uniformity: Uniformity) -> None:
                 marked |= {stmt.var} if not marked.isdisjoint(inputs(stmt.value)) else set()
         elif isinstance(stmt, Store) and stmt.buffer not in own and not spread.isdisjoint(inputs(*stmt.indices)):
             if stmt.buffer.scope == "local":
-                raise TileError(
+                raise ProgramError(
                     f"Each thread has its own `{stmt.buffer.name}`, so a T.Parallel loop would write only a part.",
                     stmt.location,
                     "Use T.alloc_fragment, or a serial loop.",
                 )
             if not by_thread.isdisjoint(inputs(*stmt.indices)) and not as_fold(stmt):
-                raise TileError(
+                raise ProgramError(
                     "This subscript differs between threads, but each runs only a part of the T.Parallel loop.",
                     stmt.location,
                     "For work of one thread, use a `range` loop; or make the thread's index an axis of the loop.",

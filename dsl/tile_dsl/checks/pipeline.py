@@ -14,8 +14,9 @@ from tile_dsl.checks.races import check_races
 from tile_dsl.checks.thread_groups import check_roles
 from tile_dsl.checks.unwritten import check_unwritten
 from tile_dsl.checks.variables import check_variables_in_loops
-from tile_dsl.ir.errors import Location, TileError
+from tile_dsl.ir.errors import Location, ProgramError
 from tile_dsl.ir.expr import Buffer, Expr, Var
+from tile_dsl.ir.passes import PassRunner
 from tile_dsl.ir.stmt import Launch, Program
 from tile_dsl.ir.visit import bound_variables, expressions, variables, walk
 from tile_dsl.transforms.accumulations import find_accumulations, lower_accumulations
@@ -35,22 +36,24 @@ def checked(program: Program) -> Program:
 
 
 def _checked(program: Program, launch: Launch) -> Launch:
-    traced = localise_fragments(launch)
-    launch = form_teams(traced)
+    run = PassRunner("frontend", program, launch)
+    traced = run(localise_fragments, launch)
+    launch = run(form_teams, traced)
     uniformity = Uniformity(launch)
     check_threads(launch, uniformity)
     check_variables_in_loops(launch, uniformity)
     check_bounds(program, traced, Facts(list(walk([traced]))))
-    launch = find_accumulations(launch, Subscripts(program, launch), uniformity)
+    launch = run(find_accumulations, launch, Subscripts(program, launch), uniformity)
     facts = Facts(list(walk([launch])))
     check_races(launch, facts, uniformity)
     check_roles(launch, facts)
-    return settle_atomics(launch, uniformity)
+    return run(settle_atomics, launch, uniformity)
 
 
 def _explicit(program: Program, launch: Launch) -> Launch:
     uniformity, subscripts = Uniformity(launch), Subscripts(program, launch)
-    return lower_accumulations(skip_padding(launch, subscripts), subscripts, uniformity)
+    run = PassRunner("frontend", program, launch)
+    return run(lower_accumulations, run(skip_padding, launch, subscripts), subscripts, uniformity)
 
 
 def check_symbols(program: Program) -> None:
@@ -74,7 +77,7 @@ def _require(exprs: tuple[Expr, ...], known: set[object], location: Location | N
     unknown: list[Var] = [var for var in variables(*exprs) if var not in known]
     if unknown:
         name = min(var.name for var in unknown)
-        raise TileError(
+        raise ProgramError(
             f"No argument gives the size `{name}` a value.",
             location,
             f"Write a bare `{name}` in the shape or strides of an input, or pass it as a T.int32 parameter.",

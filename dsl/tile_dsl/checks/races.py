@@ -17,7 +17,7 @@ import numpy as np
 
 from tile_dsl.analysis.sampling import MIXER, Access, Facts, Loop, Path, Sample, accesses, children, extremes
 from tile_dsl.analysis.uniformity import Uniformity
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import ProgramError, TileError
 from tile_dsl.ir.evaluate import NotEvaluable
 from tile_dsl.ir.explicit import Signal, SyncWarp, Team
 from tile_dsl.ir.expr import Buffer, Const, Expr, Var
@@ -221,7 +221,7 @@ class _Lanes(Sample):
             message = f"One {lane}{where} reads {element} while another writes it."
         else:
             message = f"Several {lane}s{where} write different values to {element}."
-        return TileError(message, touch.access.location, remedy)
+        return ProgramError(message, touch.access.location, remedy)
 
 
 def _constant_signature(value: Expr) -> int:

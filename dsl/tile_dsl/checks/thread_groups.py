@@ -13,7 +13,7 @@ import numpy as np
 from tile_dsl.analysis.effects import own_effects
 from tile_dsl.analysis.sampling import Access, Facts, Loop, Path, Sample, accesses, children, loops_of
 from tile_dsl.analysis.thread_groups import has_signals
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import ProgramError
 from tile_dsl.ir.evaluate import NotEvaluable
 from tile_dsl.ir.explicit import Arrive, AsyncCopy, Await, ExternalCall, Meet, Team
 from tile_dsl.ir.expr import Buffer, Const
@@ -64,7 +64,7 @@ def _check_side_by_side(teams: list[Team], threads: int, path: Path, facts: Fact
             with suppress(NotEvaluable):
                 if _meet(*(_Boxes(facts, _POINTS).of(use.access) for use in (first, second))):
                     line = f" at line {first.access.location.line}" if first.access.location else ""
-                    raise TileError(
+                    raise ProgramError(
                         f"Another role uses `{first.access.buffer.name}`{line}, and no barrier orders this with that.",
                         second.access.location,
                         "Arrive at a barrier after the earlier of the two, and wait for it before the later.",

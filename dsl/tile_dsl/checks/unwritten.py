@@ -16,7 +16,7 @@ import numpy as np
 
 from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.analysis.thread_groups import has_signals
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import ProgramError, TileError
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
 from tile_dsl.ir.explicit import ExternalCall, Team, at_once
 from tile_dsl.ir.expr import FALSE, Binary, Buffer, Expr, Load, Select, Var, known_int
@@ -137,7 +137,7 @@ def _error(buffer: Buffer, stmt: Stmt, reason: str) -> TileError:
         remedy = f"Call T.clear({buffer.name}) first" + (
             ", or pass clear_accum=True." if isinstance(stmt, Gemm) else "."
         )
-    return TileError(f"`{buffer.name}` is uninitialised: it is read here, and {reason}.", stmt.location, remedy)
+    return ProgramError(f"`{buffer.name}` is uninitialised: it is read here, and {reason}.", stmt.location, remedy)
 
 
 class _OutOfWork(Exception):

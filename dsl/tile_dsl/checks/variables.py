@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.analysis.folds import as_fold, uncast
 from tile_dsl.analysis.uniformity import Uniformity, inputs
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import ProgramError, TileError
 from tile_dsl.ir.explicit import ExternalCall, Shuffle, Team
 from tile_dsl.ir.expr import Binary, Buffer, Const, Expr, Load, Var, binary, conjuncts, known_int, negate, tile_buffer
 from tile_dsl.ir.stmt import (
@@ -213,7 +213,7 @@ def _name_among(sources: set[Var | Buffer], names: _Names) -> str | None:
 
 
 def _partial_result(name: str, stmt: Stmt) -> TileError:
-    return TileError(
+    return ProgramError(
         f"Each thread has its own `{name}`, which saw only some iterations of the T.Parallel loop.",
         stmt.location,
         "Set it at the start of each iteration, or use a fragment, a reduction or T.cumsum; "

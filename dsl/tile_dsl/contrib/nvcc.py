@@ -48,7 +48,7 @@ def parse_compute_version(compute_version: str) -> tuple[int, int]:
 def get_target_arch(compute_version: str | tuple[int, int]) -> str:
     """What follows "sm_" in the name of that very architecture, such as "80" or "90a"."""
     major, minor = parse_compute_version(compute_version) if isinstance(compute_version, str) else compute_version
-    return f"{major}{minor}" + "a" * (major >= 9)
+    return f"{major}{minor}" + ("a" if major >= 9 else "")
 
 
 def have_fp16(compute_version: str) -> bool:

@@ -10,7 +10,7 @@ import torch
 from tile_dsl.frontend import limits
 from tile_dsl.frontend.builder import Builder, current
 from tile_dsl.frontend.scalar_types import find_dtype, find_packing, to_dtype
-from tile_dsl.frontend.source import here, refuse
+from tile_dsl.frontend.source import beyond_limit, here, refuse
 from tile_dsl.frontend.tensors import Tensor
 from tile_dsl.frontend.values import ScalarType, Value, describe, integer
 from tile_dsl.frontend.views.packed import PackedTensor, byte_shape
@@ -54,7 +54,7 @@ class PointedAt(Buffer):
 def as_shape(shape: Any) -> tuple[Any, ...]:
     sizes = tuple(shape) if isinstance(shape, list | tuple) else (shape,)
     if len(sizes) > limits.RANK:
-        raise refuse(f"A buffer can have {limits.RANK} axes, not {len(sizes)}.", "Merge some of its axes.")
+        raise beyond_limit(f"A buffer can have {limits.RANK} axes, not {len(sizes)}.", "Merge some of its axes.")
     return sizes
 
 

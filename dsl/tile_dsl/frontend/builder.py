@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tile_dsl.frontend import limits
-from tile_dsl.frontend.source import here, refuse
+from tile_dsl.frontend.source import beyond_limit, here, refuse
 from tile_dsl.frontend.watching import Watched
-from tile_dsl.ir.errors import Location, TileError
+from tile_dsl.ir.errors import Location, ProgramError, TileError
 from tile_dsl.ir.expr import Buffer, Const, Expr, Var
 from tile_dsl.ir.linear import Linear
 from tile_dsl.ir.ranges import Ranges
@@ -66,7 +66,7 @@ class Frame:
 
 
 def changed_once(what: str, frame: Frame, location: Location | None) -> TileError:
-    return TileError(
+    return ProgramError(
         f"{what} is changed in {frame.describe()}, which is traced only once.",
         location,
         "Keep the values in T.alloc_local or T.alloc_var, or unroll the loop with `list(range(n))`.",
@@ -128,7 +128,7 @@ class Builder:
             self.launch("This statement")
         self._statement_count += 1
         if self._statement_count > limits.STATEMENTS:
-            raise refuse(
+            raise beyond_limit(
                 f"The program unrolls to more than {limits.STATEMENTS} statements.",
                 "Loop with `range` or T.serial, which stay loops, rather than over a Python sequence.",
             )
@@ -146,14 +146,14 @@ class Builder:
     def count_step(self) -> None:
         self._step_count += 1
         if self._step_count > limits.PYTHON_STEPS:
-            raise refuse(
+            raise beyond_limit(
                 f"Macros and the loops that Python unrolls have run more than {limits.PYTHON_STEPS} times.",
                 "Loop with `range`, or on a variable made by T.alloc_var: those stay loops.",
             )
 
     def open(self, kind: FrameKind) -> Frame:
         if self.frame.depth > limits.NESTING:
-            raise refuse(
+            raise beyond_limit(
                 f"Run-time loops and branches are nested more than {limits.NESTING} deep.",
                 "Flatten them; a long `elif` chain can often be a table look-up.",
             )

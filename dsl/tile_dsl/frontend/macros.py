@@ -9,7 +9,7 @@ from typing import Any
 from tile_dsl.frontend import limits
 from tile_dsl.frontend.builder import current
 from tile_dsl.frontend.signature import Definition, last_name
-from tile_dsl.frontend.source import plain_function, refuse
+from tile_dsl.frontend.source import beyond_limit, plain_function, refuse
 from tile_dsl.frontend.tensors import Element, Reference, Tensor
 from tile_dsl.frontend.values import Provisional, describe
 
@@ -40,7 +40,7 @@ class Macro:
             ) from None
         bound.apply_defaults()
         if builder.macro_depth >= limits.MACRO_DEPTH:
-            raise refuse(
+            raise beyond_limit(
                 f"Macro calls are nested more than {limits.MACRO_DEPTH} deep.",
                 "A macro is inlined, so its recursion must end on a constant.",
             )

@@ -10,12 +10,12 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from tile_dsl.frontend.source import here
-from tile_dsl.ir.errors import Location, TileError
+from tile_dsl.ir.errors import Location, UnsupportedError
 
 _ALLREDUCE = ("attr", "comm_reducer", "tvm_thread_allreduce")  # how TVM spells a reduction across threads
 
 
-class MissingName(TileError, AttributeError):
+class MissingName(UnsupportedError, AttributeError):
     """Also an AttributeError, so that `hasattr` and imports behave."""
 
 
@@ -32,7 +32,7 @@ def _wording(owner: str, name: str, known: Iterable[str]) -> tuple[str, Location
     return f"There is no {owner}.{name} in this version of tile_dsl.", here(), remedy
 
 
-class MissingModule(TileError, ModuleNotFoundError):
+class MissingModule(UnsupportedError, ModuleNotFoundError):
     """Also an ImportError, so that a program can fall back."""
 
 

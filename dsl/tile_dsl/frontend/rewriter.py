@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 from tile_dsl.frontend import source
 from tile_dsl.frontend.scope import Scope
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import ProgramError
 
 N = TypeVar("N", ast.stmt, ast.expr)
 
@@ -174,7 +174,9 @@ class _Rewriter(ast.NodeTransformer):
         return _at(new, node) if isinstance(node, ast.expr) else new
 
     def refuse(self, node: ast.stmt | ast.expr, what: str, remedy: str) -> NoReturn:
-        raise TileError(f"{what} cannot be used in a kernel or macro.", source.node_location(self.file, node), remedy)
+        raise ProgramError(
+            f"{what} cannot be used in a kernel or macro.", source.node_location(self.file, node), remedy
+        )
 
     def temporary(self) -> str:
         self.temporaries += 1

@@ -14,7 +14,7 @@ from functools import lru_cache
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from tile_dsl.ir.errors import Location, TileError
+from tile_dsl.ir.errors import Location, ProgramError, TileError, UnsupportedError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CALL_CHAIN = 8
@@ -53,7 +53,11 @@ def _is_machinery(frame: FrameType) -> bool:
 
 
 def refuse(message: str, remedy: str | None = None) -> TileError:
-    return TileError(message, here(), remedy)
+    return ProgramError(message, here(), remedy)
+
+
+def beyond_limit(message: str, remedy: str) -> TileError:
+    return UnsupportedError(message, here(), remedy)
 
 
 def node_location(file: str, node: ast.stmt | ast.expr | ast.arg) -> Location:
@@ -131,7 +135,7 @@ def definition(function: FunctionType) -> ast.FunctionDef:
 
 def no_source(function: FunctionType) -> TileError:
     code = function.__code__
-    return TileError(
+    return ProgramError(
         f"Python has no source for `{function.__name__}`, and a kernel is compiled from its source.",
         Location(code.co_filename, code.co_firstlineno),
         "Define it with `def` in a file or a notebook cell, not in `exec`, `python -c`, a lambda or the plain prompt. "

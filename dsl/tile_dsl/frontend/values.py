@@ -14,7 +14,7 @@ import torch
 from tile_dsl.frontend import limits
 from tile_dsl.frontend.builder import Frame, active
 from tile_dsl.frontend.scalar_types import find_packing, to_dtype, torch_dtype
-from tile_dsl.frontend.source import here, refuse
+from tile_dsl.frontend.source import beyond_limit, here, refuse
 from tile_dsl.ir.dtypes import GREATEST_HALF, DType, boolean, float16, float32, float64, int32, int64, promote, uint64
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import (
@@ -94,7 +94,7 @@ class Value:
         if expr.weight > limits.INLINE_NODES and builder is not None and builder.can_bind:
             expr = builder.let("part", expr)
         if expr.weight > limits.EXPRESSION_NODES:
-            raise refuse(
+            raise beyond_limit(
                 f"This expression has more than {limits.EXPRESSION_NODES} operations and operands.",
                 "Compute parts of it in statements of their own, inside T.Kernel.",
             )

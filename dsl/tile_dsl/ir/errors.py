@@ -1,4 +1,4 @@
-"""Source locations, and the one error that every refusal raises."""
+"""Source locations, and the errors that refusals raise."""
 
 from __future__ import annotations
 
@@ -52,6 +52,27 @@ class TileError(Exception):
         if self.remedy:
             parts.append(f"Remedy: {self.remedy}")
         return "\n".join(parts)
+
+
+class ProgramError(TileError):
+    """The kernel is wrong as it is written, whatever it is compiled for."""
+
+
+class UnknownKeywordError(TileError):
+    """A call passes `keyword`, which is neither a parameter nor a T.const."""
+
+    keyword: str
+
+
+class UnsupportedError(TileError):
+    """The kernel may be right, but this compiler or this target cannot run it."""
+
+
+class InternalError(TileError):
+    """A fault of the compiler."""
+
+    def __init__(self, message: str, location: Location | None = None, remedy: str | None = None) -> None:
+        super().__init__(message, location, remedy or "This is a fault of the compiler: report it with the kernel.")
 
 
 @dataclass(frozen=True)

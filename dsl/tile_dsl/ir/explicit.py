@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tile_dsl.ir.expr import Buffer, Expr, Var
-from tile_dsl.ir.stmt import Allocate, Block, Copy, Gemm, Region, Stmt
+from tile_dsl.ir.stmt import Allocate, Block, Copy, Effects, Gemm, Region, Stmt, no_effects
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +23,8 @@ class Team(Stmt):
     members: range
     body: Block
 
+    effects = no_effects
+
 
 @dataclass(frozen=True, eq=False)
 class AllocateBarriers(Allocate):
@@ -34,6 +36,8 @@ class AllocateBarriers(Allocate):
 @dataclass(frozen=True, eq=False)
 class Signal(Stmt):
     """What each thread that reaches it does to a barrier of the user's. Never inside a `Parallel`."""
+
+    effects = no_effects
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +84,8 @@ class AsyncGemm(Gemm):
 class AwaitProducts(Stmt):
     pending: int
 
+    effects = no_effects
+
 
 @dataclass(frozen=True, eq=False)
 class ThreadCopy(Stmt):
@@ -90,10 +96,14 @@ class ThreadCopy(Stmt):
     wanted: Expr
     body: Block
 
+    effects = no_effects
+
 
 @dataclass(frozen=True, eq=False)
 class CommitCopies(Stmt):
     """Closes the thread's group of `ThreadCopy`s."""
+
+    effects = no_effects
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,12 +112,16 @@ class AwaitCopies(Stmt):
 
     pending: int
 
+    effects = no_effects
+
 
 @dataclass(frozen=True, eq=False)
 class ImportSource(Stmt):
     """C++ that goes before the kernel."""
 
     text: str
+
+    effects = no_effects
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +135,11 @@ class ExternalCall(Stmt):
     arguments: tuple[Expr | Region, ...]
     written: tuple[Buffer, ...]
     result: Buffer | None
+
+    def effects(self) -> Effects:
+        passed = {argument.buffer for argument in self.arguments if isinstance(argument, Region)}
+        filled = {buffer for buffer in self.written if buffer.scope == "local"}  # it may only fill those
+        return Effects.of(passed - filled, (*self.written, self.result) if self.result else self.written)
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,7 @@ from tile_dsl.ir.dtypes import DType, boolean, int32, int64, promote
 from tile_dsl.ir.errors import Location
 
 Scope = Literal["global", "shared", "fragment", "local"]
+Template = tuple[int | str, ...]  # the arguments of a C++ template: numbers, booleans, dtypes and names
 
 # `//` and `%` floor, take integers only, and give 0 for a zero divisor. `/` takes floats only. `min` and `max` skip
 # NaN. `and` and `or` take booleans and short-circuit. `quot` and `rem` are C's `/` and `%`: the simplifier makes them
@@ -216,16 +217,17 @@ class Call(Expr):
     function: str
     arguments: tuple[Expr, ...]
     dtype: DType
+    template: Template = ()
 
     @property
     def operands(self) -> tuple[Expr, ...]:
         return self.arguments
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
-        return Call(self.function, operands, self.dtype)
+        return Call(self.function, operands, self.dtype, self.template)
 
     def _identity(self) -> tuple[Any, ...]:
-        return self.function, self.arguments, self.dtype
+        return self.function, self.arguments, self.dtype, self.template
 
 
 @dataclass(frozen=True, eq=False)

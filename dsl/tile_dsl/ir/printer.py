@@ -153,7 +153,7 @@ class _Printer:
             case ir.Store() if type(stmt) is ir.Store:
                 return f"{self.element(stmt.buffer, stmt.indices)} = {self.expr(stmt.value)}"
             case ir.Atomic() if type(stmt) is ir.Atomic:
-                name = "ordered_" * stmt.is_ordered + f"atomic_{stmt.op}"
+                name = ("ordered_" if stmt.is_ordered else "") + f"atomic_{stmt.op}"
                 result = "" if stmt.previous is None else f"{self.declaration(stmt.previous)} = "
                 return f"{result}{name}({self.element(stmt.buffer, stmt.indices)}, {self.expr(stmt.value)})"
             case ir.If():
@@ -163,7 +163,7 @@ class _Printer:
             case ir.For():
                 bounds = self.list((stmt.start, stmt.stop) + ((stmt.step,) if stmt.step != 1 else ()))
                 hints = (f" stages {stmt.stages}" if stmt.stages else "") + (" unroll" if stmt.unroll else "")
-                return f"for {self.indices([stmt.var])} in range({bounds}){hints}" + " vector" * stmt.vector
+                return f"for {self.indices([stmt.var])} in range({bounds}){hints}" + (" vector" if stmt.vector else "")
             case ir.Parallel():
                 return f"for {self.indices(stmt.vars)} in parallel({self.list(stmt.extents)})"
             case ir.Launch():

@@ -280,7 +280,7 @@ def binary_bounds(op: str, left: Interval, right: Interval) -> Interval | None:
     if op == "*":
         corners = [x * y for x in left for y in right]
     elif op in ("//", "quot") and c >= 0:
-        corners = [x // max(y, 1) for x in left for y in right] + [0] * (c == 0)
+        corners = [x // max(y, 1) for x in left for y in right] + ([0] if c == 0 else [])
     elif op in ("<<", ">>") and c >= 0 and d < 32:
         corners = [x << y if op == "<<" else x >> y for x in left for y in right]
     else:

@@ -10,6 +10,7 @@ control flow that differs between threads.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -39,6 +40,11 @@ class Region:
     def is_whole(self) -> bool:
         sizes = tuple(known_int(size) for size in self.buffer.shape)
         return sizes == self.extents and all(known_int(start) == 0 for start in self.starts) and not self.is_masked
+
+    @property
+    def own_variables(self) -> tuple[Var, ...]:
+        """Those in `starts` that the region itself gives a meaning."""
+        return ()
 
     @property
     def is_masked(self) -> bool:
@@ -99,9 +105,46 @@ class Patches(Region):
         return image, top + down, left + right, channel
 
 
+@dataclass(frozen=True)
+class Effects:
+    """`updates` are the buffers changed by atomics; they are in `reads` or `writes` only if accessed plainly too."""
+
+    reads: frozenset[Buffer] = frozenset()
+    writes: frozenset[Buffer] = frozenset()
+    updates: frozenset[Buffer] = frozenset()
+
+    @staticmethod
+    def of(reads: Iterable[Buffer] = (), writes: Iterable[Buffer] = (), updates: Iterable[Buffer] = ()) -> Effects:
+        return Effects(frozenset(reads), frozenset(writes), frozenset(updates))
+
+    @property
+    def changed(self) -> frozenset[Buffer]:
+        return self.writes | self.updates
+
+    @property
+    def touched(self) -> frozenset[Buffer]:
+        return self.reads | self.writes | self.updates
+
+
+def no_effects(stmt: Stmt) -> Effects:
+    return Effects()
+
+
 @dataclass(frozen=True, eq=False)
 class Stmt:
+    """Each kind of statement declares its `effects`, apart from the loads in its expressions and nested statements.
+
+    A subclass of another kind is that statement done in a particular way, and so has its effects.
+    """
+
     location: Location | None = field(default=None, kw_only=True)
+
+    def __init_subclass__(cls) -> None:
+        if cls.effects is Stmt.effects:
+            raise TypeError(f"{cls.__name__} must define `effects`; `effects = no_effects` says that it has none")
+
+    def effects(self) -> Effects:
+        raise NotImplementedError
 
 
 Block = tuple[Stmt, ...]
@@ -114,12 +157,16 @@ class Let(Stmt):
     var: Var
     value: Expr
 
+    effects = no_effects
+
 
 @dataclass(frozen=True, eq=False)
 class Allocate(Stmt):
     """Brings an uninitialised buffer into scope for the rest of the enclosing block. In a `Parallel`: locals only."""
 
     buffer: Buffer
+
+    effects = no_effects
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +176,9 @@ class Store(Stmt):
     buffer: Buffer
     indices: tuple[Expr, ...]
     value: Expr
+
+    def effects(self) -> Effects:
+        return Effects.of(writes=[self.buffer])
 
 
 AtomicOp = Literal["add", "mul", "max", "min", "max_nan", "min_nan", "bit_and", "bit_or", "bit_xor"]
@@ -151,12 +201,17 @@ class Atomic(Stmt):
     previous: Var | None = None
     is_ordered: bool = False
 
+    def effects(self) -> Effects:
+        return Effects.of(updates=[self.buffer])
+
 
 @dataclass(frozen=True, eq=False)
 class If(Stmt):
     condition: Expr
     body: Block
     orelse: Block = ()
+
+    effects = no_effects
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,6 +231,8 @@ class For(Stmt):
     unroll: bool = False
     vector: bool = False
 
+    effects = no_effects
+
 
 @dataclass(frozen=True, eq=False)
 class While(Stmt):
@@ -187,15 +244,21 @@ class While(Stmt):
         leave = If(negate(self.condition), (Break(),), location=self.location)
         return replace(self, condition=TRUE, body=(*first, leave, *self.body))
 
+    effects = no_effects
+
 
 @dataclass(frozen=True, eq=False)
 class Break(Stmt):
     """Leaves the innermost `For` or `While`, which is never outside an enclosing `Parallel`."""
 
+    effects = no_effects
+
 
 @dataclass(frozen=True, eq=False)
 class Continue(Stmt):
     """Skips to the next turn of the innermost `For` or `While`, which is never outside an enclosing `Parallel`."""
+
+    effects = no_effects
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,6 +273,8 @@ class Parallel(Stmt):
     body: Block
     operation: str = field(default="", kw_only=True)
 
+    effects = no_effects
+
 
 @dataclass(frozen=True, eq=False)
 class Copy(Stmt):
@@ -218,6 +283,9 @@ class Copy(Stmt):
     source: Region
     destination: Region
 
+    def effects(self) -> Effects:
+        return Effects.of([self.source.buffer], [self.destination.buffer])
+
 
 @dataclass(frozen=True, eq=False)
 class Fill(Stmt):
@@ -225,6 +293,9 @@ class Fill(Stmt):
 
     destination: Region
     value: Expr
+
+    def effects(self) -> Effects:
+        return Effects.of(writes=[self.destination.buffer])
 
 
 @dataclass(frozen=True, eq=False)
@@ -253,6 +324,10 @@ class Gemm(Stmt):
         is_wide = 64 in (operand.bits, result.bits)
         return (float64 if is_wide else float32) if operand.is_float else int64 if is_wide else int32
 
+    def effects(self) -> Effects:
+        read = (self.a, self.b) if self.clear == TRUE else (self.a, self.b, self.c)
+        return Effects.of((region.buffer for region in read), [self.c.buffer])
+
 
 ReduceOp = Literal["sum", "max", "min", "abssum", "absmax", "max_nan", "min_nan"]
 
@@ -270,6 +345,10 @@ class Reduce(Stmt):
     axis: int
     clear: bool
 
+    def effects(self) -> Effects:
+        read = (self.source,) if self.clear else (self.source, self.destination)
+        return Effects.of((region.buffer for region in read), [self.destination.buffer])
+
 
 @dataclass(frozen=True, eq=False)
 class Cumsum(Stmt):
@@ -279,10 +358,15 @@ class Cumsum(Stmt):
     axis: int
     reverse: bool
 
+    def effects(self) -> Effects:
+        return Effects.of([self.region.buffer], [self.region.buffer])
+
 
 @dataclass(frozen=True, eq=False)
 class Barrier(Stmt):
     """All threads of the block wait for each other."""
+
+    effects = no_effects
 
 
 @dataclass(frozen=True, eq=False)
@@ -291,11 +375,15 @@ class Print(Stmt):
 
     parts: tuple[str | Expr, ...]
 
+    effects = no_effects
+
 
 @dataclass(frozen=True, eq=False)
 class Assert(Stmt):
     condition: Expr
     message: str
+
+    effects = no_effects
 
 
 TILE_STATEMENTS = (Parallel, Copy, Fill, Gemm, Reduce, Cumsum)
@@ -317,6 +405,8 @@ class Launch(Stmt):
     panel: int = 0
     panel_order: Literal["row", "column"] = "row"
     style: Literal["tiles", "thread_index", "threads"] = "tiles"
+
+    effects = no_effects
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tile_dsl.ir.dtypes import boolean
 from tile_dsl.ir.explicit import Team
 from tile_dsl.ir.expr import ARITHMETIC, COMPARISONS, FUNCTIONS, Binary, Buffer, Call, Const, Expr, Load, Select, Var
 from tile_dsl.ir.printer import format_block, format_expr
-from tile_dsl.ir.visit import bound_variables, child_blocks, expressions, loads, subexpressions
+from tile_dsl.ir.visit import bound_variables, child_blocks, expressions, loads, regions_of, subexpressions
 
 _INTEGER_ONLY = ("//", "%", "quot", "rem", "&", "|", "^", "<<", ">>")
 _ON_CHIP = ("shared", "fragment")
@@ -20,11 +20,20 @@ class InvalidIR(Exception):
     pass
 
 
-def verify(program: ir.Program) -> None:
-    """Raises InvalidIR unless names are bound once and before use, types agree, and statements nest legally."""
-    verifier = _Verifier()
+def verify(program: ir.Program, is_lowered: bool = False, parameters: Iterable[Var] = ()) -> None:
+    """Raises InvalidIR unless names are bound once and before use, types agree, and statements nest legally.
+
+    A back end's IR may repeat a binding in code that it has duplicated, use buffers that it declares elsewhere, index
+    by flat offsets, keep a leading axis of partial results, and call its own functions. It may have more `parameters`.
+    """
+    verifier = _Verifier(is_lowered)
     verifier.bind(
-        (*program.symbols, *program.parameters, *program.tensors[len(program.operands) - len(program.scratch) :])
+        (
+            *parameters,
+            *program.symbols,
+            *program.parameters,
+            *program.tensors[len(program.operands) - len(program.scratch) :],
+        )
     )
     inputs = [item for position, item in enumerate(program.parameters) if position not in program.outputs]
     bare = {size for buffer in inputs if isinstance(buffer, Buffer) for size in buffer.shape + buffer.strides}
@@ -50,13 +59,14 @@ class _Context:
 
 
 class _Verifier:
-    def __init__(self) -> None:
+    def __init__(self, is_lowered: bool) -> None:
+        self.is_lowered = is_lowered
         self.bound: set[Var | Buffer] = set()
         self.visible: set[Var | Buffer] = set()
 
     def bind(self, names: Iterable[Var | Buffer]) -> None:
         for named in names:
-            _require(named not in self.bound, f"{named.name} is bound twice")
+            _require(named not in self.bound or self.is_lowered, f"{named.name} is bound twice")
             self.bound.add(named)
             self.visible.add(named)
 
@@ -64,6 +74,7 @@ class _Verifier:
         own: list[Var | Buffer] = []
         for stmt in block:
             names = (stmt.buffer,) if isinstance(stmt, ir.Allocate) else bound_variables(stmt)
+            self.visible.update(var for region in regions_of(stmt) for var in region.own_variables)
             try:
                 for expr in expressions(stmt):
                     self.expr(expr)
@@ -87,12 +98,15 @@ class _Verifier:
                 _require(node in self.visible, f"{node.name} is not in scope")
             elif isinstance(node, Load):
                 self.access(node.buffer, node.indices)
-            elif not _is_well_typed(node):
+            elif not (_is_well_typed(node) or (self.is_lowered and isinstance(node, Call))):
                 raise InvalidIR(f"{format_expr(node)} is ill-typed")
 
     def access(self, buffer: Buffer, indices: tuple[Expr, ...]) -> None:
-        _require(buffer in self.visible, f"{buffer.name} is not in scope")
-        _require(len(indices) == len(buffer.shape), f"{buffer.name} has another rank")
+        _require(buffer in self.visible or self.is_lowered, f"{buffer.name} is not in scope")
+        _require(
+            len(indices) == len(buffer.shape) or (self.is_lowered and len(indices) < 2),
+            f"{buffer.name} has another rank",
+        )
         _require(all(index.dtype.is_integer for index in indices), "an index is not an integer")
 
     def region(self, region: ir.Region, scopes: tuple[str, ...]) -> None:
@@ -118,7 +132,10 @@ class _Verifier:
                 _require(stmt.condition.dtype == boolean, "the condition is not a boolean")
             case ir.For() | ir.Parallel() | ir.Launch():
                 bounds = expressions(stmt)
-                _require(all(bound.dtype.is_integer for bound in bounds) and not loads(*bounds), "bad bounds")
+                _require(
+                    all(bound.dtype.is_integer for bound in bounds) and (self.is_lowered or not loads(*bounds)),
+                    "bad bounds",
+                )
                 _require(stmt.step if isinstance(stmt, ir.For) else len(bounds), "no step, or no axis")
             case ir.Break() | ir.Continue():
                 _require(context.in_loop, "outside a loop")
@@ -137,7 +154,8 @@ class _Verifier:
                 for region in (stmt.source, stmt.destination):
                     self.region(region, _ON_CHIP)
                 kept = tuple(stmt.source.extents[axis] for axis in stmt.source.axes if axis != stmt.axis)
-                _require(stmt.destination.shape == kept, "the shapes differ")
+                shape = stmt.destination.shape
+                _require(shape == kept or (self.is_lowered and shape[1:] == kept), "the shapes differ")
                 _require(stmt.source.buffer is not stmt.destination.buffer, "it reduces in place")
             case ir.Cumsum():
                 self.region(stmt.region, _ON_CHIP)

@@ -7,14 +7,13 @@ from dataclasses import fields, replace
 from operator import is_not
 from typing import Any, TypeVar
 
-from tile_dsl.ir.explicit import Team
 from tile_dsl.ir.expr import Buffer, Expr, Load, Var
-from tile_dsl.ir.stmt import Atomic, Block, Break, Continue, For, If, Launch, Let, Parallel, Region, Stmt, Store
+from tile_dsl.ir.stmt import Atomic, Block, Break, Continue, If, Region, Stmt, Store
 
 S = TypeVar("S", bound=Stmt)
 
 _BLOCK_FIELDS = ("body", "orelse")
-_BINDING_FIELDS = ("var", "vars", "previous", "blocks", "thread")
+_BINDING_FIELDS = ("var", "vars", "previous", "blocks", "thread", "first", "end")
 
 
 _OPERAND_FIELDS: dict[type, tuple[str, ...]] = {}
@@ -163,18 +162,8 @@ def used_variables(block: Iterable[Stmt]) -> set[Var]:
 
 
 def bound_variables(stmt: Stmt) -> tuple[Var, ...]:
-    match stmt:
-        case Let() | For():
-            return (stmt.var,)
-        case Parallel():
-            return stmt.vars
-        case Launch():
-            return (*stmt.blocks, stmt.thread)
-        case Team():
-            return (stmt.thread,)
-        case Atomic(previous=Var() as previous):
-            return (previous,)
-    return ()
+    values = (getattr(stmt, name, None) for name in _BINDING_FIELDS)
+    return tuple(var for value in values if value for var in (value if isinstance(value, tuple) else (value,)))
 
 
 def inner_variables(block: Iterable[Stmt]) -> frozenset[Var]:

@@ -13,10 +13,10 @@ from tile_dsl.analysis.effects import own_effects
 from tile_dsl.frontend.arguments import Probe
 from tile_dsl.frontend.scalar_types import type_of_argument
 from tile_dsl.frontend.signature import Definition
-from tile_dsl.frontend.source import refuse
+from tile_dsl.frontend.source import here
 from tile_dsl.frontend.tracer import Trace, trace
 from tile_dsl.frontend.values import constant
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import TileError, UnknownKeywordError
 from tile_dsl.ir.printer import format_program
 from tile_dsl.ir.stmt import Program
 from tile_dsl.ir.visit import walk
@@ -62,7 +62,11 @@ class Variants:
         with recording.running():
             traced = trace(self.definition, self.definition.parameters, given, dict(sizes))
         for name in sizes.keys() - traced.builder.size_names:
-            raise refuse(f"`{self.name}` has no parameter or T.const named `{name}`.", "Check its spelling.")
+            error = UnknownKeywordError(
+                f"`{self.name}` has no parameter or T.const named `{name}`.", here(), "Check its spelling."
+            )
+            error.keyword = name
+            raise error
         probes, program = tuple(sorted(traced.probes)), traced.program()
         variants, measured = family.setdefault(probes, {}), _measure(probes, given)
         is_current, stale = recording.checks().compiled(), variants.get(measured)

@@ -11,6 +11,7 @@ from tile_dsl.frontend.builder import in_kernel
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.values import truth
 from tile_dsl.ir import stmt as ir
+from tile_dsl.ir.stmt import no_effects
 
 _FORM = "Write `with T.If(condition):`, and in it only `with T.Then():` and perhaps `with T.Else():`."
 
@@ -22,10 +23,14 @@ class _Arm(ir.Stmt):
     name: str
     body: ir.Block
 
+    effects = no_effects
+
 
 @dataclass(frozen=True, eq=False)
 class _Opening(ir.Stmt):
     """Tells the block of a `T.If` from any other."""
+
+    effects = no_effects
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 from tile_dsl.frontend import limits
 from tile_dsl.frontend.builder import Builder, OpenLaunch, current, in_kernel
 from tile_dsl.frontend.loops import DeviceLoop, guarded
-from tile_dsl.frontend.source import here, refuse
+from tile_dsl.frontend.source import beyond_limit, here, refuse
 from tile_dsl.frontend.values import Value, as_python, constant, integer
 from tile_dsl.ir.dtypes import int32
 from tile_dsl.ir.expr import Const, Expr, Var, as_expr, binary, known_int
@@ -65,7 +65,7 @@ class Kernel:
         given = self._threads if isinstance(self._threads, list | tuple) else (self._threads,)
         shape = tuple(constant(size, "`threads`", least=1) for size in given)
         if not 1 <= len(shape) <= 3 or math.prod(shape) > limits.THREADS:
-            raise refuse(
+            raise beyond_limit(
                 f"A block has up to {limits.THREADS} threads on up to 3 axes, not {self._threads}.",
                 "Use more blocks, or give each thread more work.",
             )

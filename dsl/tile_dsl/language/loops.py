@@ -9,7 +9,7 @@ from typing import Any
 from tile_dsl.frontend import limits, loops
 from tile_dsl.frontend.builder import Builder, in_kernel
 from tile_dsl.frontend.loops import DeviceLoop
-from tile_dsl.frontend.source import refuse
+from tile_dsl.frontend.source import beyond_limit, refuse
 from tile_dsl.frontend.values import constant, integer
 from tile_dsl.ir.expr import Expr
 
@@ -98,7 +98,7 @@ def Pipelined(
         raise refuse("`order` gives two statements the same place.", "Number the statements 0, 1, 2 and so on.")
     stages = max(constant(num_stages, "`num_stages`", least=0), *(lag + 1 for lag in stage or (-1,)))
     if stages > limits.STAGES:
-        raise refuse(f"A pipeline can have up to {limits.STAGES} stages, not {stages}.", "Two to four is usual.")
+        raise beyond_limit(f"A pipeline can have up to {limits.STAGES} stages, not {stages}.", "Two to four is usual.")
     return loops.serial(start, stop, stages=stages)
 
 

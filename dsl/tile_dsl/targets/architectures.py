@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import UnsupportedError
 from tile_dsl.targets.cost import Rates
 
 INTERPRETER = "interpreter"  # Triton's, which runs on CPU tensors
@@ -145,7 +145,7 @@ _ARCHITECTURES = {
 def architecture_named(name: str) -> Architecture:
     if name not in _ARCHITECTURES:
         known = ", ".join(name for name in _ARCHITECTURES if name != INTERPRETER)
-        raise TileError(
+        raise UnsupportedError(
             f"The architecture {name!r} is not supported.",
             remedy=f"Use one of {known}, or run on CPU tensors.",
         )

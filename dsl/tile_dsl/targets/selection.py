@@ -9,7 +9,7 @@ from functools import cache
 
 import torch
 
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import TileError, UnsupportedError
 from tile_dsl.targets.architectures import INTERPRETER, Architecture, architecture_named
 
 _OLDEST_CAPABILITY = 80
@@ -71,7 +71,7 @@ def resolve_target(explicit: str | Target | None, device: torch.device | None = 
     if target is None:
         kind = device.type if device is not None else "cuda" if torch.cuda.is_available() else "cpu"
         if kind not in ("cpu", "cuda"):
-            raise TileError(f"there is no back end for {kind} tensors", remedy="use a CPU or a CUDA device")
+            raise UnsupportedError(f"there is no back end for {kind} tensors", remedy="use a CPU or a CUDA device")
         target = Target(kind)
     if target.architecture or target.kind == "cpu":
         return target
@@ -137,7 +137,7 @@ def _capability(target: Target) -> int:
 
 def _architecture(capability: int) -> str:
     if capability < _OLDEST_CAPABILITY:
-        raise TileError(
+        raise UnsupportedError(
             f"sm_{capability} is too old: the CUDA back end needs sm_{_OLDEST_CAPABILITY} or later",
             remedy="use a newer GPU, or CPU tensors",
         )

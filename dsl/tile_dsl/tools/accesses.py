@@ -6,14 +6,13 @@ last block, and the turns of each loop. Nothing is read from memory, so an index
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tile_dsl.backends.cuda.nodes import Address, Intrinsic, SiteNumber
+from tile_dsl.backends.cuda.nodes import MOVES, Address, Intrinsic, SiteNumber
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
 from tile_dsl.ir.expr import Binary, Buffer, Call, Expr, Load, Select, Var
@@ -25,8 +24,6 @@ BANKS, BANK_BYTES = 32, 4
 _SECTOR_BYTES = 32
 _MOST_CASES = 128  # of blocks and turns together, beyond which a loop is sampled at its ends alone
 _SERIAL_TURNS = 4
-
-_MOVES = re.compile(r"(load|store|atomic|copy_async)(_vector|_matrices|_add|_max|_min)?(?:<(\w+)(?:, \w+)?>)?")
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,7 @@ class _Runner:
 
     def known(self, expr: Expr) -> Any:
         def rule(node: Expr) -> Expr:
-            if isinstance(node, Call) and node.function.partition("<")[0] in ("uniform", "checked", "afresh"):
+            if isinstance(node, Call) and node.function in ("uniform", "checked", "afresh"):
                 return node.arguments[0]
             if isinstance(node, Call):
                 return self.builtins.get(node.function, node)
@@ -119,7 +116,7 @@ class _Runner:
                 self.expression(expr, active)
             match stmt:
                 case Intrinsic():
-                    self.instruction(stmt.function, stmt.arguments, active)
+                    self.instruction(stmt, active)
                 case Let():
                     self.bind(stmt.var, self.known(stmt.value))
                 case Store() if not stmt.buffer.shape:
@@ -159,23 +156,25 @@ class _Runner:
         elif isinstance(expr, Binary) and expr.op in ("and", "or"):
             masks[1] = self.arms(expr.left, active)[expr.op == "or"]
         elif isinstance(expr, Call):
-            self.instruction(expr.function, expr.arguments, active)
+            self.instruction(expr, active)
         for operand, mask in zip(expr.operands, masks, strict=True):
             self.expression(operand, mask)
 
-    def instruction(self, function: str, arguments: tuple[Expr, ...], active: Any) -> None:
-        if not (parts := _MOVES.fullmatch(function)):
+    def instruction(self, move: Intrinsic | Call, active: Any) -> None:
+        if move.function not in MOVES:
             return
-        kind, form, number = parts.groups()
-        location = next((item.location for item in arguments if isinstance(item, SiteNumber)), None)
-        for place in (item for item in arguments if isinstance(item, Address) and item.buffer.scope != "local"):
-            buffer, verb, name = place.buffer, {"load": "reads", "store": "writes"}.get(kind, "updates"), ""
-            size = buffer.dtype.bytes * (int(number) if form == "_vector" else 1)
-            if form == "_matrices":  # eight lanes give the rows of each matrix
-                size, name = 16, "ldmatrix" if kind == "load" else "stmatrix"
-                active = active & (self.thread % WARP < 8 * (int(number) if kind == "load" else 4))
-            elif kind == "copy_async":
-                size, name, verb = int(number), "cp.async", "writes" if buffer.scope == "shared" else "reads"
+        location = next((item.location for item in move.arguments if isinstance(item, SiteNumber)), None)
+        for place in (item for item in move.arguments if isinstance(item, Address) and item.buffer.scope != "local"):
+            buffer, verb, name, size = place.buffer, MOVES[move.function], "", place.buffer.dtype.bytes
+            match move.function, move.template:
+                case "load_vector" | "store_vector", (int(width),):
+                    size *= width
+                case "load_matrices", (int(count), _):  # eight lanes give the rows of each matrix
+                    size, name, active = 16, "ldmatrix", active & (self.thread % WARP < 8 * count)
+                case "store_matrices", _:
+                    size, name = 16, "stmatrix"
+                case "copy_async", (int(size),):
+                    name, verb = "cp.async", "writes" if buffer.scope == "shared" else "reads"
             offset = self.known(place.indices[0]) if place.indices else 0
             ways = efficiency = None
             if offset is not None and active.any():
@@ -190,7 +189,7 @@ class _Runner:
 
 
 def _is_move(node: Expr | Stmt) -> bool:
-    return isinstance(node, Call | Intrinsic) and _MOVES.fullmatch(node.function) is not None
+    return isinstance(node, Call | Intrinsic) and node.function in MOVES
 
 
 def _matters(stmt: Stmt) -> bool:

@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
 
     def about_a_kernel(name: str, run: Any, purpose: str, target: str) -> argparse.ArgumentParser:
-        aliases = [name.replace("-", "_")] * ("-" in name)
+        aliases = [name.replace("-", "_")] if "-" in name else []
         command = commands.add_parser(name, aliases=aliases, help=purpose, description=purpose, **layout)
         command.add_argument("source", metavar="FILE_OR_MODULE")
         command.add_argument("words", nargs="*", default=[], metavar="KERNEL NAME=VALUE", help="constants and sizes")

@@ -55,7 +55,7 @@ class Diagnosis:
     def __str__(self) -> str:
         lines = []
         for finding in self.findings:
-            text = finding.detail + f"\nFix: {finding.fix}" * bool(finding.fix)
+            text = finding.detail + (f"\nFix: {finding.fix}" if finding.fix else "")
             lines.append(f"{finding.status:<9}{finding.name:<14}{textwrap.indent(text, ' ' * 23).lstrip()}")
         return "\n".join(lines)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import linecache
 import os
-import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -181,21 +180,22 @@ def _totals(
 ) -> list[tuple[str, str]]:
     context, estimate = scheduled.context, report.estimate
     added = report.threads - context.launch.threads
-    threads = f"{report.threads} threads" + f" ({added} added for the producer)" * (added > 0)
+    threads = f"{report.threads} threads" + (f" ({added} added for the producer)" if added > 0 else "")
     grid = by(max(0, evaluate(size, sizes)) for size in context.launch.grid)
     blocks = "1 block" if grid == "1" else f"{grid} blocks"
     tiles = [(tile.name, shared_bytes(context, tile)) for tile in context.offsets if tile.location]
     parts = ", ".join(f"{name} {in_bytes(size)}" for name, size in tiles)
-    parts += "; some share their bytes" * (sum(size for _, size in tiles) > report.shared_bytes)
+    if sum(size for _, size in tiles) > report.shared_bytes:
+        parts += "; some share their bytes"
     memory = f"{in_bytes(report.shared_bytes)} of {in_bytes(context.architecture.shared_bytes)}"
     registers = f"{report.registers or f'about {estimate.registers}'} a thread"
-    calls = " ".join(stmt.function for stmt in walk(lowered) if isinstance(stmt, Intrinsic))
-    if shares := sorted(set(re.findall(r"_registers<(\d+)>", calls)), key=int):
-        registers += f" at the start; the roles then trade them, to {' and '.join(shares)}"
+    calls = (stmt for stmt in walk(lowered) if isinstance(stmt, Intrinsic))
+    if shares := sorted({int(c.template[0]) for c in calls if c.function in ("grow_registers", "shrink_registers")}):
+        registers += f" at the start; the roles then trade them, to {' and '.join(map(str, shares))}"
     spills = {None: "unknown", 0: "none"}.get(report.spilled_bytes, f"{report.spilled_bytes} bytes a thread")
     return [
         ("grid", f"{blocks} of {threads}; {estimate.resident} a processor, in {counted(estimate.waves, 'wave')}"),
-        ("shared memory", memory + f": {parts}" * bool(parts)),
+        ("shared memory", memory + (f": {parts}" if parts else "")),
         ("registers", registers),
         ("spills", spills),
         ("bank conflicts", _conflicts(report)),
@@ -219,8 +219,8 @@ def _roofline(estimate: Estimate, card: Datasheet) -> list[tuple[str, str]]:
 
     products = f"{rounded(estimate.flops / 1e9, 4)} GFLOP of products take {micro(estimate.matmul_seconds)}; "
     memory = f"{in_bytes(estimate.memory_bytes)} of memory take {micro(estimate.memory_seconds)}"
-    rate = f" ({rounded(estimate.flops / estimate.seconds / 1e12, 3)} TFLOP/s)" * (estimate.flops > 0)
-    guess = "; the length of a loop is guessed" * estimate.is_guess
+    rate = f" ({rounded(estimate.flops / estimate.seconds / 1e12, 3)} TFLOP/s)" if estimate.flops > 0 else ""
+    guess = "; the length of a loop is guessed" if estimate.is_guess else ""
     return [
         ("roofline", f"{card.name}: {products * (estimate.flops > 0)}{memory}"),
         ("estimate", f"{micro(estimate.seconds)}{rate}, bound by {estimate.bound}{guess}"),

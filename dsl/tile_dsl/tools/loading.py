@@ -68,7 +68,7 @@ def _load_file(path: Path) -> ModuleType:
     path = path.resolve()
     folders = takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents)
     packages = [folder.name for folder in folders][::-1]
-    sys.path[:0] = dict.fromkeys([str(path.parents[len(packages)]), *[str(path.parent)] * (not packages)])
+    sys.path[:0] = dict.fromkeys([str(path.parents[len(packages)]), *([str(path.parent)] if not packages else [])])
     name = ".".join([*packages, path.stem])
     name = f"{name}_file" if name in sys.modules else name
     loader = SourceFileLoader(name, str(path))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -75,8 +74,8 @@ def describe_fragment(layout: Layout) -> str:
     threads, each = (along((mode.size, mode.axis) for mode in modes) for modes in (layout.threads, layout.registers))
     if layout.replicas == layout.thread_count:
         return f"whole in each of {counted(layout.replicas, 'thread')}"
-    copies = f", in {layout.replicas} copies" * (layout.replicas > 1)
-    padding = f", padded to {by(layout.padded_shape)}" * (layout.padded_shape != layout.shape)
+    copies = f", in {layout.replicas} copies" if layout.replicas > 1 else ""
+    padding = f", padded to {by(layout.padded_shape)}" if layout.padded_shape != layout.shape else ""
     return f"{threads} threads with {each} each{copies}{padding}"
 
 
@@ -99,7 +98,11 @@ def _buffers(context: Context) -> Iterator[Note]:
             yield Note(buffer.location, "layout", f"{buffer.name}: {counted(buffer.size, 'mbarrier')}")
         elif buffer.location:
             stages = context.stages[buffer].stages if buffer in context.stages else 1
-            size = in_bytes(shared_bytes(context, buffer)) + " of shared memory" + f" in {stages} stages" * (stages > 1)
+            size = (
+                in_bytes(shared_bytes(context, buffer))
+                + " of shared memory"
+                + (f" in {stages} stages" if stages > 1 else "")
+            )
             yield Note(buffer.location, "layout", f"{buffer.name}: {size}, {describe_shared(SharedLayout.of(buffer))}")
 
 
@@ -119,8 +122,10 @@ def _statement(context: Context, stmt: Stmt) -> Iterator[Note]:
         case Land():
             yield Note(where, "barrier", "in each turn and after the last, once cp.async has landed")
         case Sync():
-            extras = ["a proxy fence"] * stmt.fence + ["a wait for TMA stores"] * stmt.drain
-            yield Note(where, "barrier", "before this" + f", with {' and '.join(extras)}" * bool(extras))
+            extras = [
+                text for text, has in (("a proxy fence", stmt.fence), ("a wait for TMA stores", stmt.drain)) if has
+            ]
+            yield Note(where, "barrier", "before this" + (f", with {' and '.join(extras)}" if extras else ""))
         case Turn():
             yield Note(where, "barrier", "warpgroups take turns to issue their products")
     if isinstance(stmt, Rotated):
@@ -140,7 +145,7 @@ def _pipeline(context: Context, loop: For) -> Iterator[Note]:
     tiles = [load.ring.buffers[0] if isinstance(load, Acquire) else load.destination.buffer for load in loads]
     for stages in dict.fromkeys(context.stages[tile] for tile in tiles):
         how = "by a producer warp" if stages.buffers[0] in context.rings else "by the block's own threads"
-        extra = f" ({loop.stages} asked for)" * (stages.stages != loop.stages)
+        extra = f" ({loop.stages} asked for)" if stages.stages != loop.stages else ""
         names = " and ".join(tile.name for tile in stages.buffers)
         yield Note(loop.location, "pipeline", f"{names}: {counted(stages.stages, 'stage')}{extra}, filled {how}")
     if not tiles:
@@ -151,9 +156,9 @@ def _products(scheduled: Schedule, lowered: Block) -> Iterator[Note]:
     chosen = {stmt.location: stmt for stmt in walk(scheduled.body) if isinstance(stmt, Wgmma | Mma)}
     waits = [stmt for stmt in walk(scheduled.body) if isinstance(stmt, Wait)]
     columns = {
-        _site(stmt): found[1]
+        _site(stmt): stmt.template[0]
         for stmt in walk(lowered)
-        if isinstance(stmt, Intrinsic) and (found := re.match(r"Wgmma<(\d+)", stmt.function))
+        if isinstance(stmt, Intrinsic) and stmt.function == "Wgmma"
     }
     for written in (stmt for stmt in walk(scheduled.context.launch.body) if isinstance(stmt, Gemm)):
         product, text = chosen.get(written.location), "multiply-adds, without tensor cores"
@@ -188,14 +193,16 @@ def _instructions(context: Context, lowered: Block) -> Iterator[Note]:
         if not isinstance(stmt, Intrinsic):
             continue
         where, box = _site(stmt), next((by(boxes[item]) for item in stmt.arguments if item in boxes), "")
-        if stmt.function.startswith("tma_load"):
+        if stmt.function == "tma_load":
             # Tiles that share a ring are loaded together, at the first one's line.
             tile = next(item.buffer for item in stmt.arguments if isinstance(item, Address))
             fills = [location for location, written in loads if tile in written]
             for fill in [where] if where in fills else [f for f in fills if f not in context.unpipelined] or [where]:
                 yield Note(fill, "instruction", f"TMA load, in boxes of {box}")
         elif stmt.function in ("tma_store", "tma_reduce_add"):
-            yield Note(where, "instruction", f"TMA {stmt.function.split('_')[-1]}, in boxes of {box}")
+            yield Note(
+                where, "instruction", f"TMA {'store' if stmt.function == 'tma_store' else 'add'}, in boxes of {box}"
+            )
     for where, masks in shuffles.items():
         yield Note(where, "instruction", f"shuffles among {min(WARP, 2 ** len(masks))} lanes")
 
@@ -208,8 +215,9 @@ def _accesses(accesses: list[Access]) -> Iterator[Note]:
         forms = sorted({(access.bytes, access.instruction) for access in group}, reverse=True)
         (size, name), narrowest = forms[0], forms[-1][0]
         widest = [access for access in group if (access.bytes, access.instruction) == forms[0]]
-        text = f"{verb} {buffer}: {counted(size, 'byte')} a lane" + f" by {name}" * bool(name)
-        text += f" ({narrowest} in another branch)" * (narrowest < size)
+        text = f"{verb} {buffer}: {counted(size, 'byte')} a lane" + (f" by {name}" if name else "")
+        if narrowest < size:
+            text += f" ({narrowest} in another branch)"
         ways = [access.ways for access in group if access.ways]
         shares = [access.efficiency for access in widest if access.efficiency]
         if ways:

@@ -99,7 +99,7 @@ def _kernel_pictures(subject: Subject, chosen: Target, buffer: str | None, regio
                 count = sum(other.name == tile.name for other, *_ in tiles.values())
                 layout = context.layouts.get(tile) or SharedLayout.of(tile)
                 first = next((start for start, used in reversed(teams) if tile in used), 0)  # of its team's threads
-                tiles[tile.name + f".{count + 1}" * (count > 0)] = tile, layout, first
+                tiles[tile.name + (f".{count + 1}" if count > 0 else "")] = tile, layout, first
     if not tiles:
         raise TileError(
             f"`{subject.name}` uses no fragment and no shared tile.", remedy="`explain` shows its accesses."

@@ -17,7 +17,7 @@ from tile_dsl.backends.cuda.context import VECTOR_BYTES
 from tile_dsl.backends.interface import Assumptions, Options
 from tile_dsl.frontend.scalar_types import torch_dtype
 from tile_dsl.frontend.tracer import PrimFunc
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import TileError, UnknownKeywordError
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
 from tile_dsl.ir.expr import Buffer, Var, known_int
 from tile_dsl.ir.stmt import Program
@@ -156,11 +156,8 @@ def _of_eager(kernel: EagerKernel, arguments: Sequence[Any], keywords: dict[str,
         try:
             compiled = kernel.compile(*arguments, **keywords)
             break
-        except TileError as error:  # only a trace tells a T.const from a T.dynamic
-            name = next((name for name in keywords if error.message.endswith(f"T.const named `{name}`.")), None)
-            if name is None:
-                raise
-            sizes[name] = keywords.pop(name)
+        except UnknownKeywordError as error:  # only a trace tells a T.const from a T.dynamic
+            sizes[error.keyword] = keywords.pop(error.keyword)
     values = kernel._defaults | dict(zip(kernel._positional, arguments, strict=False)) | keywords
     return _of_compiled(compiled, (), {name: values[name] for name in compiled._names if name in values} | sizes)
 

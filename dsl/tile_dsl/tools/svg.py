@@ -93,8 +93,10 @@ class _Page:
             self.parts.append(_box(*frame, f'{outline} stroke-width="2"'))
         ruler, ending = 'font-size="10" fill="#555"', 'font-size="10" fill="#555" text-anchor="end"'
         self.parts += [_text(left, top - 5, "0", ruler), _text(left - 6, top + 10, tile.row_name(0), ending)]
-        self.parts += [_text(right, top - 5, str(width - 1), ending)] * (width > 2)
-        self.parts += [_text(left - 6, bottom, tile.row_name(height - 1), ending)] * (height > 1)
+        if width > 2:
+            self.parts.append(_text(right, top - 5, str(width - 1), ending))
+        if height > 1:
+            self.parts.append(_text(left - 6, bottom, tile.row_name(height - 1), ending))
         pitch = 30 + max(map(len, tile.legend)) * _LETTER
         for group, name in enumerate(tile.legend):
             x, y = right + 24 + group // _LEGEND_ROWS * pitch, top + group % _LEGEND_ROWS * _LINE
@@ -131,7 +133,9 @@ def draw(tile: Map, rows: range, columns: range) -> str:
     if is_part or len(tile.legend) > 1:
         page.overview(tile, rows, columns)
     page.write(
-        ("The part in the frame" if is_part else "Each element") + ", coloured by lane" * tile.shows_threads + ":"
+        ("The part in the frame" if is_part else "Each element")
+        + (", coloured by lane" if tile.shows_threads else "")
+        + ":"
     )
     page.cells(tile, rows, columns)
     width, height = round(page.width + _MARGIN), round(page.height + _MARGIN)

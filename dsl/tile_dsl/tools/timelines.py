@@ -94,7 +94,9 @@ class Timeline:
     def __str__(self) -> str:
         """Each role's time, by activity and line."""
         is_emulated = self.target.startswith("emulator")
-        lines = [f"{self.name} on {self.target}" + ": times are counts of stamps, not measured" * is_emulated]
+        lines = [
+            f"{self.name} on {self.target}" + (": times are counts of stamps, not measured" if is_emulated else "")
+        ]
         roles: dict[tuple[int, str], list[Span]] = defaultdict(list)
         for span in self.spans:
             roles[span.launch, span.role].append(span)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}{'s' if count != 1 else ''}"
 
 
 def in_bytes(count: float) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tile_dsl.analysis.uniformity import Uniformity, inputs
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import ProgramError
 from tile_dsl.ir.explicit import Team
 from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.stmt import Atomic, Block, Launch, Let, Parallel, Stmt, Store
@@ -44,7 +44,7 @@ def _settled(add: Atomic, launch: Launch) -> Stmt:
     scopes = {source.scope for source in sources if isinstance(source, Buffer)} - {"local"}
     if "fragment" in scopes or (scopes and launch.style == "tiles"):
         return once(add)
-    raise TileError(
+    raise ProgramError(
         "All threads have the same value here, so it is unclear whether each of them should add it, or the block once.",
         add.location,
         "To add it once, put it under `if T.get_thread_binding() == 0:`. Otherwise multiply it by the threads too.",

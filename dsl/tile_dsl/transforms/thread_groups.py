@@ -11,7 +11,7 @@ import numpy as np
 from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.analysis.thread_groups import by_team
 from tile_dsl.ir.dtypes import int32
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import ProgramError, TileError
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
 from tile_dsl.ir.explicit import Signal, Team
 from tile_dsl.ir.expr import TRUE, Binary, Buffer, Expr, Var, all_of, as_expr, conjuncts, const, negate
@@ -179,7 +179,7 @@ def _owner(fragment: Buffer, users: dict[range, Stmt]) -> range:
 
 
 def _held_by_others(fragment: Buffer, owner: range, stmt: Stmt) -> TileError:
-    return TileError(
+    return ProgramError(
         f"`{fragment.name}` is in the registers of threads {owner.start} to {owner.stop - 1}, but others use it here.",
         stmt.location,
         "Give each group of threads a fragment of its own, and pass values between them in shared memory.",

@@ -16,6 +16,7 @@ from tile_dsl.backends.cpu.writer import HostWriter
 from tile_dsl.backends.interface import Assumptions, Built, Lowered, Options
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.explicit import AllocateBarriers, Signal, Team, at_once
+from tile_dsl.ir.passes import PassRunner
 from tile_dsl.ir.stmt import Program
 from tile_dsl.ir.visit import transform, walk
 from tile_dsl.targets.selection import Target
@@ -31,12 +32,13 @@ def generate(program: Program, target: Target, assumptions: Assumptions, options
     kernels = []
     for launch in program.launches:
         is_ordered_by_hand = has_signals(launch.body)
-        body = gather_patches(transform(expand_warp_operations(launch).body, at_once))
-        launch = replace(launch, body=expand_folds(mark_waiting_loops(body)))
+        run = PassRunner("cpu", program, launch)
+        body = run(gather_patches, transform(run(expand_warp_operations, launch).body, at_once))
+        launch = replace(launch, body=run(expand_folds, run(mark_waiting_loops, body)))
         # Ranges are known for variables, and the next pass turns some of them into arrays.
-        launch = drop_needless_checks(program, launch)
+        launch = run(drop_needless_checks, program, launch)
         has_roles = any(isinstance(stmt, Team | Signal | AllocateBarriers) for stmt in walk(launch.body))
-        serial = serialise_roles(launch, is_ordered_by_hand) if has_roles else serialise_threads(launch)
+        serial = run(serialise_roles, launch, is_ordered_by_hand) if has_roles else run(serialise_threads, launch)
         kernels.append(writer.kernel(serial))
     return Lowered(writer.source(), tuple(kernels), tuple(writer.sites))
 
@@ -58,4 +60,4 @@ def toolchain(target: Target) -> str:
 def _flags(lowered: Lowered, options: Options) -> list[str]:
     """`compile_flags` are written for the CUDA compiler, so they are left out."""
     level = ["-O3"] if lowered.source.count("for (") <= _MOST_LOOPS_UNROLLED else ["-O2", "-ftree-vectorize"]
-    return [*level, "-fwrapv"] + ["-ffp-contract=fast"] * options.fast_math
+    return [*level, "-fwrapv"] + (["-ffp-contract=fast"] if options.fast_math else [])

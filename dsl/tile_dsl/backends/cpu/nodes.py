@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tile_dsl.ir.explicit import Meet
 from tile_dsl.ir.expr import Expr, Load, Var
-from tile_dsl.ir.stmt import Allocate, Block, Stmt, Store
+from tile_dsl.ir.stmt import Allocate, Block, Stmt, Store, no_effects
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +28,8 @@ class AllocatePerThread(Allocate):
 class Pause(Stmt):
     """Lets other blocks run, and makes what they wrote visible."""
 
+    effects = no_effects
+
 
 @dataclass(frozen=True, eq=False)
 class Roles(Stmt):
@@ -38,6 +40,8 @@ class Roles(Stmt):
     edges: tuple[int, ...]
     body: Block
 
+    effects = no_effects
+
 
 @dataclass(frozen=True, eq=False)
 class Gather(Stmt):
@@ -45,6 +49,8 @@ class Gather(Stmt):
 
     members: range
     threads: Expr
+
+    effects = no_effects
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,3 +63,5 @@ class MeetAs(Meet):
 @dataclass(frozen=True, eq=False)
 class Yield(Stmt):
     """Lets the block's other roles run."""
+
+    effects = no_effects

@@ -77,7 +77,7 @@ class _RoleSerialiser(Serialiser):
 
     def _gather(self, stmt: Stmt) -> Block:
         has_several_roles = any(self.members.start < edge < self.members.stop for edge in self.edges)
-        return (Gather(self.members, self.end - self.first, location=stmt.location),) * has_several_roles
+        return (Gather(self.members, self.end - self.first, location=stmt.location),) if has_several_roles else ()
 
     def for_each_thread(self, *body: Stmt) -> Stmt:
         def alone(stmt: Stmt) -> Stmt:

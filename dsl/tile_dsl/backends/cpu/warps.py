@@ -34,7 +34,7 @@ def expand_warp_operations(launch: Launch) -> Launch:
     def statement(stmt: Stmt, is_uneven: bool) -> Block:
         if not isinstance(stmt, WarpOperation):
             parts = not is_uneven and uniformity.diverges(stmt) and _has_any(stmt)
-            around = (Barrier(location=stmt.location),) * (parts and not is_ordered_by_hand)
+            around = (Barrier(location=stmt.location),) if parts and not is_ordered_by_hand else ()
             return *around, map_blocks(stmt, lambda child: expand(child, is_uneven or parts)), *around
         meeting: Block = (Barrier(location=stmt.location),)
         if is_uneven or is_ordered_by_hand:

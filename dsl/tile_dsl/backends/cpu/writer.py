@@ -86,7 +86,8 @@ class HostWriter(CppWriter):
                 self.line(f"const {type_name(block.dtype)} {self.declare(block)} = worker.block[{axis}];")
             self.block(launch.body)
         members = [declaration for _, declaration in self._members.values()]
-        members += [f"tile::u8 packing[{self._packing_bytes}]"] * bool(self._packing_bytes)
+        if self._packing_bytes:
+            members.append(f"tile::u8 packing[{self._packing_bytes}]")
         self.lines[top:top] = ["struct Tiles {", *(f"  alignas(64) {member};" for member in members), "};", ""]
         self.lines += ["", f"}}  // namespace {symbol}", ""]
         waits, repeats = (_boolean(any(isinstance(s, kind) for s in walk(launch.body))) for kind in (Pause, While))
@@ -99,7 +100,7 @@ class HostWriter(CppWriter):
         program, changed = self._program, effects(self._launch.body).changed
         arguments: list[Argument] = []
         for index, tensor in enumerate(program.tensors):
-            pointer = f"{'const ' * (tensor not in changed)}{type_name(tensor.dtype)}*"
+            pointer = f"{'const ' if tensor not in changed else ''}{type_name(tensor.dtype)}*"
             self.line(f"const auto {self.declare(tensor)} = worker.argument<{pointer}>({len(arguments)});")
             arguments.append(PointerArgument(index))
         for var in (*(parameter for parameter in program.parameters if isinstance(parameter, Var)), *program.symbols):

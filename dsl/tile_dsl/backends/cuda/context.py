@@ -1,11 +1,13 @@
-"""What the passes over one launch share."""
+"""What the passes over one launch are given, and what they give back."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import MappingProxyType
 
 from tile_dsl.analysis.effects import effects
 from tile_dsl.analysis.thread_groups import has_signals
@@ -13,7 +15,7 @@ from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.backends.cuda.layout.algebra import Layout
 from tile_dsl.backends.cuda.nodes import Ring, Stages
 from tile_dsl.backends.interface import Assumptions, TensorMapArgument
-from tile_dsl.ir.errors import Location, Remark, TileError
+from tile_dsl.ir.errors import Location, Remark, UnsupportedError
 from tile_dsl.ir.explicit import Team
 from tile_dsl.ir.expr import FALSE, TRUE, Buffer, Expr, Var, as_expr, known_int, tile_buffer
 from tile_dsl.ir.ranges import Ranges
@@ -27,7 +29,7 @@ _NAMED_BARRIERS = 16
 
 
 @dataclass(frozen=True)
-class Spending:
+class SharedBudget:
     """How much shared memory the compiler may use, beyond what the program asks for, to gain speed."""
 
     staging_panels: int
@@ -36,27 +38,51 @@ class Spending:
     gathers: bool = True  # whether tiles that parallel loops fill from rows of a tensor get stages
 
 
+@dataclass(frozen=True)
+class Decisions:
+    """What one pass has decided, beyond the statements that it returns."""
+
+    layouts: dict[Buffer, Layout] = field(default_factory=dict)
+    preferred_layouts: dict[Buffer, Layout] = field(default_factory=dict)  # should nothing else decide
+    stages: dict[Buffer, Stages] = field(default_factory=dict)
+    tma_obstacles: dict[Location | None, str] = field(default_factory=dict)  # why TMA does not pipeline each such copy
+    copied_ahead: set[Location | None] = field(default_factory=set)  # the copies that cp.async pipelines
+    offsets: dict[Buffer, int] = field(default_factory=dict)  # of shared buffers, in bytes
+    shared_bytes: int = 0
+    remarks: list[Remark] = field(default_factory=list)
+
+    def remark(self, message: str, location: Location | None) -> None:
+        self.remarks.append(Remark(message, location))
+
+    def __or__(self, later: Decisions) -> Decisions:
+        pairs = zip(vars(self).values(), vars(later).values(), strict=True)
+        return Decisions(*(old | new if isinstance(old, dict | set) else old + new for old, new in pairs))
+
+
 class Context:
-    """`thread`, `threads` and `warp` are those of the team at hand: at first the block, but for its producer."""
+    """Facts, the decisions of earlier passes, and builders. No pass changes a decision: see `knowing`.
+
+    `thread`, `threads` and `warp` are those of the team at hand: at first the block, but for its producer.
+    """
 
     def __init__(
-        self, program: Program, launch: Launch, architecture: Architecture, assumptions: Assumptions, spending: Spending
+        self,
+        program: Program,
+        launch: Launch,
+        architecture: Architecture,
+        assumptions: Assumptions,
+        budget: SharedBudget,
     ) -> None:
         self.program, self.launch = program, launch
-        self.architecture, self.assumptions, self.spending = architecture, assumptions, spending
+        self.architecture, self.assumptions, self.budget = architecture, assumptions, budget
         self.thread, self.members = launch.thread, range(launch.threads)
         self.is_ordered_by_hand = has_signals(launch.body)
         self.changed = effects(launch.body).changed
+        self._know(Decisions())
+        # Names, which are handed out at their first use.
+        self.tensor_maps: dict[TensorMapArgument, Var] = {}
         self._warps: dict[range, Var] = {}
         self._barrier_numbers: dict[object, int] = {}
-        self.remarks: list[Remark] = []
-        self.layouts: dict[Buffer, Layout] = {}
-        self.unpipelined: dict[Location | None, str] = {}  # why each such copy is not
-        self.stages: dict[Buffer, Stages] = {}
-        self.rings: dict[Buffer, Ring] = {}
-        self.offsets: dict[Buffer, int] = {}  # of shared buffers, in bytes
-        self.tensor_maps: dict[TensorMapArgument, Var] = {}
-        self.headers: dict[str, None] = {}  # wgmma specialisations, in order
         self._registers: dict[Buffer, Buffer] = {}
         self._aligned = {tensor for tensor, ok in zip(program.tensors, assumptions.aligned, strict=True) if ok}
         self.ranges = Ranges()
@@ -65,6 +91,21 @@ class Context:
                 if known_int(stride) is None:
                     self.ranges.bind_divisor(stride, VECTOR_BYTES // tensor.dtype.bytes)
         self.ranges.bind_launch(program, launch)
+
+    def knowing(self, decided: Decisions) -> Context:
+        """The context of the passes that follow one which has decided this."""
+        later = copy.copy(self)
+        later._know(self._decided | decided)
+        return later
+
+    def _know(self, decided: Decisions) -> None:
+        self._decided, self.shared_bytes, self.remarks = decided, decided.shared_bytes, tuple(decided.remarks)
+        self.layouts, self.preferred_layouts = map(MappingProxyType, (decided.layouts, decided.preferred_layouts))
+        self.stages, self.offsets = MappingProxyType(decided.stages), MappingProxyType(decided.offsets)
+        self.rings = MappingProxyType({tile: ring for tile, ring in decided.stages.items() if isinstance(ring, Ring)})
+        self.unpipelined = MappingProxyType(
+            {where: why for where, why in decided.tma_obstacles.items() if where not in decided.copied_ahead}
+        )
 
     @property
     def threads(self) -> int:
@@ -109,14 +150,11 @@ class Context:
         number = self._barrier_numbers.setdefault(key, len(self._barrier_numbers) + 1)
         if number >= _NAMED_BARRIERS:
             message = f"This kernel's roles and named barriers need more than a block's {_NAMED_BARRIERS} barriers."
-            raise TileError(message, user.location, "Use fewer of them, or T.alloc_barrier.")
+            raise UnsupportedError(message, user.location, "Use fewer of them, or T.alloc_barrier.")
         return number
 
     def simplify(self, expr: Expr | int) -> Expr:
         return simplify(as_expr(expr), self.ranges)
-
-    def remark(self, message: str, location: Location | None) -> None:
-        self.remarks.append(Remark(message, location))
 
     @cached_property
     def as_written(self) -> Uniformity:

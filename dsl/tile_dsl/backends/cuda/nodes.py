@@ -10,9 +10,14 @@ from tile_dsl.backends.cuda.layout.algebra import Layout
 from tile_dsl.ir.dtypes import DType, int32
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.explicit import AsyncCopy
-from tile_dsl.ir.expr import Buffer, Expr, Load, as_expr
-from tile_dsl.ir.stmt import Barrier, Copy, Gemm, Parallel, Region, Stmt
+from tile_dsl.ir.expr import Buffer, Expr, Load, Template, as_expr
+from tile_dsl.ir.stmt import Barrier, Copy, Effects, Gemm, Parallel, Region, Stmt, no_effects
 from tile_dsl.ir.visit import expressions, loads
+
+# The wrappers by which a thread itself moves elements, and what each does to the memory that it is given.
+MOVES = dict.fromkeys(("load", "load_vector", "load_matrices", "copy_async"), "reads")
+MOVES |= dict.fromkeys(("store", "store_vector", "store_matrices"), "writes")
+MOVES |= dict.fromkeys(("atomic_add", "atomic_max", "atomic_min", "atomic_fold"), "updates")
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +64,9 @@ class Wait(Stmt):
     pending: int
     operands: tuple[Buffer, ...]
 
+    def effects(self) -> Effects:
+        return Effects.of(self.operands)
+
 
 @dataclass(frozen=True, eq=False)
 class Mma(Gemm):
@@ -99,6 +107,9 @@ class Acquire(Stmt):
     ring: Ring
     sources: tuple[Region, ...]
 
+    def effects(self) -> Effects:
+        return Effects.of((source.buffer for source in self.sources), self.ring.buffers)
+
 
 @dataclass(frozen=True, eq=False)
 class Release(Stmt):
@@ -110,6 +121,9 @@ class Release(Stmt):
     ring: Ring
     after_wait: bool = False
     fence: bool = False
+
+    def effects(self) -> Effects:
+        return Effects.of(writes=self.ring.buffers)  # the producer may now overwrite them
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,13 +161,20 @@ class Turn(Stmt):
 
     action: Literal["start", "take", "give"]
 
+    effects = no_effects
+
 
 @dataclass(frozen=True, eq=False)
 class Intrinsic(Stmt):
-    """A call of a wrapper in `csrc/cuda`."""
+    """A call of a wrapper in `csrc/cuda`: `function<template>(arguments)`, or of that class's `member`."""
 
     function: str
     arguments: tuple[Expr, ...]
+    template: Template = ()
+    member: str = ""
+
+    def effects(self) -> Effects:
+        return Effects.of(writes=(item.buffer for item in self.arguments if isinstance(item, Address)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,13 +196,13 @@ class SiteNumber(Expr):
 
 def ordinary_reads(stmt: Stmt) -> frozenset[Buffer]:
     """What `stmt` itself reads other than by TMA or wgmma."""
-    if isinstance(stmt, Wgmma | BulkStore | AsyncCopy):
+    if isinstance(stmt, Wgmma | Wait | Acquire | BulkStore | AsyncCopy):
         return frozenset(load.buffer for load in loads(*expressions(stmt)))
     return own_effects(stmt).reads
 
 
-def call(function: str, *arguments: Expr | int) -> Intrinsic:
-    return Intrinsic(function, tuple(map(as_expr, arguments)))
+def call(function: str, *arguments: Expr | int, template: Template = ()) -> Intrinsic:
+    return Intrinsic(function, tuple(map(as_expr, arguments)), template)
 
 
 def site(stmt: Stmt, buffer: Buffer | None = None) -> SiteNumber:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 from tile_dsl.backends.cpp import identifier
 from tile_dsl.backends.cuda.codegen.emit import CudaWriter
-from tile_dsl.backends.cuda.context import Context, Spending
+from tile_dsl.backends.cuda.context import Context, Decisions, SharedBudget
 from tile_dsl.backends.cuda.layout.infer import infer_layouts
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.backends.cuda.lower.explicit import choose_async_copies
@@ -21,7 +23,8 @@ from tile_dsl.backends.cuda.memory.epilogue import find_bulk_stores, find_staged
 from tile_dsl.backends.cuda.mma.mma_sync import lag_products
 from tile_dsl.backends.cuda.mma.selection import choose_products
 from tile_dsl.backends.cuda.mma.waits import place_waits
-from tile_dsl.backends.cuda.nodes import Mma, StagedStore, Wgmma
+from tile_dsl.backends.cuda.mma.wgmma import Shape, wrappers
+from tile_dsl.backends.cuda.nodes import Intrinsic, Mma, Wgmma
 from tile_dsl.backends.cuda.schedule.async_copies import pipeline_copies
 from tile_dsl.backends.cuda.schedule.grid import place_blocks
 from tile_dsl.backends.cuda.schedule.interior import peel_inner_turns
@@ -31,7 +34,9 @@ from tile_dsl.backends.cuda.schedule.occupancy import Occupancy, plan_occupancy
 from tile_dsl.backends.cuda.schedule.ping_pong import take_turns
 from tile_dsl.backends.cuda.schedule.rotate import rotate_loops
 from tile_dsl.backends.interface import Assumptions, KernelPlan, Lowered, Options
-from tile_dsl.ir.errors import Remark, TileError
+from tile_dsl.ir.errors import Remark, TileError, UnsupportedError
+from tile_dsl.ir.expr import Template
+from tile_dsl.ir.passes import PassRunner
 from tile_dsl.ir.stmt import Block, Copy, Fill, Launch, Program
 from tile_dsl.ir.visit import transform, walk
 from tile_dsl.targets.architectures import architecture_named
@@ -41,9 +46,9 @@ from tile_dsl.transforms.masks import peel_masks
 from tile_dsl.transforms.tidy import tidy
 
 # From the most generous down. The first that costs no resident block wins.
-_SPENDINGS = [Spending(panels, inner, outer) for outer in (1, 0) for inner in (1, 0) for panels in (4, 2)]
-_STAGING_ONLY, _FRUGAL = Spending(1, 0, 0), Spending(0, 0, 0)
-_SPENDINGS.append(_STAGING_ONLY)
+_BUDGETS = [SharedBudget(panels, inner, outer) for outer in (1, 0) for inner in (1, 0) for panels in (4, 2)]
+_STAGING_ONLY, _FRUGAL = SharedBudget(1, 0, 0), SharedBudget(0, 0, 0)
+_BUDGETS.append(_STAGING_ONLY)
 
 
 @dataclass(frozen=True)
@@ -56,36 +61,64 @@ class Schedule:
     occupancy: Occupancy
 
 
-def _schedule_with(context: Context) -> Schedule:
-    body = tidy(context.launch.body, context.ranges)
-    body = choose_async_copies(context, body)
-    body = peel_masks(body, context.ranges, context.uniformity(body))
-    body, preferred_layouts = choose_products(context, body)
-    body = isolate_reductions(context, body)
-    body = find_rings(context, body)  # while copies are still whole
-    body = pipeline_copies(context, body)  # those that TMA cannot do
-    body = lag_products(context, body)
-    body = gather_results(context, body)
-    body = find_bulk_stores(context, body)
+def _tidy(context: Context, body: Block) -> Block:
+    return tidy(body, context.ranges)
+
+
+def _peel_masks(context: Context, body: Block) -> Block:
+    return peel_masks(body, context.ranges, context.uniformity(body))
+
+
+def _expand_copies(context: Context, body: Block) -> Block:
     body = transform(body, lambda stmt: as_parallel(stmt) if type(stmt) in (Copy, Fill) else stmt)  # type: ignore[arg-type]
     context.ranges.bind_all(body)
-    body = infer_layouts(context, body, preferred_layouts)
-    body = settle_scalar_code(context, body)  # after inference, which moves some fragments to shared memory
-    body = find_staged_stores(context, body)
-    body = double_operands(context, rotate_loops(context, prefetch_loads(context, body)))
-    body = place_waits(context, body)  # before allocation: a product keeps its operands alive until its wait
-    size = allocate_shared(context, body, {stmt.staging for stmt in walk(body) if isinstance(stmt, StagedStore)})
-    body = place_barriers(context, body)  # after allocation, to see buffers that share bytes
-    body = take_turns(context, body)  # after barriers, which must not fall inside a turn
-    occupancy = plan_occupancy(context, live_registers(context, body), size)
-    return Schedule(context, peel_inner_turns(context, body), size, occupancy)
+    return body
+
+
+_PASSES: tuple[Callable[[Context, Block], Block | tuple[Block, Decisions]], ...] = (
+    _tidy,
+    choose_async_copies,
+    _peel_masks,
+    choose_products,
+    isolate_reductions,
+    find_rings,  # while copies are still whole
+    pipeline_copies,  # those that TMA cannot do
+    lag_products,
+    gather_results,
+    find_bulk_stores,
+    _expand_copies,
+    infer_layouts,
+    settle_scalar_code,  # after inference, which moves some fragments to shared memory
+    find_staged_stores,
+    prefetch_loads,
+    rotate_loops,
+    double_operands,
+    place_waits,  # before allocation: a product keeps its operands alive until its wait
+    allocate_shared,
+    place_barriers,  # after allocation, to see buffers that share bytes
+    take_turns,  # after barriers, which must not come while the lock is held
+)
+
+
+def _schedule_with(context: Context) -> Schedule:
+    run, body = PassRunner("cuda", context.program, context.launch), context.launch.body
+    for function in _PASSES:
+        match run(function, context, body):
+            case (tuple() as body, Decisions() as decided):
+                context = context.knowing(decided)
+            case result:
+                body = result
+    occupancy = plan_occupancy(context, live_registers(context, body), context.shared_bytes)
+    return Schedule(context, run(peel_inner_turns, context, body), context.shared_bytes, occupancy)
 
 
 def schedule(program: Program, launch: Launch, target: Target, assumptions: Assumptions) -> Schedule:
     architecture = architecture_named(target.architecture)
     frugal = _schedule_with(Context(program, launch, architecture, assumptions, _FRUGAL))
     if frugal.shared_bytes > architecture.shared_bytes:
-        barest = _schedule_with(Context(program, launch, architecture, assumptions, Spending(0, 0, 0, gathers=False)))
+        barest = _schedule_with(
+            Context(program, launch, architecture, assumptions, SharedBudget(0, 0, 0, gathers=False))
+        )
         if barest.shared_bytes > architecture.shared_bytes:
             raise _too_much_shared(barest)
         return barest
@@ -99,10 +132,10 @@ def schedule(program: Program, launch: Launch, target: Target, assumptions: Assu
     inner = sum(SharedLayout.of(tile).bytes for tile, ring in rings if ring.stages > 1)
     outer = sum(SharedLayout.of(tile).bytes for tile, ring in rings if ring.stages == 1 and ring.refilled)
     fixed = sum(shared_bytes(frugal.context, tile) for tile, _ in rings)
-    for spending in _SPENDINGS:
-        least = fixed + spending.inner_stages * inner + spending.outer_stages * outer
-        if least <= architecture.shared_bytes and (outer or not spending.outer_stages):
-            result = _schedule_with(Context(program, launch, architecture, assumptions, spending))
+    for budget in _BUDGETS:
+        least = fixed + budget.inner_stages * inner + budget.outer_stages * outer
+        if least <= architecture.shared_bytes and (outer or not budget.outer_stages):
+            result = _schedule_with(Context(program, launch, architecture, assumptions, budget))
             if result.shared_bytes <= architecture.shared_bytes and result.occupancy.blocks >= frugal.occupancy.blocks:
                 return result
     return frugal
@@ -115,7 +148,7 @@ def _too_much_shared(result: Schedule) -> TileError:
     parts = [
         f"{b.name} {shared_bytes(context, b)}{stages.get(b, '')}" for b in largest if shared_bytes(context, b) > 1024
     ]
-    return TileError(
+    return UnsupportedError(
         f"This kernel needs {result.shared_bytes} bytes of shared memory ({', '.join(parts)}), "
         f"and a block on {context.architecture.name} can have {limit} ({limit // 1024} KiB).",
         largest[0].location or context.launch.location,
@@ -127,21 +160,24 @@ def lower_program(program: Program, target: Target, assumptions: Assumptions, op
     writer = CudaWriter()
     kernels: list[KernelPlan] = []
     remarks: dict[Remark, None] = {}
-    specialisations: dict[str, None] = {}
+    shapes: dict[Template, None] = {}
     for number, launch in enumerate(program.launches):
         result = schedule(program, launch, target, assumptions)
         context, occupancy = result.context, result.occupancy
         grid, block_indices = place_blocks(context)
-        body = place_stamps(context, lower_roles(context, result.body, occupancy, block_indices))
+        run = PassRunner("cuda", program, launch, context.tensor_maps.values())
+        body = run(lower_roles, context, result.body, occupancy, block_indices)
+        body = run(split_addresses, run(place_stamps, context, body))
         symbol = identifier(f"{program.name}_kernel") + (f"_{number}" if len(program.launches) > 1 else "")
-        arguments = writer.kernel(context, symbol, split_addresses(body), occupancy)
+        arguments = writer.kernel(context, symbol, body, occupancy)
         overlaps = context.architecture.has_dependent_launch
         kernels.append(KernelPlan(symbol, grid, occupancy.threads, result.shared_bytes, arguments, overlaps))
         remarks |= dict.fromkeys(
             [*context.remarks, *(Remark(why, where) for where, why in context.unpipelined.items())]
         )
-        specialisations |= context.headers
-    headers = (("wgmma_shapes.cuh", f"namespace tile {{\n{''.join(specialisations)}}}\n"),) if specialisations else ()
+        shapes |= {stmt.template: None for stmt in walk(body) if isinstance(stmt, Intrinsic) and stmt.member}
+    specialisations = "".join(wrappers(cast(Shape, shape)) for shape in shapes)
+    headers = (("wgmma_shapes.cuh", f"namespace tile {{\n{specialisations}}}\n"),) if shapes else ()
     includes = "".join(f'#include "{name}"\n' for name in ("cuda/device.cuh", *(name for name, _ in headers)))
     return Lowered(
         includes + writer.imports() + writer.text(), tuple(kernels), tuple(writer.sites), tuple(remarks), headers

@@ -10,7 +10,7 @@ from tile_dsl.backends import host_compiler
 from tile_dsl.backends.emulator.machine import machine_object
 from tile_dsl.backends.interface import Assumptions, Built, KernelPlan, Lowered, Options
 from tile_dsl.backends.temporary import temporary_folder
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import InternalError, TileError, UnsupportedError
 from tile_dsl.ir.stmt import Launch, Program
 from tile_dsl.targets.selection import Target
 
@@ -71,7 +71,7 @@ def build(lowered: Lowered, target: Target, options: Options) -> Built:
             _refuse_missing_wrapper(lowered, target)
             if "[-Werror=frame-larger-than=]" not in error.message:
                 raise
-            raise TileError(
+            raise UnsupportedError(
                 f"each thread needs more than the {_MAX_FRAME_BYTES >> 10} KiB of local memory that CUDA allows",
                 next((site.location for site in lowered.sites if site.location), None),
                 "use smaller fragments and local arrays, or more threads",
@@ -100,15 +100,16 @@ def _refuse_missing_wrapper(lowered: Lowered, target: Target) -> None:
     for names, capabilities in _LIMITED_WRAPPERS:
         call = re.search(rf"\b(?:{names})(?=[(<])", lowered.source)
         if call and _capability(target) not in capabilities:
-            raise TileError(
+            raise InternalError(
                 f"the kernel uses `{call[0]}`, which {target.architecture} does not have",
                 next((site.location for site in lowered.sites if site.location), None),
-                "this is a fault of the compiler: report it with the kernel's source",
             ) from None
 
 
 def _host_source(lowered: Lowered, target: Target) -> str:
-    imported = '#include "common/imported.h"\n' * ("common/imported.h" in lowered.source)  # not inside the namespace
+    imported = (
+        '#include "common/imported.h"\n' if "common/imported.h" in lowered.source else ""
+    )  # not inside the namespace
     headers, kernels = dict(lowered.headers), (match.groupdict() for match in _KERNEL.finditer(lowered.source))
     return (
         f'#define TILE_ARCHITECTURE {_capability(target)}\n#include "emulator/device.h"\n{imported}'

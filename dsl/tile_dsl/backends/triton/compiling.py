@@ -24,7 +24,7 @@ from tile_dsl.backends import eviction
 from tile_dsl.backends.cache import cache_directory, note_use
 from tile_dsl.backends.temporary import check_log, needing_room, temporary_folder
 from tile_dsl.backends.triton.hazards import keeps_operand_across_turns
-from tile_dsl.ir.errors import Location, Remark, TileError
+from tile_dsl.ir.errors import InternalError, Location, Remark, TileError, UnsupportedError
 from tile_dsl.targets.architectures import Architecture
 
 # The interpreter replaces functions of `triton.language` while it runs, so nothing may compile meanwhile.
@@ -122,7 +122,7 @@ class Module:
             is_crowded = most > 1 and self._architecture.is_amd and self._spilled_bytes(kernel)
             if kernel.metadata.shared <= limit and not is_crowded:
                 return self._with_more_waves(kernel, build) if self._architecture.waves_per_eu > 1 else kernel
-        raise TileError(
+        raise UnsupportedError(
             f"{name} needs {kernel.metadata.shared} bytes of shared memory, and a block on {self._architecture.name} "
             f"can have {limit} ({limit // 1024} KiB)",
             self._location,
@@ -201,7 +201,7 @@ class Module:
                         kernel = _compiled(source, target, options)
                 return kernel
         except (triton.TritonError, RuntimeError) as error:
-            raise TileError(
+            raise InternalError(
                 f"Triton {triton.__version__} could not compile {name} for {architecture.name}: {error}",
                 self._location,
                 "try other tile sizes, and report this with the output of get_kernel_source()",

@@ -24,7 +24,7 @@ from triton.runtime import interpreter
 from tile_dsl.backends.interface import Site
 from tile_dsl.backends.triton.compiling import LANGUAGE_LOCK, execute
 from tile_dsl.backends.triton.launching import descriptor, scratch_for
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import TileError, UnsupportedError
 
 _BUILDER = interpreter.interpreter_builder
 _Handle = interpreter.TensorHandle
@@ -182,7 +182,7 @@ class InterpretedModule:
         def watched(pointers: Any, **options: Any) -> Any:
             self._idle_reads += options.get("volatile", False)
             if self._idle_reads > _IDLE_READS:
-                raise TileError(
+                raise UnsupportedError(
                     "a loop waits for memory to change, but Triton's interpreter runs one block after another",
                     self._sites[0].location,
                     'wait only for blocks with lower indices, or run on "cpu" or "emulator"',

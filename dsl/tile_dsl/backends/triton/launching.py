@@ -9,7 +9,7 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tile_dsl.backends.triton.compiling import Module, own_cache
-from tile_dsl.ir.errors import Location, TileError
+from tile_dsl.ir.errors import Location, UnsupportedError
 from tile_dsl.targets.architectures import Architecture
 
 _SCRATCH_PROGRAMS = 2048  # more than any GPU runs at once
@@ -60,7 +60,7 @@ class GpuModule:
             arguments += scratch_for(settings, blocks, torch.device("cuda", self._ordinal))
         if self._architecture.is_amd and blocks * settings["num_warps"] * self._architecture.wave > _MOST_HIP_THREADS:
             message = f"{name} needs {blocks} blocks, and an AMD GPU takes fewer than 2**32 threads in one launch"
-            raise TileError(message, self._location, "give each block more work")
+            raise UnsupportedError(message, self._location, "give each block more work")
         with torch.cuda.device(self._ordinal):
             kernel = self._loaded.get((name, uneven)) or self._load(name, uneven)
             if self._architecture.has_tma:

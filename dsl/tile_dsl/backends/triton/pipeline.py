@@ -39,9 +39,10 @@ from tile_dsl.backends.triton.passes.operands import isolate_operands, least_dep
 from tile_dsl.backends.triton.passes.reloads import reload_operands
 from tile_dsl.backends.triton.passes.thread_groups import dissolve_teams
 from tile_dsl.ir.dtypes import DType, float32, int32
-from tile_dsl.ir.errors import Location, Remark, TileError
+from tile_dsl.ir.errors import Location, Remark, UnsupportedError
 from tile_dsl.ir.explicit import AllocateBarriers, ExternalCall, ImportSource, Signal, WarpOperation, at_once
 from tile_dsl.ir.expr import Buffer, Expr, Var, as_expr, cast, const, known_int
+from tile_dsl.ir.passes import PassRunner
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Allocate, Assert, Block, Copy, Fill, For, Gemm, Launch, Parallel, Program, Stmt
 from tile_dsl.ir.visit import transform, walk
@@ -62,7 +63,7 @@ def lower_program(program: Program, target: Target, assumptions: Assumptions, op
     program = replace(program, launches=tuple(map(dissolve_teams, launches)))
     architecture = architecture_named(target.architecture)
     kernels = [
-        _Kernel(program, launch, architecture, assumptions, options, f"_{number}" * (len(program.launches) > 1))
+        _Kernel(program, launch, architecture, assumptions, options, f"_{number}" if len(program.launches) > 1 else "")
         for number, launch in enumerate(program.launches)
     ]
     functions = [kernel.text for kernel in kernels]
@@ -79,31 +80,32 @@ def _schedule(
 ) -> tuple[Launch, dict[Buffer, Location | None], set[Var], list[Remark]]:
     """The launch in the statements that the writer takes, the tiles that live in memory, and the loops that reload."""
     remarks: list[Remark] = []
-    body = gather_patches(launch.body)
+    run = PassRunner("triton", program, launch)
+    body = run(gather_patches, launch.body)
     ranges.bind_all(body)
-    body = assert_indices(tidy(body, ranges), ranges)
-    body = slice_deep_products(body, architecture, assumptions.allow_tf32)
+    body = run(assert_indices, run(tidy, body, ranges), ranges)
+    body = run(slice_deep_products, body, architecture, assumptions.allow_tf32)
     ranges.bind_all(body)
-    body, reloading = reload_operands(body, architecture)
+    body, reloading = run(reload_operands, body, architecture)
     # A branch between two products hides from Triton that one feeds the other. Only warpgroups keep whole rows anyway.
     pipelined = (loop for loop in walk(body) if isinstance(loop, For) and loop.stages)
     if architecture.has_warpgroups and not any(map(_resists_branches, pipelined)):
-        body = peel_masks(body, ranges, Uniformity(replace(launch, body=body)))
+        body = run(peel_masks, body, ranges, Uniformity(replace(launch, body=body)))
     described = described_copies(program, body, ranges, assumptions) if architecture.has_tma else set()
-    launch = replace(launch, body=_as_loops(isolate_operands(body), ranges, described))
-    launch = bound_parallel_loops(launch, ranges, remarks)
-    launch = remove_jumps(launch)  # its flags and counters are local buffers
-    launch = widen_locals(launch)
+    launch = replace(launch, body=run(_as_loops, run(isolate_operands, body), ranges, described))
+    launch = run(bound_parallel_loops, launch, ranges, remarks)
+    launch = run(remove_jumps, launch)  # its flags and counters are local buffers
+    launch = run(widen_locals, launch)
     in_memory = tiles_in_memory(launch, ranges)
     described = {
         copy for copy in walk(launch.body) if isinstance(copy, Copy) and copy.destination.buffer not in in_memory
     }
     if in_memory:
-        launch = replace(launch, body=_as_loops(isolate_operands(launch.body, in_memory), ranges, described))
+        launch = replace(launch, body=run(_as_loops, run(isolate_operands, launch.body, in_memory), ranges, described))
     for tile, location in in_memory.items():
         message = f"`{tile.name}` is kept in global memory, since this access is no reshaping of it"
         remarks.append(Remark(message, location))
-    launch = replace(launch, body=sink_allocations(launch.body))
+    launch = replace(launch, body=run(sink_allocations, launch.body))
     _check_sizes(launch, in_memory)
     return launch, in_memory, reloading, remarks
 
@@ -113,8 +115,8 @@ def _resists_branches(loop: For) -> bool:
 
     Triton 3.6 fails where a branch uses what a pipelined load gave, or comes while two products are in flight.
     """
-    kinds = "".join(type(stmt).__name__ for stmt in loop.body if isinstance(stmt, Gemm | Parallel))
-    if "GemmGemmParallel" in kinds:
+    is_matmul = [isinstance(stmt, Gemm) for stmt in loop.body if isinstance(stmt, Gemm | Parallel)]
+    if (True, True, False) in zip(is_matmul, is_matmul[1:], is_matmul[2:], strict=False):
         return True
     copied = {copy.destination.buffer for copy in walk(loop.body) if isinstance(copy, Copy) and _is_load(copy)}
     read = effects(stmt for stmt in walk(loop.body) if isinstance(stmt, Parallel)).reads
@@ -135,11 +137,13 @@ def _is_load(copy: Copy) -> bool:
 def _plainly(stmt: Stmt) -> Stmt | Block:
     """Copies and products end at once here; barriers by hand and imported source have no meaning."""
     if isinstance(stmt, WarpOperation):
-        raise TileError("Triton has no warp operations.", stmt.location, "Use tile reductions, or the CUDA target.")
+        raise UnsupportedError(
+            "Triton has no warp operations.", stmt.location, "Use tile reductions, or the CUDA target."
+        )
     if isinstance(stmt, Signal | AllocateBarriers | ImportSource | ExternalCall):
         what = "imported source" if isinstance(stmt, ImportSource | ExternalCall) else "barriers between warp roles"
         remedy = "Write the kernel with T.Pipelined and tile operations, or use the CUDA or CPU target."
-        raise TileError(f"Triton has no {what}.", stmt.location, remedy)
+        raise UnsupportedError(f"Triton has no {what}.", stmt.location, remedy)
     return at_once(stmt)
 
 
@@ -161,7 +165,7 @@ def _check_sizes(launch: Launch, in_memory: dict[Buffer, Location | None]) -> No
             shape = block_shape(stmt.buffer)
         if math.prod(shape) > _LARGEST_BLOCK:
             message = f"this makes a Triton block of shape {shape}; the limit is {_LARGEST_BLOCK} elements"
-            raise TileError(message, stmt.location or launch.location, "use smaller tiles")
+            raise UnsupportedError(message, stmt.location or launch.location, "use smaller tiles")
 
 
 class _Kernel:

@@ -16,7 +16,7 @@ from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.frontend.builder import Builder
 from tile_dsl.frontend.views.placements import Placement, is_contiguous, offset_in
 from tile_dsl.ir.dtypes import DType, int64
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import ProgramError
 from tile_dsl.ir.explicit import ExternalCall
 from tile_dsl.ir.expr import Binary, Buffer, Cast, Expr, Load, Var, as_expr, cast, known_int, tile_buffer
 from tile_dsl.ir.simplify import simplify
@@ -167,7 +167,7 @@ class _Resolver:
             return
         if isinstance(stmt, ExternalCall) and (views := own_effects(stmt).touched & self.placements.keys()):
             message = f"`{min(view.name for view in views)}` is a view that has no address of its own here."
-            raise TileError(message, stmt.location, "Pass the address of the buffer that it is a view of.")
+            raise ProgramError(message, stmt.location, "Pass the address of the buffer that it is a view of.")
         values = {field.name: getattr(stmt, field.name) for field in fields(stmt)}
         moved = {
             name: item for name, item in values.items() if isinstance(item, Region) and item.buffer in self.placements
@@ -187,7 +187,7 @@ class _Resolver:
             yield from self._block(_staged(stmt, moved))
         else:
             name = next(moved[name].buffer.name for name, box in boxes.items() if box is None)
-            raise TileError(
+            raise ProgramError(
                 f"This needs `{name}` to be a box of the memory that it is a view of.",
                 stmt.location,
                 "Use T.copy, or use that memory in one shape only.",
@@ -233,7 +233,8 @@ def _staged(stmt: Stmt, regions: dict[str, Region]) -> Block:
         tile = tiles[name] = Region.whole(tile_buffer(view.name, region.extents, view.dtype, scope, where))
         before += [
             Allocate(tile.buffer, location=where),
-            *[Copy(region, tile, location=where)] * (view in effect.reads),
+            *([Copy(region, tile, location=where)] if view in effect.reads else ()),
         ]
-        after += [Copy(tile, region, location=where)] * (view in effect.writes)
+        if view in effect.writes:
+            after.append(Copy(tile, region, location=where))
     return *before, replace(stmt, **tiles), *after

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from tile_dsl.ir.dtypes import BY_NAME, DType, boolean, int32, int64, uint32, uint64
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import ProgramError
 from tile_dsl.ir.expr import (
     TRUE,
     Buffer,
@@ -123,7 +123,7 @@ class Placement:
         if isinstance(stmt, Atomic):
             if stored != self.view.dtype:
                 message = f"`{self.view.name}` is updated atomically, while its memory is also written as {stored}."
-                raise TileError(message, where, "Write it in one type within each T.Kernel block.")
+                raise ProgramError(message, where, "Write it in one type within each T.Kernel block.")
             # Outside the view it goes outside the storage, so that the old value is 0.
             first, *others = pieces[0]
             yield replace(stmt, buffer=self.storage, indices=(select(holds, first, as_expr(-1)), *others))

@@ -16,7 +16,7 @@ from tile_dsl.frontend.builder import in_kernel
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.tensors import Element, Tensor
 from tile_dsl.frontend.values import Value, describe, operate
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import ProgramError
 from tile_dsl.ir.expr import Binary, Buffer, Call, Cast, Expr, Load, as_int, known_int, tile_buffer
 from tile_dsl.ir.reductions import combine, identity
 from tile_dsl.ir.stmt import (
@@ -31,6 +31,7 @@ from tile_dsl.ir.stmt import (
     Stmt,
     Store,
     iteration_count,
+    no_effects,
 )
 from tile_dsl.ir.visit import expressions, loads, map_blocks, rewrite, transform
 from tile_dsl.language.memory import allocate
@@ -55,7 +56,11 @@ class Reducer(Tensor):
 
 @dataclass(frozen=True, eq=False)
 class _Finalize(Stmt):
+    """Marks where the updates of a reducer end."""
+
     buffer: Buffer
+
+    effects = no_effects
 
 
 def alloc_reducer(shape: Any, dtype: Any, op: Op = "sum", replication: str | None = None) -> Reducer:
@@ -119,7 +124,7 @@ class _Expansion:
                 stmt = self._update(stmt, spread) if spread or self.uniformity.differs(*expressions(stmt)) else stmt
             elif reads and self.is_pending:
                 message = f"The reducer `{self.buffer.name}` is read before its updates are complete."
-                raise TileError(message, stmt.location, "Call T.finalize_reducer on it first.")
+                raise ProgramError(message, stmt.location, "Call T.finalize_reducer on it first.")
             elif isinstance(stmt, _Finalize) and stmt.buffer is self.buffer:
                 self.is_pending = False
             inner = spread or (stmt if isinstance(stmt, Parallel) or self.uniformity.diverges(stmt) else None)
@@ -139,7 +144,7 @@ class _Expansion:
         old, self.is_pending = Load(self.buffer, store.indices), True
         if not self._folds(store.value, old):
             message = f"`{self.buffer.name}` is a {self.op} reducer, and this is no such update of it."
-            raise TileError(message, store.location, "Write `T.reducer_update(reducer[i], value)`.")
+            raise ProgramError(message, store.location, "Write `T.reducer_update(reducer[i], value)`.")
 
         def from_(start: Expr) -> Expr:
             return rewrite(store.value, lambda node: start if node == old else node)

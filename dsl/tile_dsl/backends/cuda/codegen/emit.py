@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tile_dsl.backends.cpp import CppWriter, Spelled, string_literal, type_name
+from tile_dsl.backends.cpp import CppWriter, Spelled, instantiated, string_literal, type_name
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.nodes import Address, Intrinsic, SiteNumber
 from tile_dsl.backends.cuda.schedule.occupancy import Occupancy
@@ -64,7 +64,8 @@ class CudaWriter(CppWriter):
             case Store():
                 self.line(f"{self.load(Load(stmt.buffer, stmt.indices))} = {self.expr(stmt.value)};")
             case Intrinsic():
-                self.line(f"tile::{stmt.function}({', '.join(map(self.expr, stmt.arguments))});")
+                name = instantiated(stmt.function, stmt.template) + (f"::{stmt.member}" if stmt.member else "")
+                self.line(f"tile::{name}({', '.join(map(self.expr, stmt.arguments))});")
             case For():
                 count = known_int(stmt.stop - stmt.start)
                 if stmt.unroll and count is not None and count // stmt.step <= _LONGEST_UNROLLED:
@@ -117,5 +118,6 @@ class CudaWriter(CppWriter):
             case Address():
                 return f"&{self.name(expr.buffer)}[{self.expr(expr.indices[0])}]", _ATOM
             case Call() if expr.function not in FUNCTIONS:
-                return f"tile::{expr.function}({', '.join(map(self.expr, expr.arguments))})", _ATOM
+                arguments = ", ".join(map(self.expr, expr.arguments))
+                return f"tile::{instantiated(expr.function, expr.template)}({arguments})", _ATOM
         return super().spell(expr)

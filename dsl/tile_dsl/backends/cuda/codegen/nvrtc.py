@@ -14,7 +14,7 @@ from tile_dsl.backends.cuda.codegen import nvrtc_library
 from tile_dsl.backends.interface import Built, Lowered, Options
 from tile_dsl.backends.sources import include_directory
 from tile_dsl.backends.temporary import temporary_folder
-from tile_dsl.ir.errors import Remark, TileError
+from tile_dsl.ir.errors import InternalError, ProgramError, Remark, TileError
 from tile_dsl.targets.selection import Target
 
 _MOST_CURABLE_SPILL = 256  # bytes; beyond that the tiles themselves are too large, and a second build only takes time
@@ -74,14 +74,17 @@ def _compile(lowered: Lowered, target: Target, options: Options, product: str) -
     nvrtc, imports = _library(), "common/imported.h" in lowered.source
     flags = [f"-arch={nvrtc.architecture_for(target.architecture)}", "-std=c++17", "--ptxas-options=-v"]
     flags += [f"-I{folder}" for folder in (include_directory(), *(nvrtc_library.include_folders() if imports else ()))]
-    # A hit in NVRTC's own cache has an empty log, so its spills and other remarks would be lost.
-    flags += ["--no-cache"] * (nvrtc.version >= (12, 9))
-    flags += ["--use_fast_math"] * options.fast_math + list(options.compile_flags)
+    if nvrtc.version >= (12, 9):  # a hit in its own cache has an empty log, so spills and other remarks would be lost
+        flags.append("--no-cache")
+    if options.fast_math:
+        flags.append("--use_fast_math")
+    flags += options.compile_flags
     result, log = nvrtc.compile(lowered.source, lowered.headers, flags, product)
     if result is None:
-        remedy = "Check `compile_flags`." if options.compile_flags else "Please report this, with the program."
-        remedy = "Check the imported source, and the names in T.call_extern." if imports else remedy
-        raise TileError(f"NVRTC could not compile the generated source:\n{log}", remedy=remedy)
+        message = f"NVRTC could not compile the generated source:\n{log}"
+        if imports:
+            raise ProgramError(message, remedy="Check the imported source, and the names in T.call_extern.")
+        raise TileError(message, remedy="Check `compile_flags`.") if options.compile_flags else InternalError(message)
     return result, log
 
 

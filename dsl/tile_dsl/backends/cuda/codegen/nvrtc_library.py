@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import TileError, UnsupportedError
 
 _MAJORS = (13, 12)
 _INSTALL = "Install a CUDA build of torch, or this package with its `cuda` extra."
@@ -91,7 +91,7 @@ class Nvrtc:
         if wanted in self.capabilities:
             return name
         if wanted // 10 * 10 not in self.capabilities:
-            raise TileError(
+            raise UnsupportedError(
                 f"NVRTC {self.version[0]}.{self.version[1]} cannot compile for {name}.",
                 remedy="Install a build of torch for CUDA 13, which brings an NVRTC that can.",
             )

@@ -144,7 +144,7 @@ def _load_delays(scheduled: Schedule, counts: Counts, busy: float) -> float:
     """A pipeline issues its loads together, and hides them behind its other stages. Other copies wait one by one."""
     context, delays = scheduled.context, dict[object, float]()
     for location, stages, runs in counts.loads:
-        ahead = 0 if location in context.unpipelined or not stages else stages - 1 + context.spending.inner_stages
+        ahead = 0 if location in context.unpipelined or not stages else stages - 1 + context.budget.inner_stages
         group = runs, None if ahead else location
         delays[group] = max(delays.get(group, 0), (runs * _LOAD_DELAY - ahead * busy) / (ahead + 1))
     return sum(delays.values())

@@ -15,13 +15,13 @@ import numpy as np
 from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.analysis.thread_groups import by_team
 from tile_dsl.analysis.uniformity import inputs
-from tile_dsl.backends.cuda.context import Context
+from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.access import Access, fragment_layout, is_served, loop_layout, loop_shape
 from tile_dsl.backends.cuda.layout.algebra import Layout, coalesced, replicated
 from tile_dsl.backends.cuda.layout.vectors import preferred_vector
 from tile_dsl.backends.cuda.lower.reductions import cross_warps, laid_out_copy
 from tile_dsl.backends.cuda.nodes import LaidOut
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import UnsupportedError
 from tile_dsl.ir.explicit import Team
 from tile_dsl.ir.expr import Buffer, Expr, Var, known_int, tile_buffer
 from tile_dsl.ir.stmt import (
@@ -52,9 +52,10 @@ MOST_ELEMENTS_PER_THREAD = 1024
 _LARGEST_REPLICATED = 16
 
 
-def infer_layouts(context: Context, body: Block, preferred: dict[Buffer, Layout]) -> Block:
+def infer_layouts(context: Context, body: Block) -> tuple[Block, Decisions]:
     """Gives every fragment a layout, and makes a `LaidOut` of each loop that uses one in registers."""
-    return _Inference(context, body, preferred, {}).apply(body)
+    decided = Decisions(layouts=dict(context.layouts))
+    return _Inference(context, body, decided, {}).apply(body), decided
 
 
 def _needs_one_owner(loop: Parallel) -> bool:
@@ -68,16 +69,9 @@ def _needs_one_owner(loop: Parallel) -> bool:
 class _Inference:
     """For the team at hand. `teams` holds those of the others, as they are met."""
 
-    def __init__(
-        self, context: Context, body: Block, preferred: dict[Buffer, Layout], teams: dict[range, _Inference]
-    ) -> None:
-        self.context, self.layouts, self.body, self.preferred, self.teams = (
-            context,
-            context.layouts,
-            body,
-            preferred,
-            teams,
-        )
+    def __init__(self, context: Context, body: Block, decided: Decisions, teams: dict[range, _Inference]) -> None:
+        self.context, self.body, self.teams = context, body, teams
+        self.decided, self.layouts = decided, decided.layouts
         everything = list(by_team(body, range(context.launch.threads)))
         statements = [stmt for stmt, members in everything if members == context.members]
         self.counters = {
@@ -99,7 +93,7 @@ class _Inference:
         ]
         self.chosen: dict[Parallel, Layout] = {}
         self.uniformity = context.uniformity(body)
-        self.solve({fragment: layout for fragment, layout in preferred.items() if fragment in used})
+        self.solve({fragment: layout for fragment, layout in context.preferred_layouts.items() if fragment in used})
 
     def _accesses(self, block: Block) -> list[Access]:
         found: dict[tuple[Buffer, tuple[Expr, ...], bool], None] = {}
@@ -129,7 +123,7 @@ class _Inference:
                 self._propagate()
         for fragment in self.fragments:
             if (count := self.layouts[fragment].register_count) > MOST_ELEMENTS_PER_THREAD:
-                raise TileError(
+                raise UnsupportedError(
                     f"{fragment.name} puts {count} elements in each thread; the limit is {MOST_ELEMENTS_PER_THREAD}.",
                     fragment.location,
                     "Use a smaller tile or more threads.",
@@ -177,11 +171,11 @@ class _Inference:
         if isinstance(stmt, Team):
             with self.context.inside(stmt):
                 if stmt.members not in self.teams:
-                    self.teams[stmt.members] = _Inference(self.context, self.body, self.preferred, self.teams)
+                    self.teams[stmt.members] = _Inference(self.context, self.body, self.decided, self.teams)
                 stmt = map_blocks(stmt, self.teams[stmt.members].apply)
             yield stmt
         elif isinstance(stmt, Reduce):
-            yield from cross_warps(self.context, stmt)
+            yield from cross_warps(self.context, stmt, self.layouts)
         elif isinstance(stmt, Parallel):
             yield from self._apply_to_loop(stmt)
         elif self.uniformity.diverges(stmt):
@@ -257,14 +251,14 @@ class _Inference:
             message = (
                 f"{fragment.name} goes through shared memory here: other threads hold the elements that this uses."
             )
-            self.context.remark(message, stmt.location)
+            self.decided.remark(message, stmt.location)
             yield Allocate(copy)
             if fragment in effect.reads | effect.updates or not _overwrites(stmt, fragment):
-                yield laid_out_copy(self.context, fragment, copy, stmt.location)
+                yield laid_out_copy(self.context, fragment, copy, self.layouts[fragment], stmt.location)
         yield from transform([stmt], lambda inner: redirect(inner, copies)) if nested else [redirect(stmt, copies)]
         for fragment, copy in copies.items():
             if fragment in effect.changed:
-                yield laid_out_copy(self.context, copy, fragment, stmt.location)
+                yield laid_out_copy(self.context, copy, fragment, self.layouts[fragment], stmt.location)
 
 
 def _overwrites(stmt: Stmt, fragment: Buffer) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.analysis.thread_groups import by_team
-from tile_dsl.backends.cuda.context import Context
+from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.shared import PATTERN_ROWS, SharedLayout
 from tile_dsl.backends.cuda.memory import tma
 from tile_dsl.backends.cuda.memory.addressing import flat_offset
@@ -30,9 +30,9 @@ from tile_dsl.ir.visit import transform
 from tile_dsl.targets.architectures import WARP
 
 
-def choose_async_copies(context: Context, body: Block) -> Block:
+def choose_async_copies(context: Context, body: Block) -> tuple[Block, Decisions]:
     """Those that the hardware cannot do as written become ordinary copies, which is always right."""
-    uniformity = context.uniformity(body)
+    uniformity, decided = context.uniformity(body), Decisions()
 
     def in_loops(stmt: Stmt) -> Stmt:
         if not isinstance(stmt, Parallel):
@@ -44,16 +44,16 @@ def choose_async_copies(context: Context, body: Block) -> Block:
             case If(body=(AwaitProducts(pending=pending) as wait, *rest), orelse=()) if pending:
                 return wait, replace(stmt, body=tuple(rest))  # under a branch it would be a wait for every product
         if isinstance(stmt, AsyncCopy) and (reason := _obstacle(context, stmt)):
-            context.remark(f"this copy is not asynchronous: {reason}", stmt.location)
+            decided.remark(f"this copy is not asynchronous: {reason}", stmt.location)
             return Copy(stmt.source, stmt.destination, location=stmt.location)
         if not isinstance(stmt, ThreadCopy):
             return stmt
         if _is_aligned(context, stmt) and uniformity.differs(*stmt.destination.starts):
             return CopyByThread(stmt.source, stmt.destination, stmt.wanted, location=stmt.location)
-        context.remark("this copy is not asynchronous: it may not be aligned to its size", stmt.location)
+        decided.remark("this copy is not asynchronous: it may not be aligned to its size", stmt.location)
         return stmt.body
 
-    return transform(transform(body, in_loops), rule)
+    return transform(transform(body, in_loops), rule), decided
 
 
 def _is_aligned(context: Context, copy: ThreadCopy) -> bool:
@@ -146,7 +146,9 @@ def lower_thread_copy(context: Context, copy: CopyByThread) -> Stmt:
         address(region.buffer, flat_offset(context, region.buffer, region.starts, copy.location))
         for region in (copy.destination, source)
     )
-    return call(f"copy_async<{size}>", target, origin, select(wanted, as_expr(size), as_expr(0)), site(copy, tile))
+    return call(
+        "copy_async", target, origin, select(wanted, as_expr(size), as_expr(0)), site(copy, tile), template=(size,)
+    )
 
 
 def _meet(first: range, second: range) -> bool:

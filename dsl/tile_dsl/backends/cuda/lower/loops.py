@@ -174,7 +174,11 @@ class _Batch:
         def vector(run: Run, slot: Expr) -> Block:
             source = address(buffer, flat_offset(context, buffer, run.indices, load.location))
             fetch = call(
-                f"load_vector<{run.width}>", address(values, slot), source, SiteNumber(load.location, buffer.name)
+                "load_vector",
+                address(values, slot),
+                source,
+                SiteNumber(load.location, buffer.name),
+                template=(run.width,),
             )
             edge = context.loop("lane", run.width, lambda lane: (one if run.ragged else zero)(slot + lane))
             return context.when(run.whole, [fetch], edge)
@@ -249,7 +253,7 @@ class _Batch:
 
         def vector(run: Run, slot: Expr) -> Block:
             target = address(buffer, flat_offset(context, buffer, run.indices, store.location))
-            write = call(f"store_vector<{run.width}>", target, address(values, slot), site(store, buffer))
+            write = call("store_vector", target, address(values, slot), site(store, buffer), template=(run.width,))
             return context.when(
                 run.whole, [write], context.loop("lane", run.width, lambda lane: one(slot + lane)) if run.ragged else ()
             )

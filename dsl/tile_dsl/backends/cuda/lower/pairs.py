@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tile_dsl.backends.cpp import type_name
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.lower.fields import Field
 from tile_dsl.backends.cuda.memory.addressing import flat_offset
@@ -82,8 +81,8 @@ def pair(context: Context, first: Expr, second: Expr) -> Expr:
             return _call(operation, dtype, *operands)
         if isinstance(first, Cast) and isinstance(second, Cast):
             if first.value.dtype == second.value.dtype and first.value.dtype.is_float and first.value.dtype.bits == 8:
-                types = f"{type_name(dtype)}, {type_name(first.value.dtype)}"
-                return Call(f"pair_widened<{types}>", (_bits_of_both(context, first.value, second.value),), uint32)
+                types = dtype, first.value.dtype
+                return Call("pair_widened", (_bits_of_both(context, first.value, second.value),), uint32, types)
             if (integers := _Integers.of(context, first, second)) and (result := _converted(context, integers, dtype)):
                 return result
             return _call("pair_rounded", dtype, _widened(context, first.value), _widened(context, second.value))
@@ -131,7 +130,7 @@ def _by_byte(context: Context, word: Expr) -> Expr | None:
 
 
 def _call(function: str, dtype: DType, *arguments: Expr) -> Expr:
-    return Call(f"{function}<{type_name(dtype)}>", arguments, uint32)
+    return Call(function, arguments, uint32, (dtype,))
 
 
 def _widened(context: Context, value: Expr) -> Expr:

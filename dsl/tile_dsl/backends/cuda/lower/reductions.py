@@ -46,9 +46,10 @@ def _isolate(context: Context, reduce: Reduce) -> Iterator[Stmt]:
     yield Parallel(offsets, tuple(map(as_expr, folded.shape)), (store,), location=location)
 
 
-def laid_out_copy(context: Context, source: Buffer, destination: Buffer, location: Location | None) -> LaidOut:
+def laid_out_copy(
+    context: Context, source: Buffer, destination: Buffer, layout: Layout, location: Location | None
+) -> LaidOut:
     """A copy between a fragment and a shared tile of its shape, by the threads that hold it."""
-    layout = context.layouts[source if source.scope == "fragment" else destination]
     indices = tuple(context.variable("ijk"[axis % 3], extent) for axis, extent in enumerate(layout.shape))
     store = Store(destination, indices, Load(source, indices, location), location=location)
     return LaidOut(indices, source.shape, (store,), layout, location=location)
@@ -59,13 +60,13 @@ def _shuffled(context: Context, mode: Mode, place: int) -> bool:
     return mode.size == 2 and place < WARP and place & (place - 1) == 0 and context.threads % WARP == 0
 
 
-def cross_warps(context: Context, reduce: Reduce) -> Iterator[Stmt]:
+def cross_warps(context: Context, reduce: Reduce, layouts: dict[Buffer, Layout]) -> Iterator[Stmt]:
     """Where shuffles cannot reach all threads along the axis, they exchange partial results in shared memory.
 
     The `Reduce` that is left gives a fragment with a leading axis over those groups of threads.
     """
     result, axis, location = reduce.destination.buffer, reduce.axis, reduce.location
-    source = context.layouts[reduce.source.buffer]
+    source = layouts[reduce.source.buffer]
 
     def shifted(mode: Mode) -> Mode:
         if mode.axis is None or mode.axis == axis:
@@ -83,10 +84,10 @@ def cross_warps(context: Context, reduce: Reduce) -> Iterator[Stmt]:
     shape = (groups, *result.static_shape)
     partial = tile_buffer(f"{result.name}_part", shape, result.dtype, "fragment", location)
     exchange = tile_buffer(f"{result.name}_parts", shape, result.dtype, "shared", location)
-    context.layouts[partial] = Layout.of(shape, threads, map(shifted, source.registers))
+    layouts[partial] = Layout.of(shape, threads, map(shifted, source.registers))
     yield from (Allocate(partial), Allocate(exchange))
     yield Reduce(reduce.op, reduce.source, Region.whole(partial), axis, True, location=location)
-    yield laid_out_copy(context, partial, exchange, location)
+    yield laid_out_copy(context, partial, exchange, layouts[partial], location)
     indices = tuple(context.variable("i", extent) for extent in result.static_shape)
 
     def fold(group: Expr) -> Block:
@@ -95,7 +96,7 @@ def cross_warps(context: Context, reduce: Reduce) -> Iterator[Stmt]:
 
     first = Store(result, indices, Load(exchange, (as_expr(0), *indices), location), location=location)
     rest = context.loop("group", groups - 1, fold, unroll=groups <= 32)
-    yield LaidOut(indices, result.shape, (first, *rest), context.layouts[result], location=location)
+    yield LaidOut(indices, result.shape, (first, *rest), layouts[result], location=location)
 
 
 def lower_reduce(context: Context, reduce: Reduce) -> Block:

@@ -7,12 +7,11 @@ between a product's fence and its commit, and none touches a fragment or branche
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from tile_dsl.backends.cuda.context import Context
-from tile_dsl.backends.cuda.nodes import Address, Intrinsic, SiteNumber, address, call
+from tile_dsl.backends.cuda.nodes import MOVES, Address, Intrinsic, SiteNumber, address, call
 from tile_dsl.ir.dtypes import int32, int64
 from tile_dsl.ir.expr import (
     Buffer,
@@ -54,18 +53,19 @@ BLOCK, STARTED, ENDED, COUNT, HEADER_WORDS = range(5)
 # A stamp's event is three digits: its site, the products that a wait leaves in flight, and its activity.
 DIGIT = 16
 
-_BY_FUNCTION = (
-    (r"wgmma_fence|wgmma_commit|Wgmma<.*", Activity.ISSUE_PRODUCT),
-    (r"wgmma_wait<.*", Activity.WAIT_FOR_PRODUCT),
-    (r"mma", Activity.MULTIPLY),
-    (r"copy_async_wait<.*", Activity.WAIT_FOR_LOAD),
-    (r"tma_load\w*|copy_async<.*", Activity.LOAD),
-    (r"tma_store|tma_reduce_add", Activity.STORE),
-    (r"sync|mbarrier_wait\w*", Activity.WAIT_AT_BARRIER),
-    (r"wait_for_previous_grid", Activity.WAIT_FOR_PREVIOUS_KERNEL),
-)
-# These count towards whatever came before: they end it, or take a few cycles.
-_BRIEF = r"pin|touch|arrive|sync_warp|(mbarrier|fence|tma)_.*|copy_async_commit|allow_next_grid|\w+_registers<.*"
+_WRAPPERS = {
+    Activity.COMPUTE: ("store_pair",),
+    Activity.ISSUE_PRODUCT: ("wgmma_fence", "wgmma_commit", "Wgmma"),
+    Activity.WAIT_FOR_PRODUCT: ("wgmma_wait",),
+    Activity.MULTIPLY: ("mma",),
+    Activity.WAIT_FOR_LOAD: ("copy_async_wait",),
+    Activity.LOAD: ("tma_load", "copy_async"),
+    Activity.STORE: ("tma_store", "tma_reduce_add"),
+    Activity.WAIT_AT_BARRIER: ("sync", "mbarrier_wait", "mbarrier_wait_or_trap"),
+    Activity.WAIT_FOR_PREVIOUS_KERNEL: ("wait_for_previous_grid",),
+}
+_ACTIVITIES = {function: activity for activity, functions in _WRAPPERS.items() for function in functions}
+_TMA = {"tma_load", "tma_store", "tma_reduce_add", "tma_commit", "tma_wait", "tma_wait_read", "tma_prefetch_map"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,7 +155,7 @@ class _Stamper:
             if activity is not None and self._is_divided(stmt, activity):
                 stmt, current = map_blocks(stmt, self.block), None
             elif activity is not None and (activity != current or _always_stamped(activity, function)):
-                pending = int(re.sub(r"\D", "", function)) if activity == Activity.WAIT_FOR_PRODUCT else 0
+                pending = int(stmt.template[0]) if isinstance(stmt, Intrinsic) and function == "wgmma_wait" else 0
                 result.append(self._stamp(activity, self._site(block[position:], activity), pending))
                 current = activity
             result.append(stmt)
@@ -165,7 +165,7 @@ class _Stamper:
     def _is_divided(stmt: Stmt, activity: Activity) -> bool:
         """Loops of loads, stores, arithmetic and mma.sync are one span: stamps inside would cost more than they do."""
         calls = [inner.function for inner in walk([stmt]) if isinstance(inner, Intrinsic)]
-        if isinstance(stmt, If) and any(function.startswith("tma_") for function in calls):
+        if isinstance(stmt, If) and not _TMA.isdisjoint(calls):
             return True  # only some warps take the branch
         is_one_product = activity == Activity.ISSUE_PRODUCT and "wgmma_commit" not in calls
         return bool(child_blocks(stmt)) and activity > Activity.MULTIPLY and not is_one_product
@@ -174,17 +174,19 @@ class _Stamper:
         """Of the statement without those nested in it. None if it takes next to no time."""
         function = stmt.function if isinstance(stmt, Intrinsic) else ""
         pointed = [node.buffer for node in _nodes(stmt) if isinstance(node, Address)]
-        for ring in self.context.rings.values() if function.startswith("mbarrier_wait") else ():
+        for ring in self.context.rings.values() if function == "mbarrier_wait" else ():
             if pointed[0] in (ring.full, ring.empty):
                 return Activity.WAIT_FOR_LOAD if pointed[0] is ring.full else Activity.WAIT_FOR_FREE_STAGE
-        for pattern, activity in _BY_FUNCTION:
-            if re.fullmatch(pattern, function):
-                return activity
+        if function in _ACTIVITIES:
+            return _ACTIVITIES[function]
         if any(buffer.scope == "global" for buffer in pointed):
-            writes = function.startswith(("store", "atomic")) and pointed[0].scope == "global"
+            writes = MOVES.get(function, "reads") != "reads" and pointed[0].scope == "global"
             return Activity.STORE if writes else Activity.LOAD
         is_scalar = isinstance(stmt, Store) and not stmt.buffer.shape
-        is_brief = is_scalar or isinstance(stmt, Let | Allocate | Break | Continue) or re.fullmatch(_BRIEF, function)
+        # A wrapper that moves no tile's elements counts towards whatever came before: it ends that, or is brief.
+        is_brief = (
+            is_scalar or isinstance(stmt, Let | Allocate | Break | Continue | Intrinsic) and function not in MOVES
+        )
         return None if is_brief or child_blocks(stmt) else Activity.COMPUTE
 
     def _site(self, rest: Block, activity: Activity) -> SiteNumber:

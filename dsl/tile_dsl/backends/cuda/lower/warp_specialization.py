@@ -54,14 +54,15 @@ def lower_roles(context: Context, body: Block, occupancy: Occupancy, block_indic
     thread = Call("thread_index", (), int32)
     warp = Call("uniform", (binary("quot", thread, WARP),), int32)
     needs_warp = any(isinstance(stmt, Wgmma | StagedStore | Acquire | Team) for stmt in walk(body))
-    start: Block = (Let(context.thread, thread), *[Let(context.warp, warp)] * needs_warp, *block_indices)
+    start: Block = (Let(context.thread, thread), *([Let(context.warp, warp)] if needs_warp else []), *block_indices)
     # Everything up to here overlaps the end of the previous kernel.
     joins = (
         (call("wait_for_previous_grid"), call("allow_next_grid")) if context.architecture.has_dependent_launch else ()
     )
     if not context.rings:
         if barriers := tuple(explicit.initialise_barriers(body)):
-            barriers += (call("fence_proxy_async"),) * context.architecture.has_tma
+            if context.architecture.has_tma:
+                barriers += (call("fence_proxy_async"),)
             ready = call("sync", _BLOCK_BARRIER, -(-context.threads // WARP) * WARP, site(context.launch))
             start += (If(binary("==", context.thread, 0), barriers), ready)
         return flatten(context, (*start, *joins, *consumers))
@@ -72,8 +73,8 @@ def lower_roles(context: Context, body: Block, occupancy: Occupancy, block_indic
     leads = binary("and", binary("==", context.warp, context.threads // WARP), Call("elect", (), boolean))
     producer = (If(leads, producer),)
     if occupancy.registers:
-        producer = (call(f"shrink_registers<{occupancy.registers[0]}>"), *producer)
-        consumers = (call(f"grow_registers<{occupancy.registers[1]}>"), *consumers)
+        producer = (call("shrink_registers", template=(occupancy.registers[0],)), *producer)
+        consumers = (call("grow_registers", template=(occupancy.registers[1],)), *consumers)
     prefetches = tuple(call("tma_prefetch_map", tensor_map) for tensor_map in context.tensor_maps.values())
     return (
         *flatten(context, start),
@@ -190,7 +191,11 @@ class _Consumers:
         fragments = [
             Allocate(self.context.registers(fragment)) for fragment in self.context.layouts if fragment in used
         ]
-        return (*fragments, *self.block(self.body), *[call("tma_wait_read<0>")] * self.stages_stores)
+        return (
+            *fragments,
+            *self.block(self.body),
+            *([call("tma_wait_read", template=(0,))] if self.stages_stores else []),
+        )
 
     def block(self, block: Block) -> Block:
         result: list[Stmt] = []
@@ -213,7 +218,8 @@ class _Consumers:
         for position, team in reversed(list(enumerate(teams))):
             with context.inside(team):
                 body = self.block(team.body)
-            body += (call("fence_proxy_async"),) * (team.members in self.signals.handing_over and not is_last)
+            if team.members in self.signals.handing_over and not is_last:
+                body += (call("fence_proxy_async"),)
             trade = trade_registers(shares[position], context.threads) if shares else ()
             chain = (replace(explicit.lower_team(context, team, (*trade, *body)), orelse=chain),)
         return chain
@@ -249,9 +255,11 @@ class _Consumers:
             case CopyAhead():
                 return lower_copy_ahead(context, stmt)
             case Sync():
-                before = [call(f"copy_async_wait<{stmt.pending}>")] if isinstance(stmt, Land) else []
-                fences = stmt.fence or self.signals.must_fence()
-                before += [call("fence_proxy_async")] * fences + [call("tma_wait<0>")] * stmt.drain
+                before = [call("copy_async_wait", template=(stmt.pending,))] if isinstance(stmt, Land) else []
+                if stmt.fence or self.signals.must_fence():
+                    before.append(call("fence_proxy_async"))
+                if stmt.drain:
+                    before.append(call("tma_wait", template=(0,)))
                 if context.is_in_team and context.threads == 1:
                     return before
                 number = context.barrier_number(context.members, stmt)
@@ -272,7 +280,7 @@ class _Consumers:
             case CommitCopies():
                 return (call("copy_async_commit"),)
             case AwaitCopies():
-                return (call(f"copy_async_wait<{stmt.pending}>"),)
+                return (call("copy_async_wait", template=(stmt.pending,)),)
             case Acquire():
                 ring = stmt.ring
                 full = address(ring.full, Load(ring.stage, ()))

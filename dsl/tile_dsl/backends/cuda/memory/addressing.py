@@ -122,15 +122,15 @@ def _flatten(context: Context, stmt: Stmt) -> Iterator[Stmt]:
         case Store() | Atomic():
             place = address(stmt.buffer, flat_offset(context, stmt.buffer, stmt.indices, stmt.location))
             arguments = place, stmt.value, site(stmt, stmt.buffer)
-            guard, function = _guard(context, stmt.buffer, stmt.indices), "store"
+            guard, function, template = _guard(context, stmt.buffer, stmt.indices), "store", tuple[str, ...]()
             if isinstance(stmt, Atomic):
-                function = (
-                    f"atomic_{stmt.op}" if stmt.op in ("add", "max", "min") else f"atomic_fold<tile::Update::{stmt.op}>"
-                )
+                function = f"atomic_{stmt.op}"
+                if stmt.op not in ("add", "max", "min"):
+                    function, template = "atomic_fold", (f"tile::Update::{stmt.op}",)
                 if stmt.previous:
                     dtype = stmt.buffer.dtype
-                    yield Let(stmt.previous, select(guard, Call(function, arguments, dtype), const(0, dtype)))
+                    yield Let(stmt.previous, select(guard, Call(function, arguments, dtype, template), const(0, dtype)))
                     return
-            yield from context.when(guard, [call(function, *arguments)])
+            yield from context.when(guard, [call(function, *arguments, template=template)])
         case _:
             yield map_blocks(stmt, lambda child: flatten(context, child))

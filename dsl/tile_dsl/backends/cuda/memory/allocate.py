@@ -9,9 +9,9 @@ from itertools import accumulate
 import numpy as np
 
 from tile_dsl.analysis.effects import own_effects
-from tile_dsl.backends.cuda.context import Context
+from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
-from tile_dsl.backends.cuda.nodes import Acquire, CopyByThread, Release, StagedStore, Wait
+from tile_dsl.backends.cuda.nodes import Acquire, CopyByThread, StagedStore
 from tile_dsl.ir.explicit import AllocateBarriers, Team
 from tile_dsl.ir.expr import Buffer
 from tile_dsl.ir.stmt import Allocate, Block, For, Parallel, Stmt, While
@@ -30,13 +30,10 @@ class Lifetime:
 
 
 def _used_by(stmt: Stmt) -> list[Buffer]:
-    match stmt:
-        case Wait():
-            return list(stmt.operands)
-        case Acquire() | Release():
-            return list(stmt.ring.buffers)
-        case StagedStore():
-            return [stmt.staging]
+    if isinstance(stmt, StagedStore):
+        return [stmt.staging]
+    if isinstance(stmt, Acquire):  # in the order of their loads
+        return list(stmt.ring.buffers)
     return sorted(own_effects(stmt).touched, key=lambda buffer: buffer.name)
 
 
@@ -78,10 +75,12 @@ def shared_bytes(context: Context, buffer: Buffer) -> int:
     return SharedLayout.of(buffer).bytes * (copies.stages if copies else 1)
 
 
-def allocate_shared(context: Context, body: Block, staging: set[Buffer]) -> int:
-    """Fills in `context.offsets`, and returns the bytes needed."""
+def allocate_shared(context: Context, body: Block) -> tuple[Block, Decisions]:
+    """Decides the offsets, and the bytes needed."""
     lives = {buffer: life for buffer, life in lifetimes(body).items() if buffer.scope == "shared"}
-    for buffer in staging:  # TMA may read it until the block ends
+    for buffer in (
+        stmt.staging for stmt in walk(body) if isinstance(stmt, StagedStore)
+    ):  # TMA may read it until the block ends
         lives[buffer].last = math.inf
     if context.is_ordered_by_hand or any(isinstance(stmt, Team | CopyByThread) for stmt in walk(body)):
         lives = dict.fromkeys(lives, Lifetime(0, math.inf))  # source order then says nothing of time
@@ -95,13 +94,13 @@ def allocate_shared(context: Context, body: Block, staging: set[Buffer]) -> int:
             if offset + size > start:
                 offset = max(offset, -(-end // alignment) * alignment)
         spans[buffer] = offset, offset + size
-        context.offsets[buffer] = offset
     end = max((span[1] for span in spans.values()), default=0)
+    offsets = {buffer: start for buffer, (start, _) in spans.items()}
     of_rings = [barriers for ring in dict.fromkeys(context.rings.values()) for barriers in (ring.full, ring.empty)]
     for barriers in (*of_rings, *(stmt.buffer for stmt in body if isinstance(stmt, AllocateBarriers))):
-        context.offsets[barriers] = end
+        offsets[barriers] = end
         end += barriers.size * barriers.dtype.bytes
-    return end
+    return body, Decisions(offsets=offsets, shared_bytes=end)
 
 
 def live_registers(context: Context, body: Block) -> int:

@@ -14,19 +14,19 @@ from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.memory.allocate import shared_bytes
 from tile_dsl.backends.cuda.nodes import (
+    Acquire,
     BulkStore,
     CopyAhead,
     CopyByThread,
     Release,
     StagedStore,
     Sync,
-    Wait,
     Wgmma,
     ordinary_reads,
 )
 from tile_dsl.ir.explicit import Arrive, AsyncCopy, Await, AwaitCopies, Meet, Team
 from tile_dsl.ir.expr import Buffer
-from tile_dsl.ir.stmt import Atomic, AtomicOp, Barrier, Block, For, If, Parallel, Stmt, Store, While
+from tile_dsl.ir.stmt import Atomic, AtomicOp, Barrier, Block, Effects, For, If, Parallel, Stmt, Store, While
 from tile_dsl.ir.visit import child_blocks, inner_variables, leaves_loop, map_blocks, regions_of, walk
 from tile_dsl.transforms.tidy import region_of
 
@@ -92,7 +92,8 @@ class _Placer:
     def own_uses(self, stmt: Stmt) -> set[_Use]:
         if isinstance(stmt, CopyAhead) and stmt.steady:
             return set()
-        effect = own_effects(stmt)
+        # A stage's own mbarriers order the producer's writes.
+        effect = Effects() if isinstance(stmt, Acquire | Release) else own_effects(stmt)
         uses = {_Use(buffer, "read") for buffer in effect.reads}
         uses |= {_Use(buffer, "write") for buffer in effect.writes}
         uses |= {_Use(buffer, "unfenced") for buffer in effect.changed & self.asynchronous if buffer.scope == "shared"}
@@ -108,11 +109,11 @@ class _Placer:
             case AsyncCopy() | CopyByThread():
                 tile = stmt.destination.buffer
                 uses -= {_Use(tile, "write"), _Use(tile, "unfenced")}
-                uses |= {_Use(tile, "landing"), *[_Use(tile, "engine")] * isinstance(stmt, AsyncCopy)}
+                uses.add(_Use(tile, "landing"))
+                if isinstance(stmt, AsyncCopy):
+                    uses.add(_Use(tile, "engine"))
             case AwaitCopies():
                 uses |= {_Use(tile, kind) for tile in self.landing for kind in ("write", "unfenced")}
-            case Wait():  # the products have been reading until now
-                uses |= {_Use(buffer, "read") for buffer in stmt.operands}
             case Release():
                 uses |= {_Use(buffer, "engine") for buffer in stmt.ring.buffers}
             case BulkStore():
@@ -174,8 +175,8 @@ class _Placer:
 
     @staticmethod
     def after(pending: _Uses, sync: Sync) -> _Uses:
-        lasting = ["unfenced", "loaded"] * (not sync.fence) + ["sent"] * (not sync.drain)
-        return frozenset(use for use in pending if use.kind in lasting)
+        ended = {"unfenced": sync.fence, "loaded": sync.fence, "sent": sync.drain}
+        return frozenset(use for use in pending if not ended.get(use.kind, True))
 
     def block(self, block: Block, pending: _Uses) -> tuple[Block, _Uses]:
         result: list[Stmt] = []

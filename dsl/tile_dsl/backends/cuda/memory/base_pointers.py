@@ -27,7 +27,7 @@ def split_addresses(block: Block, unrolled: frozenset[Var] = frozenset()) -> Blo
         return Call("offset_from", (address(place.buffer, own.expr()), constant), place.dtype)
 
     def rule(stmt: Stmt) -> Stmt:
-        if isinstance(stmt, Intrinsic) and stmt.function.startswith(("copy_async<", "load_matrices<")):
+        if isinstance(stmt, Intrinsic) and stmt.function in ("copy_async", "load_matrices"):
             return replace(stmt, arguments=tuple(map(split, stmt.arguments)))
         inner = unrolled | {stmt.var} if isinstance(stmt, For) and stmt.unroll else unrolled
         return map_blocks(stmt, lambda child: split_addresses(child, inner))

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from tile_dsl.analysis.effects import effects, own_effects
-from tile_dsl.backends.cuda.context import Context
+from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.iterations import ByLayout
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.backends.cuda.lower.loops import lower_iterations
@@ -70,7 +70,7 @@ def gather_results(context: Context, body: Block) -> Block:
         )
         return Allocate(rows.buffer), replace(copy, destination=rows), replace(copy, source=rows)
 
-    return transform(body, rule) if context.spending.staging_panels else body
+    return transform(body, rule) if context.budget.staging_panels else body
 
 
 def find_bulk_stores(context: Context, body: Block) -> Block:
@@ -103,25 +103,27 @@ def lower_bulk_store(context: Context, copy: BulkStore) -> Block:
         )
         for box in tma.boxes(context, copy.destination, SharedLayout.of(tile))
     ]
-    return context.when(binary("==", context.thread, 0), [*stores, call("tma_commit"), call("tma_wait_read<0>")])
+    return context.when(
+        binary("==", context.thread, 0), [*stores, call("tma_commit"), call("tma_wait_read", template=(0,))]
+    )
 
 
-def find_staged_stores(context: Context, body: Block) -> Block:
+def find_staged_stores(context: Context, body: Block) -> tuple[Block, Decisions]:
     """A lane of a product holds just two adjacent elements: 4-byte stores for 16-bit results, and an atomic each."""
     free, summed = _written_in_one_place(body), _only_added_to(body)
-    uniformity = context.uniformity(body)
+    uniformity, decided = context.uniformity(body), Decisions()
     buffers: dict[tuple[str, int, int, range], Buffer] = {}
 
     def staging_for(loop: LaidOut, dtype: DType, columns: int) -> Buffer:
         panels = loop.layout.register_count // (columns // 2)
-        slots = max(count for count in range(1, context.spending.staging_panels + 1) if panels % count == 0)
+        slots = max(count for count in range(1, context.budget.staging_panels + 1) if panels % count == 0)
         shape = context.threads // WARP * slots * _WARP_ROWS, columns
         return buffers.setdefault(
             (dtype, columns, slots, context.members), tile_buffer("staging", shape, dtype, "shared", loop.location)
         )
 
     def rule(loop: Stmt) -> Stmt | Block:
-        if not isinstance(loop, LaidOut) or len(loop.vars) != 2 or not context.spending.staging_panels:
+        if not isinstance(loop, LaidOut) or len(loop.vars) != 2 or not context.budget.staging_panels:
             return loop
         *others, store = loop.body
         whole: Expr | None = TRUE
@@ -144,7 +146,7 @@ def find_staged_stores(context: Context, body: Block) -> Block:
             return loop
         panel = tile_buffer("panel", [_WARP_ROWS, columns], dtype, "shared")
         if reason := tma.obstacle(context, _panel_of(region, columns), panel, stores=True):
-            context.remark(f"{store.buffer.name} is written without TMA: {reason}.", store.location)
+            decided.remark(f"{store.buffer.name} is written without TMA: {reason}.", store.location)
             return loop
         fields = vars(replace(loop, body=(*others, store)))
         staged = StagedStore(**fields, destination=region, staging=staging_for(loop, dtype, columns))
@@ -152,7 +154,7 @@ def find_staged_stores(context: Context, body: Block) -> Block:
             context, all_of([whole, _starts_inside(context, _panel_of(region, columns))]), staged, loop
         )
 
-    return context.transform(body, rule)
+    return context.transform(body, rule), decided
 
 
 def _starts_inside(context: Context, panel: Region) -> Expr:
@@ -184,7 +186,9 @@ def lower_staged_store(context: Context, loop: StagedStore) -> Block:
 
     panels = loop.layout.register_count // registers
     # The slot must have been read; and the same panel of an earlier turn, which may be the same place, written.
-    waits = [call(f"tma_wait<{panels - 1}>")] * isinstance(store, Store) + [call(f"tma_wait_read<{slots - 1}>")]
+    waits = ([call("tma_wait", template=(panels - 1,))] if isinstance(store, Store) else []) + [
+        call("tma_wait_read", template=(slots - 1,))
+    ]
 
     def each_panel(panel: Expr) -> Block:
         top = (context.warp * slots + panel % slots) * _WARP_ROWS

@@ -51,12 +51,12 @@ def move_matrices(iterations: Iterations, first: Expr, access: Load | Store, val
         if found := find_run(context, buffer, access.indices, TRUE, 4 * run, partial(bind, along, across)):
             offset = _from_lane_offset(context, buffer, found.indices)
             row = address(buffer, offset or flat_offset(context, buffer, found.indices, access.location))
-            held, flag = address(values, group * (run * count)), str(transposed).lower()
+            held, flag = address(values, group * (run * count)), bool(transposed)
             where = SiteNumber(access.location, buffer.name)
             if stores:
-                move = call(f"store_matrices<{flag}>", row, held, where)
+                move = call("store_matrices", row, held, where, template=(flag,))
             else:
-                move = call(f"load_matrices<{count}, {flag}>", held, row, where)
+                move = call("load_matrices", held, row, where, template=(count, flag))
             return (For(group, as_expr(0), as_expr(values.size // (run * count)), (move,), unroll=True),)
     return None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tile_dsl.analysis.effects import own_effects
-from tile_dsl.backends.cuda.context import Context
+from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.algebra import Layout, Mode
 from tile_dsl.backends.cuda.nodes import Mma, address, call, site
 from tile_dsl.ir.dtypes import DType
@@ -72,14 +72,14 @@ class WarpSplit:
         return Layout.of((self.rows * self.down, width), threads, registers)
 
 
-def by_steps(context: Context, gemm: Gemm, split: WarpSplit, dtype: DType) -> Block:
+def by_steps(context: Context, gemm: Gemm, split: WarpSplit, dtype: DType, layouts: dict[Buffer, Layout]) -> Block:
     """A loop over the depth that copies shared operands to registers, as `dtype`, and multiplies them there."""
     step, location = DEPTH_BYTES // dtype.bytes, gemm.location
 
     def fetch(region: Region, depth_first: bool, layout: Layout, k: Expr, into: list[Stmt]) -> Region:
         layout = layout.transposed() if depth_first else layout
         held = Region.whole(tile_buffer(f"{region.buffer.name}_step", layout.shape, dtype, "fragment", location))
-        context.layouts[held.buffer] = layout
+        layouts[held.buffer] = layout
         piece = region.narrowed(-1 - depth_first, k * step, step)
         into += [Allocate(held.buffer), Copy(piece, held, location=location)]
         return held
@@ -96,11 +96,12 @@ def by_steps(context: Context, gemm: Gemm, split: WarpSplit, dtype: DType) -> Bl
     return context.loop("k", gemm.sizes[2] // step, one_step)
 
 
-def lag_products(context: Context, body: Block) -> Block:
+def lag_products(context: Context, body: Block) -> tuple[Block, Decisions]:
     """Makes a pipelined loop multiply each step's operands while it loads the next step's, from one turn to the next.
 
     The tensor cores then have work while the first loads after a barrier are under way. They start on zeros.
     """
+    decided = Decisions()
 
     def rule(loop: Stmt) -> Stmt | Block:
         if not (isinstance(loop, For) and loop.stages > 1):
@@ -118,7 +119,7 @@ def lag_products(context: Context, body: Block) -> Block:
 
         def kept(step: Buffer) -> Region:
             held = tile_buffer(f"{step.name}_before", step.static_shape, step.dtype, "fragment", location)
-            context.layouts[held] = context.layouts[step]
+            decided.layouts[held] = context.layouts[step]
             before.extend([Allocate(held), Fill(Region.whole(held), const(0, held.dtype), location=location)])
             return Region.whole(held)
 
@@ -127,7 +128,7 @@ def lag_products(context: Context, body: Block) -> Block:
         steady = transform(loop.body, lambda stmt: lagged if stmt is mma else stmt)
         return (*before, replace(loop, body=steady), replace(late))
 
-    return transform(body, rule)
+    return transform(body, rule), decided
 
 
 def lower_mma(context: Context, mma: Mma) -> Block:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tile_dsl.backends.cuda.context import Context
+from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.algebra import Layout, register_tiled
 from tile_dsl.backends.cuda.mma import mma_sync, wgmma
 from tile_dsl.backends.cuda.nodes import AsyncWgmma, Wgmma
@@ -12,7 +12,6 @@ from tile_dsl.ir.dtypes import DType, float16, float32, int32
 from tile_dsl.ir.explicit import AsyncGemm
 from tile_dsl.ir.expr import (
     TRUE,
-    Buffer,
     Expr,
     Load,
     Scope,
@@ -25,33 +24,30 @@ from tile_dsl.ir.stmt import Allocate, Block, Copy, Fill, Gemm, Parallel, Reduce
 from tile_dsl.ir.visit import walk
 
 
-def choose_products(context: Context, body: Block) -> tuple[Block, dict[Buffer, Layout]]:
-    """Replaces each `Gemm`, and fixes the layouts of the fragments that go to tensor cores.
-
-    Also returns the layouts that multiply-adds would like, should nothing else decide.
-    """
-    preferred: dict[Buffer, Layout] = {}
+def choose_products(context: Context, body: Block) -> tuple[Block, Decisions]:
+    """Replaces each `Gemm`, and fixes the layouts of the fragments that go to tensor cores."""
+    decided = Decisions()
     whole_rows = any(
         isinstance(stmt, Reduce) or (isinstance(stmt, Gemm) and stmt.a.buffer.scope == "fragment")
         for stmt in walk(body)
     )
 
     def rule(stmt: Stmt) -> Stmt | Block:
-        return _Product(context, stmt).choose(preferred, whole_rows) if isinstance(stmt, Gemm) else stmt
+        return _Product(context, stmt, decided).choose(whole_rows) if isinstance(stmt, Gemm) else stmt
 
-    return context.transform(body, rule), preferred
+    return context.transform(body, rule), decided
 
 
 class _Product:
     """An operand or a result that is not where an instruction needs it is copied there."""
 
-    def __init__(self, context: Context, gemm: Gemm) -> None:
-        self.context, self.gemm, self.result = context, gemm, gemm.c
+    def __init__(self, context: Context, gemm: Gemm, decided: Decisions) -> None:
+        self.context, self.gemm, self.result, self.decided = context, gemm, gemm.c, decided
         self.dtype = gemm.a.buffer.dtype
         self.sum_dtype = gemm.sum_dtype
         self.before: list[Stmt] = []
 
-    def choose(self, preferred: dict[Buffer, Layout], whole_rows: bool) -> Block:
+    def choose(self, whole_rows: bool) -> Block:
         context, location = self.context, self.gemm.location
         rows, columns, depth = self.gemm.sizes
         if self.gemm.b.buffer.scope == "fragment":
@@ -69,18 +65,20 @@ class _Product:
             product: Block = ((AsyncWgmma if isinstance(self.gemm, AsyncGemm) else Wgmma)(**vars(self.gemm)),)
         elif warps and not reason and depth * held.bytes % mma_sync.DEPTH_BYTES == 0:
             if slower:
-                context.remark(f"this product uses mma.sync, not wgmma: {slower}", location)
+                self.decided.remark(f"this product uses mma.sync, not wgmma: {slower}", location)
             self._place(warps.operand_layout(depth, held), held, warps.accumulator_layout())
-            product = self._clear() + mma_sync.by_steps(context, self.gemm, warps, held)
+            product = self._clear() + mma_sync.by_steps(context, self.gemm, warps, held, self.decided.layouts)
         else:
             reason = reason or "they need whole warps, and multiples of 16 rows, 8 columns and 32 bytes of depth"
-            context.remark(f"this product runs without tensor cores: {reason}", location)
+            self.decided.remark(f"this product runs without tensor cores: {reason}", location)
             self._share_left()
             if self.result.buffer.dtype != self.sum_dtype or not _is_matrix(self.result):
                 self.gemm = replace(self.gemm, c=self._moved(self.result, "fragment", self.sum_dtype))
-            preferred.setdefault(self.gemm.c.buffer, register_tiled((rows, columns), context.threads))
+            self.decided.preferred_layouts.setdefault(
+                self.gemm.c.buffer, register_tiled((rows, columns), context.threads)
+            )
             product = self._clear() + _multiply_add(context, self.gemm)
-        after = [Copy(self.gemm.c, self.result, location=location)] * (self.gemm.c is not self.result)
+        after = [Copy(self.gemm.c, self.result, location=location)] if self.gemm.c is not self.result else []
         return (*self.before, *product, *after)
 
     def _type_obstacle(self) -> str | None:
@@ -103,7 +101,7 @@ class _Product:
 
     def _place(self, operand: Layout, operand_dtype: DType, accumulator: Layout) -> None:
         def placed(region: Region, dtype: DType, layout: Layout) -> Region:
-            layouts = self.context.layouts
+            layouts = self.decided.layouts
             if not (
                 region.buffer.dtype == dtype and _is_matrix(region) and layouts.get(region.buffer, layout) == layout
             ):

@@ -39,7 +39,7 @@ class _Flight:
         a, b, c = self.operands
         if isinstance(stmt, Wgmma):  # products may queue up on one accumulator, and share their inputs
             return stmt.a.buffer is c or stmt.c.buffer is a
-        if isinstance(stmt, CopyAhead) and stmt.steady:
+        if isinstance(stmt, Acquire | Release) or (isinstance(stmt, CopyAhead) and stmt.steady):  # of another stage
             return False
         if any(isinstance(inner, Arrive | Meet) for inner in walk([stmt])) and not isinstance(self.gemm, AsyncWgmma):
             return True  # other threads may now overwrite what it reads

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tile_dsl.analysis.effects import effects
-from tile_dsl.backends.cpp import type_name
+from tile_dsl.backends.cpp import instantiated, type_name
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.layout.algebra import Layout, Mode
 from tile_dsl.backends.cuda.layout.shared import CHUNK_BYTES, PATTERN_ROWS, SharedLayout
 from tile_dsl.backends.cuda.memory.addressing import stage_offset
-from tile_dsl.backends.cuda.nodes import LaidOut, Wait, Wgmma, address, call, site
+from tile_dsl.backends.cuda.nodes import Intrinsic, LaidOut, Wait, Wgmma, address, call, site
 from tile_dsl.ir.dtypes import DType, int32, uint64
 from tile_dsl.ir.expr import Buffer, Call, Expr, Var, as_expr, binary, cast, negate
 from tile_dsl.ir.stmt import Block, For, Gemm, Let, Region, Stmt, Store, While
@@ -24,6 +25,16 @@ _DEPTH_BYTES = 32
 _MOST_COLUMNS = 256
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32", "int8": "s8", "uint8": "u8"}
 PTX_TYPES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+
+
+class Shape(NamedTuple):
+    """One instruction. `major_m` and `major_n` say that an operand's rows run along M or N, and not along K."""
+
+    columns: int
+    dtype: DType
+    sum_dtype: DType
+    major_m: bool
+    major_n: bool
 
 
 @dataclass(frozen=True)
@@ -112,7 +123,7 @@ def lower_wgmma(context: Context, gemm: Wgmma) -> Block:
     group = context.warp // (WARPGROUP // WARP)
     in_registers = gemm.a.buffer.scope == "fragment"
     accumulator = context.registers(gemm.c.buffer)
-    name = _specialise(context, piece, dtype, accumulator.dtype, gemm.transpose_a, not gemm.transpose_b)
+    shape = Shape(piece, dtype, accumulator.dtype, gemm.transpose_a, not gemm.transpose_b)
     setup: list[Stmt] = []
     top, left = group % split.row_groups * split.rows, group // split.row_groups * split.columns
     a = None if in_registers else _Descriptor(context, gemm.a, gemm.transpose_a, top, setup)
@@ -128,8 +139,8 @@ def lower_wgmma(context: Context, gemm: Wgmma) -> Block:
         second = b.at(n * piece, k * step)
         target = address(accumulator, (m * split.columns + n * piece) // 2)
         accumulate = binary("or", keeps, binary("<", 0, k))
-        function = f"{name}::{'registers' if in_registers else 'shared'}"
-        return (call(function, target, first, second, accumulate, site(gemm, gemm.c.buffer)),)
+        arguments = target, first, second, accumulate, site(gemm, gemm.c.buffer)
+        return (Intrinsic("Wgmma", arguments, shape, "registers" if in_registers else "shared"),)
 
     def each_piece(k: Expr) -> Block:
         count = split.columns // piece
@@ -140,7 +151,7 @@ def lower_wgmma(context: Context, gemm: Wgmma) -> Block:
 
 
 def lower_wait(context: Context, wait: Wait) -> Block:
-    return call(f"wgmma_wait<{wait.pending}>"), *_pins(context, wait.operands)
+    return call("wgmma_wait", template=(wait.pending,)), *_pins(context, wait.operands)
 
 
 def held_operands(loop: For | While) -> list[Buffer]:
@@ -192,22 +203,24 @@ class _Descriptor:
         return self.var + cast(chunks, uint64)
 
 
-def _specialise(context: Context, columns: int, dtype: DType, sum_dtype: DType, major_m: bool, major_n: bool) -> str:
-    """Adds one instruction's wrappers to the generated header, and returns their class."""
+def wrappers(shape: Shape) -> str:
+    """The C++ of one instruction, for the generated header."""
+    columns, dtype, sum_dtype, major_m, major_n = shape
     element, total = type_name(dtype), type_name(sum_dtype)
-    name = f"Wgmma<{columns}, {element}, {total}, {str(major_m).lower()}, {str(major_n).lower()}>"
     count, kind = columns // 2, PTX_TYPES[dtype]
-    shape = f"m64n{columns}k{_DEPTH_BYTES // dtype.bytes}.{'f32' if dtype.is_float else 's32'}.{kind}.{kind}"
+    suffix = f"m64n{columns}k{_DEPTH_BYTES // dtype.bytes}.{'f32' if dtype.is_float else 's32'}.{kind}.{kind}"
     results = ", ".join(f"%{index}" for index in range(count))
     outputs = ", ".join(f'"+{"f" if dtype.is_float else "r"}"(d[{index}])' for index in range(count))
 
     def wrapper(head: str, inputs: list[str], majors: list[bool]) -> str:
         a = ", ".join(f"%{count + index}" for index in range(len(inputs)))
         a, b = f"{{{a}}}" if len(inputs) > 1 else a, count + len(inputs)
-        flags = [1, 1] * dtype.is_float + [int(major) for major in majors] * (dtype.bits == 16)
+        flags = [1, 1] if dtype.is_float else []
+        if dtype.bits == 16:
+            flags += map(int, majors)
         return (
             f"  static TILE_INLINE void {head}, u64 b, bool accumulate, int site) {{\n"
-            f'    asm volatile("{{.reg .pred p; setp.ne.b32 p, %{b + 1}, 0; wgmma.mma_async.sync.aligned.{shape} "\n'
+            f'    asm volatile("{{.reg .pred p; setp.ne.b32 p, %{b + 1}, 0; wgmma.mma_async.sync.aligned.{suffix} "\n'
             f'      "{{{results}}}, {a}, %{b}, {", ".join(map(str, ["p", *flags]))};}}"\n'
             f'      : {outputs}\n      : {", ".join(inputs)}, "l"(b), "r"(int(accumulate)));\n  }}\n'
         )
@@ -215,5 +228,4 @@ def _specialise(context: Context, columns: int, dtype: DType, sum_dtype: DType, 
     words = [f'"r"(reinterpret_cast<const u32*>(a)[{index}])' for index in range(4)]
     shared = wrapper(f"shared({total}* d, u64 a", ['"l"(a)'], [major_m, major_n])
     registers = wrapper(f"registers({total}* d, const {element}* a", words, [major_n])
-    context.headers[f"template <>\nstruct {name} {{\n{shared}{registers}}};\n"] = None
-    return name
+    return f"template <>\nstruct {instantiated('Wgmma', shape)} {{\n{shared}{registers}}};\n"

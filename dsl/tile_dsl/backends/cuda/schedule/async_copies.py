@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from tile_dsl.analysis.effects import effects, own_effects
-from tile_dsl.backends.cuda.context import Context
+from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.backends.cuda.memory.addressing import flat_offset
 from tile_dsl.backends.cuda.nodes import CopyAhead, CopyByThread, Land, Stages, address, call, site
@@ -33,12 +33,11 @@ from tile_dsl.ir.visit import (
 from tile_dsl.transforms.elementwise import within_limits
 
 
-def pipeline_copies(context: Context, body: Block) -> Block:
-    changed = effects(body).changed | context.rings.keys()  # the producer's writes are not in the body
-    statements = list(walk(body))
-
+def pipeline_copies(context: Context, body: Block) -> tuple[Block, Decisions]:
+    changed = effects(body).changed
+    statements, decided = list(walk(body)), Decisions()
     if context.is_ordered_by_hand or any(isinstance(stmt, CopyByThread) for stmt in statements):
-        return body  # a copy that ran ahead could pass one of the program's barriers, or join one of its groups
+        return body, decided  # a copy that ran ahead could pass one of the program's barriers, or join its groups
 
     def rule(loop: Stmt) -> Stmt | Block:
         if not (isinstance(loop, For) and loop.stages > 1) or leaves_loop(loop.body):
@@ -48,7 +47,7 @@ def pipeline_copies(context: Context, body: Block) -> Block:
         definitions: dict[Var, Expr] = {}
         chosen: dict[Stmt, Copy] = {}
         for position, stmt in enumerate(loop.body):
-            copy = as_gather(stmt, context.ranges) if context.spending.gathers else stmt
+            copy = as_gather(stmt, context.ranges) if context.budget.gathers else stmt
             ahead = map_expressions(copy, partial(substitute, values=definitions))
             exprs = expressions(ahead)
             if variables(*exprs) & inner or any(load.buffer in moving for load in loads(*exprs)):
@@ -68,17 +67,16 @@ def pipeline_copies(context: Context, body: Block) -> Block:
                 ]
                 if (
                     uses[0] == uses[1]
-                    and tile not in context.stages
+                    and tile not in context.stages.keys() | decided.stages
                     and all(c.destination.buffer is not tile for c in chosen.values())
                 ):
                     chosen[stmt] = ahead
-        return _pipeline(context, loop, chosen) if chosen else loop
+        return _pipeline(context, loop, chosen, decided) if chosen else loop
 
     result = transform(body, rule)
     # A tile that has become stages is declared anew at its loop, so that it holds no memory outside that.
-    staged = context.stages.keys() - context.rings.keys()
-    outdated = {stmt for stmt in statements if isinstance(stmt, Allocate) and stmt.buffer in staged}
-    return transform(result, lambda stmt: () if stmt in outdated else stmt)
+    outdated = {stmt for stmt in statements if isinstance(stmt, Allocate) and stmt.buffer in decided.stages}
+    return transform(result, lambda stmt: () if stmt in outdated else stmt), decided
 
 
 def _width(context: Context, copy: Copy) -> int:
@@ -101,13 +99,12 @@ def _width(context: Context, copy: Copy) -> int:
     )
 
 
-def _pipeline(context: Context, loop: For, chosen: dict[Stmt, Copy]) -> Block:
+def _pipeline(context: Context, loop: For, chosen: dict[Stmt, Copy], decided: Decisions) -> Block:
     tiles = tuple(copy.destination.buffer for copy in chosen.values())
     name, count = "_".join(tile.name for tile in tiles), loop.stages
     stages = Stages(tiles, count, tile_buffer(f"{name}_stage", [], int32, "local"))
-    context.stages.update(dict.fromkeys(tiles, stages))
-    for copy in chosen.values():
-        context.unpipelined.pop(copy.location, None)
+    decided.stages.update(dict.fromkeys(tiles, stages))
+    decided.copied_ahead.update(copy.location for copy in chosen.values())
 
     def start(turn: Expr, stage: Expr, steady: bool) -> Block:
         copies = (map_expressions(copy, partial(substitute, values={loop.var: turn})) for copy in chosen.values())
@@ -137,7 +134,9 @@ def lower_copy_ahead(context: Context, copy: CopyAhead) -> Block:
     turns = -(-vectors // context.threads)
     # NVRTC would compute a rare copy's addresses early, and hold them in registers through all the other turns.
     thread = context.variable("thread", context.threads) if copy.is_rare else context.thread
-    afresh = (Let(thread, Call(f"afresh<{context.threads}>", (context.thread,), int32)),) * copy.is_rare
+    afresh = (
+        (Let(thread, Call("afresh", (context.thread,), int32, template=(context.threads,))),) if copy.is_rare else ()
+    )
     # Indices that come from memory are all loaded before the first copy, so that they are waited for only once.
     fetched = {
         axis: tile_buffer("index", [turns], start.dtype, "local")
@@ -171,7 +170,9 @@ def lower_copy_ahead(context: Context, copy: CopyAhead) -> Block:
         size = as_expr(width * tile.dtype.bytes) if copy.is_inside else checked
         place = copy.stage * (layout.bytes // tile.dtype.bytes) + layout.offset(copy.destination.element(offsets))
         origin = address(tensor, flat_offset(context, tensor, (*outer, column), copy.location))
-        move = call(f"copy_async<{width * tile.dtype.bytes}>", address(tile, place), origin, size, site(copy, tile))
+        move = call(
+            "copy_async", address(tile, place), origin, size, site(copy, tile), template=(width * tile.dtype.bytes,)
+        )
         return context.when(binary("<", number, vectors), [move])
 
     ahead = (*map(Allocate, fetched.values()), *context.loop("v", turns, fetch)) if fetched else ()

@@ -18,6 +18,10 @@ class Rows(Region):
 
     row: Var = field(kw_only=True)
 
+    @property
+    def own_variables(self) -> tuple[Var, ...]:
+        return (self.row,)
+
     def element(self, offsets: tuple[Expr, ...]) -> tuple[Expr, ...]:
         *outer, column = (substitute(start, {self.row: offsets[0]}) for start in self.starts)
         return *outer, column + offsets[1]

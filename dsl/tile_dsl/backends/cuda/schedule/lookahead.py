@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tile_dsl.analysis.effects import effects, own_effects
-from tile_dsl.backends.cuda.context import Context
+from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.memory.allocate import shared_bytes
 from tile_dsl.backends.cuda.mma.wgmma import defines
 from tile_dsl.backends.cuda.nodes import Acquire, LaidOut, Wgmma
@@ -41,14 +41,14 @@ def _is_simple_pipeline(stmt: Stmt) -> bool:
     )
 
 
-def prefetch_loads(context: Context, body: Block) -> Block:
+def prefetch_loads(context: Context, body: Block) -> tuple[Block, Decisions]:
     """Loads the few global values that a turn needs, such as scales, into registers a turn ahead.
 
     Each is loaded as soon as the turn has used the previous one. A second set of registers would let it start sooner,
     but the copy between the sets waits for the load, wherever ptxas puts it.
     Global loads are bounds-checked, so the one past the last turn is harmless.
     """
-    changed = effects(body).changed
+    changed, decided = effects(body).changed, Decisions()
 
     def rule(loop: Stmt) -> Stmt | Block:
         if not (isinstance(loop, For) and _is_simple_pipeline(loop)):
@@ -75,7 +75,7 @@ def prefetch_loads(context: Context, body: Block) -> Block:
                 return load
             indices = tuple(var for var in user.vars if var in used)
             held = tile_buffer(f"{load.buffer.name}_ahead", layout.shape, load.dtype, "fragment")
-            context.layouts[held] = layout
+            decided.layouts[held] = layout
 
             def fill(turn: Expr) -> Block:
                 store = Store(held, indices, value, location=load.location)
@@ -101,24 +101,25 @@ def prefetch_loads(context: Context, body: Block) -> Block:
             reloads.clear()
         return (*before, replace(loop, body=tuple(statements)))
 
-    return context.transform(body, rule)
+    return context.transform(body, rule), decided
 
 
 def _replaced(block: Block, values: dict[Expr, Expr]) -> Block:
     return rewrite_block(block, lambda node: values.get(node, node))
 
 
-def double_operands(context: Context, body: Block) -> Block:
+def double_operands(context: Context, body: Block) -> tuple[Block, Decisions]:
     """Gives successive products two register operands in turn: one is then written while the other is multiplied.
 
     A loop with an odd number of products runs two turns at a time.
     """
+    decided = Decisions()
 
     def rule(loop: Stmt) -> Stmt | Block:
         if not (isinstance(loop, For) and _is_simple_pipeline(loop)):
             return loop
         products = [stmt for stmt in walk(loop.body) if isinstance(stmt, Wgmma)]
-        if not products or not _is_worth_doubling(context, products[0]):
+        if not products or products[0].a.buffer in decided.layouts or not _is_worth_doubling(context, products[0]):
             return loop
         operand, result = products[0].a.buffer, products[0].c.buffer
         users = [stmt for stmt in loop.body if {operand, result} & effects([stmt]).touched]
@@ -133,7 +134,7 @@ def double_operands(context: Context, body: Block) -> Block:
         if any(isinstance(marks[position - 1], Wgmma) for position, stmt in enumerate(marks) if stmt in products):
             return loop
         spare = tile_buffer(operand.name, operand.static_shape, operand.dtype, "fragment", operand.location)
-        context.layouts[spare] = context.layouts[operand]
+        decided.layouts[spare] = context.layouts[operand]
 
         def into_spare(stmt: Stmt) -> Stmt:
             if isinstance(stmt, Store) and stmt.buffer is operand:
@@ -160,7 +161,7 @@ def double_operands(context: Context, body: Block) -> Block:
         pairs = For(number, as_expr(0), turns // 2, both, stages=loop.stages, location=loop.location)
         return (*declarations, pairs, *context.when(binary("==", turns % 2, 1), tuple(alternated(at(loop.stop - 1)))))
 
-    return context.transform(body, rule)
+    return context.transform(body, rule), decided
 
 
 def _is_worth_doubling(context: Context, gemm: Wgmma) -> bool:

@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tile_dsl.analysis.effects import effects, own_effects
-from tile_dsl.backends.cuda.context import Context
+from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.memory import tma
 from tile_dsl.backends.cuda.nodes import Acquire, Release, Ring
 from tile_dsl.ir.dtypes import int32, uint64
+from tile_dsl.ir.errors import Location
 from tile_dsl.ir.expr import Buffer, as_expr, const, negate, tile_buffer
 from tile_dsl.ir.stmt import Block, Copy, For, If, Parallel, Stmt, Store, While
 from tile_dsl.ir.visit import child_blocks, expressions, leaves_loop, loads, map_blocks, transform, walk
@@ -37,21 +38,24 @@ class _Fill:
     repeats: bool
 
 
-def find_rings(context: Context, body: Block) -> Block:
+def find_rings(context: Context, body: Block) -> tuple[Block, Decisions]:
     if not any(isinstance(stmt, For) and stmt.stages for stmt in walk(body)):
-        return body
+        return body, Decisions()
     unmasked = transform(body, lambda stmt: _unmask(context, stmt) if is_load(stmt) else stmt)
-    fills = _Finder(context, unmasked).fills()
+    finder = _Finder(context, unmasked)
+    fills, decided = finder.fills(), Decisions(tma_obstacles=finder.obstacles())
     if not any(fill.stages for tile_fills in fills.values() for fill in tile_fills):
-        return body
+        return body, decided
     before: dict[Stmt, list[Stmt]] = defaultdict(list)
     after: dict[Stmt, list[Stmt]] = defaultdict(list)
     for tiles in _group(fills):
         ring = _make_ring(context, tiles, fills[tiles[0]])
+        decided.stages.update(dict.fromkeys(tiles, ring))
         for group in zip(*(fills[tile] for tile in tiles), strict=True):
             location, (first, last) = group[0].copy.location, (group[0].block[position] for position in group[0].span)
             before[first].append(Acquire(ring, tuple(fill.copy.source for fill in group), location=location))
-            after[last] += [Release(ring, location=location)] * ring.refilled
+            if ring.refilled:
+                after[last].append(Release(ring, location=location))
     replaced = {fill.copy for tile_fills in fills.values() for fill in tile_fills}
 
     def rebuild(block: Block) -> Block:
@@ -60,7 +64,7 @@ def find_rings(context: Context, body: Block) -> Block:
             result += before[stmt] + ([] if stmt in replaced else [map_blocks(stmt, rebuild)]) + after[stmt]
         return tuple(result)
 
-    return rebuild(unmasked)
+    return rebuild(unmasked), decided
 
 
 def _group(fills: dict[Buffer, list[_Fill]]) -> list[list[Buffer]]:
@@ -108,16 +112,11 @@ def _unmask(context: Context, copy: Stmt) -> Iterator[Stmt]:
 def _make_ring(context: Context, tiles: list[Buffer], fills: list[_Fill]) -> Ring:
     name = "_".join(tile.name for tile in tiles)
     asked, refilled = max(fill.stages for fill in fills), len(fills) > 1 or fills[0].repeats
-    if asked:
-        stages = asked + context.spending.inner_stages * (asked > 1)
-    else:
-        stages = 1 + context.spending.outer_stages * refilled
+    inner, outer = context.budget.inner_stages * (asked > 1), context.budget.outer_stages * refilled
+    stages = asked + inner if asked else 1 + outer
     stage, phase, oldest = (tile_buffer(f"{name}_{part}", [], int32, "local") for part in ("stage", "phase", "oldest"))
     full, empty = (tile_buffer(f"{name}_{part}", [stages], uint64, "shared") for part in ("full", "empty"))
-    ring = Ring(tuple(tiles), stages, stage, phase, oldest, full, empty, refilled)
-    context.stages.update(dict.fromkeys(tiles, ring))
-    context.rings.update(dict.fromkeys(tiles, ring))
-    return ring
+    return Ring(tuple(tiles), stages, stage, phase, oldest, full, empty, refilled)
 
 
 class _Finder:
@@ -134,13 +133,15 @@ class _Finder:
 
     def fills(self) -> dict[Buffer, list[_Fill]]:
         self._visit(self.body, frozenset(), stages=0, repeats=False, known=True)
-        for copy in self.pipelined:
-            tile = copy.destination.buffer
-            if tile in self.reasons:
-                self.context.unpipelined[copy.location] = (
-                    f"the copy into {tile.name} is not pipelined: {self.reasons[tile]}"
-                )
         return {tile: fills for tile, fills in self.found.items() if tile not in self.reasons}
+
+    def obstacles(self) -> dict[Location | None, str]:
+        tiles = ((copy.location, copy.destination.buffer) for copy in self.pipelined)
+        return {
+            where: f"the copy into {tile.name} is not pipelined: {self.reasons[tile]}"
+            for where, tile in tiles
+            if tile in self.reasons
+        }
 
     def _obstacle(self, copy: Copy, known: bool) -> str | None:
         threads = self.context.threads
@@ -162,7 +163,8 @@ class _Finder:
         for position, stmt in enumerate(block):
             if isinstance(stmt, Copy) and is_load(stmt):
                 tile = stmt.destination.buffer
-                self.pipelined += [stmt] * bool(stages)
+                if stages:
+                    self.pipelined.append(stmt)
                 uses = self._uses(block, touched, position)
                 reason = self._obstacle(stmt, known)
                 if leaves_loop(block[uses[0] : uses[-1] + 1]):

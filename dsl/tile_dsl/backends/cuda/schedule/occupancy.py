@@ -63,7 +63,7 @@ def share_registers(needs: list[tuple[int, int]]) -> list[int] | None:
 
 def trade_registers(share: int, threads: int) -> Block:
     even = _registers_each(threads, 1)
-    return (call(f"{'grow' if share > even else 'shrink'}_registers<{share}>"),) * (share != even)
+    return (call(f"{'grow' if share > even else 'shrink'}_registers", template=(share,)),) if share != even else ()
 
 
 def plan_occupancy(context: Context, fragment_registers: int, shared_bytes: int) -> Occupancy:

@@ -17,7 +17,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tile_dsl.analysis.effects import effects
-from tile_dsl.backends.cuda.context import Context
+from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.nodes import Acquire, Release, Wgmma
 from tile_dsl.backends.cuda.schedule.occupancy import most_fragment_registers
 from tile_dsl.ir.explicit import AwaitCopies, AwaitProducts, CommitCopies, ExternalCall, Signal, Team
@@ -36,7 +36,7 @@ class Rotated(For):
 
 @dataclass(frozen=True)
 class _Footprint:
-    """What some statements use and change, variables and the stages of rings included."""
+    """What some statements use and change, variables included."""
 
     uses: frozenset[Buffer | Var]
     changes: frozenset[Buffer | Var]
@@ -46,9 +46,7 @@ class _Footprint:
         effect = effects(block)
         changes: set[Buffer | Var] = set(effect.changed)
         for stmt in walk(block):
-            if isinstance(stmt, Acquire | Release):
-                changes.update(stmt.ring.buffers)
-            elif isinstance(stmt, Let):
+            if isinstance(stmt, Let):
                 changes.add(stmt.var)
             elif isinstance(stmt, Atomic) and stmt.previous:
                 changes.add(stmt.previous)
@@ -58,15 +56,17 @@ class _Footprint:
         return bool(self.changes & other.uses or self.uses & other.changes)
 
 
-def rotate_loops(context: Context, body: Block) -> Block:
+def rotate_loops(context: Context, body: Block) -> tuple[Block, Decisions]:
+    decided = Decisions()
+
     def rule(stmt: Stmt) -> Stmt | Block:
         rotates = isinstance(stmt, For) and stmt.stages and stmt.step == 1 and not leaves_loop(stmt.body)
-        return (_rotate(context, stmt) if isinstance(stmt, For) and rotates else None) or stmt
+        return (_rotate(context, stmt, decided) if isinstance(stmt, For) and rotates else None) or stmt
 
-    return context.transform(body, rule)
+    return context.transform(body, rule), decided
 
 
-def _rotate(context: Context, loop: For) -> Block | None:
+def _rotate(context: Context, loop: For, decided: Decisions) -> Block | None:
     changed = effects(loop.body).changed
     declarations = tuple(stmt for stmt in loop.body if isinstance(stmt, Allocate))
     # Scalars that depend on the turn alone can be worked out again for the late tail.
@@ -94,7 +94,7 @@ def _rotate(context: Context, loop: For) -> Block | None:
     fragments = {buffer for buffer in effects(head + tail).touched if buffer.scope == "fragment"}
     words = sum(context.layouts[buffer].register_count * buffer.dtype.bytes // 4 for buffer in fragments)
     if words > most_fragment_registers(context.threads):
-        context.remark(
+        decided.remark(
             "Products here do not overlap the arithmetic: that would take too many registers.", loop.location
         )
         return None

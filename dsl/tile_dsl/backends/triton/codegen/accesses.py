@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import reduce
 
-from tile_dsl.analysis.effects import Effects
 from tile_dsl.backends.triton.codegen.expressions import (
     COMPARISON,
     UNARY,
@@ -33,7 +32,7 @@ from tile_dsl.ir.expr import (
 )
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.reductions import updated
-from tile_dsl.ir.stmt import Atomic, Launch, Store
+from tile_dsl.ir.stmt import Atomic, Effects, Launch, Store
 from tile_dsl.targets.architectures import Architecture
 
 _NATIVE_ATOMICS = ("add", "max", "min", "bit_and", "bit_or", "bit_xor")
@@ -276,9 +275,10 @@ class Accessor(Speller):
             top = bits_of(extent) if var in axes else 0
             for digit in (digit for digit in ordered if digit.var is var):
                 missing = top - digit.shift - digit.bits
-                pieces += [(1 << missing, False)] * (missing > 0) + [(digit.size, True)]
+                pieces += ([(1 << missing, False)] if missing > 0 else []) + [(digit.size, True)]
                 top = digit.shift
-            pieces += [(1 << top, False)] * (top > 0 or var not in axes)
+            if top > 0 or var not in axes:
+                pieces.append((1 << top, False))
         text = _expanded(_permuted(text, [digits.index(digit) for digit in ordered]), [held for _, held in pieces])
         shape = tuple(size for size, _ in pieces)
         if any(size > 1 and not held for size, held in pieces):

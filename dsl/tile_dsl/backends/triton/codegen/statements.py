@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tile_dsl.analysis.effects import Effects, effects
+from tile_dsl.analysis.effects import effects
 from tile_dsl.backends.interface import Site
 from tile_dsl.backends.triton.codegen.accesses import Accessor, all_hold
 from tile_dsl.backends.triton.codegen.expressions import COMPARISON, UNARY, Value
@@ -24,6 +24,7 @@ from tile_dsl.ir.stmt import (
     Block,
     Copy,
     Cumsum,
+    Effects,
     For,
     Gemm,
     If,
@@ -105,7 +106,7 @@ class StatementWriter(Accessor):
             case Reduce():
                 self._reduction(stmt)
             case Cumsum():
-                tile, reverse = stmt.region.buffer, ", reverse=True" * stmt.reverse
+                tile, reverse = stmt.region.buffer, ", reverse=True" if stmt.reverse else ""
                 self.assign(tile, f"tl.cumsum({self.block(tile)}, {stmt.region.axes.index(stmt.axis)}{reverse})")
             case Print():
                 self._print(stmt)
@@ -165,7 +166,8 @@ class StatementWriter(Accessor):
         bounds = [spell(cast(bound, dtype)).text for bound in (loop.start, loop.stop)]
         if isinstance(loop, RolledLoop):
             bounds[1] = f"tl.where(tl.num_programs(0) > 0, {bounds[1]}, {bounds[0]})"
-        bounds += [str(loop.step)] * (loop.step != 1)
+        if loop.step != 1:
+            bounds.append(str(loop.step))
         memory = self._prepare(loop)
         self.synchronize(Effects(reads=memory.reads - memory.changed))  # once, and not in every turn
         if loop.stages > 1 and memory.changed & memory.reads:
