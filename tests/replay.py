@@ -29,7 +29,7 @@ RESERVED = {*keyword.kwlist, "auto", "bool", "char", "const", "constexpr", "do",
 RESERVED |= {"goto", "int", "long", "short", "signed", "static", "true", "unsigned", "void", "volatile"}
 RESERVED |= {"tl", "triton", "libdevice", "threadIdx", "blockIdx", "blockDim", "gridDim"}
 _COMMENT = re.compile(r"^\s*(//|# ).*\n|  (//|#) (?![\w(\[-]+[,)\]]).*$", re.M)
-_LOCATION = re.compile(r'"[^"\n]*\.py(", \d+|:\d+: [^"\n]*")')
+_LOCATION = re.compile(r"""(["'])[^"'\n]*\.py(\1, \d+|:\d+: .*\1)""")
 # What is called, qualified or passed by keyword belongs to a library.
 _NAME = re.compile(r"(?<![\w.:])(?<!'\*)[A-Za-z_]\w*\b(?![(<]|::|=[^=])")
 

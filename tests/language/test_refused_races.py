@@ -211,7 +211,10 @@ for i in T.Parallel(64):
 
 turn = T.alloc_var(T.int32)
 while turn < n:
-    Y[block, turn] += 1
+    left = T.alloc_var(T.float32, Y[block, turn])
+    while left > 4:
+        left -= 4
+    Y[block, turn] = left
     turn += 1
 A[0] = block  # Several blocks write different values to `A[0]`
 

@@ -23,7 +23,7 @@ from tile_dsl.ir.errors import ProgramError, TileError
 from tile_dsl.ir.evaluate import NotEvaluable
 from tile_dsl.ir.explicit import ExternalCall
 from tile_dsl.ir.expr import Buffer, Const, Expr, Load, Var, known_int
-from tile_dsl.ir.stmt import Allocate, Block, Break, Copy, Fill, For, If, Launch, Let, Program, Stmt, Store, While
+from tile_dsl.ir.stmt import Allocate, Block, Copy, Fill, For, If, Launch, Let, Program, Stmt, Store, While
 from tile_dsl.ir.visit import expressions, inner_variables, leaves_loop, rewrite_block, transform, variables, walk
 from tile_dsl.transforms.elementwise import as_parallel
 
@@ -75,13 +75,14 @@ def check_blocks(program: Program, values: Mapping[Var, int]) -> None:
 
 def _before_any_wait(body: Block, written: set[Buffer]) -> Block:
     """With copies as loops. A block that has waited on memory may be ordered with any other."""
-    seen = _from_other_blocks(body)
+    changing = {buffer for buffer in effects(body).changed if buffer.scope == "global"}
 
     def waits(stmt: Stmt) -> bool:
         if not isinstance(stmt, For | While):
             return type(stmt) is ExternalCall
         tests = [inner.condition for inner in walk(stmt.body) if isinstance(inner, If) and leaves_loop((inner,))]
-        return not seen.isdisjoint(inputs(*tests, *([stmt.condition] if isinstance(stmt, While) else [])))
+        tests += [stmt.condition] if isinstance(stmt, While) else []
+        return bool(tests) and not _polled(stmt.body, changing).isdisjoint(inputs(*tests))
 
     def as_loop(stmt: Stmt) -> Stmt:
         is_wanted = isinstance(stmt, Copy | Fill) and not written.isdisjoint(own_effects(stmt).touched)
@@ -91,11 +92,9 @@ def _before_any_wait(body: Block, written: set[Buffer]) -> Block:
     return transform(_named_constants(early), as_loop)
 
 
-def _from_other_blocks(body: Block) -> set[Var | Buffer]:
-    """The values and buffers that may depend on global memory which the launch changes."""
-    seen: set[Var | Buffer] = {buffer for buffer in effects(body).changed if buffer.scope == "global"}
-    if not any(isinstance(stmt, While | Break) for stmt in walk(body)):
-        return set()
+def _polled(body: Block, changing: set[Buffer]) -> set[Var | Buffer]:
+    """The values and buffers that may depend on what a loop's body reads of the `changing` tensors."""
+    seen: set[Var | Buffer] = set(changing)
     while True:
         count = len(seen)
         for stmt in walk(body):

@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tile_dsl.ir.dtypes import DType, float32, float64, int32, int64
 from tile_dsl.ir.errors import Location
@@ -200,6 +200,7 @@ class Atomic(Stmt):
     value: Expr
     previous: Var | None = None
     is_ordered: bool = False
+    may_be_wider: ClassVar[bool] = False  # whether `value` may have another type than the buffer
 
     def effects(self) -> Effects:
         return Effects.of(updates=[self.buffer])

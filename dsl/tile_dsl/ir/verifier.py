@@ -126,7 +126,8 @@ class _Verifier:
                 _require(all(isinstance(size, Const) for size in stmt.buffer.shape), "a run-time size")
             case ir.Store() | ir.Atomic():
                 self.access(stmt.buffer, stmt.indices)
-                _require(stmt.value.dtype == stmt.buffer.dtype, "the types differ")
+                is_widened = isinstance(stmt, ir.Atomic) and stmt.may_be_wider
+                _require(stmt.value.dtype == stmt.buffer.dtype or is_widened, "the types differ")
                 _require(isinstance(stmt, ir.Store) or stmt.buffer.scope != "local", "wrong scope")
             case ir.If() | ir.While() | ir.Assert():
                 _require(stmt.condition.dtype == boolean, "the condition is not a boolean")
@@ -136,7 +137,7 @@ class _Verifier:
                     all(bound.dtype.is_integer for bound in bounds) and (self.is_lowered or not loads(*bounds)),
                     "bad bounds",
                 )
-                _require(stmt.step if isinstance(stmt, ir.For) else len(bounds), "no step, or no axis")
+                _require(stmt.step if isinstance(stmt, ir.For) else bounds or self.is_lowered, "no step, or no axis")
             case ir.Break() | ir.Continue():
                 _require(context.in_loop, "outside a loop")
             case ir.Copy():

@@ -77,7 +77,7 @@ _REDUCTIONS |= {"max_nan": "max_nan", "min_nan": "min_nan"}
 
 @dataclass(frozen=True, eq=False)
 class _Accumulate(Atomic):
-    """Its `value` may be wider than the buffer's type."""
+    may_be_wider = True
 
 
 def find_accumulations(launch: Launch, subscripts: Subscripts, uniformity: Uniformity) -> Launch:

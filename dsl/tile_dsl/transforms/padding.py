@@ -59,6 +59,7 @@ from tile_dsl.ir.stmt import (
 )
 from tile_dsl.ir.visit import child_blocks, leaves_loop, loads, map_blocks, regions_of, transform, variables, walk
 from tile_dsl.transforms.elementwise import as_parallel, index_variables, serially
+from tile_dsl.transforms.rename import renamed
 
 _NO_AXIS = 7  # the bit for a tile that is all padding
 _MOST_FLAGS = 256  # in each thread's registers
@@ -225,10 +226,13 @@ class _Tracker:
         bits = padded[source.buffer]
         skipped = bits & {min(stmt.axis, _NO_AXIS - 1)} if stmt.clear else bits
 
+        def loop(indices: tuple[Var, ...], extents: tuple[Expr, ...], store: Store) -> Block:
+            return renamed((Parallel(indices, extents, (store,), location=where),), self.subscripts.ranges, {})
+
         def reduced(name: str, value: Expr, into: Reduce) -> Iterator[Stmt]:
             tile = tile_buffer(f"{source.buffer.name}_{name}", source.extents, value.dtype, "fragment", where)
             store = Store(tile, offsets, value, location=where)
-            yield from (Allocate(tile, location=where), Parallel(offsets, tile.shape, (store,), location=where))
+            yield from (Allocate(tile, location=where), *loop(offsets, tile.shape, store))
             yield replace(into, source=Region.whole(tile))
 
         result = stmt.destination
@@ -238,7 +242,7 @@ class _Tracker:
 
         def rewritten(value: Expr) -> Block:
             store = Store(result.buffer, old.indices, value, location=where)
-            return (Parallel(places, tuple(map(as_expr, result.extents)), (store,), location=where),)
+            return loop(places, tuple(map(as_expr, result.extents)), store)
 
         if not stmt.clear and padded.get(result.buffer):
             yield from rewritten(select(self._is_real(padded, old), old, start))
