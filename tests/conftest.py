@@ -13,7 +13,11 @@ import torch
 from tile_dsl.runtime.stack import call_with_room
 
 BACKENDS = ("cpu", "emulator", "cuda")
-NOT_FOR_TRITON = {"emulator", "roles", "test_fuzzed_roles"}  # folders and files, of CUDA C++ and of warp roles
+NOT_FOR_TRITON = {
+    "emulator",
+    "thread groups",
+    "test_fuzzed_roles",
+}  # folders and files, of CUDA C++ and of warp specialisation
 
 
 def pytest_addoption(parser):
@@ -43,7 +47,7 @@ def pytest_runtest_call(item):
 
 
 def is_available(name):
-    """On a ROCm build of torch, "cuda" stands for the AMD GPU. An NVIDIA card also runs older architectures."""
+    """On a ROCm build of torch, "cuda" stands for the AMD GPU. An NVIDIA GPU also runs older architectures."""
     kind, _, capability = name.partition(":sm_")
     if kind == "cuda" and capability and torch.cuda.is_available():
         wanted, card = divmod(int(capability.rstrip("a")), 10), torch.cuda.get_device_capability()

@@ -49,11 +49,11 @@ FAULTS = {
         "if fence or drain else None",
         EXAMPLE("flipped"),
     ),
-    "no_barrier_between_turns": Fault(
+    "no_barrier_between_iterations": Fault(
         "backends/cuda/memory/barriers.py",
         "if left <= pending:",
         "if True:",
-        HAZARDS("a_tile_read_on_every_turn_keeps_its_memory"),
+        HAZARDS("a_tile_read_on_every_iteration_keeps_its_memory"),
     ),
     "no_barrier_where_memory_changes_hands": Fault(
         "backends/cuda/memory/barriers.py",
@@ -65,12 +65,12 @@ FAULTS = {
         "backends/cuda/memory/barriers.py",
         'fence |= new.kind == "engine" and old.buffer is new.buffer',
         "pass",
-        HAZARDS("an_operand_computed_on_each_turn_is_ordered_with_its_product"),
+        HAZARDS("an_operand_computed_on_each_iteration_is_ordered_with_its_matmul"),
     ),
     "unfenced_staging": Fault(
         "backends/cuda/memory/epilogue.py", 'call("fence_proxy_async"),', "", EXAMPLE("relu_gemm")
     ),
-    "stage_released_under_its_product": Fault(
+    "stage_released_under_its_matmul": Fault(
         "backends/cuda/mma/waits.py",
         "readers[-1].releases.append(replace(stmt, after_wait=True))",
         "self.result.append(stmt)",
@@ -90,7 +90,7 @@ FAULTS = {
     ),
     "wrong_parity": Fault(
         "backends/cuda/lower/warp_specialization.py",
-        'call("mbarrier_wait", full, Load(ring.phase, ()),',
+        'call("mbarrier_wait", full, Load(pipeline.phase, ()),',
         'call("mbarrier_wait", full, 0,',
         EXAMPLE("relu_gemm"),
     ),
@@ -112,11 +112,11 @@ FAULTS = {
         "pass",
         EXAMPLE("plain_attention"),
     ),
-    "operand_changed_under_its_product": Fault(
+    "operand_changed_under_its_matmul": Fault(
         "backends/cuda/mma/waits.py",
         "or b in effect.changed",
         "",
-        HAZARDS("an_operand_computed_on_each_turn_is_ordered_with_its_product"),
+        HAZARDS("an_operand_computed_on_each_iteration_is_ordered_with_its_matmul"),
     ),
     "missing_edge_mask": Fault(
         "ir/expr.py",
@@ -144,9 +144,9 @@ FAULTS = {
     ),
     "buffers_overlap_while_alive": Fault(
         "backends/cuda/memory/allocate.py",
-        "if life.meets(loop) and not made_each_turn:",
+        "if life.meets(loop) and not made_each_iteration:",
         "if False:",
-        HAZARDS("a_tile_read_on_every_turn_keeps_its_memory"),
+        HAZARDS("a_tile_read_on_every_iteration_keeps_its_memory"),
     ),
     "stage_filled_over_a_live_buffer": Fault(
         "backends/cuda/memory/allocate.py",
@@ -176,7 +176,7 @@ FAULTS = {
         "backends/cuda/schedule/rotate.py",
         "if first.meets(last) or not",
         "if not",
-        HAZARDS("a_product_is_not_put_off_past_a_turn_that_overwrites_its_result"),
+        HAZARDS("a_matmul_is_not_put_off_past_an_iteration_that_overwrites_its_result"),
     ),
     "one_copy_too_many_left_in_flight": Fault(
         "backends/cuda/schedule/async_copies.py",
@@ -196,17 +196,17 @@ FAULTS = {
         "present",
         BEFORE_HOPPER("rows_that_are_not_multiples_of_16_bytes_pass_through_a_pipeline"),
     ),
-    "one_turn_too_many_unchecked": Fault(
+    "one_iteration_too_many_unchecked": Fault(
         "backends/cuda/schedule/interior.py",
         "rest // rate + 1",
         "(rest + 1) // rate + 1",
-        BEFORE_HOPPER("unchecked_turns_end_before_a_tile_that_is_one_row_short"),
+        BEFORE_HOPPER("unchecked_iterations_end_before_a_tile_that_is_one_row_short"),
     ),
     "wrong_mma_operand_layout": Fault(
         "backends/cuda/mma/mma_sync.py",
         "registers = [Mode(run, 1, 1), Mode(2, 1, 4 * run), Mode(",
         "registers = [Mode(2, 1, 4 * run), Mode(run, 1, 1), Mode(",
-        BEFORE_HOPPER("a_result_feeds_the_next_product"),
+        BEFORE_HOPPER("a_result_feeds_the_next_matmul"),
     ),
     "stage_refilled_under_plain_loads": Fault(
         "backends/cuda/lower/warp_specialization.py", "if release.fence:", "if False:", Fuzzer("thin")
@@ -217,7 +217,7 @@ FAULTS = {
     "no_race_check_in_roles": Fault(
         "checks/races.py",
         "for child, inner in children(stmt, path):\n                    visit(",
-        "for child, inner in () if isinstance(stmt, Team) else children(stmt, path):\n                    visit(",
+        "for child, inner in () if isinstance(stmt, ThreadGroup) else children(stmt, path):\n                    visit(",
         Fuzzer("faults"),
     ),
     "accumulation_loses_updates": Fault(

@@ -30,7 +30,7 @@ def test_the_porting_guide_runs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page, least", [("language.md", 1), ("operators.md", 1), ("roles.md", 1), ("quantization.md", 4)]
+    "page, least", [("language.md", 1), ("operators.md", 1), ("warp_specialization.md", 1), ("quantization.md", 4)]
 )
 def test_the_examples_that_check_themselves_pass(page, least, tmp_path):
     blocks = examples(page)
@@ -38,7 +38,7 @@ def test_the_examples_that_check_themselves_pass(page, least, tmp_path):
     run_page(page, tmp_path)
 
 
-def test_the_example_of_products_runs(tmp_path):
+def test_the_example_of_matmuls_runs(tmp_path):
     names = run_page("ops.md", tmp_path)
     torch.testing.assert_close(names["y"], names["x"] @ names["weight"].T, atol=1e-3, rtol=1e-3)
 

@@ -1,4 +1,4 @@
-"""The examples give the right answer on every back end. The attention variants and warp roles are tested by topic."""
+"""The examples give the right answer on every back end. Some are tested with their topic."""
 
 import pytest
 

@@ -30,14 +30,14 @@ class Interrupts {
   // Gives way to the threads that the launching one waits for: at first briefly, so that a short launch stays short.
   void idle() {
     const timespec nap = {0, 200000};
-    ++idle_turns < 4096 ? sched_yield() : nanosleep(&nap, nullptr);
+    ++idle_iterations < 4096 ? sched_yield() : nanosleep(&nap, nullptr);
   }
 
  private:
   bool (*const is_interrupted)();
   const pthread_t launcher = pthread_self();
   int64_t due = 0;  // in milliseconds
-  int64_t idle_turns = 0;
+  int64_t idle_iterations = 0;
 };
 
 }  // namespace tile

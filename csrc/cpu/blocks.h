@@ -85,20 +85,21 @@ class Worker {
     funlockfile(stdout);
   }
 
-  // Called on each turn of a `while` loop. Its side effect also keeps the compiler from assuming that the loop ends.
+  // Called on each iteration of a `while` loop. Its side effect also keeps the compiler from assuming that the loop
+  // ends.
   TILE_INLINE void repeat() {
     if (is_due()) attend();
   }
 
-  TILE_INLINE bool is_due() { return __builtin_expect(++turns % 256 == 0, 0); }
+  TILE_INLINE bool is_due() { return __builtin_expect(++iterations % 256 == 0, 0); }
 
   // Stops the block if another has failed, or on Ctrl-C.
   __attribute__((noinline)) void attend() {
     if (has_stopped()) throw Stop{};
   }
 
-  // Called on each turn of a loop that may be waiting for another block. That block may not have started, so a worker
-  // that has waited for long starts one more.
+  // Called on each iteration of a loop that may be waiting for another block. That block may not have started, so a
+  // worker that has waited for long starts one more.
   __attribute__((noinline)) void pause() {
     __atomic_thread_fence(__ATOMIC_ACQ_REL);
     if (++pauses % 4096) return;
@@ -123,7 +124,7 @@ class Worker {
   struct Stop {};
 
   Grid& grid;
-  u64 pauses = 0, turns = 0;
+  u64 pauses = 0, iterations = 0;
   bool has_helper = false;
   pthread_t helper = {};
 
@@ -192,7 +193,7 @@ int run_blocks(HostLaunch& launch, bool waits, bool repeats) {
             waits ? most_waiting_blocks : workers - 1,
             repeats};
   if (workers > 1 && parallel) {
-    // Always the whole team: a smaller one would make the runtime end threads and start them again.
+    // Always the whole thread group: a smaller one would make the runtime end threads and start them again.
     parallel([](void* shared) { Worker::work(shared); }, &grid, workers, 0);
   } else if (workers > 1 && !waits) {
     Worker::work_and_recruit(&grid);

@@ -1,4 +1,4 @@
-// The tile product, blocked for registers. Vector extensions make it AVX-512, AVX2, SSE or NEON.
+// The tile matmul, blocked for registers. Vector extensions make it AVX-512, AVX2, SSE or NEON.
 #pragma once
 #include "cpu/copy.h"
 
@@ -34,7 +34,7 @@ struct Lanes {
   typedef T Vector __attribute__((vector_size(vector_bytes), aligned(alignof(T))));
 };
 
-// Products are the one place where a multiplication may fuse with an addition.
+// Matmuls are the one place where a multiplication may fuse with an addition.
 #ifdef __clang__
 #define TILE_FUSING __attribute__((noinline))
 #else
@@ -47,23 +47,24 @@ TILE_FUSING void multiply_block(const T* a, const T* b, i64 b_pitch, T* c, i64 c
 #pragma clang fp contract(fast)
 #endif
   using Vector = typename Lanes<T>::Vector;
-  Vector sums[Rows][Vectors];
+  Vector accumulator[Rows][Vectors];
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) sums[i][j] = clear ? Vector{} : reinterpret_cast<Vector*>(c + i * c_pitch)[j];
+    for (int j = 0; j < Vectors; ++j)
+      accumulator[i][j] = clear ? Vector{} : reinterpret_cast<Vector*>(c + i * c_pitch)[j];
   }
   for (int k = 0; k < depth; ++k, a += AStep, b += b_pitch) {
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) sums[i][j] += a[i * ARow] * reinterpret_cast<const Vector*>(b)[j];
+      for (int j = 0; j < Vectors; ++j) accumulator[i][j] += a[i * ARow] * reinterpret_cast<const Vector*>(b)[j];
     }
   }
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) reinterpret_cast<Vector*>(c + i * c_pitch)[j] = sums[i][j];
+    for (int j = 0; j < Vectors; ++j) reinterpret_cast<Vector*>(c + i * c_pitch)[j] = accumulator[i][j];
   }
 }
 
@@ -144,7 +145,7 @@ __attribute__((noinline)) void gemm(A a, B b, C c, bool clear, u8 (&scratch)[Byt
   constexpr int b_pitch = packs_b ? wide_n : B::pitch, c_pitch = packs_c ? wide_n : C::pitch;
   const Sum* const left = converts ? packed_a : reinterpret_cast<const Sum*>(a.data);
   const Sum* const right = packs_b ? packed_b : reinterpret_cast<const Sum*>(b.data);
-  Sum* const sums = packs_c ? packed_c : reinterpret_cast<Sum*>(c.data);
+  Sum* const accumulator = packs_c ? packed_c : reinterpret_cast<Sum*>(c.data);
 
   if constexpr (converts) pack<a_columns, a_columns>(a.data, A::pitch, packed_a, a_pitch, a_rows);
   if constexpr (TransposeB) {
@@ -171,11 +172,11 @@ __attribute__((noinline)) void gemm(A a, B b, C c, bool clear, u8 (&scratch)[Byt
   constexpr int rest = wide_n % panel;
 #pragma GCC unroll 1
   for (int j = 0; j < wide_n - rest; j += panel) {
-    multiply_panel<M, panel / lanes, a_row, a_step>(left, right + j, b_pitch, sums + j, c_pitch, K, clear);
+    multiply_panel<M, panel / lanes, a_row, a_step>(left, right + j, b_pitch, accumulator + j, c_pitch, K, clear);
   }
   if constexpr (rest > 0) {
     constexpr int j = wide_n - rest;
-    multiply_panel<M, rest / lanes, a_row, a_step>(left, right + j, b_pitch, sums + j, c_pitch, K, clear);
+    multiply_panel<M, rest / lanes, a_row, a_step>(left, right + j, b_pitch, accumulator + j, c_pitch, K, clear);
   }
 
   if constexpr (packs_c) pack<N, N>(packed_c, wide_n, c.data, C::pitch, M);

@@ -23,8 +23,9 @@ TILE_INLINE int block_x() { return blockIdx.x; }
 TILE_INLINE int block_y() { return blockIdx.y; }
 TILE_INLINE int block_z() { return blockIdx.z; }
 
-// Marks each turn of a `while` loop, where the emulator lets other threads run. NVRTC and ptxas drop a loop that has
-// no side effect, as if it had ended. The cheapest that both respect is to trigger an empty set of profiling events.
+// Marks each iteration of a `while` loop, where the emulator lets other threads run. NVRTC and ptxas drop a loop that
+// has no side effect, as if it had ended. The cheapest that both respect is to trigger an empty set of profiling
+// events.
 TILE_INLINE void repeat(int site) { asm volatile("pmevent.mask 0;"); }
 
 template <class... Values>

@@ -12,7 +12,8 @@ TILE_INLINE char* shared_memory() {
 
 TILE_INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// `pointer + offset` in shared memory. The compiler cannot merge the two, so a constant offset stays in the instruction.
+// `pointer + offset` in shared memory. The compiler cannot merge the two, so a constant offset stays in the
+// instruction.
 template <class T>
 TILE_INLINE T* offset_from(T* pointer, int offset) {
   u32 address = shared_address(pointer);
@@ -29,13 +30,13 @@ TILE_INLINE int afresh(int index) {
 }
 
 // An index into an on-chip buffer that the compiler could not prove to be in range.
-// It traps, since a call of the assertion handler would make ptxas run the kernel's products one at a time.
+// It traps, since a call of the assertion handler would make ptxas run the kernel's matmuls one at a time.
 TILE_INLINE int checked(int index, int extent, int site) {
   if (u32(index) >= u32(extent)) __trap();
   return index;
 }
 
-// Says that the next statement reads (or also writes) registers that some asynchronous product uses.
+// Says that the next statement reads (or also writes) registers that some asynchronous matmul uses.
 template <class T, int N>
 TILE_INLINE void touch(T (&registers)[N], bool writes, int site) {}
 
@@ -77,7 +78,8 @@ TILE_INLINE void convert_pair(bfloat16* registers, float first, float second) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(*reinterpret_cast<u32*>(registers)) : "f"(second), "f"(first));
 }
 
-// stmatrix.x4: the warp stores four 8x8 matrices of 16-bit elements. Each lane gives eight elements, and one row's address.
+// stmatrix.x4: the warp stores four 8x8 matrices of 16-bit elements. Each lane gives eight elements, and one row's
+// address.
 template <bool Transposed, class T>
 TILE_INLINE void store_matrices(T* row, const T* registers, int site) {
   const u32* words = reinterpret_cast<const u32*>(registers);

@@ -1,4 +1,4 @@
-// The synchronous products of one warp, and the load that feeds them. All 32 lanes take part in both.
+// The synchronous matmuls of one warp, and the load that feeds them. All 32 lanes take part in both.
 #pragma once
 #include "cuda/memory.cuh"
 

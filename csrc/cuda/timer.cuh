@@ -5,7 +5,7 @@
 namespace tile {
 
 // Writes the multiprocessor's cycle count to the low half of `records[*cursor]` and `event` to the high half, if the
-// cursor is below `limit`; then moves the cursor on. It is predicated, so code between two products stays one basic
+// cursor is below `limit`; then moves the cursor on. It is predicated, so code between two matmuls stays one basic
 // block; and it hides its address, which would be kept across loops in registers that a producer cannot spare.
 TILE_INLINE void stamp(i64* records, int* cursor, int limit, int event) {
   asm volatile("{.reg .pred p; .reg .b32 t; .reg .b64 a; setp.lt.s32 p, %0, %2; mad.wide.s32 a, %0, 8, %1; "

@@ -1,4 +1,4 @@
-// Hopper's asynchronous warpgroup products.
+// Hopper's asynchronous warpgroup matmuls.
 #pragma once
 #include "cuda/memory.cuh"
 
@@ -29,7 +29,7 @@ TILE_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;
 template <int N> TILE_INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(N) : "memory"); }
 
 // Reads these registers in a branch that is never taken. ptxas 12.8 to 13.0 otherwise gives the registers of an operand
-// that only wgmma reads, from one turn of a loop to the next, to another operand.
+// that only wgmma reads, from one iteration of a loop to the next, to another operand.
 template <class T, int N>
 TILE_INLINE void keep_alive(T (&registers)[N]) {
   int shared_bytes;

@@ -104,14 +104,14 @@ void tma_wait(int pending, bool for_writes);
 
 enum class Element : u8 { float16, bfloat16, tfloat32, int8, uint8, float8_e4m3, float8_e5m2 };
 
-struct ProductShape {
+struct MatmulShape {
   int columns;
   Element input;
   bool major_m, major_n;
 };
 
 // A is described by `a` when `a_registers` is null.
-void wgmma(ProductShape shape, void* d, const void* a_registers, u64 a, u64 b, bool accumulate, int site);
+void wgmma(MatmulShape shape, void* d, const void* a_registers, u64 a, u64 b, bool accumulate, int site);
 void wgmma_fence();
 void wgmma_commit();
 void wgmma_wait(int pending);

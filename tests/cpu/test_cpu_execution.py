@@ -86,9 +86,9 @@ def test_blocks_that_wait_for_each_other_all_run():
         Seen: T.Tensor((12,), T.int32)
         with T.Kernel(12, threads=32) as block:
             if T.get_thread_binding() == 0:
-                for turn in T.serial(2):
-                    T.atomic_add(Arrived[turn], 1)
-                    while Arrived[turn] < 12:
+                for iteration in T.serial(2):
+                    T.atomic_add(Arrived[iteration], 1)
+                    while Arrived[iteration] < 12:
                         pass
                 Seen[block] = Arrived[0] + Arrived[1]
 

@@ -9,9 +9,9 @@ import tile_dsl.language as T
 
 
 @T.macro
-def chained_variables(size, X, Y, turns):
+def chained_variables(size, X, Y, iterations):
     chain = [T.alloc_var(T.int32) for _ in range(8 * size)]
-    for _ in range(turns):
+    for _ in range(iterations):
         for link in list(range(len(chain) - 1)):
             chain[link] = chain[link + 1] + 1
         chain[-1] = T.get_thread_binding()
@@ -19,18 +19,18 @@ def chained_variables(size, X, Y, turns):
 
 
 @T.macro
-def nested_loops(size, X, Y, turns, tile=None):
+def nested_loops(size, X, Y, iterations, tile=None):
     tile = T.alloc_shared((128,)) if tile is None else tile
-    for turn in range(turns):
-        T.copy(X[turn, :], tile)
+    for iteration in range(iterations):
+        T.copy(X[iteration, :], tile)
         if size > 1:
-            nested_loops(size - 1, X, Y, turns, tile)
+            nested_loops(size - 1, X, Y, iterations, tile)
         else:
             T.copy(tile, Y[0, :])
 
 
 @T.macro
-def chained_fragments(size, X, Y, turns):
+def chained_fragments(size, X, Y, iterations):
     rows = T.alloc_fragment((8, 128))
     T.copy(X, rows)
     for _ in list(range(size)):
@@ -52,9 +52,9 @@ def calls_to_lower(body, size):
     try:
 
         @T.prim_func
-        def program(X: T.Tensor((8, 128)), Y: T.Tensor((8, 128)), turns: T.int32):
+        def program(X: T.Tensor((8, 128)), Y: T.Tensor((8, 128)), iterations: T.int32):
             with T.Kernel(1, threads=128):
-                body(size, X, Y, turns)
+                body(size, X, Y, iterations)
 
         for target in ("cuda:sm_90a", "cpu"):
             tile_dsl.compile(program, target=target).get_kernel_source()

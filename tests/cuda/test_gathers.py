@@ -5,12 +5,12 @@ import torch
 
 import tile_dsl
 import tile_dsl.language as T
-from tests.faults.tensors import assert_exact, guarded, integers, product
+from tests.faults.tensors import assert_exact, guarded, integers, matmul
 
 HALF = T.float16
 
 
-def gathered_product(stages, rows=32):
+def gathered_matmul(stages, rows=32):
     @T.prim_func
     def program(
         A: T.Tensor((96, 64), HALF),
@@ -41,12 +41,12 @@ def test_masked_and_missing_rows_and_columns_are_zeros(device):
     a, b = integers(96, 64, device=device), integers(2, 50, 72, device=device)
     position = torch.arange(96, device=device)
     picks = position * 7 % 60 - 7
-    tile_dsl.compile(gathered_product(2))(a, b, picks.int(), c := guarded(64, 64, device=device))
+    tile_dsl.compile(gathered_matmul(2))(a, b, picks.int(), c := guarded(64, 64, device=device))
     picked = torch.nn.functional.pad(b[1, :, 16:], (0, 8, 0, 10))[picks] * (picks != 7)[:, None]
-    assert_exact(c, product((a * (position % 32 % 5 != position // 32)[:, None]).T, picked))
+    assert_exact(c, matmul((a * (position % 32 % 5 != position // 32)[:, None]).T, picked))
 
 
 @pytest.mark.parametrize(("stages", "rows", "is_pipelined"), [(3, 32, True), (8, 128, False)])
 def test_they_are_copied_ahead_if_the_stages_fit(stages, rows, is_pipelined):
-    source = tile_dsl.compile(gathered_product(stages, rows), target="cuda:sm_90a").get_kernel_source()
+    source = tile_dsl.compile(gathered_matmul(stages, rows), target="cuda:sm_90a").get_kernel_source()
     assert source.count("copy_async<16>") == 2 * stages * is_pipelined

@@ -38,11 +38,11 @@ def remarks(kernel):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_examples_have_no_spill_serialised_product_or_other_remark(name):
+def test_examples_have_no_spill_serialised_matmul_or_other_remark(name):
     assert [remark.message for remark in EXAMPLES[name]().remarks()] == []
 
 
-def test_a_product_is_loaded_and_stored_by_tma_alone():
+def test_a_matmul_is_loaded_and_stored_by_tma_alone():
     assert opcodes(EXAMPLES["relu_gemm"](), r"(?:cp\.async\.bulk\.tensor|ld\.global|st\.global|wgmma\.mma)") == {
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes",
         "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16",
@@ -121,7 +121,7 @@ def test_a_spill_is_remarked_on():
     assert re.search(r"spill: \d+ bytes", remark.message)
 
 
-def test_before_hopper_inner_turns_copy_without_checks_and_results_leave_in_whole_rows(monkeypatch):
+def test_before_hopper_inner_iterations_copy_without_checks_and_results_leave_in_whole_rows(monkeypatch):
     monkeypatch.setenv("TILE_TARGET", "cuda:sm_80")
     kernel = gemm.relu_gemm.compile(M=4000, N=4000, K=4000, tile_k=64)
     copies = [line for line in kernel.get_kernel_source().splitlines() if "copy_async<" in line]
@@ -129,7 +129,7 @@ def test_before_hopper_inner_turns_copy_without_checks_and_results_leave_in_whol
     assert all(".v4." in opcode or ".v2.b64" in opcode for opcode in opcodes(kernel, r"st\.global"))
 
 
-def test_before_hopper_inner_turns_are_counted_once_and_addresses_share_registers(monkeypatch):
+def test_before_hopper_inner_iterations_are_counted_once_and_addresses_share_registers(monkeypatch):
     monkeypatch.setenv("TILE_TARGET", "cuda:sm_80")
     kernel = gemm.relu_gemm.compile(M=4000, N=4000, K=4000, tile_k=64)
     assert "break;" not in kernel.get_kernel_source()

@@ -48,7 +48,7 @@ def outline(block):
     for stmt in walk(block):
         match stmt:
             case Acquire() | Release():
-                words.append(f"{type(stmt).__name__.lower()} {' '.join(sorted(b.name for b in stmt.ring.buffers))}")
+                words.append(f"{type(stmt).__name__.lower()} {' '.join(sorted(b.name for b in stmt.pipeline.buffers))}")
             case Wgmma():
                 words.append(f"multiply into {stmt.c.buffer.name}")
             case Wait():
@@ -61,11 +61,14 @@ def outline(block):
 
 
 def test_a_pipelined_loop_gets_a_producer_warp(gemm):
-    assert {tile.name: ring.stages >= 3 for tile, ring in gemm.context.rings.items()} == {"x": True, "w": True}
+    assert {tile.name: pipeline.stages >= 3 for tile, pipeline in gemm.context.pipelines.items()} == {
+        "x": True,
+        "w": True,
+    }
     assert gemm.occupancy.threads > gemm.context.threads == 128
 
 
-def test_one_product_stays_in_flight_and_the_stage_of_the_one_before_is_released(gemm):
+def test_one_matmul_stays_in_flight_and_the_stage_of_the_one_before_is_released(gemm):
     assert outline(pipelined_body(gemm)) == ["acquire w x", "multiply into y", "leave 1 in flight", "release w x"]
 
 
@@ -83,7 +86,7 @@ def test_a_stage_is_released_at_its_last_read():
     assert outline(pipelined_body(schedule_of(program))) == ["acquire x", "release x", "sum"]
 
 
-def test_the_second_product_of_attention_runs_under_the_next_softmax(attention):
+def test_the_second_matmul_of_attention_runs_under_the_next_softmax(attention):
     assert [word for word in outline(pipelined_body(attention)) if not word.startswith("acquire")] == [
         "multiply into scores",
         "multiply into out",

@@ -5,7 +5,7 @@ import torch
 
 import tile_dsl
 import tile_dsl.language as T
-from tests.faults.tensors import integers, product
+from tests.faults.tensors import integers, matmul
 from tests.stress.refills import HAND_OVERS, by_hand, row_sums, thin_gemm
 
 pytestmark = pytest.mark.backends("emulator", "cuda")
@@ -22,13 +22,13 @@ def fences_after_set_up(kernel):
 @pytest.mark.parametrize("stages", [1, 3])
 def test_a_stage_that_ldmatrix_reads_is_fenced_once_before_its_release(device, stages):
     a, b = integers(32, 160, device=device), integers(128, 160, device=device)
-    assert same(thin_gemm(a, b, stages), product(a, b.T))
+    assert same(thin_gemm(a, b, stages), matmul(a, b.T))
     assert fences_after_set_up(thin_gemm.compile(a, b, stages)) == 1
 
 
 def test_a_stage_that_only_wgmma_reads_is_not_fenced(device):
     a, b = integers(64, 160, device=device), integers(128, 160, device=device)
-    assert same(thin_gemm(a, b, 2, 64, 128), product(a, b.T))
+    assert same(thin_gemm(a, b, 2, 64, 128), matmul(a, b.T))
     kernel = thin_gemm.compile(a, b, 2, 64, 128)
     assert fences_after_set_up(kernel) == 0
 
@@ -39,7 +39,7 @@ def test_stages_of_plain_loads_are_fenced_in_a_persistent_loop(device, stages):
     assert same(row_sums(x, scale, stages, 2), x.view(96, 3, 64).sum(1).flip(1) * scale)
 
 
-def test_a_stage_that_a_product_and_plain_loads_both_read_is_fenced(device):
+def test_a_stage_that_a_matmul_and_plain_loads_both_read_is_fenced(device):
     @tile_dsl.jit
     def program(A: T.Tensor((64, 128), T.float16), B: T.Tensor((128, 64), T.float16)):
         C = T.empty((64, 64), T.float32)
@@ -59,7 +59,7 @@ def test_a_stage_that_a_product_and_plain_loads_both_read_is_fenced(device):
         return C
 
     a, b = integers(64, 128, device=device), integers(128, 64, device=device)
-    assert same(program(a, b), product(a, b) + b[::32].cpu().float().sum(0))
+    assert same(program(a, b), matmul(a, b) + b[::32].cpu().float().sum(0))
 
 
 @pytest.mark.parametrize("hand_over", HAND_OVERS)
@@ -68,7 +68,7 @@ def test_a_tile_handed_back_by_hand_is_fenced(device, hand_over):
     assert same(by_hand(x, hand_over), x.view(32, 3, 64).sum(1).flip(1))
 
 
-def test_one_roles_writes_reach_anothers_product_across_the_blocks_barrier(device):
+def test_one_roles_writes_reach_anothers_matmul_across_the_blocks_barrier(device):
     @tile_dsl.jit
     def program(A: T.Tensor((64, 32), T.float16), B: T.Tensor((32, 64), T.float16)):
         C = T.empty((64, 64), T.float32)
@@ -86,4 +86,4 @@ def test_one_roles_writes_reach_anothers_product_across_the_blocks_barrier(devic
         return C
 
     a, b = integers(64, 32, device=device), integers(32, 64, device=device)
-    assert same(program(a, b), product(a, b))
+    assert same(program(a, b), matmul(a, b))

@@ -5,7 +5,7 @@ import torch
 
 import tile_dsl
 import tile_dsl.language as T
-from tests.faults.tensors import assert_exact, guarded, integers, product
+from tests.faults.tensors import assert_exact, guarded, integers, matmul
 
 pytestmark = pytest.mark.backends("emulator", "cuda")
 
@@ -29,7 +29,7 @@ def test_a_stage_read_twice_is_kept_for_both(device):
     assert_exact(y, x + 8 * x.flip(1))
 
 
-def test_an_operand_computed_on_each_turn_is_ordered_with_its_product(device):
+def test_an_operand_computed_on_each_iteration_is_ordered_with_its_matmul(device):
     @T.prim_func
     def program(A: T.Tensor((64, 32), T.float16), B: T.Tensor((3, 32, 32), T.float16), C: T.Tensor((64, 32))):
         with T.Kernel(1, threads=128):
@@ -45,7 +45,7 @@ def test_an_operand_computed_on_each_turn_is_ordered_with_its_product(device):
 
     a, b = integers(64, 32, device=device), integers(3, 32, 32, device=device)
     tile_dsl.compile(program)(a, b, c := guarded(64, 32, device=device))
-    assert_exact(c, product(a, 2 * b.sum(0)))
+    assert_exact(c, matmul(a, 2 * b.sum(0)))
 
 
 def test_a_pipelined_slice_is_zero_past_its_end(device):
@@ -63,7 +63,7 @@ def test_a_pipelined_slice_is_zero_past_its_end(device):
         assert_exact(y, x * (torch.arange(48, device=device) < end)[:, None])
 
 
-def test_a_tile_read_on_every_turn_keeps_its_memory(device):
+def test_a_tile_read_on_every_iteration_keeps_its_memory(device):
     @T.prim_func
     def program(X: T.Tensor((4, 128)), Y: T.Tensor((3, 128))):
         with T.Kernel(1, threads=128):
@@ -150,11 +150,11 @@ def test_a_result_wider_than_its_staging_arrives_whole(device):
 
     a, b = integers(64, 16, device=device), integers(16, 256, device=device)
     tile_dsl.compile(program)(a, b, c := guarded(64, 256, device=device).zero_())
-    assert_exact(c, product(a, b))
+    assert_exact(c, matmul(a, b))
 
 
-def test_a_product_is_not_put_off_past_a_turn_that_overwrites_its_result(device):
-    """The loop has the shape of attention's, but each turn starts afresh the sum that its last product adds to."""
+def test_a_matmul_is_not_put_off_past_an_iteration_that_overwrites_its_result(device):
+    """The loop has the shape of attention's, but each iteration starts afresh the sum that its last matmul adds to."""
     tiles = T.Tensor((3, 32, 32), T.float16)
 
     @T.prim_func
@@ -177,7 +177,7 @@ def test_a_product_is_not_put_off_past_a_turn_that_overwrites_its_result(device)
 
     q, (k, v) = integers(64, 32, device=device), integers(2, 3, 32, 32, device=device)
     tile_dsl.compile(program)(q, k, v, out := guarded(64, 32, device=device))
-    assert_exact(out, product(q, k[2]) + product(product(q, k[2].T).relu(), v[2]))
+    assert_exact(out, matmul(q, k[2]) + matmul(matmul(q, k[2].T).relu(), v[2]))
 
 
 def test_an_update_in_place_loads_nothing_that_the_program_does_not_read(device):
@@ -221,11 +221,11 @@ def test_an_operand_in_registers_lasts_through_a_loop_that_makes_another(device,
     a, b = integers(64, 64, device=device), integers(5, 64, 64, device=device)
     kernel = tile_dsl.compile(program)
     kernel(a, b, c := guarded(64, 64, device=device))
-    assert_exact(c, product(product(a, b), b).sum(0))
+    assert_exact(c, matmul(matmul(a, b), b).sum(0))
     assert "import triton" in (source := kernel.get_kernel_source()) or "keep_alive(held)" in source
 
 
-def test_the_next_operand_is_not_loaded_over_one_that_a_product_still_reads(device):
+def test_the_next_operand_is_not_loaded_over_one_that_a_matmul_still_reads(device):
     """Left to itself, ptxas 13.0 merges the copy of the slice away, and so loads before the wait."""
 
     @T.prim_func
@@ -243,7 +243,7 @@ def test_the_next_operand_is_not_loaded_over_one_that_a_product_still_reads(devi
     a, b = integers(6, 128, 128, device=device), integers(6, 128, 64, device=device)
     kernel = tile_dsl.compile(program)
     kernel(a, b, c := guarded(128, 128, device=device))
-    assert_exact(c, product(a[..., :64], b.mT).sum(0))
+    assert_exact(c, matmul(a[..., :64], b.mT).sum(0))
     source = kernel.get_kernel_source()
     assert "import triton" in source or source.index("wgmma_wait") < source.index("&A[")
 

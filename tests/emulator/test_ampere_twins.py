@@ -25,7 +25,7 @@ def multiply(device, a, b, c):
 
 @twins
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.uint8], ids=str)
-def test_each_warp_adds_its_own_product(device, dtype):
+def test_each_warp_adds_its_own_matmul(device, dtype):
     low, high = {torch.int8: (-128, 128), torch.uint8: (0, 256)}.get(dtype, (-8, 9))
     depth = 32 // dtype.itemsize
     a, b = (torch.randint(low, high, shape).to(dtype) for shape in ((2, 16, depth), (2, depth, 8)))
@@ -36,8 +36,8 @@ def test_each_warp_adds_its_own_product(device, dtype):
 @twins
 def test_mma_drops_the_last_thirteen_bits_of_a_float(device):
     a = torch.randn(2, 16, 8)
-    product = multiply(device, a, torch.eye(8).expand(2, 8, 8), torch.zeros(2, 16, 8))
-    assert torch.equal(product, (a.view(torch.int32) & ~0x1FFF).view(torch.float32))
+    matmul = multiply(device, a, torch.eye(8).expand(2, 8, 8), torch.zeros(2, 16, 8))
+    assert torch.equal(matmul, (a.view(torch.int32) & ~0x1FFF).view(torch.float32))
 
 
 @twins

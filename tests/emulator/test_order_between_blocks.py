@@ -1,4 +1,4 @@
-"""Blocks, and roles, are ordered only by atomics that have a memory order. Each wrong program has a right neighbour."""
+"""Blocks and thread groups are ordered only by ordered atomics. Each wrong program has a right neighbour."""
 
 import pytest
 import torch
@@ -168,13 +168,13 @@ def flag_between_roles(X: T.Tensor((2, 16, 64)), order: str):
             for i, j in T.Parallel(16, 64):
                 Y[i, j] = y[i, j] + x[15 - i, j]
         else:
-            for turn in T.serial(2):
+            for iteration in T.serial(2):
                 seen = T.alloc_var(T.int32)
                 if thread == 64:
-                    while seen < turn:
+                    while seen < iteration:
                         seen = T.atomic_load(flag[0], order)
                 T.sync_threads()
-                T.tma_copy(X[turn, :, :], x, barrier=full)
+                T.tma_copy(X[iteration, :, :], x, barrier=full)
                 T.barrier_arrive(full)
     return Y
 

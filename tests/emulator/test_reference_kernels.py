@@ -52,17 +52,17 @@ def test_attention_matches_torch_in_any_order(hopper, monkeypatch, dim, warpgrou
             grid=(-(-length // rows), heads),
             shared=(rows + 4 * columns) * dim * 2 + 256,
         )
-        expected = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=bool(causal))
+        expected = F.scaled_dot_matmul_attention(q.float(), k.float(), v.float(), is_causal=bool(causal))
         torch.testing.assert_close(o.float(), expected, rtol=2e-3, atol=2e-3)
 
 
 # In the order of the enumeration in gemm.cu: the report, and the marks of the lines that it shows.
 MISTAKES = {
-    "early release": ("race on shared memory: a TMA load .* after a wgmma", {"load", "product"}),
+    "early release": ("race on shared memory: a TMA load .* after a wgmma", {"load", "matmul"}),
     "wrong parity": ("race on shared memory|deadlock", None),
-    "too few bytes": ("race on shared memory: a wgmma .* after a TMA load", {"product", "load"}),
+    "too few bytes": ("race on shared memory: a wgmma .* after a TMA load", {"matmul", "load"}),
     "too many bytes": ("deadlock: threads 0 to 255 .* lacks 0 of 1 arrivals and 16 bytes", {"wait full", "wait empty"}),
-    "no last wait": ("registers in flight: thread .* reads the accumulator", {"epilogue", "product"}),
+    "no last wait": ("registers in flight: thread .* reads the accumulator", {"epilogue", "matmul"}),
     "no proxy fence": ("missing proxy fence: a TMA store .* a write by thread", {"store", "stage"}),
     "no store wait": ("race on shared memory: a write .* after a TMA store", {"stage", "store"}),
     "no barrier": ("uninitialised shared memory: a TMA store|race on shared memory: a TMA store", None),

@@ -65,26 +65,26 @@ REPORTS = {
     "exit_before_the_load_lands": "the block ends while a TMA load from thread 0 may be in flight",
     "fence_before_the_write": "missing proxy fence: a TMA store issued by thread 0 may not see a write by thread",
     "store_never_committed": "thread 0 ends while its TMA store may still be reading shared memory",
-    "product_of_unfenced_writes": "missing proxy fence: a wgmma of threads 0 to 127 may not see a write by thread",
-    "product_of_unwritten_memory": "uninitialised shared memory: a wgmma of threads 0 to 127",
-    "product_past_shared": "out of bounds: a wgmma of threads 0 to 127 reads A at byte 4096 of shared memory",
-    "product_with_differing_descriptors": "threads 0 and 64 give different operands to wgmma",
-    "product_by_three_warps": "wgmma needs all of threads 0 to 127, and 96 are running",
+    "matmul_of_unfenced_writes": "missing proxy fence: a wgmma of threads 0 to 127 may not see a write by thread",
+    "matmul_of_unwritten_memory": "uninitialised shared memory: a wgmma of threads 0 to 127",
+    "matmul_past_shared": "out of bounds: a wgmma of threads 0 to 127 reads A at byte 4096 of shared memory",
+    "matmul_with_differing_descriptors": "threads 0 and 64 give different operands to wgmma",
+    "matmul_by_three_warps": "wgmma needs all of threads 0 to 127, and 96 are running",
     "no_first_wgmma_fence": "missing wgmma fence: thread 0 has executed none since it began",
-    "no_wgmma_fence_after_use": "missing wgmma fence: thread 0 has executed none since it used the product's registers",
+    "no_wgmma_fence_after_use": "missing wgmma fence: thread 0 has executed none since it used the matmul's registers",
     "operand_written_in_flight": "registers in flight: thread 0 writes the A operand of a wgmma",
-    "product_never_committed": "registers in flight: thread 0 reads the accumulator of a wgmma",
+    "matmul_never_committed": "registers in flight: thread 0 reads the accumulator of a wgmma",
     "accumulator_as_operand": "registers in flight: a wgmma of threads 0 to 127 uses registers of an earlier one",
-    "tile_written_under_its_product": "a write by thread 0 is not ordered after a wgmma of threads 0 to 127",
+    "tile_written_under_its_matmul": "a write by thread 0 is not ordered after a wgmma of threads 0 to 127",
     "accumulator_never_cleared": "uninitialised registers: a wgmma of threads 0 to 127 adds to an accumulator",
-    "exit_before_the_product_lands": "thread 0 ends while its wgmma is in flight",
+    "exit_before_the_matmul_lands": "thread 0 ends while its wgmma is in flight",
     "registers_that_nobody_gave_back": "deadlock: threads 0 to 127 wait in setmaxnreg for 136 registers",
     "registers_shrunk_upwards": "threads 0 to 127 have 128 registers each, and cannot shrink to 136",
     "copy_never_committed": "a read by thread 0 is not ordered after a cp.async issued by thread 0",
     "copy_one_group_too_young": "a read by thread 0 is not ordered after a cp.async issued by thread 0, at byte 512",
     "copy_of_another_thread": "a read by thread 96 is not ordered after a cp.async issued by thread 0",
     "copy_over_a_matrix_being_read": "a cp.async issued by thread 127 is not ordered after a read by thread 7",
-    "product_of_unfenced_copies": "missing proxy fence: a wgmma of threads 0 to 127 may not see a cp.async",
+    "matmul_of_unfenced_copies": "missing proxy fence: a wgmma of threads 0 to 127 may not see a cp.async",
     "copy_past_global": "out of bounds: thread 127 copies 1 bytes at byte 512 of the nearest tensor",
     "misaligned_copy": "misaligned access: thread 0 copies from global memory, 4 bytes past a multiple of 16",
     "copy_of_too_many_bytes": "thread 0 asks a cp.async of 4 bytes to read 8",
@@ -124,16 +124,16 @@ def test_no_order_of_threads_hides_a_mistake(device, monkeypatch):
 
 
 def test_work_lands_late_unless_a_seed_says_otherwise(device, monkeypatch):
-    assert run("peek_at_product", grid=(1,)).tolist() == [1] * 128
+    assert run("peek_at_matmul", grid=(1,)).tolist() == [1] * 128
     assert run("peek_at_store", grid=(1,))[0] == 1
-    products, stores = set(), set()
+    matmuls, stores = set(), set()
     for seed in range(12):
         monkeypatch.setenv("TILE_EMULATOR_SEED", str(seed))
-        seen = run("peek_at_product", grid=(1,))
-        assert torch.equal(seen, run("peek_at_product", grid=(1,)))
-        products |= set(seen.tolist())
+        seen = run("peek_at_matmul", grid=(1,))
+        assert torch.equal(seen, run("peek_at_matmul", grid=(1,)))
+        matmuls |= set(seen.tolist())
         stores.add(run("peek_at_store", grid=(1,))[0].item())
-    assert (products, stores) == ({0, 1}, {1, 11})
+    assert (matmuls, stores) == ({0, 1}, {1, 11})
 
 
 def test_blocks_that_wait_for_more_blocks_than_a_gpu_holds_are_reported(device, monkeypatch):

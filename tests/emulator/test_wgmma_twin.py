@@ -23,12 +23,12 @@ SHAPES = [
     Shape(48, "i8"),
     Shape(24, "u8"),
 ]
-KERNEL = """TILE_KERNEL(128, 1) product{index}(const u32* image, int words, const int* layouts, const u32* fragments,
+KERNEL = """TILE_KERNEL(128, 1) matmul{index}(const u32* image, int words, const int* layouts, const u32* fragments,
                                    int from_registers, u32* result) {{
   multiply<{shape}>(image, words, layouts, fragments, from_registers, result);
 }}
 """
-MODULE = Module("products.cu", SHAPES, after="".join(KERNEL.format(index=i, shape=s) for i, s in enumerate(SHAPES)))
+MODULE = Module("matmuls.cu", SHAPES, after="".join(KERNEL.format(index=i, shape=s) for i, s in enumerate(SHAPES)))
 
 
 def lay_out(image, start, matrix, major_mn, swizzle):
@@ -59,7 +59,7 @@ def multiply(device, shape, a, b, swizzles, from_registers):
     layouts = lay_out(image, 0, a, shape.major_m, swizzles[0]) + lay_out(image, 16384, b, shape.major_n, swizzles[1])
     result = torch.zeros(128, shape.columns // 2, dtype=torch.int32, device=device)
     MODULE.run(
-        f"product{SHAPES.index(shape)}",
+        f"matmul{SHAPES.index(shape)}",
         image.to(device),
         len(image) // 4,
         torch.tensor(layouts, dtype=torch.int32, device=device),
@@ -89,5 +89,5 @@ def test_tf32_drops_the_last_thirteen_bits(hopper):
     a, b = torch.randn(64, 64), torch.eye(72, 64)
     truncated = (a.view(torch.int32) & ~0x1FFF).view(torch.float32)
     for from_registers in (False, True):
-        product = multiply(hopper, Shape(72, "float"), a, b, (128, 128), from_registers)
-        assert torch.equal(product[:, :64], truncated.double())
+        matmul = multiply(hopper, Shape(72, "float"), a, b, (128, 128), from_registers)
+        assert torch.equal(matmul[:, :64], truncated.double())

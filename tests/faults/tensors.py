@@ -19,7 +19,7 @@ def surrounded(values):
     return guarded(*values.shape, dtype=values.dtype, device=values.device).copy_(values)
 
 
-def product(a, b):
+def matmul(a, b):
     return a.cpu().double() @ b.cpu().double()
 
 

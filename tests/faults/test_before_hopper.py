@@ -1,4 +1,4 @@
-"""The same faults on the rung of mma.sync and cp.async, which a Hopper GPU runs too."""
+"""The same faults on the instruction tier of mma.sync and cp.async, which a Hopper GPU runs too."""
 
 import pytest
 import torch
@@ -34,31 +34,31 @@ def test_ragged_sizes_are_exact_and_touch_no_neighbour(device):
 
 
 @pytest.mark.parametrize("threads", [128, 256])
-def test_a_result_feeds_the_next_product(device, threads):
-    layouts.test_a_result_feeds_the_next_product_and_two_products_share_an_accumulator(device, 64, threads)
+def test_a_result_feeds_the_next_matmul(device, threads):
+    layouts.test_a_result_feeds_the_next_matmul_and_two_matmuls_share_an_accumulator(device, 64, threads)
 
 
-def test_inner_turns_go_unchecked_and_edge_turns_do_not(device):
+def test_inner_iterations_go_unchecked_and_edge_iterations_do_not(device):
     kernel = edges.matmul("m", 136, "k")
     for depth in (8, 64, 200, 256):
         edges.check_matmul(kernel, 129, 136, depth, device)
 
 
 @pytest.mark.parametrize("step", [1, 2, -1])
-def test_unchecked_turns_end_before_a_tile_that_is_one_row_short(device, step):
-    depth, turns = T.dynamic("depth"), range(1, 7)[::step]
+def test_unchecked_iterations_end_before_a_tile_that_is_one_row_short(device, step):
+    depth, iterations = T.dynamic("depth"), range(1, 7)[::step]
 
     @T.prim_func
     def program(A: T.Tensor((depth, 32), T.float16), C: T.Tensor((32, 32))):
         with T.Kernel(1, threads=32):
             a, c = T.alloc_shared((16, 32), T.float16), T.alloc_fragment((32, 32))
             T.clear(c)
-            for turn in T.Pipelined(len(turns), num_stages=2):
-                T.copy(A[(turns[0] + turn * step) * 16, 0], a)
+            for iteration in T.Pipelined(len(iterations), num_stages=2):
+                T.copy(A[(iterations[0] + iteration * step) * 16, 0], a)
                 T.gemm(a, a, c, transpose_A=True)
             T.copy(c, C)
 
     kernel, whole = tile_dsl.compile(program, out_idx=[1]), integers(128, 32, device=device).half()
     for rows in (16, 63, 64, 65, 95, 96, 128):
-        tiles = [whole[:rows][16 * turn : 16 * turn + 16].float() for turn in turns]
+        tiles = [whole[:rows][16 * iteration : 16 * iteration + 16].float() for iteration in iterations]
         assert torch.equal(kernel(whole[:rows]), sum(tile.T @ tile for tile in tiles))

@@ -4,7 +4,7 @@ import torch
 import tile_dsl
 import tile_dsl.language as T
 
-from .tensors import assert_exact, guarded, integers, product, surrounded
+from .tensors import assert_exact, guarded, integers, matmul, surrounded
 
 
 @pytest.mark.parametrize("width", [192, 229])
@@ -27,7 +27,7 @@ def test_a_fragment_need_not_divide_among_its_threads(device, width):
 
 
 @pytest.mark.parametrize(("rows", "threads"), [(64, 128), (64, 256), (128, 256)])
-def test_a_result_feeds_the_next_product_and_two_products_share_an_accumulator(device, rows, threads):
+def test_a_result_feeds_the_next_matmul_and_two_matmuls_share_an_accumulator(device, rows, threads):
     @T.prim_func
     def program(A: T.Tensor((rows, 64), T.float16), B: T.Tensor((64, 64), T.float16), C: T.Tensor((rows, 64))):
         with T.Kernel(1, threads=threads):
@@ -44,17 +44,17 @@ def test_a_result_feeds_the_next_product_and_two_products_share_an_accumulator(d
 
     a, b = integers(rows, 64, device=device), integers(64, 64, device=device)
     tile_dsl.compile(program)(a, b, c := guarded(rows, 64, device=device))
-    assert_exact(c, product(product(a, b), b) + product(a, b.T))
+    assert_exact(c, matmul(matmul(a, b), b) + matmul(a, b.T))
 
 
-@pytest.mark.parametrize("origin", ["product", "copy"])
+@pytest.mark.parametrize("origin", ["matmul", "copy"])
 def test_a_fragment_can_be_sliced_transposed_and_read_in_a_serial_loop(device, origin):
     @T.prim_func
     def program(A: T.Tensor((64, 64), T.float16), Sliced: T.Tensor((24, 32)), Out: T.Tensor((3, 64, 64))):
         with T.Kernel(1, threads=128):
             a, f, g = T.alloc_shared((64, 64), T.float16), T.alloc_fragment((64, 64)), T.alloc_fragment((64, 64))
             T.copy(A, a)
-            if origin == "product":
+            if origin == "matmul":
                 T.gemm(a, a, f, clear_accum=True)
             else:
                 T.copy(a, f)
@@ -73,7 +73,7 @@ def test_a_fragment_can_be_sliced_transposed_and_read_in_a_serial_loop(device, o
 
     a = integers(64, 64, device=device)
     tile_dsl.compile(program)(a, sliced := guarded(24, 32, device=device), out := guarded(3, 64, 64, device=device))
-    f = product(a, a) if origin == "product" else a.double()
+    f = matmul(a, a) if origin == "matmul" else a.double()
     assert_exact(sliced, f[5:29, 16:48])
     assert_exact(out, torch.stack([f + 2 * f.T, f.cumsum(1), f.flip(0) - f[3, 7]]))
 
@@ -91,4 +91,4 @@ def test_a_result_can_be_added_into_a_shared_tile_in_place(device):
 
     a = integers(64, 64, device=device)
     tile_dsl.compile(program)(a, out := guarded(64, 64, dtype=torch.float16, device=device))
-    assert_exact(out, product(a, a) + a.cpu())
+    assert_exact(out, matmul(a, a) + a.cpu())

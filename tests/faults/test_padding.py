@@ -51,7 +51,7 @@ for k in range(2):
             if s[i, j] > top[i]:
                 top[i] = s[i, j]
 """,
-    "a turn after the copy": """
+    "an iteration after the copy": """
 slots = T.alloc_shared((2, 4, 64), T.float16)
 T.copy(X[0, 0], slots[0, :, :])
 for k in range(2):
@@ -208,7 +208,7 @@ def test_padded_rows_of_a_running_maximum_bring_no_nan(device):
 
 
 @pytest.mark.parametrize("start", ["k * 4", "4 - k * 4"])
-def test_rows_that_are_padding_in_one_turn_keep_the_other_turns_maximum(start, device):
+def test_rows_that_are_padding_in_one_iteration_keep_the_other_iterations_maximum(start, device):
     body = TILES + "T.fill(top, -T.infinity(T.float32))\nfor k in range(2):\n"
     body += f"    T.copy(X[{start}, 0], x)\n    T.reduce_max(x, top, dim=1, clear=False)\nT.copy(top, Y)"
     x = negative(6, 64)

@@ -4,7 +4,7 @@ import torch
 import tile_dsl
 import tile_dsl.language as T
 
-from .tensors import assert_exact, guarded, integers, product, surrounded
+from .tensors import assert_exact, guarded, integers, matmul, surrounded
 
 TRIPS = (0, 1, 2, 5)
 ORDER = [3, 0, 4, 1, 1]
@@ -53,7 +53,7 @@ def serial_result(hazard, a, b, trips):
             tile = a[: step + 1].sum(0)
         elif hazard != "conditional copy" or ORDER[step] > 1:
             tile = a[ORDER[step] if hazard == "loaded index" else step]
-        total += product(tile, b[step]) + (product(a[4 - step], b[step].T) if hazard == "refilled" else 0)
+        total += matmul(tile, b[step]) + (matmul(a[4 - step], b[step].T) if hazard == "refilled" else 0)
     return total
 
 
@@ -133,7 +133,7 @@ def test_rows_that_are_not_multiples_of_16_bytes_pass_through_a_pipeline(device,
 
 
 @pytest.mark.parametrize("stages", [1, 2])
-def test_a_stage_that_no_product_reads_is_released_only_once_all_lanes_have_it(device, monkeypatch, stages):
+def test_a_stage_that_no_matmul_reads_is_released_only_once_all_lanes_have_it(device, monkeypatch, stages):
     @T.prim_func
     def program(A: T.Tensor((9, 64, 64), T.float16), C: T.Tensor((64, 64))):
         with T.Kernel(1, threads=128):
@@ -148,11 +148,11 @@ def test_a_stage_that_no_product_reads_is_released_only_once_all_lanes_have_it(d
     for seed in range(10):
         monkeypatch.setenv("TILE_EMULATOR_SEED", str(seed))
         kernel(a, c := guarded(64, 64, device=device))
-        assert_exact(c, product(a[8], a[8]))
+        assert_exact(c, matmul(a[8], a[8]))
 
 
 @pytest.mark.parametrize(("stages", "rescales"), [(1, False), (1, True), (2, False), (2, True)])
-def test_warpgroups_that_overlap_two_products_a_turn_give_the_serial_result(device, monkeypatch, stages, rescales):
+def test_warpgroups_that_overlap_two_matmuls_an_iteration_give_the_serial_result(device, monkeypatch, stages, rescales):
     tiles = T.Tensor((5, 32, 32), T.float16)
 
     @T.prim_func
@@ -182,5 +182,5 @@ def test_warpgroups_that_overlap_two_products_a_turn_give_the_serial_result(devi
         kernel(q, k, v, out := guarded(128, 32, device=device), trips)
         expected = torch.zeros(128, 32)
         for step in range(trips):
-            expected = expected * (1 + rescales) + product(product(q, k[step].T).tril(40 - step * 32), v[step])
+            expected = expected * (1 + rescales) + matmul(matmul(q, k[step].T).tril(40 - step * 32), v[step])
         assert_exact(out, expected)

@@ -7,7 +7,7 @@ import pytest
 
 from tile_dsl.checks.pipeline import checked
 from tile_dsl.frontend import tracer
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Var
 
 from .generate import generate
@@ -20,7 +20,7 @@ def in_a_role(program):
     def moved(launch):
         if launch.threads % 32 or launch.threads > 256:
             return launch
-        role = Team(launch.thread, range(128, 128 + launch.threads), launch.body, location=launch.location)
+        role = ThreadGroup(launch.thread, range(128, 128 + launch.threads), launch.body, location=launch.location)
         return replace(launch, thread=Var("thread"), threads=128 + launch.threads, body=(role,))
 
     program = checked(program)

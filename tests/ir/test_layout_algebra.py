@@ -114,9 +114,9 @@ def truly_serves(layout, access, held):
     """Each iteration's thread has the element, in a register that does not depend on the thread."""
     registers = {(thread, element): register for (thread, register), element in table(held).items()}
     used, writers = defaultdict(set), defaultdict(set)
-    for (thread, turn), point in table(layout).items():
+    for (thread, iteration), point in table(layout).items():
         element = tuple(evaluate(index, {i: point[0], j: point[1]}) for index in access.indices)
-        used[turn].add(registers.get((thread, element)))
+        used[iteration].add(registers.get((thread, element)))
         writers[element].add(thread)
     owners = holders(held)
     reaches_copies = all(threads == owners[element] for element, threads in writers.items())

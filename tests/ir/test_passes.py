@@ -69,3 +69,5 @@ def test_errors_tell_a_wrong_program_from_an_unsupported_one():
 def test_every_fault_that_can_be_planted_still_has_its_place():
     counts = {name: (ROOT / "dsl/tile_dsl" / f.file).read_text().count(f.right) for name, f in FAULTS.items()}
     assert [name for name, count in counts.items() if count != 1] == []
+    tests = [fault.test.partition("[")[0].split("::") for fault in FAULTS.values() if isinstance(fault.test, str)]
+    assert [name for file, name in tests if f"def {name}(" not in (ROOT / file).read_text()] == []

@@ -75,22 +75,22 @@ def control_flow(x, step, Out, variable):
         Out[1] = k
     else:
         Out[2] = 7
-    left, turns = variable(abs(x) + 1), variable(0)
+    left, iterations = variable(abs(x) + 1), variable(0)
     while True:
-        if left == 1 or turns > 50:
+        if left == 1 or iterations > 50:
             break
         left = left // 2 if left % 2 == 0 else 3 * left + 1
-        turns += 1
-    Out[3] = turns
+        iterations += 1
+    Out[3] = iterations
     width = 8
     while width > 1:
         width //= 2
-        turns += width
+        iterations += width
     for position, weight in enumerate((3, 5, 7)):
         if position == 2:
             break
-        turns += weight * x
-    Out[4] = turns
+        iterations += weight * x
+    Out[4] = iterations
     Out[5], Out[6], Out[7] = x // step, x % step, (x + step - 1) // step
 
 

@@ -209,13 +209,13 @@ row = T.alloc_var(T.int32, 0)
 for i in T.Parallel(64):
     Y[row, i] = X[block, i]  # Several blocks write different values to `Y[0, 0]`
 
-turn = T.alloc_var(T.int32)
-while turn < n:
-    left = T.alloc_var(T.float32, Y[block, turn])
+iteration = T.alloc_var(T.int32)
+while iteration < n:
+    left = T.alloc_var(T.float32, Y[block, iteration])
     while left > 4:
         left -= 4
-    Y[block, turn] = left
-    turn += 1
+    Y[block, iteration] = left
+    iteration += 1
 A[0] = block  # Several blocks write different values to `A[0]`
 
 for i in T.Parallel(64):

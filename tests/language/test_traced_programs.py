@@ -170,7 +170,7 @@ Y[0, 0] = X[63, 62]
     )
 
 
-def test_parallel_nests_merge_or_turn_serial():
+def test_parallel_nests_merge_or_iteration_serial():
     body = """
         for i in T.Parallel(64):
             row = i * 1 + block

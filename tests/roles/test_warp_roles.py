@@ -1,4 +1,4 @@
-"""Roles, barriers and asynchronous work that a program writes by hand, on each back end that has them."""
+"""Thread groups, barriers and asynchronous work that a program writes by hand, on each back end that has them."""
 
 import pytest
 import torch
@@ -34,9 +34,9 @@ def test_roles_get_tma_wgmma_and_the_registers_that_they_need(monkeypatch):
     assert all(word in kernel.get_assembly() for word in ("wgmma.mma", "cp.async.bulk.tensor", "setmaxnreg.inc"))
 
 
-def test_roles_take_turns_in_one_loop_and_a_fragment_follows_its_role(device):
+def test_roles_take_iterations_in_one_loop_and_a_fragment_follows_its_role(device):
     @tile_dsl.jit
-    def product(A: T.Tensor((64, 192), HALF), B: T.Tensor((192, 64), HALF)):
+    def matmul(A: T.Tensor((64, 192), HALF), B: T.Tensor((192, 64), HALF)):
         C = T.empty((64, 64), T.float32)
         with T.Kernel(1, threads=256):
             a, b, c = T.alloc_shared((64, 64), HALF), T.alloc_shared((64, 64), HALF), T.alloc_fragment((64, 64))
@@ -56,7 +56,7 @@ def test_roles_take_turns_in_one_loop_and_a_fragment_follows_its_role(device):
         return C
 
     a, b, expected = operands(device)
-    assert torch.equal(product(a, b), expected)
+    assert torch.equal(matmul(a, b), expected)
 
 
 @pytest.mark.parametrize("stages", [0, 2])
@@ -88,9 +88,9 @@ def test_without_barriers_of_their_own_roles_are_ordered_like_statements(device,
     assert torch.equal(c, expected) and torch.equal(greatest, expected.amax(1))
 
 
-def test_one_thread_loads_and_products_stay_in_flight(device):
+def test_one_thread_loads_and_matmuls_stay_in_flight(device):
     @tile_dsl.jit
-    def product(A: T.Tensor((64, 320), HALF), B: T.Tensor((320, 64), HALF)):
+    def matmul(A: T.Tensor((64, 320), HALF), B: T.Tensor((320, 64), HALF)):
         C = T.empty((64, 64), T.float32)
         with T.Kernel(1, threads=160):
             a, b, c = T.alloc_shared((3, 64, 64), HALF), T.alloc_shared((192, 64), HALF), T.alloc_fragment((64, 64))
@@ -117,14 +117,12 @@ def test_one_thread_loads_and_products_stay_in_flight(device):
         return C
 
     a, b, expected = operands(device, k=320)
-    assert torch.equal(product(a, b), expected)
+    assert torch.equal(matmul(a, b), expected)
 
 
 def test_a_producer_gathers_rows_by_its_own_copies(device):
     @tile_dsl.jit
-    def gathered_product(
-        A: T.Tensor((64, 64), HALF), Rows: T.Tensor((100, 64), HALF), Picks: T.Tensor((128,), T.int32)
-    ):
+    def gathered_matmul(A: T.Tensor((64, 64), HALF), Rows: T.Tensor((100, 64), HALF), Picks: T.Tensor((128,), T.int32)):
         C = T.empty((64, 128), T.float32)
         with T.Kernel(1, threads=256):
             a, rows, c = T.alloc_shared((64, 64), HALF), T.alloc_shared((64, 64), HALF), T.alloc_fragment((64, 64))
@@ -152,7 +150,7 @@ def test_a_producer_gathers_rows_by_its_own_copies(device):
     picks = (torch.randperm(128, device=device) - 3).int()
     wanted = ((picks >= 0) & (picks < 100) & (picks != 7))[:, None]
     expected = a.float() @ (rows[picks.clamp(0, 99)] * wanted).float().T
-    assert torch.equal(gathered_product(a, rows, picks), expected)
+    assert torch.equal(gathered_matmul(a, rows, picks), expected)
 
 
 @pytest.mark.parametrize("shift", [0, 1])
@@ -293,12 +291,12 @@ def test_what_cannot_be_right_is_refused(message):
 def test_triton_refuses_roles_at_their_line(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TILE_TARGET", "hip:gfx942")
-    with pytest.raises(TileError, match=r"(?s)Triton has no barriers between warp roles.*T\.alloc_barrier"):
+    with pytest.raises(TileError, match=r"(?s)Triton has no barriers between thread groups.*T\.alloc_barrier"):
         gemm_with_roles(128, 256, 64).get_kernel_source()
 
 
 @pytest.mark.backends("cpu")
-def test_a_wait_that_the_first_turn_skips_still_leaves_a_product_in_flight(device):
+def test_a_wait_that_the_first_iteration_skips_still_leaves_a_matmul_in_flight(device):
     @T.prim_func
     def program(A: T.Tensor((2, 64, 64), HALF), C: T.Tensor((64, 64))):
         with T.Kernel(1, threads=128):
@@ -316,7 +314,7 @@ def test_a_wait_that_the_first_turn_skips_still_leaves_a_product_in_flight(devic
 
 
 @pytest.mark.backends("cpu")
-def test_a_teams_threads_cannot_store_their_own_values_in_its_tile(device):
+def test_a_thread_groups_threads_cannot_store_their_own_values_in_its_tile(device):
     def compiled(span):
         @T.prim_func
         def program(X: T.Tensor((256,)), Y: T.Tensor((2,))):

@@ -40,7 +40,7 @@ def test_the_least_recently_used_builds_go_and_nothing_else(folder):
         path.write_bytes(bytes(200 * KIB))
         age(path)
     for number in range(80):
-        with cache.taking_turns(name(number)):
+        with cache.locked(name(number)):
             cache.write(name(number), bytes(3 * KIB))
         os.utime(folder / name(number), (number, number))
         assert cache.read(name(0)) is not None and cache_size().bytes <= 100 * KIB

@@ -26,7 +26,7 @@ def parse_options(arguments):
     parser.add_argument("--seeds", default="0:48", help="the fuzzer's, as a range")
     parser.add_argument("--target", default="cuda", help="with no GPU: cpu or emulator, and --small")
     parser.add_argument("--small", action="store_true", help="sizes that a CPU can run")
-    parser.add_argument("--compile-only", action="store_true", help="for a card that is absent, such as cuda:sm_90a")
+    parser.add_argument("--compile-only", action="store_true", help="for a GPU that is absent, such as cuda:sm_90a")
     parser.add_argument("--jobs", type=int, default=min(max(usable_cores() - 1, 1), 15))
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one case, with its compiling")
     options = parser.parse_args(arguments)

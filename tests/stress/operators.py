@@ -1,4 +1,4 @@
-"""The shipped products, layers and quantised products."""
+"""The shipped matmuls, layers and quantised matmuls."""
 
 from functools import partial
 
@@ -30,7 +30,7 @@ def skinny_linear(bench, rows, outputs):
     return Trial(lambda: tile_ops.linear(x, weight, bias), lambda: F.linear(x.double(), weight.double(), bias.double()))
 
 
-def trained_product(bench, function, exact, dtype=torch.bfloat16):
+def trained_matmul(bench, function, exact, dtype=torch.bfloat16):
     m, n, k = bench.size((4096, 2048, 2048), (136, 136, 136))
     inputs = (bench.integers(*shape, dtype=dtype) for shape in [(m, k), (n, k), (n,)])
     run = with_gradients(bench, function, *inputs)
@@ -130,11 +130,11 @@ CASES = {
     **{f"matmul {name}": partial(matmul, shape=(2048, 2048, 1024), forced=each) for name, each in _TILINGS.items()},
     **{f"linear {m}x{n}": partial(skinny_linear, rows=m, outputs=n) for m, n in [(1, 14336), (16, 2048), (48, 8192)]},
     "linear relu": partial(
-        trained_product,
+        trained_matmul,
         function=partial(tile_ops.linear, activation="relu"),
         exact=lambda *given: F.linear(*given).relu(),
     ),
-    "linear gelu": partial(trained_product, function=partial(tile_ops.linear, activation="gelu"), exact=None),
+    "linear gelu": partial(trained_matmul, function=partial(tile_ops.linear, activation="gelu"), exact=None),
     "add_rms_norm": partial(layer, function=tile_ops.add_rms_norm, full=_ROWS[0][:3], small=_ROWS[1][:3]),
     "layer_norm": partial(layer, function=tile_ops.layer_norm, full=_ROWS[0][1:], small=_ROWS[1][1:]),
     "softmax": partial(layer, function=tile_ops.softmax, full=_ROWS[0][:1], small=_ROWS[1][:1]),

@@ -25,15 +25,15 @@ from . import refills
 from .trials import Trial
 
 
-def product(bench, function, shape=(4096, 4096, 1024), transposed=False, dtype=torch.float16, then=torch.clone):
+def matmul(bench, function, shape=(4096, 4096, 1024), transposed=False, dtype=torch.float16, then=torch.clone):
     m, n, k = bench.size(shape, (144, 256, 320))
     a, b = bench.integers(m, k, dtype=dtype), bench.integers(*((n, k) if transposed else (k, n)), dtype=dtype)
     return Trial(lambda: function(a, b), lambda: then(a.double() @ (b.T if transposed else b).double()))
 
 
-def sized_product(bench, factory):
+def sized_matmul(bench, factory):
     m, n, k = bench.size((4096, 4096, 1024), (144, 256, 320))
-    return product(bench, factory(m, n, k))
+    return matmul(bench, factory(m, n, k))
 
 
 def split_k(a, b):
@@ -104,13 +104,13 @@ def summed_runs(x):
 
 
 def persistent_sums(bench, stages):
-    blocks, turns, k = bench.size((1056, 4, 256), (2, 3, 192))
-    x, scale = (bench.integers(16 * blocks * turns, width, dtype=torch.float32) for width in (k, 64))
+    blocks, iterations, k = bench.size((1056, 4, 256), (2, 3, 192))
+    x, scale = (bench.integers(16 * blocks * iterations, width, dtype=torch.float32) for width in (k, 64))
     return Trial(lambda: refills.row_sums(x, scale, stages, blocks), lambda: summed_runs(x) * scale)
 
 
 def thin(kernel, **constants):
-    return partial(product, function=partial(kernel, **constants), shape=(2048, 2048, 512), transposed=True)
+    return partial(matmul, function=partial(kernel, **constants), shape=(2048, 2048, 512), transposed=True)
 
 
 floats = partial(on_integers, dtype=torch.float32)
@@ -130,22 +130,22 @@ CASES = {
         )
         for way in refills.HAND_OVERS
     },
-    "example gemm relu_gemm": partial(product, function=gemm.relu_gemm, then=torch.relu),
+    "example gemm relu_gemm": partial(matmul, function=gemm.relu_gemm, then=torch.relu),
     "example gemm elementwise_fed_gemm": partial(
-        sized_product, factory=lambda *sizes: tile_dsl.compile(gemm.elementwise_fed_gemm(*sizes), out_idx=[2])
+        sized_matmul, factory=lambda *sizes: tile_dsl.compile(gemm.elementwise_fed_gemm(*sizes), out_idx=[2])
     ),
     "example gemm split_k_gemm": partial(
-        product, function=split_k, shape=(1024, 1024, 4096), transposed=True, dtype=torch.bfloat16
+        matmul, function=split_k, shape=(1024, 1024, 4096), transposed=True, dtype=torch.bfloat16
     ),
     "example gemm int4_gemm": int4,
     **{
         f"example gemm_ladder {name}": partial(
-            product, function=step, shape=(1024, 1024, 128) if name == "scalar" else (4096, 4096, 1024)
+            matmul, function=step, shape=(1024, 1024, 128) if name == "scalar" else (4096, 4096, 1024)
         )
         for name, step in gemm_ladder.STEPS.items()
     },
-    "example warp_roles": partial(sized_product, factory=warp_roles.gemm_with_roles),
-    "example stream_k": partial(product, function=stream_k.stream_k_gemm, shape=(1000, 2048, 4096), transposed=True),
+    "example warp_roles": partial(sized_matmul, factory=warp_roles.gemm_with_roles),
+    "example stream_k": partial(matmul, function=stream_k.stream_k_gemm, shape=(1000, 2048, 4096), transposed=True),
     "example grouped_gemm": grouped,
     "example attention 64": partial(softmax_attention, factory=attention.plain_attention, dim=64, causal=False),
     "example attention 128": partial(softmax_attention, factory=attention.plain_attention, dim=128, causal=True),

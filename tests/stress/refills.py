@@ -3,7 +3,7 @@
 import tile_dsl
 import tile_dsl.language as T
 
-HAND_OVERS = ("mbarrier", "one lane", "named barrier", "block barrier", "no roles", "one issuer", "same warp")
+HAND_OVERS = ("mbarrier", "one lane", "named barrier", "block barrier", "no thread groups", "one issuer", "same warp")
 
 
 @tile_dsl.jit
@@ -61,8 +61,8 @@ def row_sums(X, Scale, stages: int, blocks: int):
     with T.Kernel(blocks, threads=64) as block:
         x, scale = T.alloc_shared((16, 64)), T.alloc_shared((16, 64))
         y = T.alloc_fragment((16, 64))
-        for turn in T.serial(M // 16 // blocks):
-            top = (turn * blocks + block) * 16
+        for iteration in T.serial(M // 16 // blocks):
+            top = (iteration * blocks + block) * 16
             T.copy(Scale[top, 0], scale)
             T.clear(y)
             for k in T.Pipelined(K // 64, num_stages=stages):
@@ -83,7 +83,7 @@ def by_hand(X, hand_over: str):
     with T.Kernel(M // 16, threads=64) as block:
         x, y = T.alloc_shared((16, 64)), T.alloc_fragment((16, 64))
         thread = T.get_thread_binding()
-        full = T.alloc_barrier({"no roles": 64, "one issuer": 1, "same warp": 1}.get(hand_over, 32))
+        full = T.alloc_barrier({"no thread groups": 64, "one issuer": 1, "same warp": 1}.get(hand_over, 32))
         free = T.alloc_barrier(1 if hand_over == "one lane" else 32)
 
         @T.macro
@@ -99,7 +99,7 @@ def by_hand(X, hand_over: str):
 
         T.clear(y)
         for k in T.serial(K // 64):
-            if hand_over == "no roles":
+            if hand_over == "no thread groups":
                 load(k)
                 add(k)
                 T.sync_threads()

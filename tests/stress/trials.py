@@ -24,7 +24,7 @@ class Bench:
         return torch.randint(-most, most + 1, shape, dtype=torch.int8, device=self.device).to(dtype)
 
     def scales(self, *shape, dtype=torch.float16):
-        """Powers of two, which keep a product exact."""
+        """Powers of two, which keep a matmul exact."""
         return (1 << (self.integers(*shape, dtype=torch.int32, most=1) + 1)).to(dtype) / 2
 
 

@@ -36,7 +36,7 @@ def stress(case, options):
 
 
 def compile_only(case, options):
-    """The emulator's target chooses the tiles that the card's would, and takes CPU tensors."""
+    """The emulator's target chooses the tiles that the GPU's would, and takes CPU tensors."""
     target, needs, bench = parse_target(options.target), [], Bench("cpu", options.small)
     with bench.settings:
         with mock.patch.dict(os.environ, TILE_TARGET="cpu"):
@@ -61,7 +61,7 @@ def serve(connection, options):
 
 
 def keep_busy(connection, _):
-    """The GPU gives processes turns, so each of this one's interrupts the kernels under test."""
+    """The GPU gives processes iterations, so each of this one's interrupts the kernels under test."""
     a, stream = torch.ones(4096, 4096, dtype=torch.float16, device="cuda"), torch.ones(1 << 26, device="cuda")
     (a @ a).sum().item()
     connection.send("busy")

@@ -5,7 +5,7 @@ import tile_dsl.language as T
 
 
 @tile_dsl.jit
-def product(X, W, tile: int = 64, threads: int = 128):
+def matmul(X, W, tile: int = 64, threads: int = 128):
     M, N, K = T.const("M, N, K")
     X: T.Tensor((M, K), T.float16)
     W: T.Tensor((K, N), T.float16)

@@ -61,7 +61,7 @@ def test_a_file_from_windows_in_a_package_is_read_as_a_clean_one(run, tmp_path):
 
 
 def test_pictures_and_traces_are_written(run, tmp_path):
-    assert run("plot-layout kernels.py product M=64 N=64 K=64 --buffer y --region :4,:") == (0, "layouts/y.svg\n")
+    assert run("plot-layout kernels.py matmul M=64 N=64 K=64 --buffer y --region :4,:") == (0, "layouts/y.svg\n")
     assert (tmp_path / "layouts" / "y.svg").read_text().count(">r") == 4 * 64
     status, printed = run(
         "timeline kernels.py two_launches rows=32 --target emulator --sampled-blocks 100 --most-spans 32"
@@ -76,15 +76,15 @@ def test_bad_command_lines_get_a_clear_message(run, tmp_path):
     (tmp_path / "script.py").write_text("raise SystemExit\n")
     (tmp_path / "sized.py").write_text("def factory(size):\n    return size // 2\n")
     lines = [
-        "explain missing.py product",
-        "explain missing.module product",
+        "explain missing.py matmul",
+        "explain missing.module matmul",
         "explain kernels.py",
         "explain kernels.py prodcut",
-        "explain kernels.py product M 64",
-        "explain kernels.py product M=64 M=32",
-        "explain kernels.py product M=4k",
-        "explain kernels.py product M=64 N=64",
-        "explain kernels.py product X=half16[3]",
+        "explain kernels.py matmul M 64",
+        "explain kernels.py matmul M=64 M=32",
+        "explain kernels.py matmul M=4k",
+        "explain kernels.py matmul M=64 N=64",
+        "explain kernels.py matmul X=half16[3]",
         "explain kernels.py column_read width=32 X=3",
         "explain kernels.py column_read width=32 --target sm_75",
         "explain kernels.py strided --grid 4",
@@ -101,34 +101,34 @@ def test_bad_command_lines_get_a_clear_message(run, tmp_path):
     assert_expected_inline(
         "".join(f"$ {line}\n{printed}" for line, _, printed in results),
         """\
-$ explain missing.py product
+$ explain missing.py matmul
 tile-ops: There is no file missing.py.
 Remedy: Name a Python file, or a module, and then the kernel.
-$ explain missing.module product
+$ explain missing.module matmul
 tile-ops: There is no module or file missing.module.
 Remedy: Check its name, and this folder.
 $ explain kernels.py
 tile-ops: kernels.py has 4 kernels at its top level.
-Remedy: Name one of product, two_launches, strided, double.
+Remedy: Name one of matmul, two_launches, strided, double.
 $ explain kernels.py prodcut
 tile-ops: kernels.py has no `prodcut`.
-Remedy: Name one of product, two_launches, strided, double.
-$ explain kernels.py product M 64
+Remedy: Name one of matmul, two_launches, strided, double.
+$ explain kernels.py matmul M 64
 tile-ops: 'M' is not NAME=VALUE.
 Remedy: Write such as M=4096, with no spaces.
-$ explain kernels.py product M=64 M=32
+$ explain kernels.py matmul M=64 M=32
 tile-ops: `M` is given twice.
 Remedy: Leave one out.
-$ explain kernels.py product M=4k
+$ explain kernels.py matmul M=4k
 tile-ops: `M` is '4k', which is not a number.
 Remedy: Write it out in digits.
-$ explain kernels.py product M=64 N=64
+$ explain kernels.py matmul M=64 N=64
 tile-ops: Nothing gives the T.const `K` a value.
   File "kernels.py", line 13
     with T.Kernel(T.ceildiv(N, tile), T.ceildiv(M, tile), threads=threads) as (col, row):
          ^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^
 Remedy: Write a bare `K` in the shape or strides of a tensor parameter, or pass `K=` to `compile`.
-$ explain kernels.py product X=half16[3]
+$ explain kernels.py matmul X=half16[3]
 tile-ops: 'half16[3]' does not describe a tensor.
 Remedy: Write such as X=float16[8,64].
 $ explain kernels.py column_read width=32 X=3
@@ -179,9 +179,9 @@ Remedy: Name a .json file in a folder that exists.
         ("explian kernels.py", "explian"),
         ("cache wipe", "wipe"),
         ("doctor now", "now"),
-        ("explain kernels.py product --M 64", "--M"),
+        ("explain kernels.py matmul --M 64", "--M"),
         ("explain kernels.py strided --grid many", "one to three sizes"),
-        ("plot-layout kernels.py product --region 3", "rows and columns"),
+        ("plot-layout kernels.py matmul --region 3", "rows and columns"),
     ],
 )
 def test_a_line_that_cannot_be_read_shows_the_usage(run, line, named):
@@ -202,6 +202,6 @@ def test_the_guide_shows_what_explain_prints(run, monkeypatch):
     line, shown = re.search(r"```console\n\$ tile-ops (explain .*?)\n(.*?)```", GUIDE, re.DOTALL).groups()
     monkeypatch.chdir(ROOT)
     printed = run(f"{line} --target cuda:sm_90a")[1]
-    # Figures follow ptxas's version and the card.
+    # Figures follow ptxas's version and the GPU.
     shown, printed = (re.sub(r" *\d[\d.]*", "#", text).splitlines() for text in (shown, printed))
     assert [text for text in shown if text not in printed and text.strip() != "..."] == []

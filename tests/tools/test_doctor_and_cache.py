@@ -55,7 +55,7 @@ def test_clearing_deletes_builds_and_nothing_else(monkeypatch, tmp_path):
     folder = tmp_path / "cache"
     monkeypatch.setenv("TILE_CACHE_DIR", str(folder))
     entry, triton = "a" * 64 + ".binary", "triton/" + "A" * 52
-    with cache.taking_turns(entry):
+    with cache.locked(entry):
         cache.write(entry, b"x" * 1000)
     ours = [f"{entry}.{'b' * 32}.part", f"{triton}/kernel.cubin"]
     others = [f"tuning/{'c' * 64}.json", "c" * 64 + ".json", "d" * 64 + ".plan", "notes.txt", "locks/mine"]

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from inspected_kernels import column_read, double, product, strided, two_launches
+from inspected_kernels import column_read, double, matmul, strided, two_launches
 
 import tile_dsl
 from tile_dsl import TileError
@@ -28,21 +28,21 @@ def without_nvrtc(monkeypatch):
 
 
 def steady(explanation):
-    """Without the figures that depend on ptxas's version, on the cost model, or on the card at hand."""
+    """Without the figures that depend on ptxas's version, on the cost model, or on the GPU at hand."""
     text = re.sub(r"(?m)^(registers|roofline|estimate) .*", r"\1 ...", str(explanation))
-    return re.sub(r"; \d+ a processor.*", "; ...", text)
+    return re.sub(r"; \d+ an SM.*", "; ...", text)
 
 
 def notes_on(explanation, kind):
     return [note.text for launch in explanation.launches for note in launch.notes if note.kind == kind]
 
 
-def test_a_product_on_hopper():
-    explanation = explain(product, M=1024, N=1024, K=512, target=HOPPER)
+def test_a_matmul_on_hopper():
+    explanation = explain(matmul, M=1024, N=1024, K=512, target=HOPPER)
     assert_expected_inline(
         steady(explanation),
         """\
-product on cuda:sm_90a
+matmul on cuda:sm_90a
 
 tests/tools/inspected_kernels.py
    13  with T.Kernel(T.ceildiv(N, tile), T.ceildiv(M, tile), threads=threads) as (col, row):
@@ -62,7 +62,7 @@ tests/tools/inspected_kernels.py
                  | instruction: TMA load, in boxes of 64x64
    21          T.gemm(x, w, y)
                  | instruction: wgmma m64n64k16 on float16, with x from shared memory
-                 | wait: for its result, with 1 later product in flight
+                 | wait: for its result, with 1 later matmul in flight
    22      T.copy(y, Y[row * tile, col * tile])
              | layout: staging: 8 KiB of shared memory, 128-byte swizzle
              | layout: as y
@@ -82,12 +82,12 @@ estimate ...""",
     assert 32 < explanation.launches[0].registers <= 255
 
 
-def test_a_product_before_hopper(without_nvrtc):
+def test_a_matmul_before_hopper(without_nvrtc):
     x, w = torch.empty(1024, 512, dtype=torch.float16), torch.empty(512, 1024, dtype=torch.float16)
     assert_expected_inline(
-        steady(explain(product, x, w, target="sm_80")),
+        steady(explain(matmul, x, w, target="sm_80")),
         """\
-product on cuda:sm_80
+matmul on cuda:sm_80
 
 tests/tools/inspected_kernels.py
    13  with T.Kernel(T.ceildiv(N, tile), T.ceildiv(M, tile), threads=threads) as (col, row):
@@ -102,7 +102,7 @@ tests/tools/inspected_kernels.py
    18      for step in T.Pipelined(T.ceildiv(K, 64), num_stages=2):
              | pipeline: x and w: 2 stages, filled by the block's own threads
              | barrier: before this
-             | barrier: in each turn and after the last, once cp.async has landed
+             | barrier: in each iteration and after the last, once cp.async has landed
    19          T.copy(X[row * tile, step * 64], x)
                  | memory: writes x: 16 bytes a lane by cp.async, no bank conflict
                  | memory: reads X: 16 bytes a lane by cp.async, coalesced
@@ -228,11 +228,11 @@ def test_run_time_sizes_choose_the_build(without_nvrtc):
 
 
 def test_large_figures_have_no_exponent(without_nvrtc):
-    assert "70370 GFLOP of products" in str(explain(product, M=32768, N=32768, K=32768, target=HOPPER))
+    assert "70370 GFLOP of matmuls" in str(explain(matmul, M=32768, N=32768, K=32768, target=HOPPER))
 
 
 def test_spills_are_those_of_ptxas():
-    explanation = explain(product, M=256, N=256, K=64, tile=96, threads=32, target="cuda:sm_80")
+    explanation = explain(matmul, M=256, N=256, K=64, tile=96, threads=32, target="cuda:sm_80")
     (launch,) = explanation.launches
     assert launch.spilled_bytes > 0 and launch.registers == 255
     assert f"spills          {launch.spilled_bytes} bytes a thread" in str(explanation)
@@ -246,7 +246,7 @@ def test_registers_are_known_when_nvrtc_has_seen_the_source_before(backend):
 
 
 def test_remarks_stand_at_their_line(without_nvrtc):
-    notes = explain(product, M=64, N=66, K=128, target=HOPPER).launches[0].notes
+    notes = explain(matmul, M=64, N=66, K=128, target=HOPPER).launches[0].notes
     remarks = [(note.location.line, note.text) for note in notes if note.kind == "remark"]
     assert_expected_inline(
         repr(remarks), """[(22, 'Y is written without TMA: the rows of Y do not start at multiples of 16 bytes.')]"""
@@ -274,8 +274,8 @@ def test_the_target_defaults_to_the_variable(monkeypatch, without_nvrtc):
 @pytest.mark.parametrize(
     "kernel, keywords, message",
     [
-        (product, {"M": 64, "N": 64, "K": 64, "tiles": 32}, "no parameter or size named `tiles`"),
-        (product, {"M": 64, "N": 64, "K": 64, "target": "cpu"}, "cannot for cpu"),
+        (matmul, {"M": 64, "N": 64, "K": 64, "tiles": 32}, "no parameter or size named `tiles`"),
+        (matmul, {"M": 64, "N": 64, "K": 64, "target": "cpu"}, "cannot for cpu"),
         (double, {"rows": -1}, "The size `rows` must be at least 0"),
         (double.compile(), {"rows": 1.5}, "The size `rows` is 1.5"),
         (double, {"X": torch.empty(2, 4), "rows": 3}, "`rows` is given as 3, but a tensor has 2"),
@@ -295,7 +295,7 @@ def test_the_analyzer_counts_work_and_stays_under_the_roofs():
     class Device:
         compute_capability = "80"
 
-    kernel = product.compile(M=1024, N=512, K=256)
+    kernel = matmul.compile(M=1024, N=512, K=256)
     result = Analyzer.analysis(kernel, Device())
     assert result == Analyzer(kernel, "cuda:sm_80").ir_pass().calculate()
     assert result.total_flops == 2 * 1024 * 512 * 256

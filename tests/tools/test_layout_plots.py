@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from expecttest import assert_expected_inline
-from inspected_kernels import column_read, product, two_launches
+from inspected_kernels import column_read, matmul, two_launches
 
 import tile_dsl.language as T
 from tile_dsl import TileError
@@ -22,7 +22,7 @@ def labels(picture):
 
 
 def test_an_accumulator_is_where_wgmma_leaves_it():
-    holders = plot_layout(product, **SIZES)["y"].holders
+    holders = plot_layout(matmul, **SIZES)["y"].holders
     row, column = np.indices((64, 64))
     assert np.array_equal(holders[..., 0], row // 16 * 32 + row % 8 * 4 + column % 8 // 2)
     assert np.array_equal(holders[..., 1], column // 8 * 4 + row % 16 // 8 * 2 + column % 2)
@@ -31,11 +31,11 @@ def test_an_accumulator_is_where_wgmma_leaves_it():
 def test_banks_are_those_of_the_128_byte_swizzle():
     row, column = np.indices((64, 64))
     address = row * 128 + column * 2
-    assert np.array_equal(plot_layout(product, **SIZES)["x"].holders, (address ^ (address >> 3 & 0x70)) // 4 % 32)
+    assert np.array_equal(plot_layout(matmul, **SIZES)["x"].holders, (address ^ (address >> 3 & 0x70)) // 4 % 32)
 
 
 def test_cells_carry_their_elements_labels():
-    pictures = plot_layout(product, region=np.s_[23:25, 6:10], **SIZES)
+    pictures = plot_layout(matmul, region=np.s_[23:25, 6:10], **SIZES)
     assert_expected_inline(
         labels(pictures["y"]),
         """\
@@ -57,7 +57,7 @@ r2 r3 r6 r7""",
 
 
 def test_a_small_tile_is_labelled_whole_and_a_large_one_in_a_corner():
-    small, large = plot_layout(column_read, 33)["tile"], plot_layout(product, tile=128, buffer="y", **SIZES)["y"]
+    small, large = plot_layout(column_read, 33)["tile"], plot_layout(matmul, tile=128, buffer="y", **SIZES)["y"]
     assert labels(small).splitlines()[-1].split() == [str(n) for n in (31, 31, *range(32))]
     assert "The part in the frame" in large.svg and len(large.svg) < 200_000
 
@@ -106,4 +106,4 @@ r1 r1 r1 r1""",
 )
 def test_a_bad_choice_lists_what_there_is(keywords, message):
     with pytest.raises(TileError, match=message):
-        plot_layout(product, **SIZES, **keywords)
+        plot_layout(matmul, **SIZES, **keywords)

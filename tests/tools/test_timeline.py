@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from inspected_kernels import product, two_launches
+from inspected_kernels import matmul, two_launches
 
 from examples.attention import plain_attention
 from examples.warp_roles import gemm_with_roles
@@ -35,7 +35,7 @@ def tracks(spans):
 @on_hopper
 def test_each_role_tells_its_story(device):
     x, w = operands(device)
-    result = timeline(product, x, w)
+    result = timeline(matmul, x, w)
     assert torch.equal(result.outputs[0].float(), x.float() @ w.float()) and not result.remarks
     assert_expected_inline(
         story(result, 4),
@@ -58,15 +58,15 @@ consumer: wait at barrier, line 13
 consumer: wait for previous kernel
 consumer: compute, line 17
 consumer: wait for load, line 19
-consumer: issue product, line 21
-consumer: wait for product, line 21
+consumer: issue matmul, line 21
+consumer: wait for matmul, line 21
 consumer: wait for load, line 19
-consumer: issue product, line 21
-consumer: wait for product, line 21
+consumer: issue matmul, line 21
+consumer: wait for matmul, line 21
 consumer: wait for load, line 19
-consumer: issue product, line 21
-consumer: wait for product, line 21
-consumer: wait for product, line 21
+consumer: issue matmul, line 21
+consumer: wait for matmul, line 21
+consumer: wait for matmul, line 21
 consumer: wait at barrier, line 22
 consumer: compute, line 22
 consumer: store, line 22""",
@@ -75,7 +75,7 @@ consumer: store, line 22""",
 
 @on_hopper
 def test_times_agree_with_cause_and_effect(device):
-    result = timeline(product, *operands(device))
+    result = timeline(matmul, *operands(device))
     assert sorted({span.block for span in result.spans}) == [0, 2, 4, 6]
     assert all(a.start <= a.end == b.start for track in tracks(result.spans) for a, b in pairwise(track))
     for block in (0, 6):
@@ -83,27 +83,27 @@ def test_times_agree_with_cause_and_effect(device):
         loads = [span.start for span in own if span.activity == "load"]
         landed = [span.end for span in own if (span.activity, span.warp) == ("wait for load", 3)]
         assert len(loads) == 3 and all(issued < seen for issued, seen in zip(loads, landed, strict=True))
-    assert [len(track) for track in tracks(result.products)] == [3] * 4
+    assert [len(track) for track in tracks(result.matmuls)] == [3] * 4
 
 
 @on_hopper
 def test_the_trace_holds_every_span_on_a_named_track(device, tmp_path):
-    result = timeline(product, M=192, N=192, K=192)
+    result = timeline(matmul, M=192, N=192, K=192)
     result.save(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     names = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     slices = [event for event in events if event["ph"] == "X"]
-    assert len(slices) == len(result.spans) + len(result.products)
+    assert len(slices) == len(result.spans) + len(result.matmuls)
     assert {names[event["tid"]] for event in slices if event["name"] == "load"} == {"warp 04 (producer)"}
-    assert {event["args"]["source"] for event in slices if event["name"] == "issue product"} == {"T.gemm(x, w, y)"}
+    assert {event["args"]["source"] for event in slices if event["name"] == "issue matmul"} == {"T.gemm(x, w, y)"}
     assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(slices) if a["tid"] == b["tid"])
-    assert re.search(r"% +wait for product +line 21: T.gemm\(x, w, y\)", str(result))
+    assert re.search(r"% +wait for matmul +line 21: T.gemm\(x, w, y\)", str(result))
 
 
 @pytest.mark.backends("emulator:sm_80", "cuda:sm_80")
 def test_a_full_track_is_cut_short_and_says_so(device):
     x, w = operands(device)
-    result = timeline(product, x, w, sampled_blocks=1, most_spans=9)
+    result = timeline(matmul, x, w, sampled_blocks=1, most_spans=9)
     assert torch.equal(result.outputs[0].float(), x.float() @ w.float())
     assert [len(track) for track in tracks(result.spans)] == [9] * 4
     assert "Only the first 9 of a warp's" in str(result)
@@ -139,11 +139,11 @@ def test_roles_by_hand_are_named_by_what_they_do(device):
     assert [track[0].role for track in tracks(result.spans)] == ["consumer"] * 8 + ["producer"] * 4
 
 
-def test_stamps_leave_products_asynchronous_and_ordinary_builds_alone():
+def test_stamps_leave_matmuls_asynchronous_and_ordinary_builds_alone():
     kernel = plain_attention(1, 1, 512, 64, True)
     options = kernel._executable.options
     stamped = Executable(stamps.with_records(kernel.program, 4, 64)[0], options, "cuda:sm_90a")
-    assert "ptxas" not in str(stamped.remarks())  # it says when it runs products one at a time
+    assert "ptxas" not in str(stamped.remarks())  # it says when it runs matmuls one at a time
     groups = re.findall(r"wgmma_fence\(\)(.*?)wgmma_commit", stamped.source(), re.DOTALL)
     assert groups and not any("stamp" in group for group in groups)
     plain = Executable(kernel.program, options, "cuda:sm_90a").source()
@@ -152,7 +152,7 @@ def test_stamps_leave_products_asynchronous_and_ordinary_builds_alone():
 
 
 def test_cycles_become_nanoseconds_across_the_counters_wrap():
-    launch = product.compile(M=64, N=64, K=64).program.launches[0]
+    launch = matmul.compile(M=64, N=64, K=64).program.launches[0]
     words = np.zeros((1, 1, 2, stamps.HEADER_WORDS + 3), np.int64)
     for warp, first in enumerate((2**32 - 100, 2**32 + 100)):
         events = zip((0, 400, 2000), (stamps.Activity.LOAD, stamps.Activity.STORE, stamps.Activity.END), strict=True)

@@ -3,7 +3,7 @@
     python -m tests.triton.survey [--targets hip:gfx942 cuda:sm_86 triton:sm_90a] [--match attention]
 
 Each operator is called on CPU tensors of a realistic size, so that it chooses its tiles for the target as it would on
-the card. Nothing is launched. Every kernel must fit, multiply on matrix instructions, load 16 bytes at a time, and not
+the GPU. Nothing is launched. Every kernel must fit, multiply on matrix instructions, load 16 bytes at a time, and not
 spill. A case named "wide" may spill, and one named "fp32" may use plain multiplications.
 """
 

@@ -1,4 +1,4 @@
-"""A deep product takes its operands in slices, where a thread would hold whole rows of them."""
+"""A deep matmul takes its operands in slices, where a thread would hold whole rows of them."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.backends("triton:gfx1100", "triton")
 ROWS, COLUMNS, DEPTH = 13, 27, 104  # in tiles of 16, 32 and 128
 
 
-def deep_product(transposed=False, change="none"):
+def deep_matmul(transposed=False, change="none"):
     def stored(*shape):
         return shape[::-1] if transposed else shape
 
@@ -27,12 +27,12 @@ def deep_product(transposed=False, change="none"):
                 for i, j in T.Parallel(*b.shape):
                     b[i, j] *= 2
             T.fill(c, 1)
-            for turn in T.serial(2):
+            for iteration in T.serial(2):
                 if change == "branch":
-                    if turn == 0:
-                        T.copy(A[turn, 0, 0], a)
+                    if iteration == 0:
+                        T.copy(A[iteration, 0, 0], a)
                 else:
-                    T.copy(A[turn, 0, 0], a)
+                    T.copy(A[iteration, 0, 0], a)
                 T.gemm(a, b, c, transpose_A=transposed, transpose_B=transposed, clear_accum=change == "clear")
             T.copy(c, C[0, 0])
 
@@ -49,11 +49,11 @@ def test_only_operands_that_still_equal_their_source_are_sliced(device, transpos
         "operand": 1 + 2 * a.sum(0) @ b,
         "branch": 1 + 2 * a[0] @ b,
     }
-    kernel = tile_dsl.compile(deep_product(transposed, change), out_idx=[2])
+    kernel = tile_dsl.compile(deep_matmul(transposed, change), out_idx=[2])
     assert torch.equal(kernel(*(each.mT.contiguous() if transposed else each for each in (a, b))), expected[change])
-    source = tile_dsl.compile(deep_product(transposed, change), target="hip:gfx1100").get_kernel_source()
+    source = tile_dsl.compile(deep_matmul(transposed, change), target="hip:gfx1100").get_kernel_source()
     assert ("a_slice" in source) == (change in ("none", "clear"))
 
 
 def test_a_card_with_float32_matrix_instructions_takes_the_whole_depth(backend):
-    assert "a_slice" not in tile_dsl.compile(deep_product(), target="hip:gfx942").get_kernel_source()
+    assert "a_slice" not in tile_dsl.compile(deep_matmul(), target="hip:gfx942").get_kernel_source()

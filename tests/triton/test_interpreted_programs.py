@@ -1,4 +1,4 @@
-"""Whole programs in Triton's interpreter, as the source that a named card would get."""
+"""Whole programs in Triton's interpreter, as the source that a named GPU would get."""
 
 import pytest
 

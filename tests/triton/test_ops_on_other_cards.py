@@ -1,4 +1,4 @@
-"""Each shipped op with another card's source and tiles: AMD's interpreted, and older NVIDIA ones on a newer GPU."""
+"""Each shipped op with another GPU's source and tiles: AMD's interpreted, and older NVIDIA ones on a newer GPU."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import tile_ops
 from tests.attention.attention_reference import assert_accurate, length_first, operands, reference
-from tests.faults.tensors import integers, product
+from tests.faults.tensors import integers, matmul
 from tile_ops.nn import QuantLinear
 
 AMD = "triton:gfx90a", "triton:gfx942", "triton:gfx950", "triton:gfx1100"
@@ -61,12 +61,12 @@ def test_a_quantised_layer_multiplies_by_its_dense_weight(device, format):
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8])
-def test_a_scaled_product_takes_every_byte(device, dtype):
+def test_a_scaled_matmul_takes_every_byte(device, dtype):
     """gfx942 multiplies in a flavour of FP8 in which the same byte means half, and negative zero's byte means NaN."""
     column = torch.arange(256, device=device).to(torch.uint8).view(dtype)[:, None]
     b, one = torch.tensor([[1, -2, 0]], device=device).to(dtype), torch.ones(1, device=device)
     result = tile_ops.scaled_mm(column, b, one, one, out_dtype=torch.float32)
-    torch.testing.assert_close(result.cpu().double(), product(column, b), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(result.cpu().double(), matmul(column, b), rtol=0, atol=0, equal_nan=True)
 
 
 def test_layers_and_their_gradients(device):

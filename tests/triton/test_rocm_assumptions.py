@@ -1,4 +1,4 @@
-"""Our side of a ROCm build of torch, against stand-ins for the card. Such a build calls its GPUs "cuda"."""
+"""Our side of a ROCm build of torch, against stand-ins for the GPU. Such a build calls its GPUs "cuda"."""
 
 import re
 import subprocess
@@ -90,7 +90,7 @@ def test_buffer_instructions_serve_only_tensors_under_2_gib(backend, size, is_sm
     assert ("buffer_load" in assembly, "global_load" in assembly) == (is_small, not is_small)
 
 
-def test_a_loop_that_waits_on_memory_reads_it_on_every_turn(backend):
+def test_a_loop_that_waits_on_memory_reads_it_on_every_iteration(backend):
     @T.prim_func
     def waiting(Flags: T.Tensor((64,), T.int32), X: T.Tensor((64,), T.int32)):
         with T.Kernel(2, threads=64) as block:

@@ -17,7 +17,7 @@ from tile_dsl import TileError
 pytestmark = pytest.mark.backends("triton:interpreter")
 
 
-def product(dtype, side=64, depth=64, stages=2):
+def matmul(dtype, side=64, depth=64, stages=2):
     @T.prim_func
     def program(A: T.Tensor((1280, 512), dtype), B: T.Tensor((1280, 512), dtype), C: T.Tensor((1280, 1280))):
         with T.Kernel(1280 // side, 1280 // side, threads=256) as (column, row):
@@ -55,15 +55,15 @@ def shuffled(size):
     ],
 )
 def test_assembly_for_an_absent_card_has_its_matrix_instruction(backend, architecture, dtype, instruction):
-    assembly = tile_dsl.compile(product(dtype), target=f"hip:{architecture}").get_assembly()
+    assembly = tile_dsl.compile(matmul(dtype), target=f"hip:{architecture}").get_assembly()
     assert re.search(instruction, assembly) and re.search(rf"amdgcn_target .*{architecture}", assembly)
 
 
 @pytest.mark.parametrize(("dtype", "least"), [(T.float16, 32), (T.float32, 32), (T.float8_e4m3fn, 64)])
-def test_only_a_product_that_is_deep_enough_is_packed(backend, dtype, least):
+def test_only_a_matmul_that_is_deep_enough_is_packed(backend, dtype, least):
     """Under Triton 3.6, the assembly of a shallower one has every matrix instruction twice."""
     for depth, k_pack in ((least // 2, 1), (least, 2)):
-        source = tile_dsl.compile(product(dtype, depth=depth), target="hip:gfx942").get_kernel_source()
+        source = tile_dsl.compile(matmul(dtype, depth=depth), target="hip:gfx942").get_kernel_source()
         assert f"'k_pack': {k_pack}," in source
 
 
@@ -84,13 +84,13 @@ def test_blocks_that_land_on_one_die_are_neighbours(backend):
 
 
 def test_stages_are_dropped_until_the_kernel_fits(backend):
-    (remark,) = tile_dsl.compile(product(T.float16, depth=256, stages=3), target="triton:sm_86").remarks()
+    (remark,) = tile_dsl.compile(matmul(T.float16, depth=256, stages=3), target="triton:sm_86").remarks()
     assert re.search("there is room for only [12] of the 3 stages", remark.message)
 
 
 def test_a_tile_too_large_for_the_card_is_refused(backend):
     with pytest.raises(TileError, match=r"a block on gfx942 can have 65536 \(64 KiB\)") as caught:
-        tile_dsl.compile(product(T.float16, side=128, depth=512), target="hip:gfx942").remarks()
+        tile_dsl.compile(matmul(T.float16, side=128, depth=512), target="hip:gfx942").remarks()
     assert caught.value.location.file == __file__
 
 
@@ -103,7 +103,7 @@ def test_a_tile_read_at_any_indices_leaves_registers_only_if_it_is_large(device,
 
 
 def test_the_source_has_the_users_names(backend):
-    source = tile_dsl.compile(product(T.float16), target="hip:gfx90a").get_kernel_source()
+    source = tile_dsl.compile(matmul(T.float16), target="hip:gfx90a").get_kernel_source()
     assert "for step in tl.range(0, 8, num_stages=STAGES):" in source and "c = tl.dot(a, tl.trans(b), c)" in source
 
 
@@ -162,7 +162,7 @@ def test_an_operand_computed_before_a_loop_lasts_through_it(device):
 @pytest.mark.parametrize(
     ("dtype", "sums", "depth", "slices"), [(T.int8, T.int32, 256, []), (T.float16, T.float32, 128, ["scf.for"])]
 )
-def test_operands_that_would_fill_the_registers_are_loaded_just_before_their_products(
+def test_operands_that_would_fill_the_registers_are_loaded_just_before_their_matmuls(
     backend, dtype, sums, depth, slices
 ):
     @T.prim_func
@@ -252,7 +252,7 @@ def test_a_failed_assertion_names_its_line(device):
 )
 def test_assembly_that_does_not_exist_is_refused(backend, target, form, message):
     with pytest.raises(TileError, match=message):
-        tile_dsl.compile(product(T.float16), target=target).get_assembly(form)
+        tile_dsl.compile(matmul(T.float16), target=target).get_assembly(form)
 
 
 def test_compiling_leaves_the_environment_alone(backend, monkeypatch):
@@ -261,13 +261,13 @@ def test_compiling_leaves_the_environment_alone(backend, monkeypatch):
 
     seen, original = [], triton.compile
     monkeypatch.setattr(triton, "compile", lambda *given: seen.append(dict(os.environ)) or original(*given))
-    tile_dsl.compile(product(T.float16), target="hip:gfx942").get_assembly()
+    tile_dsl.compile(matmul(T.float16), target="hip:gfx942").get_assembly()
     assert seen and all(environment == os.environ for environment in seen)
 
 
 @pytest.mark.backends("cuda")
 def test_a_thread_that_has_not_used_the_gpu_can_launch(device):
-    kernel, a = tile_dsl.compile(product(T.float16)), torch.ones(1280, 512, device=device).half()
+    kernel, a = tile_dsl.compile(matmul(T.float16)), torch.ones(1280, 512, device=device).half()
     first, second = torch.zeros(2, 1280, 1280, device=device)
     kernel(a, a, first)
     thread = threading.Thread(target=kernel, args=(a, a, second))

@@ -68,7 +68,7 @@ void record_store(Block& block, const Thread& thread, const void* address, const
 
 // Lane i gives the address of row i % 8 of matrix i / 8. Register m of lane l holds two neighbours in matrix m:
 // row l / 4 from column l % 4 * 2, or that column and those rows if the matrix is transposed.
-void execute_store_matrices(Block& block, Team& warp) {
+void execute_store_matrices(Block& block, ThreadGroup& warp) {
   const Thread& first = *warp.first_arrival;
   check_whole_warp(block, warp);
   const bool transposed = first.operands.values[0];
@@ -86,7 +86,7 @@ void execute_store_matrices(Block& block, Team& warp) {
 }
 
 // The inverse of stmatrix. A row counts as read by the lane that gives its address.
-void execute_load_matrices(Block& block, Team& warp) {
+void execute_load_matrices(Block& block, ThreadGroup& warp) {
   const Thread& first = *warp.first_arrival;
   check_whole_warp(block, warp);
   const bool transposed = first.operands.values[0];
@@ -118,7 +118,7 @@ void check_words(Block& block, const RegisterUse& use) {
   check_not_in_flight(block, use);
 }
 
-void check_whole_warp(Block& block, const Team& warp) {
+void check_whole_warp(Block& block, const ThreadGroup& warp) {
   const Thread& first = *warp.first_arrival;
   if (warp.live != 32)
     block.fail({text("%s needs all 32 threads of the warp of thread %d", first.instruction, first.index), report_this,

@@ -4,17 +4,17 @@
 namespace tile::emulator {
 namespace {
 
-void add_arrivals(Arrivals& arrivals, Team& warp) {
+void add_arrivals(Arrivals& arrivals, ThreadGroup& warp) {
   for (Thread* thread = warp.begin; thread != warp.end; ++thread)
     if (!thread->exited) arrivals.add(thread->past);
 }
 
-void set_clocks(Team& warp, const SharedClock& clock) {
+void set_clocks(ThreadGroup& warp, const SharedClock& clock) {
   for (Thread* thread = warp.begin; thread != warp.end; ++thread) thread->past.clock = clock;
 }
 
 // Barriers count whole warps, however many of their threads are left.
-void execute_named_barrier(Block& block, Team& warp) {
+void execute_named_barrier(Block& block, ThreadGroup& warp) {
   const Thread& first = *warp.first_arrival;
   const int id = first.operands.values[0], count = first.operands.values[1];
   const bool waits = first.operands.values[2];
@@ -37,19 +37,19 @@ void execute_named_barrier(Block& block, Team& warp) {
     block.resume(warp);
   if (32 * __builtin_popcount(barrier.arrived_warps) < count) return;
   const SharedClock clock = barrier.arrivals.publish();
-  for (Team* waiter : barrier.waiters) {
+  for (ThreadGroup* waiter : barrier.waiters) {
     set_clocks(*waiter, clock);
     block.resume(*waiter);
   }
   barrier = {};
 }
 
-void execute_sync_warp(Block& block, Team& warp) {
+void execute_sync_warp(Block& block, ThreadGroup& warp) {
   order_warp(warp);
   block.resume(warp);
 }
 
-void execute_shuffle(Block& block, Team& warp) {
+void execute_shuffle(Block& block, ThreadGroup& warp) {
   u64 values[32];
   for (Thread* thread = warp.begin; thread != warp.end; ++thread) values[thread - warp.begin] = thread->operands.own;
   for (Thread* thread = warp.begin; thread != warp.end; ++thread) {
@@ -65,11 +65,12 @@ void execute_shuffle(Block& block, Team& warp) {
 }
 
 // The pool is counted in registers of one thread in each warpgroup.
-void execute_set_registers(Block& block, Team& team) {
-  const int first = team.begin->index, count = team.first_arrival->operands.values[0];
-  const bool grows = team.first_arrival->operands.values[1];
+void execute_set_registers(Block& block, ThreadGroup& thread_group) {
+  const int first = thread_group.begin->index, count = thread_group.first_arrival->operands.values[0];
+  const bool grows = thread_group.first_arrival->operands.values[1];
   Warpgroup& warpgroup = block.warpgroups[first / 128];
-  if (team.live != 128) block.fail({text("setmaxnreg needs all of threads %d to %d", first, first + 127), report_this});
+  if (thread_group.live != 128)
+    block.fail({text("setmaxnreg needs all of threads %d to %d", first, first + 127), report_this});
   if (count < 24 || count > 256 || count % 8)
     block.fail({text("setmaxnreg takes a multiple of 8 from 24 to 256, not %d", count), report_this});
   if (grows ? count < warpgroup.registers : count > warpgroup.registers)
@@ -83,7 +84,7 @@ void execute_set_registers(Block& block, Team& team) {
     block.free_registers -= more;
     waiter.registers += more;
     waiter.wanted_registers = 0;
-    block.resume(waiter.team);
+    block.resume(waiter.thread_group);
   };
   grant(warpgroup);
   for (Warpgroup& waiter : block.warpgroups) grant(waiter);
@@ -91,7 +92,7 @@ void execute_set_registers(Block& block, Team& team) {
 
 }  // namespace
 
-void order_warp(Team& warp) {
+void order_warp(ThreadGroup& warp) {
   Arrivals arrivals;
   add_arrivals(arrivals, warp);
   set_clocks(warp, arrivals.publish());
@@ -122,7 +123,7 @@ u64 shuffle(u64 value, int source_lane, int site) {
 void set_registers(int count, bool grows) {
   Block& block = *running;
   block.current->operands = {{u64(count), grows}};
-  block.meet(block.warpgroup().team, "setmaxnreg", -1, execute_set_registers);
+  block.meet(block.warpgroup().thread_group, "setmaxnreg", -1, execute_set_registers);
 }
 
 void fence_proxy_async() { running->current->past.fence(); }

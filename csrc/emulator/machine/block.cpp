@@ -11,7 +11,7 @@ thread_local Block* running;
 
 namespace {
 
-Team team_of(std::vector<Thread>& threads, size_t first, size_t size) {
+ThreadGroup thread_group_of(std::vector<Thread>& threads, size_t first, size_t size) {
   const size_t end = std::min(first + size, threads.size());
   return {threads.data() + first, threads.data() + end, int(end - first)};
 }
@@ -56,9 +56,9 @@ void Block::start(i64 linear_index) {
     thread.stack_pointer = stacks.prepare(i, enter);
     resume(thread);
   }
-  for (size_t i = 0; i < warps.size(); ++i) warps[i] = team_of(threads, 32 * i, 32);
+  for (size_t i = 0; i < warps.size(); ++i) warps[i] = thread_group_of(threads, 32 * i, 32);
   for (size_t i = 0; i < warpgroups.size(); ++i) {
-    warpgroups[i].team = team_of(threads, 128 * i, 128);
+    warpgroups[i].thread_group = thread_group_of(threads, 128 * i, 128);
     warpgroups[i].agent = std::exchange(agents_, agents_ + 5);
     warpgroups[i].group = 1;
     warpgroups[i].registers = initial_registers(launch.kernel);
@@ -122,9 +122,9 @@ void Block::enter() {
 
 void Block::exit() {
   Thread& thread = *current;
-  if (!warpgroup().products.empty())
-    fail({text("thread %d ends while its wgmma is in flight", thread.index), "commit the product and wait for it",
-          warpgroup().products.front().site});
+  if (!warpgroup().matmuls.empty())
+    fail({text("thread %d ends while its wgmma is in flight", thread.index), "commit the matmul and wait for it",
+          warpgroup().matmuls.front().site});
   const u32 awaited = thread.store_agent < 0 ? 0 : (*thread.past.clock)[thread.store_agent].seen;
   if (!thread.stores.empty() && thread.stores.back().group > awaited)
     fail({text("thread %d ends while its TMA store may still be reading shared memory", thread.index),
@@ -132,9 +132,9 @@ void Block::exit() {
   while (!thread.stores.empty()) land_store(*this, thread);
   thread.exited = true;
   --live_;
-  for (Team* team : {&warp(), &warpgroup().team}) {
-    --team->live;
-    execute_if_gathered(*team);
+  for (ThreadGroup* thread_group : {&warp(), &warpgroup().thread_group}) {
+    --thread_group->live;
+    execute_if_gathered(*thread_group);
   }
   suspend();
 }
@@ -174,7 +174,7 @@ Thread& Block::take_ready() {
 
 void Block::land_at_random() {
   if (!loads.empty()) land_load(*this, random(loads.size()));
-  land_product(*this, warpgroups[random(warpgroups.size())]);
+  land_matmul(*this, warpgroups[random(warpgroups.size())]);
   if (Thread& thread = threads[random(threads.size())]; !thread.copies.empty())
     land_copies(thread, thread.copies[random(thread.copies.size())].group);
 }
@@ -187,34 +187,34 @@ u64 Block::random(u64 bound) {
   return (bits ^ bits >> 31) % bound;
 }
 
-void Block::meet(Team& team, const char* instruction, int site, Team::Instruction execute) {
+void Block::meet(ThreadGroup& thread_group, const char* instruction, int site, ThreadGroup::Instruction execute) {
   Thread& thread = *current;
   thread.instruction = instruction;
   thread.site = site;
-  if (team.arrived++ == 0) {
-    team.first_arrival = &thread;
-    team.execute = execute;
+  if (thread_group.arrived++ == 0) {
+    thread_group.first_arrival = &thread;
+    thread_group.execute = execute;
   }
-  const Thread& first = *team.first_arrival;
-  if (execute != team.execute || site != first.site)
+  const Thread& first = *thread_group.first_arrival;
+  if (execute != thread_group.execute || site != first.site)
     fail({text("thread %d reaches %s while thread %d waits in %s elsewhere, and they must execute these together",
                thread.index, instruction, first.index, first.instruction),
           "move the statement out of control flow that differs between threads", site, first.site});
   if (std::memcmp(thread.operands.values, first.operands.values, sizeof(Operands::values)))
     fail({text("threads %d and %d give different operands to %s", first.index, thread.index, instruction),
           "make the operands the same in all threads that execute it", site});
-  execute_if_gathered(team);
+  execute_if_gathered(thread_group);
   suspend();
 }
 
-void Block::execute_if_gathered(Team& team) {
-  if (team.arrived == 0 || team.arrived < team.live) return;
-  team.arrived = 0;
-  team.execute(*this, team);
+void Block::execute_if_gathered(ThreadGroup& thread_group) {
+  if (thread_group.arrived == 0 || thread_group.arrived < thread_group.live) return;
+  thread_group.arrived = 0;
+  thread_group.execute(*this, thread_group);
 }
 
-void Block::resume(Team& team) {
-  for (Thread* thread = team.begin; thread != team.end; ++thread)
+void Block::resume(ThreadGroup& thread_group) {
+  for (Thread* thread = thread_group.begin; thread != thread_group.end; ++thread)
     if (!thread->exited) resume(*thread);
 }
 

@@ -32,17 +32,17 @@ struct Block {
   void yield();
   // Goes to the scheduler, and with an outcome out of `run` too.
   void pause(std::optional<Outcome> outcome);
-  // Waits for the rest of the team, whose last thread calls `execute`.
-  void meet(Team& team, const char* instruction, int site, Team::Instruction execute);
+  // Waits for the rest of the thread group, whose last thread calls `execute`.
+  void meet(ThreadGroup& thread_group, const char* instruction, int site, ThreadGroup::Instruction execute);
   [[noreturn]] void fail(const Fault& fault);
 
   void resume(Thread& thread) { ready_.push_back(&thread); }
-  void resume(Team& team);
+  void resume(ThreadGroup& thread_group);
   void report(Fault fault);
   int new_agent() { return agents_++; }
   u64 random(u64 bound);
 
-  Team& warp() { return warps[current->index / 32]; }
+  ThreadGroup& warp() { return warps[current->index / 32]; }
   Warpgroup& warpgroup() { return warpgroups[current->index / 128]; }
   u64 shared_offset(const void* address) const { return u64(address) - u64(shared.get()); }
 
@@ -53,7 +53,7 @@ struct Block {
   int index[3];
   Thread* current = nullptr;
   std::vector<Thread> threads;
-  std::vector<Team> warps;
+  std::vector<ThreadGroup> warps;
   std::vector<Warpgroup> warpgroups;
   std::vector<Chunk> shadow;
   GlobalShadow global_shadow;
@@ -74,7 +74,7 @@ struct Block {
   static void enter();
   void exit();
   Outcome finish();
-  void execute_if_gathered(Team& team);
+  void execute_if_gathered(ThreadGroup& thread_group);
   Thread& take_ready();
   void land_at_random();
 
@@ -96,7 +96,7 @@ u32 locate(Block& block, const void* address, u32 bytes, u32 alignment, const ch
 bool locate_global(Block& block, const void* address, int bytes, const char* verb, int site);
 // For an instruction that takes whole 32-bit registers.
 void check_words(Block& block, const RegisterUse& use);
-void check_whole_warp(Block& block, const Team& warp);
+void check_whole_warp(Block& block, const ThreadGroup& warp);
 
 // async_copy.cpp
 void land_copies(Thread& thread, u32 last_group);
@@ -121,7 +121,7 @@ void check_previous_grid(Block& block, int site);
 [[noreturn]] void fail_on(Block& block, const Conflict& conflict, const Access& access, const void* address);
 
 // barriers.cpp
-void order_warp(Team& warp);
+void order_warp(ThreadGroup& warp);
 
 // mbarrier.cpp
 Mbarrier& find_mbarrier(Block& block, const u64* address, int site);
@@ -132,7 +132,7 @@ void land_load(Block& block, size_t position);
 void land_store(Block& block, Thread& thread);
 
 // wgmma.cpp
-void land_product(Block& block, Warpgroup& warpgroup);
+void land_matmul(Block& block, Warpgroup& warpgroup);
 void check_not_in_flight(Block& block, const RegisterUse& use);
 
 // deadlock.cpp

@@ -1,7 +1,7 @@
 // Happens-before, as vector clocks.
 //
 // An agent is whatever touches memory in an order of its own: a thread, the reads or the writes of a thread's TMA
-// stores, a thread's cp.async copies, a warp's part in products, or the TMA loads that signal one mbarrier. Each
+// stores, a thread's cp.async copies, a warp's part in matmuls, or the TMA loads that signal one mbarrier. Each
 // counts its own time from 1.
 #pragma once
 #include <algorithm>

@@ -9,7 +9,7 @@ std::string describe_wait(const Block& block, const Thread& thread) {
     if (std::count(barrier.waiters.begin(), barrier.waiters.end(), &thread))
       return text("for phase %u of the mbarrier at byte %u, which lacks %d of %d arrivals and %d bytes", barrier.phase,
                   barrier.offset, barrier.pending, barrier.count, barrier.pending_bytes);
-  const Team* warp = &block.warps[thread.index / 32];
+  const ThreadGroup* warp = &block.warps[thread.index / 32];
   for (const NamedBarrier& barrier : block.named_barriers)
     if (std::count(barrier.waiters.begin(), barrier.waiters.end(), warp))
       return text("at barrier %d, which %d of %d threads have reached", int(&barrier - block.named_barriers),

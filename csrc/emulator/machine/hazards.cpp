@@ -26,7 +26,7 @@ const char* remedy_for_race(Kind earlier) {
     case Kind::async_copy: return "the issuing thread must commit and wait, then pass a barrier with the others";
     case Kind::tma_load: return "wait on the load's mbarrier first, with the right parity and byte count";
     case Kind::tma_store: return "the issuing thread must wait for the store, then pass a barrier with the others";
-    case Kind::wgmma: return "every warp must wait for its product before the memory is released or reused";
+    case Kind::wgmma: return "every warp must wait for its matmul before the memory is released or reused";
     default: return "put T.sync_threads() between the two, or give each thread its own elements, or use an atomic";
   }
 }

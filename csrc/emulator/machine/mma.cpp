@@ -11,7 +11,7 @@ float widen(Input value) {
 }
 
 // Recognises the bytes that "emulator/device.h" has registers start with.
-void check_accumulator(Block& block, const Team& warp) {
+void check_accumulator(Block& block, const ThreadGroup& warp) {
   for (const Thread* thread = warp.begin; thread != warp.end; ++thread)
     for (int i = 0; i < 4; ++i)
       if (static_cast<const u32*>(thread->operands.output)[i] != 0xfefefefe) return;
@@ -20,13 +20,13 @@ void check_accumulator(Block& block, const Team& warp) {
               "T.clear the accumulator first, or pass clear_accum=True", warp.begin->site});
 }
 
-// "cuda/mma.cuh" says which elements each lane holds. Floats hold sums of 32 products of 8-bit integers exactly.
+// "cuda/mma.cuh" says which elements each lane holds. Floats hold sums of 32 matmuls of 8-bit integers exactly.
 template <class Input>
-void execute_mma(Block& block, Team& warp) {
+void execute_mma(Block& block, ThreadGroup& warp) {
   constexpr int per_word = 4 / sizeof(Input), depth = 8 * per_word;
   check_whole_warp(block, warp);
   check_accumulator(block, warp);
-  float a[16][depth], b[depth][8], sums[16][8] = {};
+  float a[16][depth], b[depth][8], accumulator[16][8] = {};
   for (int lane = 0; lane < 32; ++lane) {
     const Input* left = static_cast<const Input*>(warp.begin[lane].operands.input);
     const Input* right = reinterpret_cast<const Input*>(warp.begin[lane].operands.own);
@@ -40,10 +40,10 @@ void execute_mma(Block& block, Team& warp) {
   }
   for (int k = 0; k < depth; ++k)
     for (int row = 0; row < 16; ++row)
-      for (int column = 0; column < 8; ++column) sums[row][column] += a[row][k] * b[k][column];
+      for (int column = 0; column < 8; ++column) accumulator[row][column] += a[row][k] * b[k][column];
   for (int lane = 0; lane < 32; ++lane)
     for (int i = 0; i < 4; ++i) {
-      const float sum = sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+      const float sum = accumulator[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
       if constexpr (sizeof(Input) == 1)
         static_cast<u32*>(warp.begin[lane].operands.output)[i] += i32(sum);
       else

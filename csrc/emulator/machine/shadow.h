@@ -18,7 +18,7 @@ struct Access {
   u16 thread;  // who issued it, for reports
   u16 bytes;   // a mask within the chunk
   Kind kind;
-  bool is_joint = false;  // made by all of the four agents before `agent`: the warps of a product
+  bool is_joint = false;  // made by all of the four agents before `agent`: the warps of a matmul
 
   bool is_before(const Past& past) const {
     if (!is_joint) return past.has_seen(agent, time);

@@ -110,8 +110,8 @@ struct Thread {
 };
 
 // A warp or a warpgroup, while its threads gather for one instruction.
-struct Team {
-  using Instruction = void (*)(Block&, Team&);
+struct ThreadGroup {
+  using Instruction = void (*)(Block&, ThreadGroup&);
 
   Thread *begin = nullptr, *end = nullptr;
   int live = 0, arrived = 0;
@@ -123,11 +123,11 @@ struct NamedBarrier {
   int count = 0, site = -1;
   u32 arrived_warps = 0;  // a mask
   Arrivals arrivals;
-  std::vector<Team*> waiters;
+  std::vector<ThreadGroup*> waiters;
 };
 
-struct Product {
-  ProductShape shape;
+struct Matmul {
+  MatmulShape shape;
   u64 a, b;
   bool a_in_registers, accumulate, landed;
   u32 group;
@@ -141,10 +141,10 @@ struct Product {
 };
 
 struct Warpgroup {
-  Team team;
+  ThreadGroup thread_group;
   int agent = -1;                // that of its first warp. The others' follow, and then one for all four.
   u32 group = 1;                 // the open one
-  std::deque<Product> products;  // issued, and not yet waited for
+  std::deque<Matmul> matmuls;  // issued, and not yet waited for
   int registers = 0, wanted_registers = 0;
 };
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from tile_dsl.ir.dtypes import int32
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import COMPARISONS, Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var, as_expr
 from tile_dsl.ir.ranges import Interval, binary_bounds
 from tile_dsl.ir.stmt import Atomic, For, Launch, Let, Parallel, Program, Stmt, Store
@@ -125,7 +125,7 @@ class Overflow:
                     self._bind(var, (0, max(self.bounds(extent)[1] - 1, 0)), extent)
             case Store() if stmt.buffer.scope == "local" and stmt.buffer.size == 1 and not stmt.buffer.is_addressed:
                 self._sources[stmt.buffer].append(stmt.value)
-        if isinstance(stmt, Launch | Team):
+        if isinstance(stmt, Launch | ThreadGroup):
             self._bind(stmt.thread, (0, (stmt.threads if isinstance(stmt, Launch) else len(stmt.members)) - 1), zero)
 
     def _bind(self, var: Var, interval: Interval, *sources: Expr) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Binary, Buffer, Expr, Load, Select, Var, as_expr, conjuncts, negate
 from tile_dsl.ir.stmt import Atomic, AtomicOp, Block, For, If, Launch, Let, Parallel, Stmt, Store, While
 from tile_dsl.ir.visit import child_blocks, expressions, leaves_loop, regions_of
@@ -54,7 +54,7 @@ def loops_of(stmt: Stmt) -> tuple[Loop, ...]:
             return (Loop(stmt.var, stmt.start, stmt.stop, stmt.step),)
         case Parallel():
             return tuple(Loop(var, zero, extent) for var, extent in zip(stmt.vars, stmt.extents, strict=True))
-        case Team():
+        case ThreadGroup():
             return (Loop(stmt.thread, zero, as_expr(len(stmt.members))),)
         case Launch():
             blocks = (Loop(var, zero, size) for var, size in zip(stmt.blocks, stmt.grid, strict=True))
@@ -135,8 +135,8 @@ class Sample(Mapping[Var, Any]):
         self.facts.spend(expr.weight * np.size(result) // 4)
         return result
 
-    def turns(self, loop: Loop, count: int) -> Any:
-        """Which of a loop's turns to look at: all, or if there is no room, those at both ends."""
+    def iterations(self, loop: Loop, count: int) -> Any:
+        """Which of a loop's iterations to look at: all, or if there is no room, those at both ends."""
         if count <= max(self.points_left, 2):
             return np.arange(count)
         half = max(self.points_left // 2, 1)
@@ -164,14 +164,14 @@ class Sample(Mapping[Var, Any]):
             counts = -((start - self.value(loop.stop)) // loop.step)
         except NotEvaluable:
             return self.unknown(var)
-        turns = self.turns(loop, max(int(np.max(counts)), 1))
-        if len(turns) > 1:
+        iterations = self.iterations(loop, max(int(np.max(counts)), 1))
+        if len(iterations) > 1:
             if self.axes >= 24:
                 raise NotEvaluable
-            self.points_left //= len(turns)
-            turns, self.axes = turns.reshape(-1, *[1] * self.axes), self.axes + 1
-        self.in_range[var] = turns < counts
-        return start + turns * loop.step
+            self.points_left //= len(iterations)
+            iterations, self.axes = iterations.reshape(-1, *[1] * self.axes), self.axes + 1
+        self.in_range[var] = iterations < counts
+        return start + iterations * loop.step
 
     def address(self, access: Access) -> tuple[Any, Any, tuple[int, ...]]:
         """The element's row-major number, whether it is inside the buffer, and the buffer's shape."""

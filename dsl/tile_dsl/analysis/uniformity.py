@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from tile_dsl.analysis.effects import effects, own_effects
-from tile_dsl.analysis.thread_groups import by_team
-from tile_dsl.ir.explicit import ExternalCall, Team
+from tile_dsl.analysis.thread_groups import by_thread_group
+from tile_dsl.ir.explicit import ExternalCall, ThreadGroup
 from tile_dsl.ir.expr import Buffer, Expr, Load, Var
 from tile_dsl.ir.stmt import (
     Allocate,
@@ -40,7 +40,7 @@ class Uniformity:
         self.thread = launch.thread
         self._followers: defaultdict[_Node, list[_Node]] = defaultdict(list)  # what varies if the key does
         self._link(launch.body, control=None, loop=None)
-        self._link_across_teams(launch)
+        self._link_across_thread_groups(launch)
         reached: list[_Node] = [launch.thread, *sources]
         for node in reached:
             reached += self._followers.pop(node, ())
@@ -82,7 +82,7 @@ class Uniformity:
                     self._follow(stmt.buffer, control, *inputs(*expressions(stmt)))
                 case Break() | Continue():
                     self._follow(loop, control)
-                case Team():
+                case ThreadGroup():
                     self._follow(stmt.thread, self.thread)
                 case ExternalCall():
                     for buffer in own_effects(stmt).writes:
@@ -97,11 +97,11 @@ class Uniformity:
                 self._follow(stmt, control)
                 self._link(child, stmt, stmt if isinstance(stmt, For | While) else loop)
 
-    def _link_across_teams(self, launch: Launch) -> None:
-        """A local that a team changes differs for readers of whom only some are in that team."""
-        if not any(isinstance(stmt, Team) for stmt in walk(launch.body)):
+    def _link_across_thread_groups(self, launch: Launch) -> None:
+        """A local that a thread group changes differs for readers of whom only some are in that thread group."""
+        if not any(isinstance(stmt, ThreadGroup) for stmt in walk(launch.body)):
             return
-        uses = [(own_effects(stmt), members) for stmt, members in by_team(launch.body, range(launch.threads))]
+        uses = [(own_effects(stmt), members) for stmt, members in by_thread_group(launch.body, range(launch.threads))]
         writers = {(b, members) for effect, members in uses for b in effect.writes if b.scope == "local"}
         for effect, readers in uses:
             for buffer, members in writers:

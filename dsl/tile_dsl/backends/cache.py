@@ -87,7 +87,7 @@ def write(name: str, payload: bytes) -> None:
 
 
 @contextmanager
-def taking_turns(name: str) -> Iterator[None]:
+def locked(name: str) -> Iterator[None]:
     """Saves processes from building one entry at once. Results never depend on it, so it gives up rather than fail."""
     import filelock  # slow to import, and a hit does not need it
 

@@ -1,4 +1,4 @@
-"""Spells expressions and plain statements as C++, against `csrc/common/scalar.h`. Back ends add memory access."""
+"""Emits expressions and plain statements as C++, against `csrc/common/scalar.h`. Back ends add memory access."""
 
 from __future__ import annotations
 
@@ -48,10 +48,10 @@ _RESERVED = frozenset(_RESERVED_TEXT.split())
 _ATOM, _UNARY, _CONDITIONAL = 20, 15, 2
 _PRECEDENCE = {"*": 13, "/": 13, "%": 13, "+": 12, "-": 12, "<<": 11, ">>": 11, "<": 9, "<=": 9, "==": 8, "!=": 8}
 _PRECEDENCE |= {"&": 7, "^": 6, "|": 5, "&&": 4, "||": 3}
-_SPELLING = {"and": "&&", "or": "||", "quot": "/", "rem": "%"}
+_OPERATORS = {"and": "&&", "or": "||", "quot": "/", "rem": "%"}
 _PREFIXES = {"neg": "-", "not": "!", "invert": "~"}
 
-Spelled = tuple[str, int]  # text, and the precedence of its outermost operator
+Emitted = tuple[str, int]  # text, and the precedence of its outermost operator
 
 
 def type_name(dtype: DType) -> str:
@@ -79,7 +79,7 @@ def identifier(name: str) -> str:
 
 
 class CppWriter:
-    """Subclasses define `load`, and extend `statement` and `spell` with what else their programs hold."""
+    """Subclasses define `load`, and extend `statement` and `emit` with what else their programs hold."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -166,7 +166,7 @@ class CppWriter:
             case Continue():
                 self.line("continue;")
             case _:
-                raise NotImplementedError(f"{type(self).__name__} cannot spell {type(stmt).__name__}")
+                raise NotImplementedError(f"{type(self).__name__} cannot emit {type(stmt).__name__}")
 
     def pointer(self, element: Region) -> str:
         raise NotImplementedError
@@ -202,14 +202,14 @@ class CppWriter:
         raise NotImplementedError
 
     def expr(self, expr: Expr) -> str:
-        return self.spell(expr)[0]
+        return self.emit(expr)[0]
 
     def operand(self, expr: Expr, precedence: int = _UNARY) -> str:
         """`expr`, in parentheses if it binds less tightly than `precedence`."""
-        text, own = self.spell(expr)
+        text, own = self.emit(expr)
         return text if own >= precedence else f"({text})"
 
-    def spell(self, expr: Expr) -> Spelled:
+    def emit(self, expr: Expr) -> Emitted:
         """The C++ type of the text is always that of `expr`."""
         match expr:
             case Const():
@@ -234,19 +234,19 @@ class CppWriter:
             case Binary() | Call() if expr.operands[0].dtype.is_narrow_float:
                 wide = expr.with_operands(tuple(_widen(operand) for operand in expr.operands))
                 if expr.dtype == boolean:
-                    return self.spell(wide)
+                    return self.emit(wide)
                 wide = Call(wide.function, wide.arguments, float32) if isinstance(wide, Call) else wide
                 return f"{type_name(expr.dtype)}({self.expr(wide)})", _ATOM
             case Binary():
                 return _narrowed(self._binary(expr), expr)
             case Call():
                 return _narrowed(self._call(expr), expr)
-        raise NotImplementedError(f"{type(self).__name__} cannot spell {type(expr).__name__}")
+        raise NotImplementedError(f"{type(self).__name__} cannot emit {type(expr).__name__}")
 
     def function_name(self, call: Call) -> str:
         return f"tile::{call.function}"
 
-    def _binary(self, expr: Binary) -> Spelled:
+    def _binary(self, expr: Binary) -> Emitted:
         op, left, right = expr.op, expr.left, expr.right
         divisor = known_int(right) or 0
         if op in ("//", "%", "quot", "rem") and divisor > 0 and divisor & (divisor - 1) == 0:
@@ -257,7 +257,7 @@ class CppWriter:
         elif op in ("//", "%", "min", "max"):
             function = {"//": "floor_divide", "%": "floor_modulo"}.get(op, op)
             return f"tile::{function}({self.expr(left)}, {self.expr(right)})", _ATOM
-        op = _SPELLING.get(op, op)
+        op = _OPERATORS.get(op, op)
         precedence = _PRECEDENCE[op]
         if op in ("<<", ">>", "&", "^", "|"):  # few readers know how these bind
             return f"{self.operand(left)} {op} {self.operand(right)}", _PRECEDENCE["|"]
@@ -265,7 +265,7 @@ class CppWriter:
             return f"tile::u32({self.expr(left)}) * {self.operand(right)}", precedence
         return f"{self.operand(left, precedence)} {op} {self.operand(right, precedence + 1)}", precedence
 
-    def _call(self, call: Call) -> Spelled:
+    def _call(self, call: Call) -> Emitted:
         function, first = call.function, call.arguments[0]
         if function in _PREFIXES:
             prefix = "!" if first.dtype == boolean and function == "invert" else _PREFIXES[function]
@@ -287,13 +287,13 @@ def _widen(expr: Expr) -> Expr:
     return Cast(expr, float32)
 
 
-def _narrowed(spelled: Spelled, expr: Binary | Call) -> Spelled:
+def _narrowed(emitted: Emitted, expr: Binary | Call) -> Emitted:
     """Undoes C++'s promotion of small integers to `int`."""
     is_logical = expr.op in ("<", "<=", "==", "!=", "and", "or") if isinstance(expr, Binary) else expr.function == "not"
-    return (f"{type_name(expr.dtype)}({spelled[0]})", _ATOM) if expr.dtype.bits < 32 and not is_logical else spelled
+    return (f"{type_name(expr.dtype)}({emitted[0]})", _ATOM) if expr.dtype.bits < 32 and not is_logical else emitted
 
 
-def _constant(constant: Const) -> Spelled:
+def _constant(constant: Const) -> Emitted:
     value, dtype = constant.value, constant.dtype
     if dtype == boolean:
         return "true" if value else "false", _ATOM

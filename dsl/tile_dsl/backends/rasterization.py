@@ -5,7 +5,7 @@ from __future__ import annotations
 from tile_dsl.ir.expr import Expr, Var, binary
 from tile_dsl.ir.stmt import Let
 
-UNEVEN_PANEL = 8  # for blocks that differ in length, if the program asks for no panel
+UNEVEN_GROUP = 8  # for blocks that differ in length, if the program asks for no rasterisation group
 
 
 class BlockOrder:
@@ -18,12 +18,12 @@ class BlockOrder:
         self.lets.append(Let(var := Var(name), value))
         return var
 
-    def in_panels(self, place: Expr, width: Expr, height: Expr, panel: int, order: str) -> tuple[Expr, Expr]:
+    def rasterised(self, place: Expr, width: Expr, height: Expr, raster_group: int, order: str) -> tuple[Expr, Expr]:
         """A column and a row. Blocks that run together share a few of each, rather than one row and every column."""
         along, across = (width, height) if order == "row" else (height, width)
-        band, place = divide(place, along * binary("min", across, panel))
-        first = self.named("first", band * panel)
-        step, offset = divide(place, self.named("band", binary("min", across - first, panel)))
+        band, place = divide(place, along * binary("min", across, raster_group))
+        first = self.named("first", band * raster_group)
+        step, offset = divide(place, self.named("band", binary("min", across - first, raster_group)))
         return (step, first + offset) if order == "row" else (first + offset, step)
 
 

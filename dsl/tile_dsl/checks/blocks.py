@@ -258,7 +258,7 @@ class _Blocks(Sample):
         self.known.update(race.values)
         self.around = {step.var for step in access.path if isinstance(step, Loop)}
 
-    def turns(self, loop: Loop, count: int) -> Any:
+    def iterations(self, loop: Loop, count: int) -> Any:
         blocks = self.race.launch.blocks
         if loop.var in blocks:
             most = round(_BLOCKS ** (1 / len(blocks)))

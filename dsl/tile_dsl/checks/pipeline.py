@@ -11,7 +11,7 @@ from tile_dsl.checks.blocks import checked_for_block_races
 from tile_dsl.checks.bounds import check_bounds
 from tile_dsl.checks.divergence import check_threads
 from tile_dsl.checks.races import check_races
-from tile_dsl.checks.thread_groups import check_roles
+from tile_dsl.checks.thread_groups import check_groups
 from tile_dsl.checks.unwritten import check_unwritten
 from tile_dsl.checks.variables import check_variables_in_loops
 from tile_dsl.ir.errors import Location, ProgramError
@@ -23,7 +23,7 @@ from tile_dsl.transforms.accumulations import find_accumulations, lower_accumula
 from tile_dsl.transforms.block_atomics import settle_atomics
 from tile_dsl.transforms.padding import skip_padding
 from tile_dsl.transforms.private_fragments import localise_fragments
-from tile_dsl.transforms.thread_groups import form_teams
+from tile_dsl.transforms.thread_groups import form_thread_groups
 
 
 def checked(program: Program) -> Program:
@@ -38,7 +38,7 @@ def checked(program: Program) -> Program:
 def _checked(program: Program, launch: Launch) -> Launch:
     run = PassRunner("frontend", program, launch)
     traced = run(localise_fragments, launch)
-    launch = run(form_teams, traced)
+    launch = run(form_thread_groups, traced)
     uniformity = Uniformity(launch)
     check_threads(launch, uniformity)
     check_variables_in_loops(launch, uniformity)
@@ -46,7 +46,7 @@ def _checked(program: Program, launch: Launch) -> Launch:
     launch = run(find_accumulations, launch, Subscripts(program, launch), uniformity)
     facts = Facts(list(walk([launch])))
     check_races(launch, facts, uniformity)
-    check_roles(launch, facts)
+    check_groups(launch, facts)
     return run(settle_atomics, launch, uniformity)
 
 

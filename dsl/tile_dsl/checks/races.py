@@ -1,7 +1,8 @@
 """Refuses races that can be shown by working out the indices.
 
 The lanes that may race are the iterations of a `Parallel`, or the threads within one thread-dependent statement.
-One block and the first turn of each outer loop are looked at. Accesses whose place depends on memory are left alone.
+One block and the first iteration of each outer loop are looked at. Accesses whose place depends on memory are left
+alone.
 """
 
 from __future__ import annotations
@@ -19,27 +20,27 @@ from tile_dsl.analysis.sampling import MIXER, Access, Facts, Loop, Path, Sample,
 from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.ir.errors import ProgramError, TileError
 from tile_dsl.ir.evaluate import NotEvaluable
-from tile_dsl.ir.explicit import Signal, SyncWarp, Team
+from tile_dsl.ir.explicit import Signal, SyncWarp, ThreadGroup
 from tile_dsl.ir.expr import Buffer, Const, Expr, Var
 from tile_dsl.ir.linear import Linear
 from tile_dsl.ir.stmt import Block, Launch, Parallel, Store
 from tile_dsl.ir.visit import expressions, inner_variables, loads, variables, walk
 
 _POINTS = 1 << 16
-_INNER_TURNS = 8
+_INNER_ITERATIONS = 8
 
 
 def check_races(launch: Launch, facts: Facts, uniformity: Uniformity) -> None:
-    def visit(block: Block, path: Path, team: Team | None) -> None:
+    def visit(block: Block, path: Path, thread_group: ThreadGroup | None) -> None:
         for stmt in block:
             if isinstance(stmt, Parallel):
-                _Lanes((stmt,), path, stmt.vars, facts, uniformity, team).check()
+                _Lanes((stmt,), path, stmt.vars, facts, uniformity, thread_group).check()
             elif uniformity.diverges(stmt) or (isinstance(stmt, Store) and uniformity.differs(*expressions(stmt))):
                 for stretch, inner in _unordered((stmt,), path):
-                    _Lanes(stretch, inner, ((team or launch).thread,), facts, uniformity, team).check()
+                    _Lanes(stretch, inner, ((thread_group or launch).thread,), facts, uniformity, thread_group).check()
             else:
                 for child, inner in children(stmt, path):
-                    visit(child, inner, stmt if isinstance(stmt, Team) else team)
+                    visit(child, inner, stmt if isinstance(stmt, ThreadGroup) else thread_group)
 
     visit(launch.body, (), None)
 
@@ -67,24 +68,38 @@ class _Touches:
 
 class _Lanes(Sample):
     def __init__(
-        self, block: Block, path: Path, lanes: tuple[Var, ...], facts: Facts, uniformity: Uniformity, team: Team | None
+        self,
+        block: Block,
+        path: Path,
+        lanes: tuple[Var, ...],
+        facts: Facts,
+        uniformity: Uniformity,
+        thread_group: ThreadGroup | None,
     ) -> None:
         super().__init__(facts, _POINTS)
-        self.block, self.path, self.lanes, self.uniformity, self.team = block, path, lanes, uniformity, team
+        self.block, self.path, self.lanes, self.uniformity, self.thread_group = (
+            block,
+            path,
+            lanes,
+            uniformity,
+            thread_group,
+        )
         self.is_loop = isinstance(block[0], Parallel)
         self.inner = inner_variables(block)
         self.unknowns = 0
 
     def _compute(self, var: Var) -> Any:
-        if self.team and var is self.uniformity.thread:
-            return self[self.team.thread] + self.team.members.start
+        if self.thread_group and var is self.uniformity.thread:
+            return self[self.thread_group.thread] + self.thread_group.members.start
         return super()._compute(var)
 
-    def turns(self, loop: Loop, count: int) -> Any:
+    def iterations(self, loop: Loop, count: int) -> Any:
         if loop.var in self.lanes:
             later = len(self.lanes) - 1 - self.lanes.index(loop.var)
             return np.arange(min(count, max(self.points_left >> (4 * later), 2)))
-        return np.arange(min(count, _INNER_TURNS) if loop.var in self.inner and self.axes < len(self.lanes) + 2 else 1)
+        return np.arange(
+            min(count, _INNER_ITERATIONS) if loop.var in self.inner and self.axes < len(self.lanes) + 2 else 1
+        )
 
     def unknown(self, var: Var) -> Any:
         """A size, or a value that all lanes share, stands for any large number."""

@@ -18,7 +18,7 @@ from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.analysis.thread_groups import has_signals
 from tile_dsl.ir.errors import ProgramError, TileError
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
-from tile_dsl.ir.explicit import ExternalCall, Team, at_once
+from tile_dsl.ir.explicit import ExternalCall, ThreadGroup, at_once
 from tile_dsl.ir.expr import FALSE, Binary, Buffer, Expr, Load, Select, Var, known_int
 from tile_dsl.ir.stmt import (
     Allocate,
@@ -45,7 +45,7 @@ from tile_dsl.ir.visit import child_blocks, leaves_loop, loads, subexpressions, 
 from tile_dsl.transforms.elementwise import as_parallel
 
 _MOST_LANES = 1 << 18
-_MOST_TURNS = 16  # of a loop that is followed to its end
+_MOST_ITERATIONS = 16  # of a loop that is followed to its end
 _WORK = 3000  # statements
 
 
@@ -60,7 +60,9 @@ def check_unwritten(program: Program) -> None:
         started = {buffer for stmt in statements for buffer in _started(stmt)}
         # Where threads or blocks wait for each other, source order says nothing of time.
         hidden = {buffer for buffer in started if buffer.scope in ("shared", "global")} if has_signals(body) else set()
-        hidden -= {buffer for stmt in statements if isinstance(stmt, Team) for buffer in _own_tiles(stmt, statements)}
+        hidden -= {
+            buffer for stmt in statements if isinstance(stmt, ThreadGroup) for buffer in _own_tiles(stmt, statements)
+        }
         if any(isinstance(stmt, While) or (isinstance(stmt, Atomic) and stmt.previous) for stmt in statements):
             hidden |= {buffer for buffer in started if buffer.scope == "global"}
         owners = {program.owner(buffer) for buffer in started}
@@ -83,19 +85,19 @@ def _last_block(launch: Launch, statements: list[Stmt]) -> dict[Var, Any] | None
     return last if any(buffer.scope != "global" for buffer in effects(branches).writes) else None
 
 
-def _own_tiles(role: Team, statements: list[Stmt]) -> set[Buffer]:
-    """What no other role touches, if its threads all pass its barriers together."""
-    parts = (stmt for stmt in walk(role.body) if isinstance(stmt, Team | If))
+def _own_tiles(group: ThreadGroup, statements: list[Stmt]) -> set[Buffer]:
+    """What no other thread group touches, if its threads all pass its barriers together."""
+    parts = (stmt for stmt in walk(group.body) if isinstance(stmt, ThreadGroup | If))
     if any(has_signals((part,)) for part in parts):
         return set()
-    inside = set(walk(role.body))
+    inside = set(walk(group.body))
     others = {
         buffer
         for stmt in statements
         if stmt not in inside and type(stmt) is not Allocate
         for buffer in own_effects(stmt).touched
     }
-    return {buffer for buffer in effects(role.body).writes - others if buffer.scope == "shared"}
+    return {buffer for buffer in effects(group.body).writes - others if buffer.scope == "shared"}
 
 
 def _is_absolute(program: Program, tensor: Buffer) -> bool:
@@ -106,7 +108,7 @@ def _check_order(block: Block, unwritten: set[Buffer]) -> None:
     for stmt in block:
         if isinstance(stmt, For) and known_int(stmt.stop - stmt.start) == 0:
             continue
-        if isinstance(stmt, For | While):  # a turn may read what an earlier one wrote further down
+        if isinstance(stmt, For | While):  # an iteration may read what an earlier one wrote further down
             unwritten.difference_update(*map(_started, walk(stmt.body)))
         effect = own_effects(stmt)
         unwritten -= _started(stmt)
@@ -166,7 +168,7 @@ _State = dict[Buffer, _Garbage]
 class _Lanes:
     """The threads, or a loop's iterations: their variables' values or garbage, and which `surely` and `possibly` run.
 
-    While `is_early`, a turn of a loop may yet write what a branch of unknown outcome reads.
+    While `is_early`, an iteration of a loop may yet write what a branch of unknown outcome reads.
     """
 
     values: dict[Var, Any]
@@ -244,7 +246,7 @@ class _Run:
             case Parallel() if 0 < (iteration_count(stmt) or 0) <= _MOST_LANES:
                 places = np.indices([known_int(extent) or 0 for extent in stmt.extents], sparse=True)
                 self.block(stmt.body, lanes.dealt(dict(zip(stmt.vars, places, strict=True))), state)
-            case Team():
+            case ThreadGroup():
                 self.block(stmt.body, lanes.dealt({stmt.thread: np.arange(len(stmt.members))}), state)
             case If():
                 self._branch(stmt, lanes, state)
@@ -270,13 +272,13 @@ class _Run:
             self.block(body, lanes.where(None), state)
 
     def _loop(self, loop: For | While | Parallel, lanes: _Lanes, state: _State) -> None:
-        """Follows the first turns. For any others, it drops what some turn might write."""
+        """Follows the first iterations. For any others, it drops what some iteration might write."""
         if isinstance(loop, For) and (start := lanes.value(loop.start)) is not None:
             stop = lanes.value(loop.stop)
             count = None if stop is None else int(np.max(-((start - stop) // loop.step)))
-            is_short = count is not None and count <= _MOST_TURNS and not leaves_loop(loop.body)
-            for turn in range(max(count or 0, 0) if is_short else 1):
-                value = start + turn * loop.step
+            is_short = count is not None and count <= _MOST_ITERATIONS and not leaves_loop(loop.body)
+            for iteration in range(max(count or 0, 0) if is_short else 1):
+                value = start + iteration * loop.step
                 holds = None if stop is None else (stop - value) * loop.step > 0
                 runs = lanes if stop is None and not self.has_skipped else lanes.where(holds)
                 if lanes.spoilt or self._matters(loop, state):

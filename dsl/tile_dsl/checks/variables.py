@@ -15,7 +15,7 @@ from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.analysis.folds import as_fold, uncast
 from tile_dsl.analysis.uniformity import Uniformity, inputs
 from tile_dsl.ir.errors import ProgramError, TileError
-from tile_dsl.ir.explicit import ExternalCall, Shuffle, Team
+from tile_dsl.ir.explicit import ExternalCall, Shuffle, ThreadGroup
 from tile_dsl.ir.expr import Binary, Buffer, Const, Expr, Load, Var, binary, conjuncts, known_int, negate, tile_buffer
 from tile_dsl.ir.stmt import (
     Allocate,
@@ -92,7 +92,7 @@ class _Threads:
             elif isinstance(stmt, If):
                 self._branch(stmt, inner, shares, threads)
             elif child_blocks(stmt):
-                count, before = len(stmt.members) if isinstance(stmt, Team) else threads, dict(shares)
+                count, before = len(stmt.members) if isinstance(stmt, ThreadGroup) else threads, dict(shares)
                 self.block(child_blocks(stmt)[0], inner, shares, count)
                 if shares != before and _may_repeat(stmt):
                     self.block(child_blocks(stmt)[0], inner, shares, count)
@@ -239,7 +239,9 @@ class _Iteration:
         self.stale = stale | {buffer: buffer.name for buffer in self.written}
         self.set_under: dict[Var | Buffer, list[set[Expr]]] = defaultdict(list)  # the guards of each clean assignment
         self.inherited: set[Var | Buffer] = set()
-        self.first_turns = {binary("==", stmt.var, stmt.start) for stmt in walk(loop.body) if isinstance(stmt, For)}
+        self.first_iterations = {
+            binary("==", stmt.var, stmt.start) for stmt in walk(loop.body) if isinstance(stmt, For)
+        }
 
     def carried(self) -> set[Buffer]:
         """The locals that an iteration may read before it writes them."""
@@ -280,10 +282,10 @@ class _Iteration:
             self.set_under[target].append(set() if isinstance(target, Buffer) and target.size > 1 else guards)
 
     def _branch(self, branch: If, guards: set[Expr], leak: str | None) -> None:
-        is_first_turn = branch.condition in self.first_turns
+        is_first_iteration = branch.condition in self.first_iterations
         arms = (set(conjuncts(branch.condition)), {_opposite(branch.condition)})
         for body, more in zip((branch.body, branch.orelse), arms, strict=True):
-            self._visit(body, guards if is_first_turn else guards | more, leak)
+            self._visit(body, guards if is_first_iteration else guards | more, leak)
         if self._is_shared(
             branch.condition
         ):  # all iterations assign here or none does, which is enough if nothing else assigns
@@ -297,7 +299,7 @@ class _Iteration:
                 known.append(guards)
 
     def _entry(self, loop: Stmt) -> set[Expr]:
-        """Stands for the loop's having a turn."""
+        """Stands for the loop's having an iteration."""
         if isinstance(loop, For) and (self._is_shared(loop.start, loop.stop) or known_int(loop.stop - loop.start)):
             return set()
         return set(expressions(loop))

@@ -146,7 +146,7 @@ class WhileLoop(Loop):
         self.condition: Expr = TRUE
 
     def begin(self) -> bool:
-        """Opens the body before the condition is evaluated, since each turn evaluates it again."""
+        """Opens the body before the condition is evaluated, since each iteration evaluates it again."""
         if self.frame is not None:
             return False
         self.builder.count_step()

@@ -1,7 +1,7 @@
 """Limits on a program's size, set well above real use, so that a runaway trace is refused within seconds."""
 
 STATEMENTS = 50_000  # after macros and Python loops are unrolled
-PYTHON_STEPS = 100_000  # macro calls and turns of unrolled loops, all together
+PYTHON_STEPS = 100_000  # macro calls and iterations of unrolled loops, all together
 NESTING = 64  # run-time loops and branches inside one another
 MACRO_DEPTH = 32
 THREADS = 1024

@@ -66,9 +66,9 @@ def serial_loop(
     if stride == 0:
         raise refuse("The step of a loop cannot be 0.", "Give a positive or a negative step.")
     if stride is None:
-        turns = as_expr(0) - (start - stop) // step
-        with serial_loop(builder, as_expr(0), turns, as_expr(1), stages, unroll) as turn:
-            yield start + turn * step
+        iterations = as_expr(0) - (start - stop) // step
+        with serial_loop(builder, as_expr(0), iterations, as_expr(1), stages, unroll) as iteration:
+            yield start + iteration * step
         return
     var = _index(builder, start, stop)
     start, stop = cast(start, var.dtype), cast(stop, var.dtype)

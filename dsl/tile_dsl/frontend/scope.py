@@ -1,7 +1,7 @@
 """The names of one call of a kernel or macro. Rewritten code reports every read and assignment here.
 
 A body is traced once however often it runs, so a Python name cannot carry a value out of a run-time branch or from
-one turn of a device loop to the next. Such uses are refused; in the per-thread style, the trace starts again with
+one iteration of a device loop to the next. Such uses are refused; in the per-thread style, the trace starts again with
 that name as a variable.
 """
 

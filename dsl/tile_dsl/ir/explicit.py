@@ -1,6 +1,6 @@
-"""Statements for programs that give their threads roles, order them by hand, or call imported source.
+"""Statements for programs that give their threads thread groups, order them by hand, or call imported source.
 
-Each may be run more synchronously than it is written: a copy or a product that ends at once is always right.
+Each may be run more synchronously than it is written: a copy or a matmul that ends at once is always right.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ from tile_dsl.ir.stmt import Allocate, Block, Copy, Effects, Gemm, Region, Stmt,
 
 
 @dataclass(frozen=True, eq=False)
-class Team(Stmt):
+class ThreadGroup(Stmt):
     """The block's threads in `members` run `body` as if they were a block; `thread` counts from the first of them.
 
-    They are whole warps, or one thread. All teams of the same members share one `thread`. Teams are ordered with the
-    statements around them; with each other, only if the launch has no `Signal`.
+    They are whole warps, or one thread. All thread groups of the same members share one `thread`. Thread groups are
+    ordered with the statements around them; with each other, only if the launch has no `Signal`.
     """
 
     thread: Var
@@ -59,7 +59,7 @@ class Await(Signal):
 
 
 @dataclass(frozen=True, eq=False)
-class Meet(Signal):
+class NamedBarrier(Signal):
     """Arrives at the named barrier `number`, which opens for each `count` threads, and `waits` for that or not."""
 
     number: int
@@ -77,11 +77,11 @@ class AsyncCopy(Copy):
 
 @dataclass(frozen=True, eq=False)
 class AsyncGemm(Gemm):
-    """A product that may still be reading its shared operands until an `AwaitProducts`."""
+    """A matmul that may still be reading its shared operands until an `AwaitMatmuls`."""
 
 
 @dataclass(frozen=True, eq=False)
-class AwaitProducts(Stmt):
+class AwaitMatmuls(Stmt):
     pending: int
 
     effects = no_effects
@@ -161,7 +161,7 @@ class SyncWarp(WarpOperation):
 
 
 def at_once(stmt: Stmt) -> Stmt | Block:
-    """For a back end on which every copy and product ends at once."""
-    if isinstance(stmt, AwaitProducts | CommitCopies | AwaitCopies):
+    """For a back end on which every copy and matmul ends at once."""
+    if isinstance(stmt, AwaitMatmuls | CommitCopies | AwaitCopies):
         return ()
     return stmt.body if isinstance(stmt, ThreadCopy) else stmt

@@ -167,9 +167,13 @@ class _Printer:
             case ir.Parallel():
                 return f"for {self.indices(stmt.vars)} in parallel({self.list(stmt.extents)})"
             case ir.Launch():
-                panel = f" panel {stmt.panel} {stmt.panel_order}" if stmt.panel or stmt.panel_order != "row" else ""
+                raster_group = (
+                    f" rasterisation group {stmt.raster_group} {stmt.raster_order}"
+                    if stmt.raster_group or stmt.raster_order != "row"
+                    else ""
+                )
                 blocks = f"{self.indices(stmt.blocks)} in grid({self.list(stmt.grid)})"
-                return f"launch {blocks}, {self.indices([stmt.thread])} in threads({stmt.threads}){panel}"
+                return f"launch {blocks}, {self.indices([stmt.thread])} in threads({stmt.threads}){raster_group}"
         operands = []
         for field in fields(stmt):
             if field.name not in ("location", "body", "orelse"):

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Binary, Call, Cast, Const, Expr, Load, Select, Var, as_expr, known_int
 from tile_dsl.ir.linear import INDEX_DTYPES, Linear
 from tile_dsl.ir.stmt import For, Launch, Let, Parallel, Program, Stmt
@@ -84,7 +84,7 @@ class Ranges:
         for stmt in walk(block):
             if isinstance(stmt, Let):
                 self.define(stmt.var, stmt.value)
-            elif isinstance(stmt, Team):
+            elif isinstance(stmt, ThreadGroup):
                 self.bind(stmt.thread, 0, len(stmt.members) - 1)
             elif isinstance(stmt, Parallel):
                 for var, extent in zip(stmt.vars, stmt.extents, strict=True):

@@ -257,7 +257,7 @@ class Break(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Continue(Stmt):
-    """Skips to the next turn of the innermost `For` or `While`, which is never outside an enclosing `Parallel`."""
+    """Skips to the next iteration of the innermost `For` or `While`, which is never outside an enclosing `Parallel`."""
 
     effects = no_effects
 
@@ -320,7 +320,7 @@ class Gemm(Stmt):
         return self.c.extents[-2], self.c.extents[-1], self.a.extents[-2 if self.transpose_a else -1]
 
     @property
-    def sum_dtype(self) -> DType:
+    def accum_dtype(self) -> DType:
         operand, result = self.a.buffer.dtype, self.c.buffer.dtype
         is_wide = 64 in (operand.bits, result.bits)
         return (float64 if is_wide else float32) if operand.is_float else int64 if is_wide else int32
@@ -394,8 +394,9 @@ TILE_STATEMENTS = (Parallel, Copy, Fill, Gemm, Reduce, Cumsum)
 class Launch(Stmt):
     """One grid of blocks. `grid` (one to three axes, the first fastest) depends on scalar parameters and sizes alone.
 
-    `thread` is the flat index among `threads`. `panel` asks that blocks be run in panels of that many, for locality.
-    `style` says how its author counts: by "tiles", by tiles but with a "thread_index", or by "threads" alone.
+    `thread` is the flat index among `threads`. `raster_group` asks that blocks be run in rasterisation groups of that
+    many, for locality. `style` says how its author counts: by "tiles", by tiles but with a "thread_index", or by
+    "threads" alone.
     """
 
     blocks: tuple[Var, ...]
@@ -403,8 +404,8 @@ class Launch(Stmt):
     thread: Var
     threads: int
     body: Block
-    panel: int = 0
-    panel_order: Literal["row", "column"] = "row"
+    raster_group: int = 0
+    raster_order: Literal["row", "column"] = "row"
     style: Literal["tiles", "thread_index", "threads"] = "tiles"
 
     effects = no_effects

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tile_dsl.ir import stmt as ir
 from tile_dsl.ir.dtypes import boolean
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import ARITHMETIC, COMPARISONS, FUNCTIONS, Binary, Buffer, Call, Const, Expr, Load, Select, Var
 from tile_dsl.ir.printer import format_block, format_expr
 from tile_dsl.ir.visit import bound_variables, child_blocks, expressions, loads, regions_of, subexpressions
@@ -87,7 +87,7 @@ class _Verifier:
                 self.block(child, replace(inner, in_loop=True) if isinstance(stmt, ir.For | ir.While) else inner)
             if child_blocks(stmt):
                 self.visible.difference_update(names)
-                self.bound.difference_update(names if isinstance(stmt, Team) else ())
+                self.bound.difference_update(names if isinstance(stmt, ThreadGroup) else ())
             else:
                 own += names
         self.visible.difference_update(own)

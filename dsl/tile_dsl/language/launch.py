@@ -147,7 +147,7 @@ def get_warp_group_idx(warp_size: int = 32, warps_per_group: int = 4) -> Value:
 
 
 class _Binding(Value, DeviceLoop):
-    """An index, and also a loop of which each thread or block runs the one turn that is its own."""
+    """An index, and also a loop of which each thread or block runs the one iteration that is its own."""
 
     def __init__(self, index: Expr, stop: Expr) -> None:
         @contextmanager
@@ -181,10 +181,12 @@ def thread_binding(start: Any, stop: Any = None, thread: str | None = None, *, a
 
 
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
-    """Runs the blocks in panels of `panel_size`, so that neighbours share data in the cache. Only speed changes."""
+    """Runs the blocks in rasterisation groups of `panel_size`, for the cache's sake. Only speed changes."""
     open_launch = current("T.use_swizzle").launch("T.use_swizzle")
     if order not in ("row", "col", "column"):
         raise refuse(f"{order!r} is not an order.", 'Use "row" or "column".')
     if enable:
-        panel = constant(panel_size, "`panel_size`", least=0)
-        open_launch.launch = replace(open_launch.launch, panel=panel, panel_order="row" if order == "row" else "column")
+        raster_group = constant(panel_size, "`panel_size`", least=0)
+        open_launch.launch = replace(
+            open_launch.launch, raster_group=raster_group, raster_order="row" if order == "row" else "column"
+        )

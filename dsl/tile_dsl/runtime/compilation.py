@@ -111,7 +111,7 @@ class Compiler:
         return build
 
     def _build(self, name: str, lowered: Lowered, machine: Target) -> Built:
-        with cache.taking_turns(name):
+        with cache.locked(name):
             built = _read_binary(name)
             if built is None:
                 built = backend_for(machine).build(lowered, machine, self.options)

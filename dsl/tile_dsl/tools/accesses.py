@@ -1,7 +1,8 @@
 """Works out the addresses that each warp gives to each memory instruction of a lowered kernel.
 
 The kernel's integer arithmetic is run on arrays whose last axis is the thread. Other axes sample the first and the
-last block, and the turns of each loop. Nothing is read from memory, so an index that comes from data stays unknown.
+last block, and the iterations of each loop. Nothing is read from memory, so an index that comes from data stays
+unknown.
 """
 
 from __future__ import annotations
@@ -22,8 +23,8 @@ from tile_dsl.targets.architectures import WARP
 
 BANKS, BANK_BYTES = 32, 4
 _SECTOR_BYTES = 32
-_MOST_CASES = 128  # of blocks and turns together, beyond which a loop is sampled at its ends alone
-_SERIAL_TURNS = 4
+_MOST_CASES = 128  # of blocks and iterations together, beyond which a loop is sampled at its ends alone
+_SERIAL_ITERATIONS = 4
 
 
 @dataclass(frozen=True)
@@ -136,14 +137,14 @@ class _Runner:
     def loop(self, loop: For, active: Any, rank: int, cases: int) -> None:
         start, stop = self.known(loop.start), self.known(loop.stop)
         has_count = start is not None and stop is not None
-        count = max(1, int(np.max(-((start - stop) // loop.step)))) if has_count else _SERIAL_TURNS
-        wanted = max(2, min(_MOST_CASES // cases, _MOST_CASES if loop.unroll else _SERIAL_TURNS))
-        turns = np.unique([*range(min(count, wanted - 1)), count - 1]).reshape(-1, *[1] * rank)
+        count = max(1, int(np.max(-((start - stop) // loop.step)))) if has_count else _SERIAL_ITERATIONS
+        wanted = max(2, min(_MOST_CASES // cases, _MOST_CASES if loop.unroll else _SERIAL_ITERATIONS))
+        iterations = np.unique([*range(min(count, wanted - 1)), count - 1]).reshape(-1, *[1] * rank)
         if has_count:
-            active = active & (turns < -((start - stop) // loop.step))
-        self.bind(loop.var, None if start is None else start + turns * loop.step)
-        self.block(loop.body, active, rank + 1, cases * len(turns))
-        for var in self.scalars.values():  # what the loop changed is as after its first turn
+            active = active & (iterations < -((start - stop) // loop.step))
+        self.bind(loop.var, None if start is None else start + iterations * loop.step)
+        self.block(loop.body, active, rank + 1, cases * len(iterations))
+        for var in self.scalars.values():  # what the loop changed is as after its first iteration
             if np.ndim(value := self.values.get(var, 0)) > rank:
                 self.values[var] = np.asarray(value)[0]
 

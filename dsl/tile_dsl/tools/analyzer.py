@@ -13,7 +13,7 @@ from tile_dsl.tools.subject import find_subject
 
 @dataclass(frozen=True)
 class AnalysisResult:
-    """The products' operations, the bytes that all blocks move, the time in seconds, and the card's two peaks."""
+    """The matmuls' operations, the bytes that all blocks move, the time in seconds, and the GPU's two peaks."""
 
     total_flops: int
     total_global_bytes: int
@@ -30,9 +30,7 @@ class Analyzer:
         if capability := getattr(device, "compute_capability", None):
             device = f"sm_{''.join(map(str, capability)) if isinstance(capability, tuple) else capability}"
         if device is not None and not isinstance(device, str):
-            raise TileError(
-                f"A {type(device).__name__} does not name a card.", remedy='Pass a target, as "cuda:sm_80".'
-            )
+            raise TileError(f"A {type(device).__name__} does not name a GPU.", remedy='Pass a target, as "cuda:sm_80".')
         self._subject = find_subject(fn, (), {})
         self._target = self._subject.cuda_target(device and device.replace(".", ""))
 

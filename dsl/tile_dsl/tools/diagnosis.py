@@ -126,7 +126,7 @@ def _cpu() -> str:
 def _gpu(ordinal: int) -> str:
     card, target = torch.cuda.get_device_properties(ordinal), gpu_target(ordinal)
     _run_on(str(target), f"cuda:{ordinal}")
-    size = f"{card.multi_processor_count} processors, {card.total_memory / 2**30:.0f} GiB"
+    size = f"{card.multi_processor_count} SMs, {card.total_memory / 2**30:.0f} GiB"
     return f"{card.name} ({target.architecture}, {size}): built a kernel, and ran it"
 
 
@@ -140,7 +140,7 @@ def _no_gpu() -> Finding:
     if not is_built_for_one:
         detail = f"this machine has {driver}, but this build of torch cannot use a GPU"
         return Finding("GPU", "problem", detail, "install a CUDA or ROCm build of torch")
-    fix = f"run {driver}; if it lists a card, update the driver, or install a torch for an older CUDA or ROCm"
+    fix = f"run {driver}; if it lists a GPU, update the driver, or install a torch for an older CUDA or ROCm"
     return Finding("GPU", "problem", "this machine has a driver, but torch sees no GPU", fix)
 
 

@@ -15,7 +15,7 @@ import torch
 from tile_dsl.backends import cuda
 from tile_dsl.backends.cuda.codegen import nvrtc
 from tile_dsl.backends.cuda.cost.estimate import ASSUMED_SIZE, Estimate, datasheet_for, estimate_launch
-from tile_dsl.backends.cuda.lower.warp_specialization import lower_roles
+from tile_dsl.backends.cuda.lower.warp_specialization import specialise_warps
 from tile_dsl.backends.cuda.memory.allocate import shared_bytes
 from tile_dsl.backends.cuda.nodes import Intrinsic
 from tile_dsl.backends.cuda.pipeline import Schedule, schedule
@@ -82,7 +82,7 @@ def explain(kernel: Any, /, *arguments: Any, target: str | None = None, **keywor
 
 
 def local_datasheet(target: Target) -> Datasheet:
-    """A typical card of the architecture, with as many processors as this machine's if that is one."""
+    """A typical GPU of the architecture, with as many SMs as this machine's if that is one."""
     is_here = torch.cuda.is_available() and gpu_target(torch.cuda.current_device()) == target
     return datasheet_for(
         target.architecture, torch.cuda.get_device_properties().multi_processor_count if is_here else None
@@ -100,7 +100,7 @@ def _explain(subject: Subject, target: Target) -> Explanation:
     for launch, plan in zip(program.launches, source.kernels, strict=True):
         scheduled = schedule(program, launch, target, assumptions)
         grid, indices = place_blocks(scheduled.context)
-        lowered = lower_roles(scheduled.context, scheduled.body, scheduled.occupancy, indices)
+        lowered = specialise_warps(scheduled.context, scheduled.body, scheduled.occupancy, indices)
         accesses = find_accesses(lowered, plan.threads, grid, sizes)
         notes = take_notes(scheduled, lowered, accesses)
         registers, spilled = used.get(plan.symbol, (None, None))
@@ -194,7 +194,7 @@ def _totals(
         registers += f" at the start; the roles then trade them, to {' and '.join(map(str, shares))}"
     spills = {None: "unknown", 0: "none"}.get(report.spilled_bytes, f"{report.spilled_bytes} bytes a thread")
     return [
-        ("grid", f"{blocks} of {threads}; {estimate.resident} a processor, in {counted(estimate.waves, 'wave')}"),
+        ("grid", f"{blocks} of {threads}; {estimate.resident} an SM, in {counted(estimate.waves, 'wave')}"),
         ("shared memory", memory + (f": {parts}" if parts else "")),
         ("registers", registers),
         ("spills", spills),
@@ -217,11 +217,11 @@ def _roofline(estimate: Estimate, card: Datasheet) -> list[tuple[str, str]]:
     def micro(seconds: float) -> str:
         return f"{rounded(seconds * 1e6, 3)} us"
 
-    products = f"{rounded(estimate.flops / 1e9, 4)} GFLOP of products take {micro(estimate.matmul_seconds)}; "
+    matmuls = f"{rounded(estimate.flops / 1e9, 4)} GFLOP of matmuls take {micro(estimate.matmul_seconds)}; "
     memory = f"{in_bytes(estimate.memory_bytes)} of memory take {micro(estimate.memory_seconds)}"
     rate = f" ({rounded(estimate.flops / estimate.seconds / 1e12, 3)} TFLOP/s)" if estimate.flops > 0 else ""
     guess = "; the length of a loop is guessed" if estimate.is_guess else ""
     return [
-        ("roofline", f"{card.name}: {products * (estimate.flops > 0)}{memory}"),
+        ("roofline", f"{card.name}: {matmuls * (estimate.flops > 0)}{memory}"),
         ("estimate", f"{micro(estimate.seconds)}{rate}, bound by {estimate.bound}{guess}"),
     ]

@@ -17,21 +17,21 @@ from tile_dsl.backends.cuda.nodes import (
     Acquire,
     Address,
     CopyAhead,
+    CpAsyncWait,
     Intrinsic,
     LaidOut,
-    Land,
     Mma,
+    PingPong,
     SiteNumber,
     StagedStore,
     Sync,
-    Turn,
     Wait,
     Wgmma,
 )
 from tile_dsl.backends.cuda.pipeline import Schedule
 from tile_dsl.backends.cuda.schedule.rotate import Rotated
 from tile_dsl.ir.errors import Location
-from tile_dsl.ir.explicit import AllocateBarriers, Team
+from tile_dsl.ir.explicit import AllocateBarriers, ThreadGroup
 from tile_dsl.ir.expr import Buffer, Call
 from tile_dsl.ir.stmt import Allocate, Block, For, Gemm, Parallel, Stmt
 from tile_dsl.ir.visit import expressions, subexpressions, walk
@@ -57,7 +57,7 @@ def take_notes(scheduled: Schedule, lowered: Block, accesses: list[Access]) -> l
     notes = [
         *_buffers(context),
         *(note for stmt in walk(scheduled.body) for note in _statement(context, stmt)),
-        *_products(scheduled, lowered),
+        *_matmuls(scheduled, lowered),
         *_instructions(context, lowered),
         *_accesses(accesses),
         *(Note(remark.location, "remark", remark.message) for remark in context.remarks),
@@ -116,20 +116,20 @@ def _statement(context: Context, stmt: Stmt) -> Iterator[Note]:
                 yield Note(where, "layout", f"as {alike[0]}" if alike else describe_fragment(stmt.layout))
         case Parallel() if stmt.vars:
             yield Note(where, "layout", "threads take elements in turn")
-        case Team():
+        case ThreadGroup():
             first, last = stmt.members[0], stmt.members[-1]
             yield Note(where, "role", f"threads {first} to {last}" if first < last else f"thread {first}")
-        case Land():
-            yield Note(where, "barrier", "in each turn and after the last, once cp.async has landed")
+        case CpAsyncWait():
+            yield Note(where, "barrier", "in each iteration and after the last, once cp.async has landed")
         case Sync():
             extras = [
                 text for text, has in (("a proxy fence", stmt.fence), ("a wait for TMA stores", stmt.drain)) if has
             ]
             yield Note(where, "barrier", "before this" + (f", with {' and '.join(extras)}" if extras else ""))
-        case Turn():
-            yield Note(where, "barrier", "warpgroups take turns to issue their products")
+        case PingPong():
+            yield Note(where, "barrier", "ping-pong: warpgroups issue their matmuls one after another")
     if isinstance(stmt, Rotated):
-        yield Note(where, "pipeline", "rotated: a turn's last product runs under the next turn's arithmetic")
+        yield Note(where, "pipeline", "rotated: an iteration's last matmul runs under the next iteration's arithmetic")
     if isinstance(stmt, For) and stmt.stages:
         yield from _pipeline(context, stmt)
     if isinstance(stmt, StagedStore):
@@ -142,9 +142,9 @@ def _nodes(stmt: Stmt) -> list[object]:
 
 def _pipeline(context: Context, loop: For) -> Iterator[Note]:
     loads = [stmt for stmt in walk(loop.body) if isinstance(stmt, Acquire | CopyAhead)]
-    tiles = [load.ring.buffers[0] if isinstance(load, Acquire) else load.destination.buffer for load in loads]
+    tiles = [load.pipeline.buffers[0] if isinstance(load, Acquire) else load.destination.buffer for load in loads]
     for stages in dict.fromkeys(context.stages[tile] for tile in tiles):
-        how = "by a producer warp" if stages.buffers[0] in context.rings else "by the block's own threads"
+        how = "by a producer warp" if stages.buffers[0] in context.pipelines else "by the block's own threads"
         extra = f" ({loop.stages} asked for)" if stages.stages != loop.stages else ""
         names = " and ".join(tile.name for tile in stages.buffers)
         yield Note(loop.location, "pipeline", f"{names}: {counted(stages.stages, 'stage')}{extra}, filled {how}")
@@ -152,7 +152,7 @@ def _pipeline(context: Context, loop: For) -> Iterator[Note]:
         yield Note(loop.location, "pipeline", "no tile is loaded ahead into shared memory")
 
 
-def _products(scheduled: Schedule, lowered: Block) -> Iterator[Note]:
+def _matmuls(scheduled: Schedule, lowered: Block) -> Iterator[Note]:
     chosen = {stmt.location: stmt for stmt in walk(scheduled.body) if isinstance(stmt, Wgmma | Mma)}
     waits = [stmt for stmt in walk(scheduled.body) if isinstance(stmt, Wait)]
     columns = {
@@ -161,18 +161,18 @@ def _products(scheduled: Schedule, lowered: Block) -> Iterator[Note]:
         if isinstance(stmt, Intrinsic) and stmt.function == "Wgmma"
     }
     for written in (stmt for stmt in walk(scheduled.context.launch.body) if isinstance(stmt, Gemm)):
-        product, text = chosen.get(written.location), "multiply-adds, without tensor cores"
-        if product is not None:
-            dtype = product.a.buffer.dtype
+        matmul, text = chosen.get(written.location), "multiply-adds, without tensor cores"
+        if matmul is not None:
+            dtype = matmul.a.buffer.dtype
             rest = f"k{DEPTH_BYTES // dtype.bytes} on {'tf32' if dtype == 'float32' else dtype}"
-            if isinstance(product, Mma):
-                text = f"mma.sync m{ROWS}n{COLUMNS}{rest}; a warp has {product.rows}x{product.columns} of the result"
-            elif product.location in columns:
-                home = "registers" if product.a.buffer.scope == "fragment" else "shared memory"
-                text = f"wgmma m64n{columns[product.location]}{rest}, with {product.a.buffer.name} from {home}"
+            if isinstance(matmul, Mma):
+                text = f"mma.sync m{ROWS}n{COLUMNS}{rest}; a warp has {matmul.rows}x{matmul.columns} of the result"
+            elif matmul.location in columns:
+                home = "registers" if matmul.a.buffer.scope == "fragment" else "shared memory"
+                text = f"wgmma m64n{columns[matmul.location]}{rest}, with {matmul.a.buffer.name} from {home}"
         yield Note(written.location, "instruction", text)
         if pending := [wait.pending for wait in waits if wait.location == written.location]:
-            later = counted(max(pending), "later product") if max(pending) else "nothing else"
+            later = counted(max(pending), "later matmul") if max(pending) else "nothing else"
             yield Note(written.location, "wait", f"for its result, with {later} in flight")
 
 
@@ -194,7 +194,7 @@ def _instructions(context: Context, lowered: Block) -> Iterator[Note]:
             continue
         where, box = _site(stmt), next((by(boxes[item]) for item in stmt.arguments if item in boxes), "")
         if stmt.function == "tma_load":
-            # Tiles that share a ring are loaded together, at the first one's line.
+            # Tiles that share a multi-stage buffer are loaded together, at the first one's line.
             tile = next(item.buffer for item in stmt.arguments if isinstance(item, Address))
             fills = [location for location, written in loads if tile in written]
             for fill in [where] if where in fills else [f for f in fills if f not in context.unpipelined] or [where]:

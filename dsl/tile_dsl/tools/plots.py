@@ -17,7 +17,7 @@ from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.backends.cuda.pipeline import schedule
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.evaluate import evaluate
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.stmt import Allocate
 from tile_dsl.ir.visit import walk
@@ -91,14 +91,18 @@ def _kernel_pictures(subject: Subject, chosen: Target, buffer: str | None, regio
         context = schedule(subject.program, launch, chosen, subject.assumptions(chosen)).context
         # A fragment that had to move to shared memory is a new buffer with the same place in the source.
         shared = {tile.location: tile for tile in context.offsets if tile.location}
-        teams = [
-            (stmt.members.start, effects(stmt.body).touched) for stmt in walk(launch.body) if isinstance(stmt, Team)
+        thread_groups = [
+            (stmt.members.start, effects(stmt.body).touched)
+            for stmt in walk(launch.body)
+            if isinstance(stmt, ThreadGroup)
         ]
         for tile in (stmt.buffer for stmt in walk(launch.body) if isinstance(stmt, Allocate)):
             if tile in context.layouts or tile.location in shared:
                 count = sum(other.name == tile.name for other, *_ in tiles.values())
                 layout = context.layouts.get(tile) or SharedLayout.of(tile)
-                first = next((start for start, used in reversed(teams) if tile in used), 0)  # of its team's threads
+                first = next(
+                    (start for start, used in reversed(thread_groups) if tile in used), 0
+                )  # of its thread group's threads
                 tiles[tile.name + (f".{count + 1}" if count > 0 else "")] = tile, layout, first
     if not tiles:
         raise TileError(

@@ -20,7 +20,7 @@ from tile_dsl.backends.cuda.lower import stamps
 from tile_dsl.backends.cuda.lower.stamps import Activity
 from tile_dsl.backends.interface import Assumptions, Site
 from tile_dsl.ir.errors import Location, Remark, TileError
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.stmt import Launch
 from tile_dsl.ir.visit import walk
 from tile_dsl.runtime import _launcher
@@ -32,7 +32,7 @@ from tile_dsl.tools.subject import Subject, find_subject
 from tile_dsl.tools.wording import counted
 
 _FORMAT = "tile-ops timeline 1"
-_IN_FLIGHT = "product in flight"
+_IN_FLIGHT = "matmul in flight"
 _SHORTEST_SHOWN = 0.005  # as a share of a role's time
 
 
@@ -53,12 +53,12 @@ class Span:
 
 @dataclass(frozen=True, repr=False)
 class Timeline:
-    """A warp's `spans` follow each other. `products` run beside them, each from its issue until its wait returned."""
+    """A warp's `spans` follow each other. `matmuls` run beside them, each from its issue until its wait returned."""
 
     name: str
     target: str
     spans: tuple[Span, ...]
-    products: tuple[Span, ...]
+    matmuls: tuple[Span, ...]
     remarks: tuple[Remark, ...]
     outputs: tuple[torch.Tensor, ...]
 
@@ -70,16 +70,16 @@ class Timeline:
     def _events(self) -> Iterator[dict[str, Any]]:
         processes: dict[tuple[int, int], int] = {}
         threads: set[int] = set()
-        for span in self.spans + self.products:
+        for span in self.spans + self.matmuls:
             if (span.launch, span.block) not in processes:
                 process = processes[span.launch, span.block] = len(processes) + 1
                 name = f"{self.name}{self._launch_name(span.launch)}, block {span.block}"
                 yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}}
-            process, is_product = processes[span.launch, span.block], span.activity == _IN_FLIGHT
-            ids = {"pid": process, "tid": 1000 * process + 2 * span.warp + (not is_product)}
+            process, is_matmul = processes[span.launch, span.block], span.activity == _IN_FLIGHT
+            ids = {"pid": process, "tid": 1000 * process + 2 * span.warp + (not is_matmul)}
             if ids["tid"] not in threads:
                 threads.add(ids["tid"])
-                name = f"warp {span.warp:02} " + ("and its warpgroup's products" if is_product else f"({span.role})")
+                name = f"warp {span.warp:02} " + ("and its warpgroup's matmuls" if is_matmul else f"({span.role})")
                 yield {"ph": "M", "name": "thread_name", **ids, "args": {"name": name}}
             details = {"buffer": span.buffer} if span.buffer else {}
             if where := span.location:
@@ -112,12 +112,10 @@ class Timeline:
                 times[span.activity, _source(span.location)] += span.end - span.start
             shares = [(time / total, *key) for key, time in times.most_common() if time >= _SHORTEST_SHOWN * total]
             lines += [f"  {share:6.1%}  {activity:<26}{source}".rstrip() for share, activity, source in shares]
-            if products := [span for span in self.products if (span.launch, span.role) == (launch, role)]:
-                leaders = {(span.block, span.warp) for span in products}
+            if matmuls := [span for span in self.matmuls if (span.launch, span.role) == (launch, role)]:
+                leaders = {(span.block, span.warp) for span in matmuls}
                 whole = _duration([span for span in spans if (span.block, span.warp) in leaders]) or 1
-                lines.append(
-                    f"  A warpgroup has a product in flight for {_duration(products) / whole:.0%} of its time."
-                )
+                lines.append(f"  A warpgroup has a matmul in flight for {_duration(matmuls) / whole:.0%} of its time.")
         return "\n".join(lines + [f"\nRemark: {remark}" for remark in self.remarks])
 
     __repr__ = __str__
@@ -184,11 +182,11 @@ def timeline(
     words = recorded.cpu().numpy()
     if compiler.artifact is None or not words[..., stamps.COUNT].any():
         raise TileError(f"`{subject.name}` ran no block, so there is no timeline.", remedy="Give sizes above zero.")
-    spans, products = _read(words, compiler.artifact.sites, program.launches, datasheet_for(chosen.architecture).hertz)
+    spans, matmuls = _read(words, compiler.artifact.sites, program.launches, datasheet_for(chosen.architecture).hertz)
     remarks = tuple(remark for remark in compiler.artifact.remarks if remark.location is None)
     if (needed := int(words[..., stamps.COUNT].max()) - 1) > most_spans:
         remarks += (Remark(f"Only the first {most_spans} of a warp's {needed} spans were kept. Raise `most_spans`."),)
-    return Timeline(subject.name, str(chosen), spans, products, remarks, tuple(outputs))
+    return Timeline(subject.name, str(chosen), spans, matmuls, remarks, tuple(outputs))
 
 
 def _where_to_run(subject: Subject, asked: str | None) -> tuple[Target, str]:
@@ -221,7 +219,7 @@ def _read(
         starts[key] = int(tracks[first][stamps.STARTED]) + round(lag * period)
     origin = min(starts.values())
     spans: list[Span] = []
-    products: list[Span] = []
+    matmuls: list[Span] = []
     events = {key: (own[:-1] >> 32).tolist() for key, own in kept.items()}
     for number, launch in enumerate(launches):
         keys = [key for key in tracks if key[0] == number]
@@ -234,28 +232,32 @@ def _read(
             warp = Span(number, int(tracks[key][stamps.BLOCK]), key[2], roles[key[2]], "", 0, 0)
             own, flights = _spans(warp, events[key], times, sites)
             spans += own
-            products += flights if warp.warp % (WARPGROUP // WARP) == 0 else []
-    return tuple(spans), tuple(products)
+            matmuls += flights if warp.warp % (WARPGROUP // WARP) == 0 else []
+    return tuple(spans), tuple(matmuls)
 
 
 def _roles(launch: Launch, activities: Mapping[int, set[int]]) -> dict[int, str]:
-    """Each warp is named by what its team does. Those that only fill the added producer's warpgroup are left out."""
-    teams = [stmt.members for stmt in walk(launch.body) if isinstance(stmt, Team) and len(stmt.members) >= WARP]
+    """Each warp is named by what its group does. Those that only fill the added producer's warpgroup are left out."""
+    thread_groups = [
+        stmt.members for stmt in walk(launch.body) if isinstance(stmt, ThreadGroup) and len(stmt.members) >= WARP
+    ]
     groups: dict[tuple[bool, ...], list[int]] = defaultdict(list)
     for warp, own in activities.items():
         if warp * WARP < launch.threads or Activity.LOAD in own:
-            groups[tuple(warp * WARP in team for team in (range(launch.threads), *teams))].append(warp)
+            groups[
+                tuple(warp * WARP in thread_group for thread_group in (range(launch.threads), *thread_groups))
+            ].append(warp)
     roles: dict[int, str] = {}
     for warps in groups.values():
         done = set().union(*(activities[warp] for warp in warps))
-        only_loads = Activity.LOAD in done and not done & {Activity.STORE, Activity.MULTIPLY, Activity.ISSUE_PRODUCT}
+        only_loads = Activity.LOAD in done and not done & {Activity.STORE, Activity.MULTIPLY, Activity.ISSUE_MATMUL}
         roles |= dict.fromkeys(warps, "worker" if len(groups) == 1 else "producer" if only_loads else "consumer")
     return roles
 
 
 def _spans(warp: Span, events: list[int], times: list[int], sites: Sequence[Site]) -> tuple[list[Span], list[Span]]:
     spans: list[Span] = []
-    products: list[Span] = []
+    matmuls: list[Span] = []
     issued: list[Span] = []
     for event, start, end in zip(events, times, times[1:], strict=False):
         activity, pending = Activity(event % stamps.DIGIT), event // stamps.DIGIT % stamps.DIGIT
@@ -263,14 +265,14 @@ def _spans(warp: Span, events: list[int], times: list[int], sites: Sequence[Site
         span = replace(warp, activity=name, start=start, end=end, location=site.location, buffer=site.buffer)
         if spans and spans[-1].activity == "wait for load" and not spans[-1].location:
             spans[-1] = replace(spans[-1], location=span.location)  # cp.async is waited for at the barrier after it
-        if activity == Activity.ISSUE_PRODUCT:
+        if activity == Activity.ISSUE_MATMUL:
             issued.append(span)
-        elif activity == Activity.WAIT_FOR_PRODUCT and issued:
+        elif activity == Activity.WAIT_FOR_MATMUL and issued:
             span = replace(span, location=issued[0].location, buffer=issued[0].buffer)
-        while activity == Activity.WAIT_FOR_PRODUCT and len(issued) > pending:  # they run in the order of their issue
-            product = issued.pop(0)
-            begins = max(product.start, products[-1].end if products else 0)
-            products.append(replace(product, activity=_IN_FLIGHT, start=begins, end=end))
-            span = replace(span, location=product.location, buffer=product.buffer)
+        while activity == Activity.WAIT_FOR_MATMUL and len(issued) > pending:  # they run in the order of their issue
+            matmul = issued.pop(0)
+            begins = max(matmul.start, matmuls[-1].end if matmuls else 0)
+            matmuls.append(replace(matmul, activity=_IN_FLIGHT, start=begins, end=end))
+            span = replace(span, location=matmul.location, buffer=matmul.buffer)
         spans.append(span)
-    return spans, products
+    return spans, matmuls

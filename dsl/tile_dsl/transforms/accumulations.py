@@ -16,7 +16,7 @@ from tile_dsl.analysis.folds import Fold, as_fold
 from tile_dsl.analysis.subscripts import Subscripts
 from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.ir.dtypes import GREATEST_HALF, DType, boolean, float16, float32, int64
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import (
     TRUE,
     Binary,
@@ -111,7 +111,7 @@ class _Finder:
                     self.has_found = True
             if new is None and child_blocks(stmt):
                 inner = spread or (stmt if isinstance(stmt, Parallel) or self.uniformity.diverges(stmt) else None)
-                member = stmt.thread if isinstance(stmt, Team) else thread
+                member = stmt.thread if isinstance(stmt, ThreadGroup) else thread
                 inherited = reads if isinstance(stmt, If) else {}
                 new = map_blocks(stmt, lambda child: self.block(child, inner, member, dict(inherited)))  # noqa: B023
             result.append(new or stmt)
@@ -191,7 +191,7 @@ def lower_accumulations(launch: Launch, subscripts: Subscripts, uniformity: Unif
             if isinstance(stmt, Parallel):
                 result += _Loop(stmt, threads, subscripts, uniformity).lowered()
             else:
-                count = len(stmt.members) if isinstance(stmt, Team) else threads
+                count = len(stmt.members) if isinstance(stmt, ThreadGroup) else threads
                 result.append(_as_atomic(map_blocks(stmt, lambda child: visit(child, count))))  # noqa: B023
         return tuple(result)
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tile_dsl.analysis.uniformity import Uniformity, inputs
 from tile_dsl.ir.errors import ProgramError
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.stmt import Atomic, Block, Launch, Let, Parallel, Stmt, Store
 from tile_dsl.ir.visit import expressions, map_blocks, walk
@@ -26,7 +26,9 @@ def settle_atomics(launch: Launch, uniformity: Uniformity) -> Launch:
             return stmt
         if isinstance(stmt, Atomic) and stmt.op == "add" and stmt.previous is None and threads > 1:
             return stmt if uniformity.differs(*expressions(stmt)) else _settled(stmt, launch)
-        return map_blocks(stmt, lambda child: visit(child, len(stmt.members) if isinstance(stmt, Team) else threads))
+        return map_blocks(
+            stmt, lambda child: visit(child, len(stmt.members) if isinstance(stmt, ThreadGroup) else threads)
+        )
 
     if launch.style == "threads" or not any(isinstance(stmt, Atomic) for stmt in walk(launch.body)):
         return launch

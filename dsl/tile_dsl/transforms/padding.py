@@ -15,7 +15,7 @@ from tile_dsl.analysis.effects import own_effects
 from tile_dsl.analysis.extremes import EXTREMES, Extremes, rivals_of
 from tile_dsl.analysis.subscripts import Subscripts
 from tile_dsl.ir.dtypes import boolean, uint8
-from tile_dsl.ir.explicit import Signal, Team, ThreadCopy
+from tile_dsl.ir.explicit import Signal, ThreadCopy, ThreadGroup
 from tile_dsl.ir.expr import (
     Buffer,
     Cast,
@@ -99,11 +99,11 @@ class _Tracker:
         self.flags: dict[Buffer, Buffer] = {}
         self.tests: dict[tuple[Var, int], Var] = {}  # whether each cause holds for a named value
         self.has_masked = False
-        self._has_roles = any(isinstance(stmt, Team | Signal | ThreadCopy) for stmt in walk(launch.body))
+        self._has_groups = any(isinstance(stmt, ThreadGroup | Signal | ThreadCopy) for stmt in walk(launch.body))
         self._named: dict[Expr, list[_Cause]] = {}
         self._behind: dict[Var, frozenset[Var]] = {}
-        self._shared: _Padded = {}  # what any role may have left in shared memory
-        self._at_exits: _Padded = {}  # where a turn of a loop is left early
+        self._shared: _Padded = {}  # what any thread group may have left in shared memory
+        self._at_exits: _Padded = {}  # where an iteration of a loop is left early
         self._starts: dict[Buffer, Expr] = {}  # the stand-ins for infinity that tiles were filled with
 
     @property
@@ -118,14 +118,16 @@ class _Tracker:
         traced, stmt = stmt, self.extremes.skipping(stmt, partial(self._is_real, padded))
         if isinstance(stmt, Break | Continue):
             _merge(self._at_exits, padded)
-        if isinstance(stmt, Signal):  # the role that it waits for may come later in the source
+        if isinstance(stmt, Signal):  # the thread group that it waits for may come later in the source
             _merge(padded, self._shared)
         if isinstance(stmt, Fill) and isinstance(stmt.value, Const) and abs(stmt.value.value) >= _SENTINEL:
             self._starts[stmt.destination.buffer] = stmt.value
         match stmt, traced:
             case Allocate(), _ if stmt.buffer in self.flags:
                 yield from (stmt, Allocate(self.flags[stmt.buffer]))
-                if stmt.buffer.scope != "fragment" or not self._has_roles:  # only its own role may touch a fragment
+                if (
+                    stmt.buffer.scope != "fragment" or not self._has_groups
+                ):  # only its own thread group may touch a fragment
                     yield from self._reset(Region.whole(stmt.buffer), stmt)
             case Let(), Let():
                 causes = self._causes(traced.value, padded)
@@ -325,7 +327,7 @@ class _Tracker:
             scalar = (stmt for stmt in block if not isinstance(stmt, Parallel) and not any(regions_of(stmt)))
             return all(tile not in own_effects(s).touched and all(map(is_tiled, child_blocks(s))) for s in scalar)
 
-        return not self._has_roles and tile.size <= _MOST_FLAGS * self.launch.threads and is_tiled(self.launch.body)
+        return not self._has_groups and tile.size <= _MOST_FLAGS * self.launch.threads and is_tiled(self.launch.body)
 
 
 def _all_padding(values: list[list[_Cause]]) -> Expr:

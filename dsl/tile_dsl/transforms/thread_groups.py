@@ -1,4 +1,4 @@
-"""Turns branches on ranges of the thread index into teams, where they hold work that threads do together."""
+"""Turns branches on ranges of the thread index into thread groups, where they hold work that threads do together."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from tile_dsl.analysis.effects import effects, own_effects
-from tile_dsl.analysis.thread_groups import by_team
+from tile_dsl.analysis.thread_groups import by_thread_group
 from tile_dsl.ir.dtypes import int32
 from tile_dsl.ir.errors import ProgramError, TileError
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
-from tile_dsl.ir.explicit import Signal, Team
+from tile_dsl.ir.explicit import Signal, ThreadGroup
 from tile_dsl.ir.expr import TRUE, Binary, Buffer, Expr, Var, all_of, as_expr, conjuncts, const, negate
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import TILE_STATEMENTS, Barrier, Block, If, Launch, Let, Parallel, Stmt
@@ -33,17 +33,17 @@ from tile_dsl.targets.architectures import WARP
 _LARGEST_INLINED = 60  # nodes
 
 
-def form_teams(launch: Launch) -> Launch:
+def form_thread_groups(launch: Launch) -> Launch:
     former = _Former(launch)
     body = former.block(launch.body, range(launch.threads))
-    return replace(launch, body=former.give_fragments_to_their_teams(body)) if former.threads else launch
+    return replace(launch, body=former.assign_fragments(body)) if former.threads else launch
 
 
 def _holds(block: Block, *kinds: type[Stmt]) -> bool:
     return any(isinstance(stmt, kinds) for stmt in walk(block))
 
 
-def _needs_team(block: Block) -> bool:
+def _needs_thread_group(block: Block) -> bool:
     return _holds(block, *TILE_STATEMENTS, Barrier, Signal)
 
 
@@ -63,8 +63,8 @@ class _Former:
             value = substitute(stmt.value, self.definitions)
             if self.launch.thread in variables(value) and value.weight <= _LARGEST_INLINED:
                 self.definitions[stmt.var] = value
-        if isinstance(stmt, If) and (teams := self._teams(stmt, members)) is not None:
-            return teams
+        if isinstance(stmt, If) and (thread_groups := self._thread_groups(stmt, members)) is not None:
+            return thread_groups
         stmt = self._among(stmt, members)
         return (map_blocks(stmt, lambda child: self.block(child, members)),)
 
@@ -80,7 +80,7 @@ class _Former:
         return np.broadcast_to(values, len(members))
 
     def _among(self, stmt: Stmt, members: range) -> Stmt:
-        """`stmt` in terms of a team's own index. What its threads agree on, such as `thread // 128`, is a constant."""
+        """`stmt` in terms of a group's own index. What its threads agree on, such as `thread // 128`, is a constant."""
         if members == self.everyone:
             return stmt
 
@@ -91,10 +91,10 @@ class _Former:
         own = {self.launch.thread: self.threads[members] + as_expr(members.start)}
         return map_expressions(stmt, lambda expr: substitute(rewrite(substitute(expr, self.definitions), settled), own))
 
-    def _teams(self, branch: If, members: range) -> Block | None:
+    def _thread_groups(self, branch: If, members: range) -> Block | None:
         """None if the branch is to stay one."""
         both = branch.body + branch.orelse
-        if not _needs_team(both) or leaves_loop(both) or self._split(branch, members) is None:
+        if not _needs_thread_group(both) or leaves_loop(both) or self._split(branch, members) is None:
             return None
         groups: list[tuple[range | Expr, Block]] = []
         for condition, body in self._arms(TRUE, (branch,), members):
@@ -103,7 +103,7 @@ class _Former:
                 continue
             group = range(int(threads[0]), int(threads[-1]) + 1)
             is_whole = len(group) == 1 or group == members or not (group.start % WARP or len(group) % WARP)
-            if _needs_team(body) and len(group) == len(threads) and is_whole:
+            if _needs_thread_group(body) and len(group) == len(threads) and is_whole:
                 groups.append((group, body))
             elif _holds(body, *TILE_STATEMENTS, Barrier):
                 return None
@@ -112,7 +112,7 @@ class _Former:
         result: list[Stmt] = []
         for who, body in groups:
             if isinstance(who, range):
-                result += self._team(who, body, branch, members)
+                result += self._thread_group(who, body, branch, members)
             else:
                 result.append(self._among(If(who, self.block(body, members), location=branch.location), members))
         return tuple(result)
@@ -136,17 +136,17 @@ class _Former:
             case _:
                 yield path, body
 
-    def _team(self, members: range, body: Block, origin: Stmt, around: range) -> Block:
+    def _thread_group(self, members: range, body: Block, origin: Stmt, around: range) -> Block:
         if members == around:
             return self.block(body, members)
         thread = self.threads.setdefault(members, Var("member"))
-        return (Team(thread, members, self.block(body, members), location=origin.location),)
+        return (ThreadGroup(thread, members, self.block(body, members), location=origin.location),)
 
-    def give_fragments_to_their_teams(self, body: Block) -> Block:
-        """A fragment lives in one team's registers, so that team runs every tile statement that uses it."""
+    def assign_fragments(self, body: Block) -> Block:
+        """A fragment lives in one thread group's registers, so that group runs every tile statement that uses it."""
         while True:
             users: dict[Buffer, dict[range, Stmt]] = defaultdict(dict)
-            for stmt, members in by_team(body, self.everyone):
+            for stmt, members in by_thread_group(body, self.everyone):
                 for buffer in own_effects(stmt).touched:
                     if buffer.scope == "fragment":
                         users[buffer].setdefault(members, stmt)
@@ -161,10 +161,10 @@ class _Former:
             touched = (effects([stmt]) if isinstance(stmt, Parallel) else own_effects(stmt)).touched
             foreign = sorted((b for b in touched if owners.get(b, members) != members), key=lambda b: b.name)
             if not foreign:
-                inside = stmt.members if isinstance(stmt, Team) else members
+                inside = stmt.members if isinstance(stmt, ThreadGroup) else members
                 result.append(map_blocks(stmt, lambda child: self._handed_over(child, inside, owners)))  # noqa: B023
             elif isinstance(stmt, TILE_STATEMENTS) and members == self.everyone:
-                result += self._team(owners[foreign[0]], (stmt,), stmt, members)
+                result += self._thread_group(owners[foreign[0]], (stmt,), stmt, members)
             else:
                 raise _held_by_others(foreign[0], owners[foreign[0]], stmt)
         return tuple(result)

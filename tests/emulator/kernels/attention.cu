@@ -1,5 +1,5 @@
 // O = softmax(Q K^T / sqrt(D)) V over [heads, S, D], hand-scheduled: the consumer warpgroups take turns, and each
-// runs one step's second product under the next step's softmax.
+// runs one step's second matmul under the next step's softmax.
 constexpr int BM = 64 * WG, Q_BYTES = BM * D * 2, KV_BYTES = BN * D * 2;
 
 TILE_KERNEL(128 * (WG + 1), 1) attention(TILE_TENSOR_MAP Q, TILE_TENSOR_MAP K, TILE_TENSOR_MAP V, TILE_TENSOR_MAP O,
@@ -23,11 +23,11 @@ TILE_KERNEL(128 * (WG + 1), 1) attention(TILE_TENSOR_MAP Q, TILE_TENSOR_MAP K, T
   if (wg == WG) {
     shrink_registers<WG == 3 ? 32 : 24>();
     if (t != 0) return;
-    auto fetch = [&](const TensorMap& map, char* ring, u64* full, u64* empty, int j) {
+    auto fetch = [&](const TensorMap& map, char* pipeline, u64* full, u64* empty, int j) {
       mbarrier_wait(empty + j % 2, j / 2 % 2 ^ 1, HERE);
       mbarrier_arrive_expect(full + j % 2, KV_BYTES, HERE);
       for (int p = 0; p < D / 64; ++p)
-        tma_load(ring + j % 2 * KV_BYTES + p * BN * 128, map, full + j % 2, HERE, p * 64, (steps - 1 - j) * BN, head);
+        tma_load(pipeline + j % 2 * KV_BYTES + p * BN * 128, map, full + j % 2, HERE, p * 64, (steps - 1 - j) * BN, head);
     };
     mbarrier_arrive_expect(q_full, Q_BYTES, HERE);
     for (int p = 0; p < D / 64; ++p) tma_load(sq + p * BM * 128, Q, q_full, HERE, p * 64, m, head);
@@ -43,7 +43,7 @@ TILE_KERNEL(128 * (WG + 1), 1) attention(TILE_TENSOR_MAP Q, TILE_TENSOR_MAP K, T
   const int row = m + wg * 64 + t / 32 * 16 + t % 32 / 4;
   float s[BN / 2], o[D / 2] = {}, top[2] = {lowest, lowest}, sum[2] = {}, shrink[2];
   alignas(16) half p[BN / 2];
-  auto next_turn = [&] { arrive(4 + (wg + 1) % WG, 256, HERE); };
+  auto next_iteration = [&] { arrive(4 + (wg + 1) % WG, 256, HERE); };
   auto issue_qk = [&](int j) {
     const u64 a = descriptor(sq + wg * 8192, 16, 1024, 128), b = descriptor(sk + j % 2 * KV_BYTES, 16, 1024, 128);
     pin(s);
@@ -106,7 +106,7 @@ TILE_KERNEL(128 * (WG + 1), 1) attention(TILE_TENSOR_MAP Q, TILE_TENSOR_MAP K, T
 #pragma unroll
     for (int i = 0; i < D / 2; ++i) o[i] *= shrink[i / 2 % 2];
   };
-  if (wg == WG - 1) next_turn();
+  if (wg == WG - 1) next_iteration();
   mbarrier_wait(q_full, 0, HERE);
   mbarrier_wait(k_full, 0, HERE);
   issue_qk(0);
@@ -120,7 +120,7 @@ TILE_KERNEL(128 * (WG + 1), 1) attention(TILE_TENSOR_MAP Q, TILE_TENSOR_MAP K, T
     sync(4 + wg, 256, HERE);
     issue_qk(j);
     issue_pv(j - 1);
-    next_turn();
+    next_iteration();
     wgmma_wait<1>();
     softmax(j, j < edge);
     finish_pv(j - 1);

@@ -5,9 +5,9 @@
 #define S reinterpret_cast<int*>(shared_memory())
 #define MBARRIER reinterpret_cast<u64*>(shared_memory() + 4088)
 
-using Product = Wgmma<8, half, float, false, false>;
+using Matmul = Wgmma<8, half, float, false, false>;
 
-// Gives every product here something to read.
+// Gives every matmul here something to read.
 TILE_INLINE u64 zeroed_operand() {
   for (int i = T; i < 1024; i += 128) store(S + i, 0, HERE);
   fence_proxy_async();
@@ -296,46 +296,46 @@ TILE_KERNEL(128, 1) store_never_committed(PARAMETERS) {
   tma_wait<0>();
 }
 
-TILE_KERNEL(128, 1) product_of_unfenced_writes(PARAMETERS) {
+TILE_KERNEL(128, 1) matmul_of_unfenced_writes(PARAMETERS) {
   float d[4];
   const u64 operand = zeroed_operand();
   store(S + T, 1, HERE);  // write
   sync(0, 128, HERE);
   wgmma_fence();
-  Product::shared(d, operand, operand, false, HERE);  // product
+  Matmul::shared(d, operand, operand, false, HERE);  // matmul
 }
 
-TILE_KERNEL(128, 1) product_of_unwritten_memory(PARAMETERS) {
+TILE_KERNEL(128, 1) matmul_of_unwritten_memory(PARAMETERS) {
   float d[4];
   wgmma_fence();
-  Product::shared(d, descriptor(S, 16, 256, 32), descriptor(S, 16, 256, 32), false, HERE);  // product
+  Matmul::shared(d, descriptor(S, 16, 256, 32), descriptor(S, 16, 256, 32), false, HERE);  // matmul
 }
 
-TILE_KERNEL(128, 1) product_past_shared(PARAMETERS) {
-  float d[4];
-  const u64 operand = zeroed_operand();
-  wgmma_fence();
-  Product::shared(d, operand + 192, operand, false, HERE);  // product
-}
-
-TILE_KERNEL(128, 1) product_with_differing_descriptors(PARAMETERS) {
+TILE_KERNEL(128, 1) matmul_past_shared(PARAMETERS) {
   float d[4];
   const u64 operand = zeroed_operand();
   wgmma_fence();
-  Product::shared(d, operand, operand + T / 64 * 16, false, HERE);  // product
+  Matmul::shared(d, operand + 192, operand, false, HERE);  // matmul
 }
 
-TILE_KERNEL(128, 1) product_by_three_warps(PARAMETERS) {
+TILE_KERNEL(128, 1) matmul_with_differing_descriptors(PARAMETERS) {
   float d[4];
   const u64 operand = zeroed_operand();
   wgmma_fence();
-  if (T < 96) Product::shared(d, operand, operand, false, HERE);  // product
+  Matmul::shared(d, operand, operand + T / 64 * 16, false, HERE);  // matmul
+}
+
+TILE_KERNEL(128, 1) matmul_by_three_warps(PARAMETERS) {
+  float d[4];
+  const u64 operand = zeroed_operand();
+  wgmma_fence();
+  if (T < 96) Matmul::shared(d, operand, operand, false, HERE);  // matmul
 }
 
 TILE_KERNEL(128, 1) no_first_wgmma_fence(PARAMETERS) {
   float d[4];
   const u64 operand = zeroed_operand();
-  Product::shared(d, operand, operand, false, HERE);  // product
+  Matmul::shared(d, operand, operand, false, HERE);  // matmul
 }
 
 TILE_KERNEL(128, 1) no_wgmma_fence_after_use(PARAMETERS) {
@@ -343,7 +343,7 @@ TILE_KERNEL(128, 1) no_wgmma_fence_after_use(PARAMETERS) {
   const u64 operand = zeroed_operand();
   wgmma_fence();
   touch(d, true, HERE);  // use
-  Product::shared(d, operand, operand, true, HERE);  // product
+  Matmul::shared(d, operand, operand, true, HERE);  // matmul
 }
 
 TILE_KERNEL(128, 1) operand_written_in_flight(PARAMETERS) {
@@ -351,17 +351,17 @@ TILE_KERNEL(128, 1) operand_written_in_flight(PARAMETERS) {
   alignas(16) half a[8] = {};
   const u64 operand = zeroed_operand();
   wgmma_fence();
-  Product::registers(d, a, operand, false, HERE);  // product
+  Matmul::registers(d, a, operand, false, HERE);  // matmul
   wgmma_commit();
   touch(a, false, HERE);
   touch(a, true, HERE);  // use
 }
 
-TILE_KERNEL(128, 1) product_never_committed(PARAMETERS) {
+TILE_KERNEL(128, 1) matmul_never_committed(PARAMETERS) {
   float d[4];
   const u64 operand = zeroed_operand();
   wgmma_fence();
-  Product::shared(d, operand, operand, false, HERE);  // product
+  Matmul::shared(d, operand, operand, false, HERE);  // matmul
   wgmma_wait<0>();
   touch(d, false, HERE);  // use
 }
@@ -370,15 +370,15 @@ TILE_KERNEL(128, 1) accumulator_as_operand(PARAMETERS) {
   alignas(16) float first[4], second[4];
   const u64 operand = zeroed_operand();
   wgmma_fence();
-  Product::shared(first, operand, operand, false, HERE);  // one product
-  Product::registers(second, reinterpret_cast<half*>(first), operand, false, HERE);  // the other
+  Matmul::shared(first, operand, operand, false, HERE);  // one matmul
+  Matmul::registers(second, reinterpret_cast<half*>(first), operand, false, HERE);  // the other
 }
 
-TILE_KERNEL(128, 1) tile_written_under_its_product(PARAMETERS) {
+TILE_KERNEL(128, 1) tile_written_under_its_matmul(PARAMETERS) {
   float d[4];
   const u64 operand = zeroed_operand();
   wgmma_fence();
-  Product::shared(d, operand, operand, false, HERE);  // product
+  Matmul::shared(d, operand, operand, false, HERE);  // matmul
   wgmma_commit();
   sync(0, 128, HERE);
   store(S + T, 1, HERE);  // write
@@ -388,7 +388,7 @@ TILE_KERNEL(128, 1) one_warp_waits_for_all_four(PARAMETERS) {
   float d[4];
   const u64 operand = zeroed_operand();
   wgmma_fence();
-  Product::shared(d, operand, operand, false, HERE);  // product
+  Matmul::shared(d, operand, operand, false, HERE);  // matmul
   wgmma_commit();
   wgmma_wait<0>();
   if (T == 0) store(S, 1, HERE);  // write
@@ -398,14 +398,14 @@ TILE_KERNEL(128, 1) accumulator_never_cleared(PARAMETERS) {
   float d[4];
   const u64 operand = zeroed_operand();
   wgmma_fence();
-  Product::shared(d, operand, operand, true, HERE);  // product
+  Matmul::shared(d, operand, operand, true, HERE);  // matmul
 }
 
-TILE_KERNEL(128, 1) exit_before_the_product_lands(PARAMETERS) {
+TILE_KERNEL(128, 1) exit_before_the_matmul_lands(PARAMETERS) {
   float d[4];
   const u64 operand = zeroed_operand();
   wgmma_fence();
-  Product::shared(d, operand, operand, false, HERE);  // product
+  Matmul::shared(d, operand, operand, false, HERE);  // matmul
   wgmma_commit();
 }
 
@@ -418,11 +418,11 @@ TILE_KERNEL(128, 4) registers_shrunk_upwards(PARAMETERS) {
 }
 
 // These two read results early without the `touch` or the check that would report it, to show when work lands.
-TILE_KERNEL(128, 1) peek_at_product(PARAMETERS) {
+TILE_KERNEL(128, 1) peek_at_matmul(PARAMETERS) {
   float d[4] = {1};
   const u64 operand = zeroed_operand();
   wgmma_fence();
-  Product::shared(d, operand, operand, false, HERE);
+  Matmul::shared(d, operand, operand, false, HERE);
   wgmma_commit();
   sync(0, 128, HERE);
   const float early = d[0];
@@ -476,7 +476,7 @@ TILE_KERNEL(128, 1) copy_over_a_matrix_being_read(PARAMETERS) {
   if (T == 127) copy_async<16>(S + 28, out, 16, HERE);  // copy
 }
 
-TILE_KERNEL(128, 1) product_of_unfenced_copies(PARAMETERS) {
+TILE_KERNEL(128, 1) matmul_of_unfenced_copies(PARAMETERS) {
   const u64 operand = zeroed_operand();
   copy_async<4>(S + T, out + T, 4, HERE);  // copy
   copy_async_commit();
@@ -484,7 +484,7 @@ TILE_KERNEL(128, 1) product_of_unfenced_copies(PARAMETERS) {
   sync(0, 128, HERE);
   float d[4];
   wgmma_fence();
-  Product::shared(d, operand, operand, false, HERE);  // product
+  Matmul::shared(d, operand, operand, false, HERE);  // matmul
 }
 
 TILE_KERNEL(128, 1) copy_past_global(PARAMETERS) {
@@ -501,7 +501,7 @@ TILE_KERNEL(128, 1) copy_of_too_many_bytes(PARAMETERS) {
 
 TILE_KERNEL(128, 1) mma_by_half_a_warp(PARAMETERS) {
   float d[4] = {}, a[4] = {};
-  if (T < 16) mma(d, a, a, HERE);  // product
+  if (T < 16) mma(d, a, a, HERE);  // matmul
 }
 
 // These run with the fact that they overlap the previous kernel.

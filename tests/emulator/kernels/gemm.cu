@@ -6,7 +6,7 @@ enum { SOUND, EARLY_RELEASE, WRONG_PARITY, FEW_BYTES, MANY_BYTES, NO_LAST_WAIT, 
 
 TILE_KERNEL(128 * (WG + 1), 1) gemm(TILE_TENSOR_MAP A, TILE_TENSOR_MAP B, TILE_TENSOR_MAP C, int M, int N, int K,
                                     int blocks, int fault) {
-  char *const ring = shared_memory(), *const out = ring + STAGES * STAGE;
+  char *const pipeline = shared_memory(), *const out = pipeline + STAGES * STAGE;
   u64 *const full = reinterpret_cast<u64*>(out + WG * 16384), *const empty = full + STAGES;
   const int wg = uniform(thread_index() / 128), t = thread_index() % 128;
   if (thread_index() == 0) {
@@ -33,9 +33,9 @@ TILE_KERNEL(128 * (WG + 1), 1) gemm(TILE_TENSOR_MAP A, TILE_TENSOR_MAP B, TILE_T
       for (int k = 0; k < tk; ++k) {
         mbarrier_wait(empty + s, phase ^ 1, HERE);  // wait empty
         mbarrier_arrive_expect(full + s, STAGE + (fault == FEW_BYTES ? -8192 : fault == MANY_BYTES ? 16 : 0), HERE);
-        tma_load(ring + s * STAGE, A, full + s, HERE, k * 64, m);  // load
+        tma_load(pipeline + s * STAGE, A, full + s, HERE, k * 64, m);  // load
         for (int p = 0; p < BN / 64; ++p)
-          tma_load(ring + s * STAGE + A_BYTES + p * 8192, B, full + s, HERE, n + p * 64, k * 64);  // load
+          tma_load(pipeline + s * STAGE + A_BYTES + p * 8192, B, full + s, HERE, n + p * 64, k * 64);  // load
         if (++s == STAGES) s = 0, phase ^= 1;
       }
     }
@@ -51,13 +51,13 @@ TILE_KERNEL(128 * (WG + 1), 1) gemm(TILE_TENSOR_MAP A, TILE_TENSOR_MAP B, TILE_T
     int last = 0;
     for (int k = 0; k < tk; ++k) {
       mbarrier_wait(full + s, fault == WRONG_PARITY ? 0 : phase, HERE);  // wait full
-      const u64 a = descriptor(ring + s * STAGE + wg * 8192, 16, 1024, 128);
-      const u64 b = descriptor(ring + s * STAGE + A_BYTES, 8192, 1024, 128);
+      const u64 a = descriptor(pipeline + s * STAGE + wg * 8192, 16, 1024, 128);
+      const u64 b = descriptor(pipeline + s * STAGE + A_BYTES, 8192, 1024, 128);
       pin(sums);
       wgmma_fence();
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        Wgmma<BN, half, float, false, true>::shared(sums, a + 2 * i, b + 128 * i, k > 0 || i > 0, HERE);  // product
+        Wgmma<BN, half, float, false, true>::shared(sums, a + 2 * i, b + 128 * i, k > 0 || i > 0, HERE);  // matmul
       wgmma_commit();
       wgmma_wait<1>();
       if (fault == EARLY_RELEASE) release(s);

@@ -8,14 +8,14 @@ from tile_dsl.analysis.thread_groups import has_signals
 from tile_dsl.backends import host_compiler
 from tile_dsl.backends.cpu.bounds import drop_needless_checks
 from tile_dsl.backends.cpu.folds import expand_folds
-from tile_dsl.backends.cpu.thread_groups import serialise_roles
+from tile_dsl.backends.cpu.thread_groups import serialise_coroutines
 from tile_dsl.backends.cpu.threads import serialise_threads
 from tile_dsl.backends.cpu.waiting import mark_waiting_loops
 from tile_dsl.backends.cpu.warps import expand_warp_operations
 from tile_dsl.backends.cpu.writer import HostWriter
 from tile_dsl.backends.interface import Assumptions, Built, Lowered, Options
 from tile_dsl.ir.errors import TileError
-from tile_dsl.ir.explicit import AllocateBarriers, Signal, Team, at_once
+from tile_dsl.ir.explicit import AllocateBarriers, Signal, ThreadGroup, at_once
 from tile_dsl.ir.passes import PassRunner
 from tile_dsl.ir.stmt import Program
 from tile_dsl.ir.visit import transform, walk
@@ -37,8 +37,10 @@ def generate(program: Program, target: Target, assumptions: Assumptions, options
         launch = replace(launch, body=run(expand_folds, run(mark_waiting_loops, body)))
         # Ranges are known for variables, and the next pass turns some of them into arrays.
         launch = run(drop_needless_checks, program, launch)
-        has_roles = any(isinstance(stmt, Team | Signal | AllocateBarriers) for stmt in walk(launch.body))
-        serial = run(serialise_roles, launch, is_ordered_by_hand) if has_roles else run(serialise_threads, launch)
+        has_coroutines = any(isinstance(stmt, ThreadGroup | Signal | AllocateBarriers) for stmt in walk(launch.body))
+        serial = (
+            run(serialise_coroutines, launch, is_ordered_by_hand) if has_coroutines else run(serialise_threads, launch)
+        )
         kernels.append(writer.kernel(serial))
     return Lowered(writer.source(), tuple(kernels), tuple(writer.sites))
 

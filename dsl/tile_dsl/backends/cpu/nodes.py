@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tile_dsl.ir.explicit import Meet
+from tile_dsl.ir.explicit import NamedBarrier
 from tile_dsl.ir.expr import Expr, Load, Var
 from tile_dsl.ir.stmt import Allocate, Block, Stmt, Store, no_effects
 
@@ -32,7 +32,7 @@ class Pause(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class Roles(Stmt):
+class Coroutines(Stmt):
     """Runs `body` as a coroutine for the threads from each of `edges` to the next, which it calls `first` and `end`."""
 
     first: Var
@@ -45,7 +45,7 @@ class Roles(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Gather(Stmt):
-    """A role of `threads` threads waits for the other roles among `members`."""
+    """A coroutine of `threads` threads waits for the other coroutines among `members`."""
 
     members: range
     threads: Expr
@@ -54,7 +54,7 @@ class Gather(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class MeetAs(Meet):
+class NamedBarrierAs(NamedBarrier):
     """On behalf of `threads` threads."""
 
     threads: Expr
@@ -62,6 +62,6 @@ class MeetAs(Meet):
 
 @dataclass(frozen=True, eq=False)
 class Yield(Stmt):
-    """Lets the block's other roles run."""
+    """Lets the block's other coroutines run."""
 
     effects = no_effects

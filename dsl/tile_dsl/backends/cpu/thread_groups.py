@@ -1,7 +1,7 @@
-"""Serialises a launch whose teams, or threads, may wait for each other.
+"""Serialises a launch whose thread groups, or threads, may wait for each other.
 
-The block is cut into roles at the edges of its teams. Each role is a coroutine that runs the whole program for its own
-threads, with its own copy of what is the same in all of them. What happens once is done by a team's first role.
+The block is cut at the edges of its thread groups. Each part is a coroutine that runs the whole program for its own
+threads, with its own copy of what is the same in all of them. What happens once is done by a group's first coroutine.
 """
 
 from __future__ import annotations
@@ -9,34 +9,42 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tile_dsl.analysis.effects import effects, own_effects
-from tile_dsl.backends.cpu.nodes import Gather, MeetAs, Roles, Yield
+from tile_dsl.backends.cpu.nodes import Coroutines, Gather, NamedBarrierAs, Yield
 from tile_dsl.backends.cpu.threads import Serialiser
-from tile_dsl.ir.explicit import Arrive, Await, Meet, Team
+from tile_dsl.ir.explicit import Arrive, Await, NamedBarrier, ThreadGroup
 from tile_dsl.ir.expr import Var, as_expr, binary
 from tile_dsl.ir.stmt import TILE_STATEMENTS, Barrier, Block, For, If, Launch, Let, Print, Stmt, Store, While
 from tile_dsl.ir.visit import child_blocks, transform, walk
 
 
-def serialise_roles(launch: Launch, is_ordered_by_hand: bool) -> Launch:
-    serialiser = _RoleSerialiser(launch, is_ordered_by_hand)
-    roles = Roles(serialiser.first, serialiser.end, serialiser.edges, serialiser.block(launch.body))
-    return replace(launch, body=(roles,))
+def serialise_coroutines(launch: Launch, is_ordered_by_hand: bool) -> Launch:
+    serialiser = _CoroutineSerialiser(launch, is_ordered_by_hand)
+    coroutines = Coroutines(serialiser.first, serialiser.end, serialiser.edges, serialiser.block(launch.body))
+    return replace(launch, body=(coroutines,))
 
 
 def _waits(stmt: Stmt) -> bool:
-    return any(isinstance(inner, Await | Meet) for inner in walk([stmt]))
+    return any(isinstance(inner, Await | NamedBarrier) for inner in walk([stmt]))
 
 
-class _RoleSerialiser(Serialiser):
+class _CoroutineSerialiser(Serialiser):
     def __init__(self, launch: Launch, is_ordered_by_hand: bool) -> None:
         super().__init__(launch)
         self.first, self.end = Var("first"), Var("end")
         self.is_ordered_by_hand = is_ordered_by_hand
         self.changed = {buffer for buffer in effects(launch.body).changed if buffer.scope != "local"}
         statements = list(walk(launch.body))
-        teams = [stmt for stmt in statements if isinstance(stmt, Team)]
-        self.kept |= {team.thread: launch.thread - team.members.start for team in teams}
-        edges = {0, launch.threads, *(edge for team in teams for edge in (team.members.start, team.members.stop))}
+        thread_groups = [stmt for stmt in statements if isinstance(stmt, ThreadGroup)]
+        self.kept |= {thread_group.thread: launch.thread - thread_group.members.start for thread_group in thread_groups}
+        edges = {
+            0,
+            launch.threads,
+            *(
+                edge
+                for thread_group in thread_groups
+                for edge in (thread_group.members.start, thread_group.members.stop)
+            ),
+        }
         # Threads that wait on paths of their own may be waiting for their neighbours.
         is_uneven = any(
             _waits(stmt) and (self.uniformity.diverges(stmt) or (isinstance(stmt, Await) and self.differs(stmt)))
@@ -48,14 +56,16 @@ class _RoleSerialiser(Serialiser):
         is_branch = isinstance(stmt, If | For | While) and not self.uniformity.diverges(stmt)
         in_memory = not self.changed.isdisjoint((own_effects(stmt) if is_branch else effects([stmt])).touched)
         match stmt:
-            case Team():
-                return self._team(stmt)
+            case ThreadGroup():
+                return self._thread_group(stmt)
             case Barrier():
                 return self._gather(stmt)
             case Arrive():
                 return (self.for_each_thread(stmt),)
-            case Meet():
-                return (MeetAs(stmt.number, stmt.count, stmt.waits, self.end - self.first, location=stmt.location),)
+            case NamedBarrier():
+                return (
+                    NamedBarrierAs(stmt.number, stmt.count, stmt.waits, self.end - self.first, location=stmt.location),
+                )
             case While() if is_branch and in_memory:
                 return self.statement(stmt.tested_inside(Yield()))
             case If() if is_branch and in_memory:
@@ -69,20 +79,24 @@ class _RoleSerialiser(Serialiser):
             return *self._gather(stmt), *result, *self._gather(stmt)
         return result
 
-    def _team(self, team: Team) -> Block:
-        around, self.members = self.members, team.members
-        body, self.members = self.block(team.body), around
-        inside = binary("and", binary("<=", team.members.start, self.first), binary("<", self.first, team.members.stop))
-        return If(inside, body), *(() if self.is_ordered_by_hand else self._gather(team))
+    def _thread_group(self, thread_group: ThreadGroup) -> Block:
+        around, self.members = self.members, thread_group.members
+        body, self.members = self.block(thread_group.body), around
+        inside = binary(
+            "and",
+            binary("<=", thread_group.members.start, self.first),
+            binary("<", self.first, thread_group.members.stop),
+        )
+        return If(inside, body), *(() if self.is_ordered_by_hand else self._gather(thread_group))
 
     def _gather(self, stmt: Stmt) -> Block:
-        has_several_roles = any(self.members.start < edge < self.members.stop for edge in self.edges)
-        return (Gather(self.members, self.end - self.first, location=stmt.location),) if has_several_roles else ()
+        has_several_coroutines = any(self.members.start < edge < self.members.stop for edge in self.edges)
+        return (Gather(self.members, self.end - self.first, location=stmt.location),) if has_several_coroutines else ()
 
     def for_each_thread(self, *body: Stmt) -> Stmt:
         def alone(stmt: Stmt) -> Stmt:
-            if isinstance(stmt, Meet):
-                return MeetAs(stmt.number, stmt.count, stmt.waits, as_expr(1), location=stmt.location)
+            if isinstance(stmt, NamedBarrier):
+                return NamedBarrierAs(stmt.number, stmt.count, stmt.waits, as_expr(1), location=stmt.location)
             is_waiting = isinstance(stmt, While) and not self.changed.isdisjoint(effects([stmt]).reads)
             return replace(stmt, body=(Yield(), *child_blocks(stmt)[0])) if is_waiting else stmt  # type: ignore[call-arg]
 

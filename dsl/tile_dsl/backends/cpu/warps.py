@@ -1,4 +1,4 @@
-"""Spells shuffles as stores and loads, between barriers."""
+"""Emits shuffles as stores and loads, between barriers."""
 
 from __future__ import annotations
 

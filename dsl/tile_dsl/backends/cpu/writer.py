@@ -1,4 +1,4 @@
-"""Spells serial kernels as C++, against the headers in `csrc/cpu`."""
+"""Emits serial kernels as C++, against the headers in `csrc/cpu`."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterable
 
 from tile_dsl.analysis.effects import effects
-from tile_dsl.backends.cpp import CppWriter, Spelled, identifier, string_literal, type_name
+from tile_dsl.backends.cpp import CppWriter, Emitted, identifier, string_literal, type_name
 from tile_dsl.backends.cpu.nodes import (
     AllocatePerThread,
+    Coroutines,
     Gather,
-    MeetAs,
+    NamedBarrierAs,
     Pause,
-    Roles,
     UncheckedLoad,
     UncheckedStore,
     Yield,
@@ -56,7 +56,7 @@ class HostWriter(CppWriter):
         self._members: dict[Buffer, tuple[str, str]] = {}  # name and declaration
         self._per_thread: dict[Buffer, Var] = {}
         self._packing_bytes = 0
-        self._meetings: dict[range | int, int] | None = None  # within roles: the numbers of their named barriers
+        self._meetings: dict[range | int, int] | None = None  # within coroutines: the numbers of their named barriers
         self._launch: Launch
 
     def source(self) -> str:
@@ -119,21 +119,21 @@ class HostWriter(CppWriter):
 
     def statement(self, stmt: Stmt) -> None:
         match stmt:
-            case Roles():
-                self._roles(stmt)
+            case Coroutines():
+                self._coroutines(stmt)
             case AllocateBarriers():
                 pass
             case Arrive():
-                self.line(f"roles.arrive({self._checked_element(stmt.barriers, (stmt.index,), stmt.location)});")
+                self.line(f"coroutines.arrive({self._checked_element(stmt.barriers, (stmt.index,), stmt.location)});")
             case Await():
                 barrier = self._checked_element(stmt.barriers, (stmt.index,), stmt.location)
-                self.line(f"roles.await({barrier}, {self.expr(stmt.parity)}, {self.site(stmt.location)});")
-            case MeetAs():
+                self.line(f"coroutines.await({barrier}, {self.expr(stmt.parity)}, {self.site(stmt.location)});")
+            case NamedBarrierAs():
                 self._meet(stmt.number, stmt.count, stmt.threads, stmt.waits, stmt.location)
             case Gather():
                 self._meet(stmt.members, len(stmt.members), stmt.threads, True, stmt.location)
             case Yield():
-                self.line("roles.pause();")
+                self.line("coroutines.pause();")
             case Allocate():
                 self._allocate(stmt)
             case UncheckedStore():
@@ -162,17 +162,21 @@ class HostWriter(CppWriter):
                     self.line(f"worker.failed_assertion({self.site(stmt.location)}, {string_literal(stmt.message)});")
             case While():
                 with self.braces(f"while ({self.expr(stmt.condition)})"):
-                    self.line(f"{'worker' if self._meetings is None else 'roles'}.repeat();")
+                    self.line(f"{'worker' if self._meetings is None else 'coroutines'}.repeat();")
                     self.block(stmt.body)
             case Pause():
                 self.line("worker.pause();")
             case _:
                 super().statement(stmt)
 
-    def _roles(self, roles: Roles) -> None:
-        self._headers.add("roles")
-        statements = list(walk(roles.body))
-        keys = [s.members if isinstance(s, Gather) else s.number for s in statements if isinstance(s, Gather | MeetAs)]
+    def _coroutines(self, coroutines: Coroutines) -> None:
+        self._headers.add("coroutines")
+        statements = list(walk(coroutines.body))
+        keys = [
+            s.members if isinstance(s, Gather) else s.number
+            for s in statements
+            if isinstance(s, Gather | NamedBarrierAs)
+        ]
         self._meetings = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         self.line(f"tile::Phases {self.fresh_name('meetings')}[{len(self._meetings) + 1}] = {{}};")
         for stmt in statements:
@@ -184,16 +188,18 @@ class HostWriter(CppWriter):
             for s in statements
             if isinstance(s, Allocate) and s.buffer.scope == "local"
         )
-        self.line(f"tile::Roles {self.fresh_name('roles')}(worker, {_braced(roles.edges)}, {own});")
-        with self.braces(f"roles.run([&](int {self.declare(roles.first)}, int {self.declare(roles.end)})"):
-            self.block(roles.body)
+        self.line(f"tile::Coroutines {self.fresh_name('coroutines')}(worker, {_braced(coroutines.edges)}, {own});")
+        with self.braces(
+            f"coroutines.run([&](int {self.declare(coroutines.first)}, int {self.declare(coroutines.end)})"
+        ):
+            self.block(coroutines.body)
         self.lines[-1] += ");"
         self._meetings = None
 
     def _meet(self, key: range | int, count: int, threads: Expr, waits: bool, location: Location | None) -> None:
         assert self._meetings is not None
         arguments = f"{count}, {self.expr(threads)}, {_boolean(waits)}, {self.site(location)}"
-        self.line(f"roles.meet(meetings[{self._meetings[key]}], {arguments});")
+        self.line(f"coroutines.meet(meetings[{self._meetings[key]}], {arguments});")
 
     def pointer(self, element: Region) -> str:
         if element.buffer.scope == "global":
@@ -207,14 +213,14 @@ class HostWriter(CppWriter):
             return f"tile::load({self._address(load.buffer, load.indices)})"
         return self._checked_element(load.buffer, load.indices, load.location)
 
-    def spell(self, expr: Expr) -> Spelled:
+    def emit(self, expr: Expr) -> Emitted:
         """Leaves out a widening that C++ does by itself, since every offset has some."""
         if isinstance(expr, Binary) and expr.op in ("+", "-", "*", "<", "<=") and expr.left.dtype == int64:
             if _is_widened(expr.right):
                 expr = Binary(expr.op, expr.left, expr.right.operands[0], expr.dtype)
             elif _is_widened(expr.left):
                 expr = Binary(expr.op, expr.left.operands[0], expr.right, expr.dtype)
-        return super().spell(expr)
+        return super().emit(expr)
 
     def _allocate(self, stmt: Allocate) -> None:
         buffer, shape = stmt.buffer, stmt.buffer.static_shape
@@ -222,7 +228,9 @@ class HostWriter(CppWriter):
             self._per_thread[buffer] = self._launch.thread
             shape = (self._launch.threads, *shape)
         kind, name, sizes = type_name(buffer.dtype), self.declare(buffer), "".join(f"[{size}]" for size in shape)
-        is_private = buffer.scope == "local" and not isinstance(stmt, AllocatePerThread)  # each role has its own stack
+        is_private = buffer.scope == "local" and not isinstance(
+            stmt, AllocatePerThread
+        )  # each coroutine has its own stack
         if is_private if self._meetings is not None else math.prod(shape) * buffer.dtype.bytes <= _STACK_BYTES:
             self.line(f"{kind} {name}{sizes} = {{}};")
             return
@@ -296,7 +304,7 @@ class HostWriter(CppWriter):
 
     def _gemm(self, stmt: Gemm) -> None:
         self._headers.add("gemm")
-        (m, n, k), kind = stmt.sizes, stmt.sum_dtype
+        (m, n, k), kind = stmt.sizes, stmt.accum_dtype
         lanes = _WIDEST_VECTOR_BYTES // kind.bytes
         wide_n, wide_k = (-(-size // lanes) * lanes for size in (n, k))
         self._packing_bytes = max(self._packing_bytes, kind.bytes * ((wide_k + m) * wide_n + (lanes + m) * wide_k))

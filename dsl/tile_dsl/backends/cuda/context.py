@@ -13,10 +13,10 @@ from tile_dsl.analysis.effects import effects
 from tile_dsl.analysis.thread_groups import has_signals
 from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.backends.cuda.layout.algebra import Layout
-from tile_dsl.backends.cuda.nodes import Ring, Stages
+from tile_dsl.backends.cuda.nodes import MultiStageBuffer, TmaPipeline
 from tile_dsl.backends.interface import Assumptions, TensorMapArgument
 from tile_dsl.ir.errors import Location, Remark, UnsupportedError
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import FALSE, TRUE, Buffer, Expr, Var, as_expr, known_int, tile_buffer
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.simplify import simplify
@@ -32,9 +32,9 @@ _NAMED_BARRIERS = 16
 class SharedBudget:
     """How much shared memory the compiler may use, beyond what the program asks for, to gain speed."""
 
-    staging_panels: int
-    inner_stages: int  # added to the rings of pipelined loops
-    outer_stages: int  # added to the other rings that are refilled
+    staging_atoms: int
+    inner_stages: int  # added to the multi-stage buffers of pipelined loops
+    outer_stages: int  # added to the other multi-stage buffers that are refilled
     gathers: bool = True  # whether tiles that parallel loops fill from rows of a tensor get stages
 
 
@@ -44,7 +44,7 @@ class Decisions:
 
     layouts: dict[Buffer, Layout] = field(default_factory=dict)
     preferred_layouts: dict[Buffer, Layout] = field(default_factory=dict)  # should nothing else decide
-    stages: dict[Buffer, Stages] = field(default_factory=dict)
+    stages: dict[Buffer, MultiStageBuffer] = field(default_factory=dict)
     tma_obstacles: dict[Location | None, str] = field(default_factory=dict)  # why TMA does not pipeline each such copy
     copied_ahead: set[Location | None] = field(default_factory=set)  # the copies that cp.async pipelines
     offsets: dict[Buffer, int] = field(default_factory=dict)  # of shared buffers, in bytes
@@ -62,7 +62,7 @@ class Decisions:
 class Context:
     """Facts, the decisions of earlier passes, and builders. No pass changes a decision: see `knowing`.
 
-    `thread`, `threads` and `warp` are those of the team at hand: at first the block, but for its producer.
+    `thread`, `threads` and `warp` are those of the thread group at hand: at first the block, but for its producer.
     """
 
     def __init__(
@@ -102,7 +102,9 @@ class Context:
         self._decided, self.shared_bytes, self.remarks = decided, decided.shared_bytes, tuple(decided.remarks)
         self.layouts, self.preferred_layouts = map(MappingProxyType, (decided.layouts, decided.preferred_layouts))
         self.stages, self.offsets = MappingProxyType(decided.stages), MappingProxyType(decided.offsets)
-        self.rings = MappingProxyType({tile: ring for tile, ring in decided.stages.items() if isinstance(ring, Ring)})
+        self.pipelines = MappingProxyType(
+            {tile: pipeline for tile, pipeline in decided.stages.items() if isinstance(pipeline, TmaPipeline)}
+        )
         self.unpipelined = MappingProxyType(
             {where: why for where, why in decided.tma_obstacles.items() if where not in decided.copied_ahead}
         )
@@ -122,21 +124,21 @@ class Context:
         return self._warps[members]
 
     @property
-    def is_in_team(self) -> bool:
+    def is_in_thread_group(self) -> bool:
         return self.threads < self.launch.threads
 
     @contextmanager
     def inside(self, stmt: Stmt) -> Iterator[None]:
-        """If `stmt` is a team, it is the one at hand meanwhile."""
+        """If `stmt` is a thread group, it is the one at hand meanwhile."""
         around = self.thread, self.members
-        self.thread, self.members = (stmt.thread, stmt.members) if isinstance(stmt, Team) else around
+        self.thread, self.members = (stmt.thread, stmt.members) if isinstance(stmt, ThreadGroup) else around
         try:
             yield
         finally:
             self.thread, self.members = around
 
     def transform(self, block: Block, rule: Callable[[Stmt], Stmt | Iterable[Stmt]]) -> Block:
-        """`visit.transform`, with each statement's own team at hand."""
+        """`visit.transform`, with each statement's own thread group at hand."""
         result: list[Stmt] = []
         for stmt in block:
             with self.inside(stmt):
@@ -149,7 +151,9 @@ class Context:
         """One of the hardware's named barriers. The first is for the whole block, producer included."""
         number = self._barrier_numbers.setdefault(key, len(self._barrier_numbers) + 1)
         if number >= _NAMED_BARRIERS:
-            message = f"This kernel's roles and named barriers need more than a block's {_NAMED_BARRIERS} barriers."
+            message = (
+                f"This kernel's thread groups and named barriers need more than a block's {_NAMED_BARRIERS} barriers."
+            )
             raise UnsupportedError(message, user.location, "Use fewer of them, or T.alloc_barrier.")
         return number
 

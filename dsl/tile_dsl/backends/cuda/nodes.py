@@ -42,7 +42,7 @@ class BulkStore(Copy):
 
 @dataclass(frozen=True, eq=False)
 class Wgmma(Gemm):
-    """An asynchronous product: one commit group, whose operands and result are off limits until a `Wait`."""
+    """An asynchronous matmul: one commit group, whose operands and result are off limits until a `Wait`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ class CopyByThread(Copy):
 
 @dataclass(frozen=True, eq=False)
 class Wait(Stmt):
-    """Waits until at most `pending` products are in flight. `operands` are the buffers of those that end here."""
+    """Waits until at most `pending` matmuls are in flight. `operands` are the buffers of those that end here."""
 
     pending: int
     operands: tuple[Buffer, ...]
@@ -70,14 +70,14 @@ class Wait(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Mma(Gemm):
-    """One instruction's depth of a product by mma.sync, all in registers. Each warp has `rows` by `columns` of it."""
+    """One instruction's depth of a matmul by mma.sync, all in registers. Each warp has `rows` by `columns` of it."""
 
     rows: int
     columns: int
 
 
 @dataclass(frozen=True, eq=False)
-class Stages:
+class MultiStageBuffer:
     """Shared tiles that exist in `stages` copies, used in turn. The variable `stage` says which one statements mean."""
 
     buffers: tuple[Buffer, ...]
@@ -86,11 +86,11 @@ class Stages:
 
 
 @dataclass(frozen=True, eq=False)
-class Ring(Stages):
+class TmaPipeline(MultiStageBuffer):
     """Stages that the producer fills.
 
     Both sides keep the stage of the latest acquire, and its phase; consumers also keep the next stage to release.
-    A ring that is filled only once is never released.
+    A multi-stage buffer that is filled only once is never released.
     """
 
     phase: Buffer
@@ -102,28 +102,28 @@ class Ring(Stages):
 
 @dataclass(frozen=True, eq=False)
 class Acquire(Stmt):
-    """The producer loads `sources` into the ring's next stage; consumers wait for it, and from now on read that one."""
+    """The producer loads `sources` into the next stage; consumers wait for it, and from now on read that one."""
 
-    ring: Ring
+    pipeline: TmaPipeline
     sources: tuple[Region, ...]
 
     def effects(self) -> Effects:
-        return Effects.of((source.buffer for source in self.sources), self.ring.buffers)
+        return Effects.of((source.buffer for source in self.sources), self.pipeline.buffers)
 
 
 @dataclass(frozen=True, eq=False)
 class Release(Stmt):
-    """Consumers give the ring's oldest stage back, after a proxy fence if `fence`.
+    """Consumers give the multi-stage buffer's oldest stage back, after a proxy fence if `fence`.
 
-    `after_wait`: a product that read it has just been waited for.
+    `after_wait`: a matmul that read it has just been waited for.
     """
 
-    ring: Ring
+    pipeline: TmaPipeline
     after_wait: bool = False
     fence: bool = False
 
     def effects(self) -> Effects:
-        return Effects.of(writes=self.ring.buffers)  # the producer may now overwrite them
+        return Effects.of(writes=self.pipeline.buffers)  # the producer may now overwrite them
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,25 +138,26 @@ class Sync(Barrier):
 class CopyAhead(Copy):
     """Starts a copy by cp.async into one stage of a tile. If `steady`, an earlier barrier has freed that stage.
 
-    Unless its turn `exists`, it fills the stage with zeros: a branch would keep it from being scheduled among products.
+    Unless its iteration `exists`, it fills the stage with zeros: a branch would keep it from being scheduled among
+    matmuls.
     """
 
     stage: Expr
     exists: Expr
     steady: bool
-    is_inside: bool = False  # its turn exists, and all of its source does
-    is_rare: bool = False  # it serves only the turns at an edge
+    is_inside: bool = False  # its iteration exists, and all of its source does
+    is_rare: bool = False  # it serves only the iterations at an edge
 
 
 @dataclass(frozen=True, eq=False)
-class Land(Sync):
+class CpAsyncWait(Sync):
     """A barrier, after each thread has waited for all but its last `pending` groups of cp.async."""
 
     pending: int = 0
 
 
 @dataclass(frozen=True, eq=False)
-class Turn(Stmt):
+class PingPong(Stmt):
     """Warpgroups pass a token round: "start" hands it to the first, "take" waits for it, and "give" passes it on."""
 
     action: Literal["start", "take", "give"]

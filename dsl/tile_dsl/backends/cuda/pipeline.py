@@ -15,23 +15,23 @@ from tile_dsl.backends.cuda.lower.explicit import choose_async_copies
 from tile_dsl.backends.cuda.lower.reductions import isolate_reductions
 from tile_dsl.backends.cuda.lower.scalars import settle_scalar_code
 from tile_dsl.backends.cuda.lower.stamps import place_stamps
-from tile_dsl.backends.cuda.lower.warp_specialization import lower_roles
+from tile_dsl.backends.cuda.lower.warp_specialization import specialise_warps
 from tile_dsl.backends.cuda.memory.allocate import allocate_shared, live_registers, shared_bytes
 from tile_dsl.backends.cuda.memory.barriers import place_barriers
 from tile_dsl.backends.cuda.memory.base_pointers import split_addresses
 from tile_dsl.backends.cuda.memory.epilogue import find_bulk_stores, find_staged_stores, gather_results
-from tile_dsl.backends.cuda.mma.mma_sync import lag_products
-from tile_dsl.backends.cuda.mma.selection import choose_products
+from tile_dsl.backends.cuda.mma.mma_sync import lag_matmuls
+from tile_dsl.backends.cuda.mma.selection import choose_matmuls
 from tile_dsl.backends.cuda.mma.waits import place_waits
 from tile_dsl.backends.cuda.mma.wgmma import Shape, wrappers
 from tile_dsl.backends.cuda.nodes import Intrinsic, Mma, Wgmma
 from tile_dsl.backends.cuda.schedule.async_copies import pipeline_copies
 from tile_dsl.backends.cuda.schedule.grid import place_blocks
-from tile_dsl.backends.cuda.schedule.interior import peel_inner_turns
+from tile_dsl.backends.cuda.schedule.interior import peel_interior
 from tile_dsl.backends.cuda.schedule.lookahead import double_operands, prefetch_loads
-from tile_dsl.backends.cuda.schedule.multistage import find_rings
+from tile_dsl.backends.cuda.schedule.multistage import find_tma_pipelines
 from tile_dsl.backends.cuda.schedule.occupancy import Occupancy, plan_occupancy
-from tile_dsl.backends.cuda.schedule.ping_pong import take_turns
+from tile_dsl.backends.cuda.schedule.ping_pong import ping_pong
 from tile_dsl.backends.cuda.schedule.rotate import rotate_loops
 from tile_dsl.backends.interface import Assumptions, KernelPlan, Lowered, Options
 from tile_dsl.ir.errors import Remark, TileError, UnsupportedError
@@ -46,7 +46,7 @@ from tile_dsl.transforms.masks import peel_masks
 from tile_dsl.transforms.tidy import tidy
 
 # From the most generous down. The first that costs no resident block wins.
-_BUDGETS = [SharedBudget(panels, inner, outer) for outer in (1, 0) for inner in (1, 0) for panels in (4, 2)]
+_BUDGETS = [SharedBudget(atoms, inner, outer) for outer in (1, 0) for inner in (1, 0) for atoms in (4, 2)]
 _STAGING_ONLY, _FRUGAL = SharedBudget(1, 0, 0), SharedBudget(0, 0, 0)
 _BUDGETS.append(_STAGING_ONLY)
 
@@ -79,11 +79,11 @@ _PASSES: tuple[Callable[[Context, Block], Block | tuple[Block, Decisions]], ...]
     _tidy,
     choose_async_copies,
     _peel_masks,
-    choose_products,
+    choose_matmuls,
     isolate_reductions,
-    find_rings,  # while copies are still whole
+    find_tma_pipelines,  # while copies are still whole
     pipeline_copies,  # those that TMA cannot do
-    lag_products,
+    lag_matmuls,
     gather_results,
     find_bulk_stores,
     _expand_copies,
@@ -93,10 +93,10 @@ _PASSES: tuple[Callable[[Context, Block], Block | tuple[Block, Decisions]], ...]
     prefetch_loads,
     rotate_loops,
     double_operands,
-    place_waits,  # before allocation: a product keeps its operands alive until its wait
+    place_waits,  # before allocation: a matmul keeps its operands alive until its wait
     allocate_shared,
     place_barriers,  # after allocation, to see buffers that share bytes
-    take_turns,  # after barriers, which must not come while the lock is held
+    ping_pong,  # after barriers, which must not come while the lock is held
 )
 
 
@@ -109,7 +109,7 @@ def _schedule_with(context: Context) -> Schedule:
             case result:
                 body = result
     occupancy = plan_occupancy(context, live_registers(context, body), context.shared_bytes)
-    return Schedule(context, run(peel_inner_turns, context, body), context.shared_bytes, occupancy)
+    return Schedule(context, run(peel_interior, context, body), context.shared_bytes, occupancy)
 
 
 def schedule(program: Program, launch: Launch, target: Target, assumptions: Assumptions) -> Schedule:
@@ -122,16 +122,18 @@ def schedule(program: Program, launch: Launch, target: Target, assumptions: Assu
         if barest.shared_bytes > architecture.shared_bytes:
             raise _too_much_shared(barest)
         return barest
-    products = {type(stmt) for stmt in walk(frugal.body)} & {Mma, Wgmma}
-    if products == {Mma} and frugal.context.stages:  # results can use the stages' memory afterwards, if it suits them
+    matmuls = {type(stmt) for stmt in walk(frugal.body)} & {Mma, Wgmma}
+    if matmuls == {Mma} and frugal.context.stages:  # results can use the stages' memory afterwards, if it suits them
         result = _schedule_with(Context(program, launch, architecture, assumptions, _STAGING_ONLY))
         return result if result.shared_bytes <= frugal.shared_bytes else frugal
-    if Wgmma not in products:
+    if Wgmma not in matmuls:
         return frugal
-    rings = frugal.context.rings.items()
-    inner = sum(SharedLayout.of(tile).bytes for tile, ring in rings if ring.stages > 1)
-    outer = sum(SharedLayout.of(tile).bytes for tile, ring in rings if ring.stages == 1 and ring.refilled)
-    fixed = sum(shared_bytes(frugal.context, tile) for tile, _ in rings)
+    pipelines = frugal.context.pipelines.items()
+    inner = sum(SharedLayout.of(tile).bytes for tile, pipeline in pipelines if pipeline.stages > 1)
+    outer = sum(
+        SharedLayout.of(tile).bytes for tile, pipeline in pipelines if pipeline.stages == 1 and pipeline.refilled
+    )
+    fixed = sum(shared_bytes(frugal.context, tile) for tile, _ in pipelines)
     for budget in _BUDGETS:
         least = fixed + budget.inner_stages * inner + budget.outer_stages * outer
         if least <= architecture.shared_bytes and (outer or not budget.outer_stages):
@@ -144,7 +146,9 @@ def schedule(program: Program, launch: Launch, target: Target, assumptions: Assu
 def _too_much_shared(result: Schedule) -> TileError:
     context, limit = result.context, result.context.architecture.shared_bytes
     largest = sorted(context.offsets, key=lambda buffer: -shared_bytes(context, buffer))[:4]
-    stages = {buffer: f" in {ring.stages} stages" for buffer, ring in context.stages.items() if ring.stages > 1}
+    stages = {
+        buffer: f" in {pipeline.stages} stages" for buffer, pipeline in context.stages.items() if pipeline.stages > 1
+    }
     parts = [
         f"{b.name} {shared_bytes(context, b)}{stages.get(b, '')}" for b in largest if shared_bytes(context, b) > 1024
     ]
@@ -166,7 +170,7 @@ def lower_program(program: Program, target: Target, assumptions: Assumptions, op
         context, occupancy = result.context, result.occupancy
         grid, block_indices = place_blocks(context)
         run = PassRunner("cuda", program, launch, context.tensor_maps.values())
-        body = run(lower_roles, context, result.body, occupancy, block_indices)
+        body = run(specialise_warps, context, result.body, occupancy, block_indices)
         body = run(split_addresses, run(place_stamps, context, body))
         symbol = identifier(f"{program.name}_kernel") + (f"_{number}" if len(program.launches) > 1 else "")
         arguments = writer.kernel(context, symbol, body, occupancy)

@@ -19,7 +19,7 @@ def machine_object(compiler: str) -> bytes:
     sources = [(path.relative_to(root).as_posix(), path.read_text()) for path in files if path.suffix in (".h", ".cpp")]
     # Keyed on these sources alone, not on the whole compiler: work on a pass should not cost this build each time.
     name = hashlib.sha256(ascii((compiler, _FLAGS, sources)).encode()).hexdigest() + ".machine"
-    with cache.taking_turns(name):
+    with cache.locked(name):
         binary = cache.read(name)
         if binary is None:
             whole = "".join(f'#include "{file}"\n' for file, _ in sources if file.endswith(".cpp"))

@@ -23,7 +23,7 @@ from triton.compiler import ASTSource
 from tile_dsl.backends import eviction
 from tile_dsl.backends.cache import cache_directory, note_use
 from tile_dsl.backends.temporary import check_log, needing_room, temporary_folder
-from tile_dsl.backends.triton.hazards import keeps_operand_across_turns
+from tile_dsl.backends.triton.hazards import keeps_operand_across_iterations
 from tile_dsl.ir.errors import InternalError, Location, Remark, TileError, UnsupportedError
 from tile_dsl.targets.architectures import Architecture
 
@@ -195,7 +195,7 @@ class Module:
         try:
             with LANGUAGE_LOCK:
                 kernel = _compiled(source, target, options)
-                if architecture.has_warpgroups and keeps_operand_across_turns(kernel.asm["ttgir"]):
+                if architecture.has_warpgroups and keeps_operand_across_iterations(kernel.asm["ttgir"]):
                     self._without_warpgroups.add(name)
                     with _warpgroups_off():
                         kernel = _compiled(source, target, options)

@@ -60,11 +60,11 @@ def _convert(source: Any, dtype: Any, *_: Any) -> Any:
     return _held_as(_numbers(source), dtype.scalar)
 
 
-def _dot(a: Any, b: Any, sums: Any, precision: Any, *_: Any) -> Any:
-    left, right = (_numbers(operand).astype(sums.data.dtype) for operand in (a, b))
+def _dot(a: Any, b: Any, accumulator: Any, precision: Any, *_: Any) -> Any:
+    left, right = (_numbers(operand).astype(accumulator.data.dtype) for operand in (a, b))
     if a.dtype.scalar == tl.float32 and precision.name == "TF32":
         left, right = ((operand.view(np.int32) & -(1 << 13)).view(np.float32) for operand in (left, right))
-    return _Handle(left @ right + sums.data, sums.dtype.scalar)
+    return _Handle(left @ right + accumulator.data, accumulator.dtype.scalar)
 
 
 def _splat(block_type: Any, scalar: Any) -> Any:

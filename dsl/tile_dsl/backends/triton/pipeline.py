@@ -30,14 +30,14 @@ from tile_dsl.backends.triton.codegen.helpers import helpers_for
 from tile_dsl.backends.triton.codegen.statements import StatementWriter
 from tile_dsl.backends.triton.lanes import Lanes, block_shape, padded
 from tile_dsl.backends.triton.passes.control import bound_parallel_loops, remove_jumps, widen_locals
-from tile_dsl.backends.triton.passes.deep_matmuls import slice_deep_products
+from tile_dsl.backends.triton.passes.deep_matmuls import slice_deep_matmuls
 from tile_dsl.backends.triton.passes.descriptors import described_copies, descriptor_argument
 from tile_dsl.backends.triton.passes.grid import bind_blocks, block_count, running_blocks
 from tile_dsl.backends.triton.passes.homes import sink_allocations, tiles_in_memory
 from tile_dsl.backends.triton.passes.index_checks import assert_indices
 from tile_dsl.backends.triton.passes.operands import isolate_operands, least_depth
 from tile_dsl.backends.triton.passes.reloads import reload_operands
-from tile_dsl.backends.triton.passes.thread_groups import dissolve_teams
+from tile_dsl.backends.triton.passes.thread_groups import dissolve_thread_groups
 from tile_dsl.ir.dtypes import DType, float32, int32
 from tile_dsl.ir.errors import Location, Remark, UnsupportedError
 from tile_dsl.ir.explicit import AllocateBarriers, ExternalCall, ImportSource, Signal, WarpOperation, at_once
@@ -60,7 +60,7 @@ _SIGNATURE_TYPES = {"tl.bfloat16": "bf16", "tl.float8e4nv": "fp8e4nv", "tl.float
 
 def lower_program(program: Program, target: Target, assumptions: Assumptions, options: Options) -> Lowered:
     launches = (replace(each, body=transform(each.body, _plainly)) for each in program.launches)
-    program = replace(program, launches=tuple(map(dissolve_teams, launches)))
+    program = replace(program, launches=tuple(map(dissolve_thread_groups, launches)))
     architecture = architecture_named(target.architecture)
     kernels = [
         _Kernel(program, launch, architecture, assumptions, options, f"_{number}" if len(program.launches) > 1 else "")
@@ -84,10 +84,10 @@ def _schedule(
     body = run(gather_patches, launch.body)
     ranges.bind_all(body)
     body = run(assert_indices, run(tidy, body, ranges), ranges)
-    body = run(slice_deep_products, body, architecture, assumptions.allow_tf32)
+    body = run(slice_deep_matmuls, body, architecture, assumptions.allow_tf32)
     ranges.bind_all(body)
     body, reloading = run(reload_operands, body, architecture)
-    # A branch between two products hides from Triton that one feeds the other. Only warpgroups keep whole rows anyway.
+    # A branch between two matmuls hides from Triton that one feeds the other. Only warpgroups keep whole rows anyway.
     pipelined = (loop for loop in walk(body) if isinstance(loop, For) and loop.stages)
     if architecture.has_warpgroups and not any(map(_resists_branches, pipelined)):
         body = run(peel_masks, body, ranges, Uniformity(replace(launch, body=body)))
@@ -113,7 +113,7 @@ def _schedule(
 def _resists_branches(loop: For) -> bool:
     """Triton does not pipeline a load under a branch.
 
-    Triton 3.6 fails where a branch uses what a pipelined load gave, or comes while two products are in flight.
+    Triton 3.6 fails where a branch uses what a pipelined load gave, or comes while two matmuls are in flight.
     """
     is_matmul = [isinstance(stmt, Gemm) for stmt in loop.body if isinstance(stmt, Gemm | Parallel)]
     if (True, True, False) in zip(is_matmul, is_matmul[1:], is_matmul[2:], strict=False):
@@ -124,9 +124,9 @@ def _resists_branches(loop: For) -> bool:
 
 
 def _k_pack(launch: Launch, architecture: Architecture) -> int:
-    """Triton 3.6 packs a product that is too shallow for it all the same, and then adds every term twice, or fails."""
-    products = (stmt for stmt in walk(launch.body) if isinstance(stmt, Gemm))
-    fits = all(each.sizes[2] >= architecture.k_pack * least_depth(each.a.buffer.dtype) for each in products)
+    """Triton 3.6 packs a matmul that is too shallow for it all the same, and then adds every term twice, or fails."""
+    matmuls = (stmt for stmt in walk(launch.body) if isinstance(stmt, Gemm))
+    fits = all(each.sizes[2] >= architecture.k_pack * least_depth(each.a.buffer.dtype) for each in matmuls)
     return architecture.k_pack if fits else 1
 
 
@@ -135,13 +135,13 @@ def _is_load(copy: Copy) -> bool:
 
 
 def _plainly(stmt: Stmt) -> Stmt | Block:
-    """Copies and products end at once here; barriers by hand and imported source have no meaning."""
+    """Copies and matmuls end at once here; barriers by hand and imported source have no meaning."""
     if isinstance(stmt, WarpOperation):
         raise UnsupportedError(
             "Triton has no warp operations.", stmt.location, "Use tile reductions, or the CUDA target."
         )
     if isinstance(stmt, Signal | AllocateBarriers | ImportSource | ExternalCall):
-        what = "imported source" if isinstance(stmt, ImportSource | ExternalCall) else "barriers between warp roles"
+        what = "imported source" if isinstance(stmt, ImportSource | ExternalCall) else "barriers between thread groups"
         remedy = "Write the kernel with T.Pipelined and tile operations, or use the CUDA or CPU target."
         raise UnsupportedError(f"Triton has no {what}.", stmt.location, remedy)
     return at_once(stmt)

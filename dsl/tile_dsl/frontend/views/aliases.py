@@ -140,7 +140,7 @@ class _Resolver:
         return self.builder.root(address.table) if address.table else next(tables, None)
 
     def _place_tiles(self, root: Buffer, aliases: list[Buffer]) -> None:
-        """The alias that products use becomes the real tile, since they cannot work through indices."""
+        """The alias that matmuls use becomes the real tile, since they cannot work through indices."""
         dtype = self._storage_type(aliases)
         multiplied = effects(stmt for stmt in walk(self.launch.body) if isinstance(stmt, Gemm)).touched
         whole = [

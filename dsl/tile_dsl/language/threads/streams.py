@@ -12,7 +12,7 @@ from tile_dsl.frontend.builder import in_kernel
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.values import Value, converted
 from tile_dsl.ir.dtypes import float32, float64, uint64
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Load, Var, as_expr, cast, const, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Block, Launch, Parallel, Stmt, Store
 from tile_dsl.ir.visit import map_blocks, redirect, transform
@@ -45,8 +45,8 @@ class _Stream:
             if isinstance(stmt, Parallel) and self.state[-1] in effects(stmt.body).writes:
                 result += self._dealt(stmt, thread, threads)
             else:
-                team = (stmt.thread, len(stmt.members)) if isinstance(stmt, Team) else (thread, threads)
-                result.append(map_blocks(stmt, partial(self._block, thread=team[0], threads=team[1])))
+                thread_group = (stmt.thread, len(stmt.members)) if isinstance(stmt, ThreadGroup) else (thread, threads)
+                result.append(map_blocks(stmt, partial(self._block, thread=thread_group[0], threads=thread_group[1])))
         return tuple(result)
 
     def _dealt(self, loop: Parallel, thread: Var, threads: int) -> Block:

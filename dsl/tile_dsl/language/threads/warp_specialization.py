@@ -1,4 +1,4 @@
-"""Warp roles, the barriers between them, and asynchronous copies and products, for schedules written by hand."""
+"""Warp specialisation by hand: thread groups, the barriers between them, and asynchronous copies and matmuls."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from tile_dsl.ir.explicit import (
     AsyncGemm,
     Await,
     AwaitCopies,
-    AwaitProducts,
+    AwaitMatmuls,
     CommitCopies,
-    Meet,
+    NamedBarrier,
     ThreadCopy,
 )
 from tile_dsl.ir.expr import (
@@ -128,7 +128,7 @@ def barrier_wait(mbarrier: Barriers, parity: Any) -> None:
 
 
 def sync_threads(barrier_id: int | None = None, arrive_count: int | None = None) -> None:
-    """Waits for the threads of this block or role; with `barrier_id`, for `arrive_count` threads of any role."""
+    """Waits for this block or thread group; with `barrier_id`, for `arrive_count` threads of any group."""
     if barrier_id is None and arrive_count is None:
         in_kernel("T.sync_threads").emit(Barrier())
     else:
@@ -150,7 +150,7 @@ def _meet(what: str, number: Any, count: Any, waits: bool) -> None:
             f"There is no barrier {number} for {count} of {threads} threads.",
             f"Barriers are numbered from 0 to {_NAMED_BARRIERS - 1}, and count whole warps of {_WARP} threads.",
         )
-    builder.emit(Meet(number, count, waits))
+    builder.emit(NamedBarrier(number, count, waits))
 
 
 def tma_copy(src: Any, dst: Any, *, barrier: Barriers | None = None, **hints: Any) -> None:
@@ -179,8 +179,8 @@ def wgmma_gemm(
 
 
 def wait_wgmma(id: int) -> None:
-    """Waits until at most `id` of the products of `T.wgmma_gemm` are pending."""
-    outside_parallel("T.wait_wgmma").emit(AwaitProducts(constant(id, "The number of pending products", least=0)))
+    """Waits until at most `id` of the matmuls of `T.wgmma_gemm` are pending."""
+    outside_parallel("T.wait_wgmma").emit(AwaitMatmuls(constant(id, "The number of pending matmuls", least=0)))
 
 
 def ptx_cp_async(dst_access_ptr: Pointer, src_access_ptr: Pointer, num_elems: int, predicate: Any = None) -> None:

@@ -1,4 +1,4 @@
-"""Arithmetic on whole tiles: products, reductions and running sums."""
+"""Arithmetic on whole tiles: matmuls, reductions and running sums."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tile_dsl.language.tiles.copies import copy
 
 
 class GemmWarpPolicy(enum.IntEnum):
-    """How a product might be split among warps. It is a hint: the compiler chooses from how the result is used."""
+    """How a matmul might be split among warps. It is a hint: the compiler chooses from how the result is used."""
 
     Square = 0
     FullRow = 1
@@ -61,7 +61,7 @@ def gemm(
     (m, k), (depth, n), result = _matrix(a, bool(transpose_A)), _matrix(b, bool(transpose_B)), _matrix(c, False)
     if k != depth or result != (m, n):
         raise refuse(
-            f"T.gemm cannot add a {m}x{k} by {depth}x{n} product to a {result[0]}x{result[1]} accumulator.",
+            f"T.gemm cannot add a {m}x{k} by {depth}x{n} matmul to a {result[0]}x{result[1]} accumulator.",
             "A is (M, K), B is (K, N) and C is (M, N); if B is stored as (N, K), pass transpose_B=True.",
         )
     dtype = a.buffer.dtype
@@ -71,7 +71,7 @@ def gemm(
         )
     if boolean in (dtype, c.buffer.dtype) or dtype.is_float != c.buffer.dtype.is_float:
         raise refuse(
-            f"T.gemm cannot accumulate {dtype} products in {c.buffer.dtype}.",
+            f"T.gemm cannot accumulate {dtype} matmuls in {c.buffer.dtype}.",
             "Accumulate floats in float32, and integers in int32.",
         )
     clear = builder.snapshot("clear", truth(clear_accum))

@@ -1,8 +1,8 @@
-"""Spells a lowered launch as CUDA C++."""
+"""Emits a lowered launch as CUDA C++."""
 
 from __future__ import annotations
 
-from tile_dsl.backends.cpp import CppWriter, Spelled, instantiated, string_literal, type_name
+from tile_dsl.backends.cpp import CppWriter, Emitted, instantiated, string_literal, type_name
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.nodes import Address, Intrinsic, SiteNumber
 from tile_dsl.backends.cuda.schedule.occupancy import Occupancy
@@ -74,7 +74,8 @@ class CudaWriter(CppWriter):
                     self.line("#pragma unroll 1")
                 self.loop(stmt)
             case While():
-                # To unroll a loop that waits for one value, NVRTC counts its turns as if it could not miss that value.
+                # To unroll a loop that waits for one value, NVRTC counts its iterations as if it could not miss that
+                # value.
                 if not (isinstance(stmt.condition, Binary) and stmt.condition.op in ("<", "<=")):
                     self.line("#pragma unroll 1")
                 with self.braces(f"while ({self.expr(stmt.condition)})"):
@@ -107,7 +108,7 @@ class CudaWriter(CppWriter):
             f"{self.name(load.buffer)}[{self.expr(load.indices[0])}]" if load.buffer.shape else self.name(load.buffer)
         )
 
-    def spell(self, expr: Expr) -> Spelled:
+    def emit(self, expr: Expr) -> Emitted:
         match expr:
             case SiteNumber():
                 return str(self.site(expr.location, expr.buffer)), _ATOM
@@ -120,4 +121,4 @@ class CudaWriter(CppWriter):
             case Call() if expr.function not in FUNCTIONS:
                 arguments = ", ".join(map(self.expr, expr.arguments))
                 return f"tile::{instantiated(expr.function, expr.template)}({arguments})", _ATOM
-        return super().spell(expr)
+        return super().emit(expr)

@@ -70,7 +70,7 @@ def assembly(lowered: Lowered, target: Target, options: Options, form: str | Non
         return subprocess.run([disassembler(), "-c", file], capture_output=True, text=True, check=True).stdout
 
 
-def _compile(lowered: Lowered, target: Target, options: Options, product: str) -> tuple[bytes, str]:
+def _compile(lowered: Lowered, target: Target, options: Options, output: str) -> tuple[bytes, str]:
     nvrtc, imports = _library(), "common/imported.h" in lowered.source
     flags = [f"-arch={nvrtc.architecture_for(target.architecture)}", "-std=c++17", "--ptxas-options=-v"]
     flags += [f"-I{folder}" for folder in (include_directory(), *(nvrtc_library.include_folders() if imports else ()))]
@@ -79,7 +79,7 @@ def _compile(lowered: Lowered, target: Target, options: Options, product: str) -
     if options.fast_math:
         flags.append("--use_fast_math")
     flags += options.compile_flags
-    result, log = nvrtc.compile(lowered.source, lowered.headers, flags, product)
+    result, log = nvrtc.compile(lowered.source, lowered.headers, flags, output)
     if result is None:
         message = f"NVRTC could not compile the generated source:\n{log}"
         if imports:

@@ -98,7 +98,7 @@ class Nvrtc:
         return f"sm_{wanted // 10}0"
 
     def compile(
-        self, source: str, headers: Sequence[tuple[str, str]], flags: Sequence[str], product: str
+        self, source: str, headers: Sequence[tuple[str, str]], flags: Sequence[str], output: str
     ) -> tuple[bytes | None, str]:
         """The "CUBIN" or the "PTX", or None if it fails; and the log."""
         library, program = self._library, ctypes.c_void_p()
@@ -112,7 +112,7 @@ class Nvrtc:
 
         try:
             has_failed = library.nvrtcCompileProgram(program, len(flags), _strings(flags))
-            return None if has_failed else fetch(product), fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            return None if has_failed else fetch(output), fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
         finally:
             library.nvrtcDestroyProgram(ctypes.byref(program))
 

@@ -117,7 +117,7 @@ def estimate_launch(scheduled: Schedule, sizes: Mapping[Var, int], gpu: Datashee
 
 
 def _resident(scheduled: Schedule, registers: int) -> int:
-    if scheduled.context.rings:
+    if scheduled.context.pipelines:
         return scheduled.occupancy.blocks
     threads, reserved = scheduled.occupancy.threads, RESERVED_SHARED_BYTES
     by_memory = (scheduled.context.architecture.shared_bytes + reserved) // (scheduled.shared_bytes + reserved)

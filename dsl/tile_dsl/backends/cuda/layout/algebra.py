@@ -177,7 +177,7 @@ def coalesced(shape: tuple[int, ...], threads: int, inner: int, vector: int) -> 
 
 
 def register_tiled(shape: tuple[int, int], threads: int) -> Layout:
-    """For products by multiply-add: each thread holds a block as square as can be, which takes the fewest loads."""
+    """For matmuls by multiply-add: each thread holds a block as square as can be, which takes the fewest loads."""
 
     def cost(layout: Layout) -> tuple[int, int]:
         sides = [math.prod(mode.size for mode in layout.registers if mode.axis == axis) for axis in (0, 1)]

@@ -1,6 +1,6 @@
 """Layout inference.
 
-Products have fixed some fragments' layouts. A loop takes its layout from a fragment that it uses, and passes it on to
+Matmuls have fixed some fragments' layouts. A loop takes its layout from a fragment that it uses, and passes it on to
 the others; a reduction passes its source's on to its result; where nothing decides, the largest loop gets coalesced
 accesses. A fragment that a statement then cannot reach in registers goes through shared memory for that statement.
 """
@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from tile_dsl.analysis.effects import effects, own_effects
-from tile_dsl.analysis.thread_groups import by_team
+from tile_dsl.analysis.thread_groups import by_thread_group
 from tile_dsl.analysis.uniformity import inputs
 from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.access import Access, fragment_layout, is_served, loop_layout, loop_shape
@@ -22,7 +22,7 @@ from tile_dsl.backends.cuda.layout.vectors import preferred_vector
 from tile_dsl.backends.cuda.lower.reductions import cross_warps, laid_out_copy
 from tile_dsl.backends.cuda.nodes import LaidOut
 from tile_dsl.ir.errors import UnsupportedError
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Buffer, Expr, Var, known_int, tile_buffer
 from tile_dsl.ir.stmt import (
     Allocate,
@@ -67,12 +67,14 @@ def _needs_one_owner(loop: Parallel) -> bool:
 
 
 class _Inference:
-    """For the team at hand. `teams` holds those of the others, as they are met."""
+    """For the thread group at hand. `thread_groups` holds those of the others, as they are met."""
 
-    def __init__(self, context: Context, body: Block, decided: Decisions, teams: dict[range, _Inference]) -> None:
-        self.context, self.body, self.teams = context, body, teams
+    def __init__(
+        self, context: Context, body: Block, decided: Decisions, thread_groups: dict[range, _Inference]
+    ) -> None:
+        self.context, self.body, self.thread_groups = context, body, thread_groups
         self.decided, self.layouts = decided, decided.layouts
-        everything = list(by_team(body, range(context.launch.threads)))
+        everything = list(by_thread_group(body, range(context.launch.threads)))
         statements = [stmt for stmt, members in everything if members == context.members]
         self.counters = {
             stmt.var: range(start, stop, stmt.step)
@@ -168,11 +170,13 @@ class _Inference:
         return tuple(new for stmt in block for new in self._apply(stmt))
 
     def _apply(self, stmt: Stmt) -> Iterator[Stmt]:
-        if isinstance(stmt, Team):
+        if isinstance(stmt, ThreadGroup):
             with self.context.inside(stmt):
-                if stmt.members not in self.teams:
-                    self.teams[stmt.members] = _Inference(self.context, self.body, self.decided, self.teams)
-                stmt = map_blocks(stmt, self.teams[stmt.members].apply)
+                if stmt.members not in self.thread_groups:
+                    self.thread_groups[stmt.members] = _Inference(
+                        self.context, self.body, self.decided, self.thread_groups
+                    )
+                stmt = map_blocks(stmt, self.thread_groups[stmt.members].apply)
             yield stmt
         elif isinstance(stmt, Reduce):
             yield from cross_warps(self.context, stmt, self.layouts)
@@ -185,7 +189,7 @@ class _Inference:
         else:
             own = self._accesses((map_blocks(stmt, lambda _: ()),))
             missed = self._unreachable(own, self.uniformity.differs(*expressions(stmt)))
-            if missed and isinstance(stmt, While):  # the condition has to be fetched afresh on each turn
+            if missed and isinstance(stmt, While):  # the condition has to be fetched afresh on each iteration
                 yield from self._apply(stmt.tested_inside())
             else:
                 yield from self._through_shared(map_blocks(stmt, self.apply), missed, nested=False)

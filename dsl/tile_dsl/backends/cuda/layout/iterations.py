@@ -19,7 +19,7 @@ _FLAT_VECTORS = 4
 
 
 class Iterations:
-    """A thread runs `batches` batches of `batch` iterations, numbered by `turn`."""
+    """A thread runs `batches` batches of `batch` iterations, numbered by `iteration`."""
 
     batches: Expr
     digits: list[int]  # the sizes of the digits of an iteration's place in its batch
@@ -32,7 +32,7 @@ class Iterations:
     def batch(self) -> int:
         return math.prod(self.digits)
 
-    def position(self, thread: Expr, turn: Expr) -> dict[Var, Expr]:
+    def position(self, thread: Expr, iteration: Expr) -> dict[Var, Expr]:
         raise NotImplementedError
 
     def exists(self) -> list[Expr]:
@@ -43,19 +43,19 @@ class Iterations:
         """Whether this thread is the one that changes memory for its iterations."""
         return TRUE
 
-    def bind(self, expr: Expr, turn: Expr, thread: Expr | None = None) -> Expr:
+    def bind(self, expr: Expr, iteration: Expr, thread: Expr | None = None) -> Expr:
         """`expr` in one of a thread's iterations."""
-        return substitute(expr, self.position(thread or self.context.thread, turn))
+        return substitute(expr, self.position(thread or self.context.thread, iteration))
 
-    def bind_statement(self, stmt: Stmt, turn: Expr) -> Stmt:
-        return map_expressions(stmt, lambda expr: self.bind(expr, turn))
+    def bind_statement(self, stmt: Stmt, iteration: Expr) -> Stmt:
+        return map_expressions(stmt, lambda expr: self.bind(expr, iteration))
 
-    def bind_block(self, block: tuple[Stmt, ...], turn: Expr) -> tuple[Stmt, ...]:
-        return transform(block, lambda stmt: self.bind_statement(stmt, turn))
+    def bind_block(self, block: tuple[Stmt, ...], iteration: Expr) -> tuple[Stmt, ...]:
+        return transform(block, lambda stmt: self.bind_statement(stmt, iteration))
 
 
 class ByLayout(Iterations):
-    """Turn r is the layout's register r. `count` limits the loop to that many, so that it can be run in parts."""
+    """Iteration r is the layout's register r. `count` limits the loop to that many, so that it can be run in parts."""
 
     def __init__(self, context: Context, loop: LaidOut, count: int | None = None) -> None:
         super().__init__(context, loop)
@@ -73,8 +73,8 @@ class ByLayout(Iterations):
             self.digits.append(mode.size)
         self.batches = as_expr(count // self.batch)
 
-    def position(self, thread: Expr, turn: Expr) -> dict[Var, Expr]:
-        indices = self.layout.element(thread, turn)
+    def position(self, thread: Expr, iteration: Expr) -> dict[Var, Expr]:
+        indices = self.layout.element(thread, iteration)
         return {var: cast(index, var.dtype) for var, index in zip(self.loop.vars, indices, strict=True)}
 
     def exists(self) -> list[Expr]:
@@ -84,26 +84,28 @@ class ByLayout(Iterations):
     def is_owner(self) -> Expr:
         return binary("==", self.layout.replica(self.context.thread), 0)
 
-    def register(self, fragment: Load | Store, turn: Expr) -> Expr:
+    def register(self, fragment: Load | Store, iteration: Expr) -> Expr:
         """Inference has shown that the index is the same in all threads, so thread 0's will do."""
         held = self.context.layouts[fragment.buffer]
         if held == self.layout and fragment.indices == self.loop.vars:
-            return turn
-        return as_expr(held.register([cast(self.bind(index, turn, as_expr(0)), int32) for index in fragment.indices]))
+            return iteration
+        return as_expr(
+            held.register([cast(self.bind(index, iteration, as_expr(0)), int32) for index in fragment.indices])
+        )
 
-    def bind(self, expr: Expr, turn: Expr, thread: Expr | None = None) -> Expr:
+    def bind(self, expr: Expr, iteration: Expr, thread: Expr | None = None) -> Expr:
         def to_register(node: Expr) -> Expr:
             if isinstance(node, Load) and node.buffer.scope == "fragment":
-                return Load(self.context.registers(node.buffer), (self.register(node, turn),), node.location)
+                return Load(self.context.registers(node.buffer), (self.register(node, iteration),), node.location)
             return node
 
-        return super().bind(rewrite(expr, to_register), turn, thread)
+        return super().bind(rewrite(expr, to_register), iteration, thread)
 
-    def bind_statement(self, stmt: Stmt, turn: Expr) -> Stmt:
+    def bind_statement(self, stmt: Stmt, iteration: Expr) -> Stmt:
         if isinstance(stmt, Store) and stmt.buffer.scope == "fragment":
-            registers, index = self.context.registers(stmt.buffer), self.register(stmt, turn)
-            return Store(registers, (index,), self.bind(stmt.value, turn), location=stmt.location)
-        return super().bind_statement(stmt, turn)
+            registers, index = self.context.registers(stmt.buffer), self.register(stmt, iteration)
+            return Store(registers, (index,), self.bind(stmt.value, iteration), location=stmt.location)
+        return super().bind_statement(stmt, iteration)
 
 
 class RoundRobin(Iterations):
@@ -134,11 +136,11 @@ class RoundRobin(Iterations):
         self.digits = [2] * (self.width.bit_length() - 1) + [together]
         self.batches, self.unrolled = context.simplify(rounds // together), False
 
-    def position(self, thread: Expr, turn: Expr) -> dict[Var, Expr]:
-        number, result = turn // self.width * self.context.threads + thread, {}
+    def position(self, thread: Expr, iteration: Expr) -> dict[Var, Expr]:
+        number, result = iteration // self.width * self.context.threads + thread, {}
         for axis, count in zip(self.order, self.counts, strict=True):
             index = number if axis == self.order[-1] else number % count
-            index = index * self.width + turn % self.width if axis == self.order[0] else index
+            index = index * self.width + iteration % self.width if axis == self.order[0] else index
             result[self.loop.vars[axis]] = cast(index, self.loop.vars[axis].dtype)
             number = number // count
         return result

@@ -1,8 +1,8 @@
 """Where the elements of a shared tile live.
 
-All axes but the last count as rows. A tile whose rows allow it is stored as panels of `[rows][32, 64 or 128 bytes]`,
-with the 16-byte chunks of each row permuted by the row's number. That is the form that TMA writes and wgmma reads, and
-it spreads a column over the banks, so every such tile gets it, whoever reads it.
+All axes but the last count as rows. A tile whose rows allow it is stored as swizzle atoms of `[rows][32, 64 or 128
+bytes]`, with the 16-byte chunks of each row permuted by the row's number. That is the form that TMA writes and wgmma
+reads, and it spreads a column over the banks, so every such tile gets it, whoever reads it.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ PATTERN_ROWS = 8
 class SharedLayout:
     shape: tuple[int, ...]
     element_bytes: int
-    swizzle: int  # the width of a panel in bytes, or 0 for plain rows
+    swizzle: int  # the width of a swizzle atom in bytes, or 0 for plain rows
 
     @staticmethod
     def of(buffer: Buffer) -> SharedLayout:
@@ -34,7 +34,7 @@ class SharedLayout:
         return math.prod(self.shape[:-1])
 
     @property
-    def panel_columns(self) -> int:
+    def atom_columns(self) -> int:
         return self.swizzle // self.element_bytes or self.shape[-1]
 
     @property
@@ -59,7 +59,7 @@ class SharedLayout:
 
     def place(self, row: Expr, column: Expr, permuted: bool = False) -> Expr:
         """The offset in elements. TMA and wgmma take it before the permutation, which they apply themselves."""
-        width = self.panel_columns
+        width = self.atom_columns
         if not self.swizzle:
             return row * width + column
         within = column % width

@@ -1,4 +1,4 @@
-"""Teams, barriers and asynchronous copies that the program writes by hand."""
+"""Thread groups, barriers and asynchronous copies that the program writes by hand."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tile_dsl.analysis.effects import effects, own_effects
-from tile_dsl.analysis.thread_groups import by_team
+from tile_dsl.analysis.thread_groups import by_thread_group
 from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.shared import PATTERN_ROWS, SharedLayout
 from tile_dsl.backends.cuda.memory import tma
@@ -18,11 +18,11 @@ from tile_dsl.ir.explicit import (
     AsyncCopy,
     Await,
     AwaitCopies,
-    AwaitProducts,
-    Meet,
+    AwaitMatmuls,
+    NamedBarrier,
     Signal,
-    Team,
     ThreadCopy,
+    ThreadGroup,
 )
 from tile_dsl.ir.expr import Buffer, Expr, all_of, as_expr, binary, bounds_checks, select, tile_buffer
 from tile_dsl.ir.stmt import Block, Copy, If, Let, Parallel, Stmt
@@ -41,8 +41,8 @@ def choose_async_copies(context: Context, body: Block) -> tuple[Block, Decisions
 
     def rule(stmt: Stmt) -> Stmt | Block:
         match stmt:
-            case If(body=(AwaitProducts(pending=pending) as wait, *rest), orelse=()) if pending:
-                return wait, replace(stmt, body=tuple(rest))  # under a branch it would be a wait for every product
+            case If(body=(AwaitMatmuls(pending=pending) as wait, *rest), orelse=()) if pending:
+                return wait, replace(stmt, body=tuple(rest))  # under a branch it would be a wait for every matmul
         if isinstance(stmt, AsyncCopy) and (reason := _obstacle(context, stmt)):
             decided.remark(f"this copy is not asynchronous: {reason}", stmt.location)
             return Copy(stmt.source, stmt.destination, location=stmt.location)
@@ -77,28 +77,31 @@ def _obstacle(context: Context, copy: AsyncCopy) -> str | None:
         return f"this kernel also writes {copy.source.buffer.name}"
     layout, first = SharedLayout.of(tile), next(iter(region.axes), 0)
     is_solid = all(region.extents[axis] == tile.static_shape[axis] for axis in range(first + 1, len(tile.shape) - 1))
-    starts_panel = context.ranges.is_multiple(region.starts[-1], layout.panel_columns)
+    starts_atom = context.ranges.is_multiple(region.starts[-1], layout.atom_columns)
     row_unit = (
         PATTERN_ROWS if layout.swizzle else 128 // min(128, (size := tile.static_shape[-1] * tile.dtype.bytes) & -size)
     )
-    fits = is_solid and starts_panel and context.ranges.is_multiple(layout.row(region.starts), row_unit)
+    fits = is_solid and starts_atom and context.ranges.is_multiple(layout.row(region.starts), row_unit)
     if (
         not fits
-        or SharedLayout.of(part).panel_columns != layout.panel_columns
+        or SharedLayout.of(part).atom_columns != layout.atom_columns
         or SharedLayout.of(part).swizzle != layout.swizzle
     ):
-        return f"the slice is not made of whole panels of {tile.name}"
+        return f"the slice is not made of whole swizzle atoms of {tile.name}"
     return tma.obstacle(context, copy.source, part, stores=False)
 
 
 def side_by_side(block: Block) -> Iterator[Block]:
-    """The statements one at a time, but for neighbouring teams that have no thread in common."""
-    run: list[Team] = []
+    """The statements one at a time, but for neighbouring thread groups that have no thread in common."""
+    run: list[ThreadGroup] = []
     for stmt in block:
-        if run and not (isinstance(stmt, Team) and all(set(stmt.members).isdisjoint(team.members) for team in run)):
+        if run and not (
+            isinstance(stmt, ThreadGroup)
+            and all(set(stmt.members).isdisjoint(thread_group.members) for thread_group in run)
+        ):
             yield tuple(run)
             run = []
-        if isinstance(stmt, Team):
+        if isinstance(stmt, ThreadGroup):
             run.append(stmt)
         else:
             yield (stmt,)
@@ -106,12 +109,15 @@ def side_by_side(block: Block) -> Iterator[Block]:
         yield tuple(run)
 
 
-def lower_team(context: Context, team: Team, body: Block) -> If:
-    """Called outside the team. Whole warps are tested by their number, which the assembler knows to be uniform."""
-    first, count = team.members.start - context.members.start, len(team.members)
+def lower_thread_group(context: Context, thread_group: ThreadGroup, body: Block) -> If:
+    """Called outside the group. Whole warps are tested by their number, which the assembler knows to be uniform."""
+    first, count = thread_group.members.start - context.members.start, len(thread_group.members)
     if count % WARP:
-        return If(binary("==", context.thread, first), (Let(team.thread, as_expr(0)), *body))
-    own = Let(team.thread, context.thread - first), Let(context.warp_of(team.members), context.warp - first // WARP)
+        return If(binary("==", context.thread, first), (Let(thread_group.thread, as_expr(0)), *body))
+    own = (
+        Let(thread_group.thread, context.thread - first),
+        Let(context.warp_of(thread_group.members), context.warp - first // WARP),
+    )
     ends = binary("<=", first // WARP, context.warp), binary("<", context.warp, (first + count) // WARP)
     return If(all_of(ends), (*own, *body))
 
@@ -156,16 +162,18 @@ def _meet(first: range, second: range) -> bool:
 
 
 class Signals:
-    """Lowers them, with the proxy fences that ordinary accesses need on their way to another team's TMA or wgmma.
+    """Lowers them, with the proxy fences that ordinary accesses need on their way to another group's TMA or wgmma.
 
-    Any barrier may be the one that hands a tile over, so a team with such accesses fences before each.
+    Any barrier may be the one that hands a tile over, so a thread group with such accesses fences before each.
     """
 
     def __init__(self, context: Context, body: Block) -> None:
         self.context = context
         has_fences = context.architecture.has_tma and context.is_ordered_by_hand
-        statements = list(by_team(body, context.members)) if has_fences else []
-        engines = [(stmt, team) for stmt, team in statements if isinstance(stmt, Wgmma | AsyncCopy | BulkStore)]
+        statements = list(by_thread_group(body, context.members)) if has_fences else []
+        engines = [
+            (stmt, thread_group) for stmt, thread_group in statements if isinstance(stmt, Wgmma | AsyncCopy | BulkStore)
+        ]
         used = {buffer for buffer in effects(stmt for stmt, _ in engines).touched if buffer.scope == "shared"}
         refilled = {stmt.destination.buffer for stmt, _ in engines if isinstance(stmt, AsyncCopy)}
         # What cp.async writes may land after its thread has moved on, so the fence is also the reader's.
@@ -179,14 +187,18 @@ class Signals:
             writes = not isinstance(stmt, AsyncCopy | CopyByThread) and own_effects(stmt).changed & used
             return bool(writes or ordinary_reads(stmt) & refilled)
 
-        self.exposed = {team for stmt, team in statements if is_exposed(stmt)}
-        # Teams that share a thread need no barrier between them, so these fence as they end.
-        issuers = {team for _, team in engines} - {context.members}
-        self.handing_over = {team for team in self.exposed if any(_meet(team, other) for other in issuers - {team})}
+        self.exposed = {thread_group for stmt, thread_group in statements if is_exposed(stmt)}
+        # Thread groups that share a thread need no barrier between them, so these fence as they end.
+        issuers = {thread_group for _, thread_group in engines} - {context.members}
+        self.handing_over = {
+            thread_group
+            for thread_group in self.exposed
+            if any(_meet(thread_group, other) for other in issuers - {thread_group})
+        }
 
     def must_fence(self) -> bool:
         """Whether the threads at hand must, before a barrier."""
-        return any(_meet(team, self.context.members) for team in self.exposed)
+        return any(_meet(thread_group, self.context.members) for thread_group in self.exposed)
 
     def lower(self, signal: Signal) -> Iterator[Stmt]:
         context, fence = self.context, call("fence_proxy_async")
@@ -201,7 +213,7 @@ class Signals:
                 yield call(
                     "mbarrier_wait_or_trap", _barrier(context, signal), signal.parity, site(signal, signal.barriers)
                 )
-            case Meet():
+            case NamedBarrier():
                 number, count = context.barrier_number(signal.number, signal), -(-signal.count // WARP) * WARP
                 yield call("sync" if signal.waits else "arrive", number, count, site(signal))
         if self.fences_after_waits and not isinstance(signal, Arrive):

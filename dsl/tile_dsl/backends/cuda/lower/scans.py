@@ -63,8 +63,8 @@ def _by_warps(context: Context, cumsum: Cumsum, element: Element, lines: tuple[i
     number = context.variable("line", math.prod(lines))
     line = tuple(number // math.prod(lines[axis + 1 :]) % extent for axis, extent in enumerate(lines))
 
-    def stretch(turn: Expr) -> Iterator[Stmt]:
-        places = [(turn * WARP + lane) * run + step for step in range(run)]
+    def stretch(iteration: Expr) -> Iterator[Stmt]:
+        places = [(iteration * WARP + lane) * run + step for step in range(run)]
         total: Expr = zero
         for step, place in enumerate(places):
             yield Store(sums, (as_expr(step),), total + select(binary("<", place, length), element(line, place), zero))
@@ -82,12 +82,12 @@ def _by_warps(context: Context, cumsum: Cumsum, element: Element, lines: tuple[i
             yield If(binary("<", place, length), (store,), location=where)
         yield Store(carried, (), Load(carried, ()) + total)
 
-    turns = -(-length // (WARP * run))
+    iterations = -(-length // (WARP * run))
     body = (
         Allocate(sums),
         Allocate(carried),
         Store(carried, (), zero),
-        *context.loop("turn", turns, stretch, turns <= 8),
+        *context.loop("iteration", iterations, stretch, iterations <= 8),
     )
     # Its start differs between threads, so barriers go round the loop and not into it.
     return For(number, context.thread // WARP, as_expr(math.prod(lines)), body, context.threads // WARP, location=where)

@@ -1,7 +1,7 @@
 """Makes a lowered kernel record when each warp turns from one activity to another.
 
 The first lane of a warp writes a stamp at each change, so its spans follow each other without gaps. No stamp falls
-between a product's fence and its commit, and none touches a fragment or branches: products stay asynchronous.
+between a matmul's fence and its commit, and none touches a fragment or branches: matmuls stay asynchronous.
 """
 
 from __future__ import annotations
@@ -38,8 +38,8 @@ class Activity(IntEnum):
     LOAD = 1
     STORE = 2
     MULTIPLY = 3
-    ISSUE_PRODUCT = 4
-    WAIT_FOR_PRODUCT = 5
+    ISSUE_MATMUL = 4
+    WAIT_FOR_MATMUL = 5
     WAIT_FOR_LOAD = 6
     WAIT_FOR_FREE_STAGE = 7
     WAIT_AT_BARRIER = 8
@@ -50,13 +50,13 @@ class Activity(IntEnum):
 # A warp's track starts with these words. Its stamps follow.
 BLOCK, STARTED, ENDED, COUNT, HEADER_WORDS = range(5)
 
-# A stamp's event is three digits: its site, the products that a wait leaves in flight, and its activity.
+# A stamp's event is three digits: its site, the matmuls that a wait leaves in flight, and its activity.
 DIGIT = 16
 
 _WRAPPERS = {
     Activity.COMPUTE: ("store_pair",),
-    Activity.ISSUE_PRODUCT: ("wgmma_fence", "wgmma_commit", "Wgmma"),
-    Activity.WAIT_FOR_PRODUCT: ("wgmma_wait",),
+    Activity.ISSUE_MATMUL: ("wgmma_fence", "wgmma_commit", "Wgmma"),
+    Activity.WAIT_FOR_MATMUL: ("wgmma_wait",),
     Activity.MULTIPLY: ("mma",),
     Activity.WAIT_FOR_LOAD: ("copy_async_wait",),
     Activity.LOAD: ("tma_load", "copy_async"),
@@ -93,7 +93,7 @@ def place_stamps(context: Context, body: Block) -> Block:
 
 
 def _ending_with(block: Block, ending: Block) -> Block:
-    """Roles that have traded registers must not meet again, so each branch gets its own ending."""
+    """Thread groups that have traded registers must not meet again, so each branch gets its own ending."""
     if block and isinstance(last := block[-1], If):
         return (*block[:-1], map_blocks(last, lambda branch: _ending_with(branch, ending)))
     return block + ending
@@ -167,16 +167,16 @@ class _Stamper:
         calls = [inner.function for inner in walk([stmt]) if isinstance(inner, Intrinsic)]
         if isinstance(stmt, If) and not _TMA.isdisjoint(calls):
             return True  # only some warps take the branch
-        is_one_product = activity == Activity.ISSUE_PRODUCT and "wgmma_commit" not in calls
-        return bool(child_blocks(stmt)) and activity > Activity.MULTIPLY and not is_one_product
+        is_one_matmul = activity == Activity.ISSUE_MATMUL and "wgmma_commit" not in calls
+        return bool(child_blocks(stmt)) and activity > Activity.MULTIPLY and not is_one_matmul
 
     def _activity(self, stmt: Stmt) -> Activity | None:
         """Of the statement without those nested in it. None if it takes next to no time."""
         function = stmt.function if isinstance(stmt, Intrinsic) else ""
         pointed = [node.buffer for node in _nodes(stmt) if isinstance(node, Address)]
-        for ring in self.context.rings.values() if function == "mbarrier_wait" else ():
-            if pointed[0] in (ring.full, ring.empty):
-                return Activity.WAIT_FOR_LOAD if pointed[0] is ring.full else Activity.WAIT_FOR_FREE_STAGE
+        for pipeline in self.context.pipelines.values() if function == "mbarrier_wait" else ():
+            if pointed[0] in (pipeline.full, pipeline.empty):
+                return Activity.WAIT_FOR_LOAD if pointed[0] is pipeline.full else Activity.WAIT_FOR_FREE_STAGE
         if function in _ACTIVITIES:
             return _ACTIVITIES[function]
         if any(buffer.scope == "global" for buffer in pointed):
@@ -204,5 +204,5 @@ class _Stamper:
 
 
 def _always_stamped(activity: Activity, function: str) -> bool:
-    """Each wait and each product is a span of its own."""
-    return activity > Activity.ISSUE_PRODUCT or function == "wgmma_fence"
+    """Each wait and each matmul is a span of its own."""
+    return activity > Activity.ISSUE_MATMUL or function == "wgmma_fence"

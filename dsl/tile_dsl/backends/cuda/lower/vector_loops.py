@@ -18,8 +18,8 @@ class _InOneThread(Iterations):
         super().__init__(context, Parallel((loop.var,), (as_expr(count),), body, location=loop.location))
         self.start, self.digits, self.batches, self.unrolled = loop.start, [count], as_expr(1), True
 
-    def position(self, thread: Expr, turn: Expr) -> dict[Var, Expr]:
-        return {self.loop.vars[0]: self.start + turn}
+    def position(self, thread: Expr, iteration: Expr) -> dict[Var, Expr]:
+        return {self.loop.vars[0]: self.start + iteration}
 
     def exists(self) -> list[Expr]:
         return []

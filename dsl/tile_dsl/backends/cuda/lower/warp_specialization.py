@@ -23,13 +23,13 @@ from tile_dsl.backends.cuda.nodes import (
     BulkStore,
     CopyAhead,
     CopyByThread,
-    Land,
+    CpAsyncWait,
     Mma,
+    PingPong,
     Release,
-    Ring,
     StagedStore,
     Sync,
-    Turn,
+    TmaPipeline,
     Wait,
     Wgmma,
     address,
@@ -39,7 +39,7 @@ from tile_dsl.backends.cuda.nodes import (
 from tile_dsl.backends.cuda.schedule.async_copies import lower_copy_ahead
 from tile_dsl.backends.cuda.schedule.occupancy import Occupancy, share_registers, trade_registers
 from tile_dsl.ir.dtypes import boolean, int32
-from tile_dsl.ir.explicit import AsyncCopy, AwaitCopies, CommitCopies, Shuffle, Signal, SyncWarp, Team
+from tile_dsl.ir.explicit import AsyncCopy, AwaitCopies, CommitCopies, Shuffle, Signal, SyncWarp, ThreadGroup
 from tile_dsl.ir.expr import Buffer, Call, Expr, Load, Var, as_expr, binary, cast, const, select
 from tile_dsl.ir.stmt import Allocate, Block, Break, Continue, For, If, Let, Parallel, Reduce, Stmt, Store, While
 from tile_dsl.ir.visit import child_blocks, expressions, loads, map_blocks, map_expressions, rewrite, variables, walk
@@ -48,18 +48,18 @@ from tile_dsl.targets.architectures import WARP, WARPGROUP
 _BLOCK_BARRIER = 0
 
 
-def lower_roles(context: Context, body: Block, occupancy: Occupancy, block_indices: Block) -> Block:
+def specialise_warps(context: Context, body: Block, occupancy: Occupancy, block_indices: Block) -> Block:
     """The whole kernel."""
     consumers = _Consumers(context, body).lower()
     thread = Call("thread_index", (), int32)
     warp = Call("uniform", (binary("quot", thread, WARP),), int32)
-    needs_warp = any(isinstance(stmt, Wgmma | StagedStore | Acquire | Team) for stmt in walk(body))
+    needs_warp = any(isinstance(stmt, Wgmma | StagedStore | Acquire | ThreadGroup) for stmt in walk(body))
     start: Block = (Let(context.thread, thread), *([Let(context.warp, warp)] if needs_warp else []), *block_indices)
     # Everything up to here overlaps the end of the previous kernel.
     joins = (
         (call("wait_for_previous_grid"), call("allow_next_grid")) if context.architecture.has_dependent_launch else ()
     )
-    if not context.rings:
+    if not context.pipelines:
         if barriers := tuple(explicit.initialise_barriers(body)):
             if context.architecture.has_tma:
                 barriers += (call("fence_proxy_async"),)
@@ -85,40 +85,42 @@ def lower_roles(context: Context, body: Block, occupancy: Occupancy, block_indic
     )
 
 
-def _rings(context: Context) -> list[Ring]:
-    return list(dict.fromkeys(context.rings.values()))
+def _pipelines(context: Context) -> list[TmaPipeline]:
+    return list(dict.fromkeys(context.pipelines.values()))
 
 
 def _initialise_barriers(context: Context) -> Iterator[Stmt]:
-    def initialise(ring: Ring, barriers: Buffer, count: int) -> Block:
-        where = site(context.launch, ring.buffers[0])
-        return context.loop("stage", ring.stages, lambda s: [call("mbarrier_init", address(barriers, s), count, where)])
+    def initialise(pipeline: TmaPipeline, barriers: Buffer, count: int) -> Block:
+        where = site(context.launch, pipeline.buffers[0])
+        return context.loop(
+            "stage", pipeline.stages, lambda s: [call("mbarrier_init", address(barriers, s), count, where)]
+        )
 
-    for ring in _rings(context):
-        yield from initialise(ring, ring.full, 1)
-        if ring.refilled:
-            yield from initialise(ring, ring.empty, context.threads // WARP)
+    for pipeline in _pipelines(context):
+        yield from initialise(pipeline, pipeline.full, 1)
+        if pipeline.refilled:
+            yield from initialise(pipeline, pipeline.empty, context.threads // WARP)
     yield call("fence_proxy_async")
 
 
 def _cursors(context: Context, names: Iterable[str]) -> Iterator[Stmt]:
     """The first acquire moves to stage 0, in phase 0."""
-    for ring in _rings(context):
+    for pipeline in _pipelines(context):
         for name in names:
-            cursor: Buffer = getattr(ring, name)
+            cursor: Buffer = getattr(pipeline, name)
             yield Allocate(cursor)
-            yield Store(cursor, (), as_expr({"stage": ring.stages - 1, "phase": 1, "oldest": 0}[name]))
+            yield Store(cursor, (), as_expr({"stage": pipeline.stages - 1, "phase": 1, "oldest": 0}[name]))
 
 
-def _next(ring: Ring, cursor: Buffer) -> Stmt:
+def _next(pipeline: TmaPipeline, cursor: Buffer) -> Stmt:
     stage = Load(cursor, ())
-    following = select(binary("==", stage, ring.stages - 1), as_expr(0), stage + 1)
-    return Store(cursor, (), following if ring.stages > 1 else as_expr(0))
+    following = select(binary("==", stage, pipeline.stages - 1), as_expr(0), stage + 1)
+    return Store(cursor, (), following if pipeline.stages > 1 else as_expr(0))
 
 
-def _advance(ring: Ring) -> Block:
-    wrapped = cast(binary("==", Load(ring.stage, ()), 0), int32)
-    return _next(ring, ring.stage), Store(ring.phase, (), binary("^", Load(ring.phase, ()), wrapped))
+def _advance(pipeline: TmaPipeline) -> Block:
+    wrapped = cast(binary("==", Load(pipeline.stage, ()), 0), int32)
+    return _next(pipeline, pipeline.stage), Store(pipeline.phase, (), binary("^", Load(pipeline.phase, ()), wrapped))
 
 
 def _slice(body: Block) -> Block:
@@ -154,14 +156,16 @@ def _slice(body: Block) -> Block:
 
 def _produce(context: Context, block: Block) -> Block:
     def load(acquire: Acquire) -> Iterator[Stmt]:
-        ring = acquire.ring
-        stage, where = Load(ring.stage, ()), site(acquire, ring.buffers[0])
-        yield from _advance(ring)
-        if ring.refilled:
-            yield call("mbarrier_wait", address(ring.empty, stage), binary("^", Load(ring.phase, ()), 1), where)
-        full = address(ring.full, stage)
-        yield call("mbarrier_arrive_expect", full, sum(tile.size * tile.dtype.bytes for tile in ring.buffers), where)
-        for source, tile in zip(acquire.sources, ring.buffers, strict=True):
+        pipeline = acquire.pipeline
+        stage, where = Load(pipeline.stage, ()), site(acquire, pipeline.buffers[0])
+        yield from _advance(pipeline)
+        if pipeline.refilled:
+            yield call("mbarrier_wait", address(pipeline.empty, stage), binary("^", Load(pipeline.phase, ()), 1), where)
+        full = address(pipeline.full, stage)
+        yield call(
+            "mbarrier_arrive_expect", full, sum(tile.size * tile.dtype.bytes for tile in pipeline.buffers), where
+        )
+        for source, tile in zip(acquire.sources, pipeline.buffers, strict=True):
             for box in tma.boxes(context, source, SharedLayout.of(tile)):
                 target = address(tile, stage_offset(context, tile) + box.offset)
                 yield call("tma_load", target, box.tensor_map, full, site(acquire, tile), *box.coordinates)
@@ -178,15 +182,15 @@ class _Consumers:
     def __init__(self, context: Context, body: Block) -> None:
         self.context, self.body = context, body
         statements = list(walk(body))
-        products = [stmt for stmt in statements if isinstance(stmt, Wgmma)]
-        self.asynchronous = {b for gemm in products for b in (gemm.a.buffer, gemm.c.buffer) if b.scope == "fragment"}
+        matmuls = [stmt for stmt in statements if isinstance(stmt, Wgmma)]
+        self.asynchronous = {b for gemm in matmuls for b in (gemm.a.buffer, gemm.c.buffer) if b.scope == "fragment"}
         self.read_by_lanes = effects(stmt for stmt in statements if isinstance(stmt, Parallel | BulkStore)).touched
         self.read_by_lanes |= {load.buffer for stmt in statements for load in loads(*expressions(stmt))}
         self.signals = explicit.Signals(context, body)
         self.stages_stores = any(isinstance(stmt, StagedStore) for stmt in statements)
 
     def lower(self) -> Block:
-        # Products stay in flight across the ends of scopes, so all fragments are declared at the top.
+        # Matmuls stay in flight across the ends of scopes, so all fragments are declared at the top.
         used = effects(self.body).touched
         fragments = [
             Allocate(self.context.registers(fragment)) for fragment in self.context.layouts if fragment in used
@@ -200,28 +204,35 @@ class _Consumers:
     def block(self, block: Block) -> Block:
         result: list[Stmt] = []
         for run in explicit.side_by_side(block):
-            if isinstance(run[0], Team):
-                result += self._teams(run, is_last=block is self.body and run[-1] is block[-1])
+            if isinstance(run[0], ThreadGroup):
+                result += self._thread_groups(run, is_last=block is self.body and run[-1] is block[-1])
             else:
                 result += (*self._touches(run[0]), *self.statement(run[0]))
         return tuple(result)
 
-    def _teams(self, run: Block, is_last: bool) -> Block:
-        """Teams with no thread in common, as one chain of branches. Those that end the kernel may trade registers."""
-        context, teams = self.context, [team for team in run if isinstance(team, Team)]
+    def _thread_groups(self, run: Block, is_last: bool) -> Block:
+        """Disjoint thread groups, as one chain of branches. Those that end the kernel may trade registers."""
+        context, thread_groups = (
+            self.context,
+            [thread_group for thread_group in run if isinstance(thread_group, ThreadGroup)],
+        )
         shares = None
         chain: Block = ()
-        fill_the_block = sum(len(team.members) for team in teams) == context.threads
-        can_trade = context.architecture.has_setmaxnreg and all(len(team.members) % WARPGROUP == 0 for team in teams)
-        if is_last and fill_the_block and can_trade and not context.rings:
-            shares = share_registers([(len(t.members) // WARPGROUP, live_registers(context, t.body)) for t in teams])
-        for position, team in reversed(list(enumerate(teams))):
-            with context.inside(team):
-                body = self.block(team.body)
-            if team.members in self.signals.handing_over and not is_last:
+        fill_the_block = sum(len(thread_group.members) for thread_group in thread_groups) == context.threads
+        can_trade = context.architecture.has_setmaxnreg and all(
+            len(thread_group.members) % WARPGROUP == 0 for thread_group in thread_groups
+        )
+        if is_last and fill_the_block and can_trade and not context.pipelines:
+            shares = share_registers(
+                [(len(t.members) // WARPGROUP, live_registers(context, t.body)) for t in thread_groups]
+            )
+        for position, thread_group in reversed(list(enumerate(thread_groups))):
+            with context.inside(thread_group):
+                body = self.block(thread_group.body)
+            if thread_group.members in self.signals.handing_over and not is_last:
                 body += (call("fence_proxy_async"),)
             trade = trade_registers(shares[position], context.threads) if shares else ()
-            chain = (replace(explicit.lower_team(context, team, (*trade, *body)), orelse=chain),)
+            chain = (replace(explicit.lower_thread_group(context, thread_group, (*trade, *body)), orelse=chain),)
         return chain
 
     def _touches(self, stmt: Stmt) -> Iterator[Stmt]:
@@ -255,12 +266,12 @@ class _Consumers:
             case CopyAhead():
                 return lower_copy_ahead(context, stmt)
             case Sync():
-                before = [call("copy_async_wait", template=(stmt.pending,))] if isinstance(stmt, Land) else []
+                before = [call("copy_async_wait", template=(stmt.pending,))] if isinstance(stmt, CpAsyncWait) else []
                 if stmt.fence or self.signals.must_fence():
                     before.append(call("fence_proxy_async"))
                 if stmt.drain:
                     before.append(call("tma_wait", template=(0,)))
-                if context.is_in_team and context.threads == 1:
+                if context.is_in_thread_group and context.threads == 1:
                     return before
                 number = context.barrier_number(context.members, stmt)
                 return *before, call("sync", number, -(-context.threads // WARP) * WARP, site(stmt))
@@ -282,34 +293,36 @@ class _Consumers:
             case AwaitCopies():
                 return (call("copy_async_wait", template=(stmt.pending,)),)
             case Acquire():
-                ring = stmt.ring
-                full = address(ring.full, Load(ring.stage, ()))
-                return *_advance(ring), call("mbarrier_wait", full, Load(ring.phase, ()), site(stmt, ring.buffers[0]))
-            case Turn():
-                return self._turn(stmt)
+                pipeline = stmt.pipeline
+                full = address(pipeline.full, Load(pipeline.stage, ()))
+                return *_advance(pipeline), call(
+                    "mbarrier_wait", full, Load(pipeline.phase, ()), site(stmt, pipeline.buffers[0])
+                )
+            case PingPong():
+                return self._iteration(stmt)
             case Release():
                 return self._release(stmt)
         return (map_blocks(self._whole_fragments(stmt), self.block),)
 
-    def _turn(self, turn: Turn) -> Block:
+    def _iteration(self, iteration: PingPong) -> Block:
         """Each warpgroup has a named barrier, where it meets the one before it."""
         groups, group = self.context.threads // WARPGROUP, self.context.warp // (WARPGROUP // WARP)
-        first, *_ = [self.context.barrier_number(("turn", number), turn) for number in range(groups)]
-        if turn.action == "take":
-            return (call("sync", group + first, 2 * WARPGROUP, site(turn)),)
-        give = call("arrive", (group + 1) % groups + first, 2 * WARPGROUP, site(turn))
-        return self.context.when(binary("==", group, groups - 1), [give]) if turn.action == "start" else (give,)
+        first, *_ = [self.context.barrier_number(("iteration", number), iteration) for number in range(groups)]
+        if iteration.action == "take":
+            return (call("sync", group + first, 2 * WARPGROUP, site(iteration)),)
+        give = call("arrive", (group + 1) % groups + first, 2 * WARPGROUP, site(iteration))
+        return self.context.when(binary("==", group, groups - 1), [give]) if iteration.action == "start" else (give,)
 
     def _release(self, release: Release) -> Iterator[Stmt]:
-        """One lane speaks for its warp. Waiting for a product has already brought the lanes together."""
-        ring, where = release.ring, site(release, release.ring.buffers[0])
+        """One lane speaks for its warp. Waiting for a matmul has already brought the lanes together."""
+        pipeline, where = release.pipeline, site(release, release.pipeline.buffers[0])
         if release.fence:
             yield call("fence_proxy_async")
-        if not release.after_wait or any(tile in self.read_by_lanes for tile in ring.buffers):
+        if not release.after_wait or any(tile in self.read_by_lanes for tile in pipeline.buffers):
             yield call("sync_warp", where)
-        arrive = call("mbarrier_arrive", address(ring.empty, Load(ring.oldest, ())), where)
+        arrive = call("mbarrier_arrive", address(pipeline.empty, Load(pipeline.oldest, ())), where)
         yield from self.context.when(binary("==", self.context.thread % WARP, 0), [arrive])
-        yield _next(ring, ring.oldest)
+        yield _next(pipeline, pipeline.oldest)
 
     def _whole_fragments(self, stmt: Stmt) -> Stmt:
         """Scalar code uses only fragments that every thread holds in full."""

@@ -12,7 +12,7 @@ from tile_dsl.analysis.effects import own_effects
 from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.backends.cuda.nodes import Acquire, CopyByThread, StagedStore
-from tile_dsl.ir.explicit import AllocateBarriers, Team
+from tile_dsl.ir.explicit import AllocateBarriers, ThreadGroup
 from tile_dsl.ir.expr import Buffer
 from tile_dsl.ir.stmt import Allocate, Block, For, Parallel, Stmt, While
 from tile_dsl.ir.visit import child_blocks, walk
@@ -33,7 +33,7 @@ def _used_by(stmt: Stmt) -> list[Buffer]:
     if isinstance(stmt, StagedStore):
         return [stmt.staging]
     if isinstance(stmt, Acquire):  # in the order of their loads
-        return list(stmt.ring.buffers)
+        return list(stmt.pipeline.buffers)
     return sorted(own_effects(stmt).touched, key=lambda buffer: buffer.name)
 
 
@@ -55,7 +55,7 @@ def lifetimes(body: Block) -> dict[Buffer, Lifetime]:
                 result.setdefault(buffer, Lifetime(position, position)).last = position
                 around.setdefault(buffer, [loops])[1:] = [loops]
             if isinstance(stmt, Acquire):  # the producer fills it ahead of time
-                for buffer in stmt.ring.buffers:
+                for buffer in stmt.pipeline.buffers:
                     result[buffer].first = 0
             for child in child_blocks(stmt):
                 visit(child, loops)
@@ -64,8 +64,8 @@ def lifetimes(body: Block) -> dict[Buffer, Lifetime]:
     visit(body, ())
     for buffer, life in result.items():
         for loop in (loop for loops in around[buffer] for loop in reversed(loops)):
-            made_each_turn = loop.first < declared.get(buffer, 0) < life.first and life.last <= loop.last
-            if life.meets(loop) and not made_each_turn:
+            made_each_iteration = loop.first < declared.get(buffer, 0) < life.first and life.last <= loop.last
+            if life.meets(loop) and not made_each_iteration:
                 life.first, life.last = min(life.first, loop.first), max(life.last, loop.last)
     return result
 
@@ -82,7 +82,7 @@ def allocate_shared(context: Context, body: Block) -> tuple[Block, Decisions]:
         stmt.staging for stmt in walk(body) if isinstance(stmt, StagedStore)
     ):  # TMA may read it until the block ends
         lives[buffer].last = math.inf
-    if context.is_ordered_by_hand or any(isinstance(stmt, Team | CopyByThread) for stmt in walk(body)):
+    if context.is_ordered_by_hand or any(isinstance(stmt, ThreadGroup | CopyByThread) for stmt in walk(body)):
         lives = dict.fromkeys(lives, Lifetime(0, math.inf))  # source order then says nothing of time
     spans: dict[Buffer, tuple[int, int]] = {}
     order = sorted(lives, key=lambda b: (-SharedLayout.of(b).alignment, -shared_bytes(context, b), lives[b].first))
@@ -96,8 +96,12 @@ def allocate_shared(context: Context, body: Block) -> tuple[Block, Decisions]:
         spans[buffer] = offset, offset + size
     end = max((span[1] for span in spans.values()), default=0)
     offsets = {buffer: start for buffer, (start, _) in spans.items()}
-    of_rings = [barriers for ring in dict.fromkeys(context.rings.values()) for barriers in (ring.full, ring.empty)]
-    for barriers in (*of_rings, *(stmt.buffer for stmt in body if isinstance(stmt, AllocateBarriers))):
+    of_pipelines = [
+        barriers
+        for pipeline in dict.fromkeys(context.pipelines.values())
+        for barriers in (pipeline.full, pipeline.empty)
+    ]
+    for barriers in (*of_pipelines, *(stmt.buffer for stmt in body if isinstance(stmt, AllocateBarriers))):
         offsets[barriers] = end
         end += barriers.size * barriers.dtype.bytes
     return body, Decisions(offsets=offsets, shared_bytes=end)

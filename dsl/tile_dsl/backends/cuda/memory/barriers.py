@@ -24,7 +24,7 @@ from tile_dsl.backends.cuda.nodes import (
     Wgmma,
     ordinary_reads,
 )
-from tile_dsl.ir.explicit import Arrive, AsyncCopy, Await, AwaitCopies, Meet, Team
+from tile_dsl.ir.explicit import Arrive, AsyncCopy, Await, AwaitCopies, NamedBarrier, ThreadGroup
 from tile_dsl.ir.expr import Buffer
 from tile_dsl.ir.stmt import Atomic, AtomicOp, Barrier, Block, Effects, For, If, Parallel, Stmt, Store, While
 from tile_dsl.ir.visit import child_blocks, inner_variables, leaves_loop, map_blocks, regions_of, walk
@@ -32,8 +32,8 @@ from tile_dsl.transforms.tidy import region_of
 
 # "staged": a staging buffer, which orders its own uses. "sent": a tensor that TMA is writing, which a barrier alone
 # does not wait for. "unfenced": written by ordinary stores since the last proxy fence. "engine": used by TMA or wgmma.
-# "landing": written by a copy that the program itself waits for. "loaded": a ring's tile, read by ordinary loads since
-# the last proxy fence.
+# "landing": written by a copy that the program itself waits for. "loaded": a multi-stage buffer's tile, read by
+# ordinary loads since the last proxy fence.
 Kind = AtomicOp | Literal["read", "write", "staged", "sent", "unfenced", "loaded", "engine", "landing"]
 
 
@@ -41,14 +41,14 @@ Kind = AtomicOp | Literal["read", "write", "staged", "sent", "unfenced", "loaded
 class _Use:
     """Uses with the same `owner` never conflict: that statement always gives an element to the same thread.
 
-    `role` stands for the threads of a use, where those are fewer than the ones at hand. One that `is_settled`
+    `group` stands for the threads of a use, where those are fewer than the ones at hand. One that `is_settled`
     is behind a barrier of those threads, which orders it for them alone.
     """
 
     buffer: Buffer
     kind: Kind
     owner: Stmt | None = None
-    role: range | Stmt | None = None
+    group: range | Stmt | None = None
     is_settled: bool = False
 
 
@@ -72,20 +72,22 @@ class _Placer:
         self.uniformity = context.uniformity(body)
         self.landing = {stmt.destination.buffer for stmt in walk(body) if isinstance(stmt, CopyByThread)}
         engines = (stmt for stmt in walk(body) if isinstance(stmt, Wgmma | AsyncCopy | BulkStore))
-        self.asynchronous = {region.buffer for stmt in engines for region in regions_of(stmt)} | context.rings.keys()
-        self.roles = [stmt for stmt in walk(body) if self.role_of(stmt)]
+        self.asynchronous = {
+            region.buffer for stmt in engines for region in regions_of(stmt)
+        } | context.pipelines.keys()
+        self.groups = [stmt for stmt in walk(body) if self.group_of(stmt)]
         # What each loop leaves pending, for each entry that its barriers already serve.
         self.settled: dict[Stmt, dict[_Uses, _Uses]] = {}
 
-    def role_of(self, stmt: Stmt) -> range | Stmt | None:
-        if isinstance(stmt, Team):
+    def group_of(self, stmt: Stmt) -> range | Stmt | None:
+        if isinstance(stmt, ThreadGroup):
             return stmt.members
         is_uneven = self.context.is_ordered_by_hand and self.uniformity.diverges(stmt)
-        return stmt if is_uneven and any(isinstance(inner, Await | Meet) for inner in walk([stmt])) else None
+        return stmt if is_uneven and any(isinstance(inner, Await | NamedBarrier) for inner in walk([stmt])) else None
 
     def arrives_for_others(self, stmt: Stmt) -> bool:
-        """Whether a few threads tell other roles that all of those at hand are done."""
-        if not self.context.is_ordered_by_hand or not (isinstance(stmt, Team) or self.uniformity.diverges(stmt)):
+        """Whether a few threads tell other thread groups that all of those at hand are done."""
+        if not self.context.is_ordered_by_hand or not (isinstance(stmt, ThreadGroup) or self.uniformity.diverges(stmt)):
             return False
         return any(isinstance(inner, Arrive) for inner in walk([stmt]))
 
@@ -97,11 +99,11 @@ class _Placer:
         uses = {_Use(buffer, "read") for buffer in effect.reads}
         uses |= {_Use(buffer, "write") for buffer in effect.writes}
         uses |= {_Use(buffer, "unfenced") for buffer in effect.changed & self.asynchronous if buffer.scope == "shared"}
-        uses |= {_Use(buffer, "loaded") for buffer in ordinary_reads(stmt) if buffer in self.context.rings}
+        uses |= {_Use(buffer, "loaded") for buffer in ordinary_reads(stmt) if buffer in self.context.pipelines}
         match stmt:
             case Atomic():  # those of one kind commute, unless the old value is looked at
                 uses.add(_Use(stmt.buffer, "write" if stmt.previous else stmt.op))
-                # Another role may wait for this to use a tile, as another block may to use a tensor.
+                # Another thread group may wait for this to use a tile, as another block may to use a tensor.
                 handed = ("global", "shared") if self.context.is_ordered_by_hand else ("global",)
                 uses |= {_Use(buffer, "write") for buffer in self.changed if stmt.is_ordered and buffer.scope in handed}
             case Wgmma():
@@ -115,7 +117,7 @@ class _Placer:
             case AwaitCopies():
                 uses |= {_Use(tile, kind) for tile in self.landing for kind in ("write", "unfenced")}
             case Release():
-                uses |= {_Use(buffer, "engine") for buffer in stmt.ring.buffers}
+                uses |= {_Use(buffer, "engine") for buffer in stmt.pipeline.buffers}
             case BulkStore():
                 uses |= {_Use(stmt.source.buffer, "engine"), _Use(stmt.destination.buffer, "sent")}
             case StagedStore():
@@ -131,7 +133,7 @@ class _Placer:
     def all_uses(self, stmt: Stmt) -> _Uses:
         uses = self.own_uses(stmt).union(*(self.all_uses(inner) for child in child_blocks(stmt) for inner in child))
         tiled = self.tiled_writes(stmt) if isinstance(stmt, Parallel) else set()
-        uses = {replace(use, role=role) for use in uses} if (role := self.role_of(stmt)) else uses
+        uses = {replace(use, group=group) for use in uses} if (group := self.group_of(stmt)) else uses
         return frozenset(replace(use, owner=stmt) if use.buffer in tiled else use for use in uses)
 
     def tiled_writes(self, loop: Parallel) -> set[Buffer]:
@@ -162,7 +164,7 @@ class _Placer:
                 if not self.overlap(old.buffer, new.buffer) or (old.owner and old.owner is new.owner):
                     continue
                 if old.kind in ("landing", "loaded") or (
-                    old.role and new.role and (old.role == new.role or self.context.is_ordered_by_hand)
+                    old.group and new.group and (old.group == new.group or self.context.is_ordered_by_hand)
                 ):
                     continue
                 if old.kind == "unfenced":
@@ -192,18 +194,22 @@ class _Placer:
                 pending = self.after(pending, sync)
 
         for stmt in block:
-            if self.arrives_for_others(stmt) and any(use.role is None and use.kind not in _LASTING for use in pending):
+            if self.arrives_for_others(stmt) and any(use.group is None and use.kind not in _LASTING for use in pending):
                 result.append(sync := Sync(location=stmt.location))
                 pending = self.after(pending, sync)
             if isinstance(stmt, Barrier):
                 stmt = stmt if isinstance(stmt, Sync) else Sync(location=stmt.location)
                 pending = self.after(pending, stmt)
-            elif self.role_of(stmt):
-                # Once one role has started, a barrier for all of them might never open.
-                everyone = self.roles if self.context.is_ordered_by_hand and not self.context.is_in_team else [stmt]
+            elif self.group_of(stmt):
+                # Once one thread group has started, a barrier for all of them might never open.
+                everyone = (
+                    self.groups if self.context.is_ordered_by_hand and not self.context.is_in_thread_group else [stmt]
+                )
                 order(frozenset().union(*map(self.all_uses, everyone)), stmt)
                 stmt, pending = (
-                    self.team(stmt, pending) if isinstance(stmt, Team) else (stmt, pending | self.all_uses(stmt))
+                    self.thread_group(stmt, pending)
+                    if isinstance(stmt, ThreadGroup)
+                    else (stmt, pending | self.all_uses(stmt))
                 )
             elif isinstance(stmt, Release):
                 order(uses := self.all_uses(stmt), stmt)
@@ -218,30 +224,34 @@ class _Placer:
                 )
                 stmt, pending = replace(stmt, body=body, orelse=orelse), first | second
             elif isinstance(stmt, For | While):
-                order(self.all_uses(stmt), stmt)  # once before the loop, rather than on every turn
+                order(self.all_uses(stmt), stmt)  # once before the loop, rather than on every iteration
                 stmt, pending = self.loop(stmt, pending)
             result.append(stmt)
         return tuple(result), pending
 
     @staticmethod
     def release(release: Release, pending: _Uses) -> tuple[Stmt, _Uses]:
-        """Every thread fences its own loads, so one fence serves all rings."""
+        """Every thread fences its own loads, so one fence serves all multi-stage buffers."""
         loaded = {use for use in pending if use.kind == "loaded"}
-        if release.fence or any(use.buffer in release.ring.buffers for use in loaded):
+        if release.fence or any(use.buffer in release.pipeline.buffers for use in loaded):
             return replace(release, fence=True), pending - loaded
         return release, pending
 
-    def team(self, team: Team, pending: _Uses) -> tuple[Stmt, _Uses]:
-        own = frozenset(use for use in pending if use.role == team.members and not use.is_settled)
-        with self.context.inside(team):
-            body, left = self.block(team.body, frozenset(replace(use, role=None) for use in own))
-        settled = {replace(use, is_settled=True) for use in own | self.all_uses(team) if use.kind not in _LASTING}
-        return replace(team, body=body), pending - own | settled | {replace(use, role=team.members) for use in left}
+    def thread_group(self, thread_group: ThreadGroup, pending: _Uses) -> tuple[Stmt, _Uses]:
+        own = frozenset(use for use in pending if use.group == thread_group.members and not use.is_settled)
+        with self.context.inside(thread_group):
+            body, left = self.block(thread_group.body, frozenset(replace(use, group=None) for use in own))
+        settled = {
+            replace(use, is_settled=True) for use in own | self.all_uses(thread_group) if use.kind not in _LASTING
+        }
+        return replace(thread_group, body=body), pending - own | settled | {
+            replace(use, group=thread_group.members) for use in left
+        }
 
     def branch(self, block: Block, pending: _Uses, owner: Stmt) -> tuple[Block, _Uses]:
         """A branch that patches a pipelined tile is rarely taken, so it pays for its own barrier."""
         block, left = self.block(block, pending)
-        if any(use.kind == "unfenced" and use.buffer in self.context.rings for use in left - pending):
+        if any(use.kind == "unfenced" and use.buffer in self.context.pipelines for use in left - pending):
             sync = Sync(fence=True, location=owner.location)
             return (*block, sync), self.after(left, sync)
         return block, left
@@ -256,9 +266,9 @@ class _Placer:
         return result, left
 
     def settle(self, loop: For | While, pending: _Uses) -> tuple[Stmt, _Uses]:
-        if isinstance(loop, While) and self.own_uses(loop):  # the condition is read on every turn
+        if isinstance(loop, While) and self.own_uses(loop):  # the condition is read on every iteration
             loop = loop.tested_inside()
-        if leaves_loop(loop.body):  # a turn can end anywhere
+        if leaves_loop(loop.body):  # an iteration can end anywhere
             pending |= self.all_uses(loop)
         while True:
             body, left = self.block(loop.body, pending)

@@ -1,4 +1,4 @@
-"""Spells the shared addresses of cp.async and ldmatrix as a pointer of the thread's own, plus a constant.
+"""Emits the shared addresses of cp.async and ldmatrix as a pointer of the thread's own, plus a constant.
 
 Both instructions take such a constant for free. Left to itself, NVRTC folds it into the swizzle's bit operations, and
 then spends a register and an instruction on each address.

@@ -70,7 +70,7 @@ def gather_results(context: Context, body: Block) -> Block:
         )
         return Allocate(rows.buffer), replace(copy, destination=rows), replace(copy, source=rows)
 
-    return transform(body, rule) if context.budget.staging_panels else body
+    return transform(body, rule) if context.budget.staging_atoms else body
 
 
 def find_bulk_stores(context: Context, body: Block) -> Block:
@@ -109,21 +109,21 @@ def lower_bulk_store(context: Context, copy: BulkStore) -> Block:
 
 
 def find_staged_stores(context: Context, body: Block) -> tuple[Block, Decisions]:
-    """A lane of a product holds just two adjacent elements: 4-byte stores for 16-bit results, and an atomic each."""
+    """A lane of a matmul holds just two adjacent elements: 4-byte stores for 16-bit results, and an atomic each."""
     free, summed = _written_in_one_place(body), _only_added_to(body)
     uniformity, decided = context.uniformity(body), Decisions()
     buffers: dict[tuple[str, int, int, range], Buffer] = {}
 
     def staging_for(loop: LaidOut, dtype: DType, columns: int) -> Buffer:
-        panels = loop.layout.register_count // (columns // 2)
-        slots = max(count for count in range(1, context.budget.staging_panels + 1) if panels % count == 0)
+        atoms = loop.layout.register_count // (columns // 2)
+        slots = max(count for count in range(1, context.budget.staging_atoms + 1) if atoms % count == 0)
         shape = context.threads // WARP * slots * _WARP_ROWS, columns
         return buffers.setdefault(
             (dtype, columns, slots, context.members), tile_buffer("staging", shape, dtype, "shared", loop.location)
         )
 
     def rule(loop: Stmt) -> Stmt | Block:
-        if not isinstance(loop, LaidOut) or len(loop.vars) != 2 or not context.budget.staging_panels:
+        if not isinstance(loop, LaidOut) or len(loop.vars) != 2 or not context.budget.staging_atoms:
             return loop
         *others, store = loop.body
         whole: Expr | None = TRUE
@@ -144,31 +144,31 @@ def find_staged_stores(context: Context, body: Block) -> tuple[Block, Decisions]
             return loop
         if loads(whole) or variables(whole) & inner:
             return loop
-        panel = tile_buffer("panel", [_WARP_ROWS, columns], dtype, "shared")
-        if reason := tma.obstacle(context, _panel_of(region, columns), panel, stores=True):
+        atom = tile_buffer("swizzle atom", [_WARP_ROWS, columns], dtype, "shared")
+        if reason := tma.obstacle(context, _atom_of(region, columns), atom, stores=True):
             decided.remark(f"{store.buffer.name} is written without TMA: {reason}.", store.location)
             return loop
         fields = vars(replace(loop, body=(*others, store)))
         staged = StagedStore(**fields, destination=region, staging=staging_for(loop, dtype, columns))
         return _where_possible(
-            context, all_of([whole, _starts_inside(context, _panel_of(region, columns))]), staged, loop
+            context, all_of([whole, _starts_inside(context, _atom_of(region, columns))]), staged, loop
         )
 
     return context.transform(body, rule), decided
 
 
-def _starts_inside(context: Context, panel: Region) -> Expr:
-    """TMA clips a store at the tensor's end, but not at its start: a panel must lie wholly before that, or after."""
-    sides = zip(panel.starts, panel.extents, strict=True)
+def _starts_inside(context: Context, atom: Region) -> Expr:
+    """TMA clips a store at the tensor's end, but not at its start: an atom must lie wholly before that, or after."""
+    sides = zip(atom.starts, atom.extents, strict=True)
     return all_of(binary("<=", 0, start) for start, extent in sides if not context.ranges.is_multiple(start, extent))
 
 
 def _where_possible(context: Context, condition: Expr, by_tma: Stmt, plainly: Stmt) -> Block:
-    # The fence orders the plain stores before those that TMA may make to the same place in a later turn.
+    # The fence orders the plain stores before those that TMA may make to the same place in a later iteration.
     return context.when(condition, [by_tma], [plainly, call("fence_proxy_async_global")])
 
 
-def _panel_of(region: Region, columns: int, corner: tuple[Expr, ...] | None = None) -> Region:
+def _atom_of(region: Region, columns: int, corner: tuple[Expr, ...] | None = None) -> Region:
     sizes = dict(zip(region.axes, (_WARP_ROWS, columns), strict=True))
     extents = tuple(sizes.get(axis, 1) for axis in range(len(region.extents)))
     return Region(region.buffer, region.element(corner) if corner else region.starts, extents)
@@ -184,28 +184,29 @@ def lower_staged_store(context: Context, loop: StagedStore) -> Block:
     function = "tma_store" if isinstance(store, Store) else "tma_reduce_add"
     leads, sync = Call("elect", (), boolean), call("sync_warp", site(store, staging))
 
-    panels = loop.layout.register_count // registers
-    # The slot must have been read; and the same panel of an earlier turn, which may be the same place, written.
-    waits = ([call("tma_wait", template=(panels - 1,))] if isinstance(store, Store) else []) + [
+    atoms = loop.layout.register_count // registers
+    # The slot must have been read; and the same swizzle atom of an earlier iteration, which may be the same place,
+    # written.
+    waits = ([call("tma_wait", template=(atoms - 1,))] if isinstance(store, Store) else []) + [
         call("tma_wait_read", template=(slots - 1,))
     ]
 
-    def each_panel(panel: Expr) -> Block:
-        top = (context.warp * slots + panel % slots) * _WARP_ROWS
+    def each_atom(atom: Expr) -> Block:
+        top = (context.warp * slots + atom % slots) * _WARP_ROWS
         gather = Store(staging, (top + row % _WARP_ROWS, column % columns), store.value, location=store.location)
         iterations = ByLayout(context, replace(loop, body=(*others, gather)), registers)
-        corner = loop.layout.element(context.warp * WARP, panel * registers)
+        corner = loop.layout.element(context.warp * WARP, atom * registers)
         layout = SharedLayout((_WARP_ROWS, columns), staging.dtype.bytes, SharedLayout.of(staging).swizzle)
-        (box,) = tma.boxes(context, _panel_of(loop.destination, columns, corner), layout)
+        (box,) = tma.boxes(context, _atom_of(loop.destination, columns, corner), layout)
         write = call(function, box.tensor_map, address(staging, top * columns), site(store, staging), *box.coordinates)
         inside = all_of(binary("<=", 0, coordinate) for coordinate in box.coordinates)
         return (
             *context.when(leads, waits),
             sync,
-            *lower_iterations(iterations, panel * registers),
+            *lower_iterations(iterations, atom * registers),
             call("fence_proxy_async"),
             sync,
             *context.when(leads, [*context.when(inside, [write]), call("tma_commit")]),
         )
 
-    return context.loop("panel", panels, each_panel)
+    return context.loop("swizzle atom", atoms, each_atom)

@@ -88,7 +88,7 @@ def _suits_im2col(context: Context, patches: Patches, layout: SharedLayout) -> b
     # TMA wants the window to fit the padded image, and the first pixel to be inside it.
     sides = [context.ranges.bounds(side)[0] for side in patches.buffer.shape[1:3]]
     fits &= max(1, min(sides)) + 2 * patches.padding > reach and context.ranges.bounds(patches.starts[2])[0] >= 0
-    return fits and context.ranges.is_multiple(patches.buffer.shape[-1], layout.panel_columns)
+    return fits and context.ranges.is_multiple(patches.buffer.shape[-1], layout.atom_columns)
 
 
 def _im2col_boxes(context: Context, patches: Patches, layout: SharedLayout, tiled: TensorMapArgument) -> list[Box]:
@@ -116,7 +116,7 @@ def _described_axes(context: Context, region: Region) -> list[int]:
 
 def _box_shape(region: Region, layout: SharedLayout) -> tuple[int, ...] | None:
     """The extents of one box, by the tensor's axes. Each box fills a contiguous, aligned piece of the tile."""
-    shape = [*region.extents[:-1], layout.panel_columns]
+    shape = [*region.extents[:-1], layout.atom_columns]
     long_axes = [axis for axis, extent in enumerate(shape) if extent > _LONGEST_BOX]
     if long_axes:
         (axis, *others) = long_axes

@@ -1,4 +1,4 @@
-"""ldmatrix and stmatrix, which move blocks of 8 rows by 16 bytes between shared memory and a product's registers."""
+"""ldmatrix and stmatrix, which move blocks of 8 rows by 16 bytes between shared memory and a matmul's registers."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def move_matrices(iterations: Iterations, first: Expr, access: Load | Store, val
 def _from_lane_offset(context: Context, tile: Buffer, indices: tuple[Expr, ...]) -> Expr | None:
     """A swizzled offset as the lane's own, with the same bits flipped in every lane, plus a part that all share.
 
-    One register then serves all of a product's loads, where the plain form keeps one for each column of a panel.
+    One register then serves all of a matmul's loads, where the plain form keeps one for each column of a swizzle atom.
     """
     layout, ranges = SharedLayout.of(tile), context.ranges
     if not layout.swizzle or not ranges.proves(all_of(bounds_checks(tile, indices))):
@@ -76,7 +76,7 @@ def _from_lane_offset(context: Context, tile: Buffer, indices: tuple[Expr, ...])
         return own.expr(), (whole - own).expr()
 
     (own_row, row), (own_column, column) = split(layout.row(indices)), split(indices[-1])
-    width = layout.panel_columns
+    width = layout.atom_columns
     reach = 1 << ranges.bounds(context.simplify(own_column % width))[1].bit_length()
     is_positive = all(ranges.bounds(part)[0] >= 0 for part in (own_row, row, own_column, column))
     if not (is_positive and ranges.is_multiple(row, PATTERN_ROWS) and ranges.is_multiple(column, reach)):

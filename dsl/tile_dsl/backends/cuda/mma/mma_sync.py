@@ -1,4 +1,4 @@
-"""Products by mma.sync: tensor cores for every card from sm_80 on, and for tiles that wgmma cannot take."""
+"""Matmuls by mma.sync: tensor cores for every GPU from sm_80 on, and for tiles that wgmma cannot take."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.algebra import Layout, Mode
 from tile_dsl.backends.cuda.nodes import Mma, address, call, site
 from tile_dsl.ir.dtypes import DType
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import FALSE, Buffer, Expr, as_expr, const, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Block, Copy, Fill, For, Gemm, Region, Stmt
 from tile_dsl.ir.visit import transform, walk
@@ -30,7 +30,7 @@ class WarpSplit:
 
     @staticmethod
     def of(rows: int, columns: int, threads: int, whole_rows: bool) -> WarpSplit | None:
-        """Squares load the fewest operands; `whole_rows` suits results that are reduced, or feed another product."""
+        """Squares load the fewest operands; `whole_rows` suits results that are reduced, or feed another matmul."""
         if threads % WARP or rows % ROWS or columns % COLUMNS:
             return None
         warps = threads // WARP
@@ -96,8 +96,8 @@ def by_steps(context: Context, gemm: Gemm, split: WarpSplit, dtype: DType, layou
     return context.loop("k", gemm.sizes[2] // step, one_step)
 
 
-def lag_products(context: Context, body: Block) -> tuple[Block, Decisions]:
-    """Makes a pipelined loop multiply each step's operands while it loads the next step's, from one turn to the next.
+def lag_matmuls(context: Context, body: Block) -> tuple[Block, Decisions]:
+    """Makes a pipelined loop multiply each step's operands while it loads the next step's, across iterations.
 
     The tensor cores then have work while the first loads after a barrier are under way. They start on zeros.
     """
@@ -106,10 +106,10 @@ def lag_products(context: Context, body: Block) -> tuple[Block, Decisions]:
     def rule(loop: Stmt) -> Stmt | Block:
         if not (isinstance(loop, For) and loop.stages > 1):
             return loop
-        products = [stmt for stmt in walk(loop.body) if isinstance(stmt, Mma)]
-        if len(products) != 1 or any(isinstance(stmt, Team) for stmt in walk(loop.body)):
+        matmuls = [stmt for stmt in walk(loop.body) if isinstance(stmt, Mma)]
+        if len(matmuls) != 1 or any(isinstance(stmt, ThreadGroup) for stmt in walk(loop.body)):
             return loop
-        (mma,) = products
+        (mma,) = matmuls
         declared = {stmt.buffer for stmt in walk(loop.body) if isinstance(stmt, Allocate)}
         users = [stmt for stmt in walk(loop.body) if mma.c.buffer in own_effects(stmt).touched]
         if users != [mma] or mma.c.buffer in declared or mma.a.buffer not in declared or not mma.a.is_whole:

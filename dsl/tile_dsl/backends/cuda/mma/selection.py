@@ -1,4 +1,4 @@
-"""Chooses the instruction for each product: wgmma, else mma.sync, else multiply-adds, which take any shape."""
+"""Chooses the instruction for each matmul: wgmma, else mma.sync, else multiply-adds, which take any shape."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from tile_dsl.ir.stmt import Allocate, Block, Copy, Fill, Gemm, Parallel, Reduce
 from tile_dsl.ir.visit import walk
 
 
-def choose_products(context: Context, body: Block) -> tuple[Block, Decisions]:
+def choose_matmuls(context: Context, body: Block) -> tuple[Block, Decisions]:
     """Replaces each `Gemm`, and fixes the layouts of the fragments that go to tensor cores."""
     decided = Decisions()
     whole_rows = any(
@@ -33,18 +33,18 @@ def choose_products(context: Context, body: Block) -> tuple[Block, Decisions]:
     )
 
     def rule(stmt: Stmt) -> Stmt | Block:
-        return _Product(context, stmt, decided).choose(whole_rows) if isinstance(stmt, Gemm) else stmt
+        return _Matmul(context, stmt, decided).choose(whole_rows) if isinstance(stmt, Gemm) else stmt
 
     return context.transform(body, rule), decided
 
 
-class _Product:
+class _Matmul:
     """An operand or a result that is not where an instruction needs it is copied there."""
 
     def __init__(self, context: Context, gemm: Gemm, decided: Decisions) -> None:
         self.context, self.gemm, self.result, self.decided = context, gemm, gemm.c, decided
         self.dtype = gemm.a.buffer.dtype
-        self.sum_dtype = gemm.sum_dtype
+        self.accum_dtype = gemm.accum_dtype
         self.before: list[Stmt] = []
 
     def choose(self, whole_rows: bool) -> Block:
@@ -62,28 +62,28 @@ class _Product:
         warps = mma_sync.WarpSplit.of(rows, columns, context.threads, whole_rows)
         if groups and context.architecture.has_wgmma and not reason and not slower:
             self._place(groups.operand_layout(depth, self.dtype), self.dtype, groups.accumulator_layout())
-            product: Block = ((AsyncWgmma if isinstance(self.gemm, AsyncGemm) else Wgmma)(**vars(self.gemm)),)
+            matmul: Block = ((AsyncWgmma if isinstance(self.gemm, AsyncGemm) else Wgmma)(**vars(self.gemm)),)
         elif warps and not reason and depth * held.bytes % mma_sync.DEPTH_BYTES == 0:
             if slower:
-                self.decided.remark(f"this product uses mma.sync, not wgmma: {slower}", location)
+                self.decided.remark(f"this matmul uses mma.sync, not wgmma: {slower}", location)
             self._place(warps.operand_layout(depth, held), held, warps.accumulator_layout())
-            product = self._clear() + mma_sync.by_steps(context, self.gemm, warps, held, self.decided.layouts)
+            matmul = self._clear() + mma_sync.by_steps(context, self.gemm, warps, held, self.decided.layouts)
         else:
             reason = reason or "they need whole warps, and multiples of 16 rows, 8 columns and 32 bytes of depth"
-            self.decided.remark(f"this product runs without tensor cores: {reason}", location)
+            self.decided.remark(f"this matmul runs without tensor cores: {reason}", location)
             self._share_left()
-            if self.result.buffer.dtype != self.sum_dtype or not _is_matrix(self.result):
-                self.gemm = replace(self.gemm, c=self._moved(self.result, "fragment", self.sum_dtype))
+            if self.result.buffer.dtype != self.accum_dtype or not _is_matrix(self.result):
+                self.gemm = replace(self.gemm, c=self._moved(self.result, "fragment", self.accum_dtype))
             self.decided.preferred_layouts.setdefault(
                 self.gemm.c.buffer, register_tiled((rows, columns), context.threads)
             )
-            product = self._clear() + _multiply_add(context, self.gemm)
+            matmul = self._clear() + _multiply_add(context, self.gemm)
         after = [Copy(self.gemm.c, self.result, location=location)] if self.gemm.c is not self.result else []
-        return (*self.before, *product, *after)
+        return (*self.before, *matmul, *after)
 
     def _type_obstacle(self) -> str | None:
-        if self.dtype not in wgmma.PTX_TYPES or self.sum_dtype != (float32 if self.dtype.is_float else int32):
-            return f"they do not sum {self.dtype} in {self.sum_dtype}"
+        if self.dtype not in wgmma.PTX_TYPES or self.accum_dtype != (float32 if self.dtype.is_float else int32):
+            return f"they do not sum {self.dtype} in {self.accum_dtype}"
         if self.dtype == float32 and not self.context.assumptions.allow_tf32:
             return "torch's settings do not allow TF32"
         return None
@@ -111,10 +111,10 @@ class _Product:
 
         if self.gemm.a.buffer.scope == "fragment":
             self.gemm = replace(self.gemm, a=placed(self.gemm.a, operand_dtype, operand))
-        self.gemm = replace(self.gemm, c=placed(self.result, self.sum_dtype, accumulator))
+        self.gemm = replace(self.gemm, c=placed(self.result, self.accum_dtype, accumulator))
 
     def _clear(self) -> Block:
-        zero = Fill(self.gemm.c, const(0, self.sum_dtype), location=self.gemm.location)
+        zero = Fill(self.gemm.c, const(0, self.accum_dtype), location=self.gemm.location)
         return self.context.when(self.gemm.clear, [zero])
 
 

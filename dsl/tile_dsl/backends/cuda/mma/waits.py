@@ -1,8 +1,8 @@
-"""Places each wait for a product at the first statement that depends on it.
+"""Places each wait for a matmul at the first statement that depends on it.
 
-Products end in the order in which they were issued. A stage that a product still reads is released when that product
-ends. In a pipelined loop the last product of a turn stays in flight until the next turn has issued one, so that the
-tensor cores always have work queued.
+Matmuls end in the order in which they were issued. A stage that a matmul still reads is released when that matmul
+ends. In a pipelined loop the last matmul of an iteration stays in flight until the next iteration has issued one, so
+that the tensor cores always have work queued.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 from tile_dsl.analysis.effects import effects
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.mma.wgmma import held_operands
-from tile_dsl.backends.cuda.nodes import Acquire, AsyncWgmma, CopyAhead, Land, Release, Ring, Wait, Wgmma
-from tile_dsl.ir.explicit import Arrive, AwaitProducts, Meet
+from tile_dsl.backends.cuda.nodes import Acquire, AsyncWgmma, CopyAhead, CpAsyncWait, Release, TmaPipeline, Wait, Wgmma
+from tile_dsl.ir.explicit import Arrive, AwaitMatmuls, NamedBarrier
 from tile_dsl.ir.expr import Buffer, Expr, binary
 from tile_dsl.ir.stmt import Block, For, Let, Stmt
 from tile_dsl.ir.visit import child_blocks, leaves_loop, map_blocks, walk
@@ -21,29 +21,31 @@ from tile_dsl.ir.visit import child_blocks, leaves_loop, map_blocks, walk
 
 @dataclass(eq=False)
 class _Flight:
-    """`issued` is the condition under which a product of the previous turn exists."""
+    """`issued` is the condition under which a matmul of the previous iteration exists."""
 
     gemm: Wgmma
     releases: list[Release] = field(default_factory=list)
     issued: Expr | None = None
-    spares: frozenset[Buffer] = frozenset()  # the register operands of the loop's other products
+    spares: frozenset[Buffer] = frozenset()  # the register operands of the loop's other matmuls
 
     @property
     def operands(self) -> tuple[Buffer, ...]:
         return self.gemm.a.buffer, self.gemm.b.buffer, self.gemm.c.buffer
 
-    def reads(self, ring: Ring) -> bool:
-        return any(buffer in ring.buffers for buffer in self.operands)
+    def reads(self, pipeline: TmaPipeline) -> bool:
+        return any(buffer in pipeline.buffers for buffer in self.operands)
 
     def blocks(self, stmt: Stmt) -> bool:
         a, b, c = self.operands
-        if isinstance(stmt, Wgmma):  # products may queue up on one accumulator, and share their inputs
+        if isinstance(stmt, Wgmma):  # matmuls may queue up on one accumulator, and share their inputs
             return stmt.a.buffer is c or stmt.c.buffer is a
         if isinstance(stmt, Acquire | Release) or (isinstance(stmt, CopyAhead) and stmt.steady):  # of another stage
             return False
-        if any(isinstance(inner, Arrive | Meet) for inner in walk([stmt])) and not isinstance(self.gemm, AsyncWgmma):
+        if any(isinstance(inner, Arrive | NamedBarrier) for inner in walk([stmt])) and not isinstance(
+            self.gemm, AsyncWgmma
+        ):
             return True  # other threads may now overwrite what it reads
-        if isinstance(stmt, Land):  # the stage that it reads is about to be refilled
+        if isinstance(stmt, CpAsyncWait):  # the stage that it reads is about to be refilled
             return True
         effect = effects([stmt])
         if (
@@ -79,7 +81,7 @@ class _Placer:
         self.result: list[Stmt] = []
 
     def retire(self, count: int) -> None:
-        """Waits for the oldest `count` products."""
+        """Waits for the oldest `count` matmuls."""
         ended, self.flights = self.flights[:count], self.flights[count:]
         if ended:
             operands = dict.fromkeys(buffer for flight in ended for buffer in flight.operands)
@@ -97,12 +99,12 @@ class _Placer:
 
     def run(self, block: Block) -> None:
         for stmt in block:
-            if isinstance(stmt, Release) and (readers := [f for f in self.flights if f.reads(stmt.ring)]):
+            if isinstance(stmt, Release) and (readers := [f for f in self.flights if f.reads(stmt.pipeline)]):
                 if readers[-1].issued is None:
                     readers[-1].releases.append(replace(stmt, after_wait=True))
                     continue
                 self.retire_through([flight is readers[-1] for flight in self.flights])
-            elif isinstance(stmt, AwaitProducts):
+            elif isinstance(stmt, AwaitMatmuls):
                 awaited = [flight for flight in self.flights if isinstance(flight.gemm, AsyncWgmma)]
                 self.retire_through(
                     [flight in awaited[: max(len(awaited) - stmt.pending, 0)] for flight in self.flights]
@@ -111,12 +113,13 @@ class _Placer:
             elif isinstance(stmt, Acquire):
                 # The producer cannot fill a stage until one is free.
                 while (
-                    sum(release.ring is stmt.ring for f in self.flights for release in f.releases) >= stmt.ring.stages
+                    sum(release.pipeline is stmt.pipeline for f in self.flights for release in f.releases)
+                    >= stmt.pipeline.stages
                 ):
                     self.retire(1)
             nested = (inner for child in child_blocks(stmt) for inner in walk(child))
             if leaves_loop((stmt,)) or any(
-                isinstance(inner, Wgmma | Acquire | Release | Land | AwaitProducts) for inner in nested
+                isinstance(inner, Wgmma | Acquire | Release | CpAsyncWait | AwaitMatmuls) for inner in nested
             ):
                 self.retire(len(self.flights))
                 self.result += self._nested(stmt)
@@ -135,7 +138,7 @@ class _Placer:
         first = _Placer(context, [])
         first.run(stmt.body)
         last = first.flights[-1] if first.flights else None
-        # ptxas runs all of a kernel's products one at a time if other code uses a result that crosses the loop's end.
+        # ptxas runs all of a kernel's matmuls one at a time if other code uses a result that crosses the loop's end.
         if (
             last is None
             or last.gemm.a.buffer in held_operands(stmt)

@@ -1,4 +1,4 @@
-"""Products by wgmma: which ones it takes, how warpgroups share them, and their instructions."""
+"""Matmuls by wgmma: which ones it takes, how warpgroups share them, and their instructions."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ class Shape(NamedTuple):
 
     columns: int
     dtype: DType
-    sum_dtype: DType
+    accum_dtype: DType
     major_m: bool
     major_n: bool
 
 
 @dataclass(frozen=True)
 class Split:
-    """How warpgroups share an accumulator. It follows from the shape alone, so products into one never disagree."""
+    """How warpgroups share an accumulator. It follows from the shape alone, so matmuls into one never disagree."""
 
     row_groups: int
     column_groups: int
@@ -50,7 +50,7 @@ class Split:
     def of(rows: int, columns: int, threads: int) -> Split | None:
         if threads % WARPGROUP or rows % _ROWS:
             return None
-        # Whole rows come first: they keep row reductions inside a warp, and let a result feed the next product.
+        # Whole rows come first: they keep row reductions inside a warp, and let a result feed the next matmul.
         row_groups = math.gcd(threads // WARPGROUP, rows // _ROWS)
         column_groups = threads // WARPGROUP // row_groups
         if columns % (8 * column_groups):
@@ -76,7 +76,7 @@ class Split:
 
 
 def obstacle(context: Context, gemm: Gemm) -> str | None:
-    """Why wgmma cannot do a product whose types suit tensor cores; None if it can."""
+    """Why wgmma cannot do a matmul whose types suit tensor cores; None if it can."""
     rows, columns, depth = gemm.sizes
     dtype, split = gemm.a.buffer.dtype, Split.of(rows, columns, context.threads)
     if not split or (dtype.is_integer and split.instruction_columns % 16):
@@ -108,7 +108,7 @@ def _is_describable(context: Context, region: Region, across: bool, piece: int) 
         return False
     if not across:
         return context.ranges.is_multiple(region.starts[-1], _DEPTH_BYTES // dtype.bytes)
-    width = layout.panel_columns
+    width = layout.atom_columns
     fits = piece % width == 0 or width % piece == 0 or piece == region.extents[-1]
     unit = piece if width % piece == 0 else width
     return dtype.bits == 16 and fits and context.ranges.is_multiple(region.starts[-1], unit)
@@ -155,7 +155,7 @@ def lower_wait(context: Context, wait: Wait) -> Block:
 
 
 def held_operands(loop: For | While) -> list[Buffer]:
-    """The register operands of the loop's own products that a turn may leave as it found them."""
+    """The register operands of the loop's own matmuls that an iteration may leave as it found them."""
 
     def own(block: Block) -> Iterator[Stmt]:
         for stmt in block:
@@ -187,7 +187,7 @@ class _Descriptor:
         self.context, self.region, self.across, self.share = context, region, across, share
         self.layout = layout = SharedLayout.of(region.buffer)
         self.var = Var(f"{region.buffer.name}_descriptor", uint64)
-        # Groups of 8 rows follow each other; only an instruction that reads across ever steps to the next panel.
+        # Groups of 8 rows follow each other; only an instruction that reads across ever steps to the next swizzle atom.
         offsets = layout.rows * layout.swizzle if across else CHUNK_BYTES, PATTERN_ROWS * layout.swizzle
         self.origin = self._offset(as_expr(0), as_expr(0))
         start = address(region.buffer, stage_offset(context, region.buffer) + self.origin)
@@ -205,8 +205,8 @@ class _Descriptor:
 
 def wrappers(shape: Shape) -> str:
     """The C++ of one instruction, for the generated header."""
-    columns, dtype, sum_dtype, major_m, major_n = shape
-    element, total = type_name(dtype), type_name(sum_dtype)
+    columns, dtype, accum_dtype, major_m, major_n = shape
+    element, total = type_name(dtype), type_name(accum_dtype)
     count, kind = columns // 2, PTX_TYPES[dtype]
     suffix = f"m64n{columns}k{_DEPTH_BYTES // dtype.bytes}.{'f32' if dtype.is_float else 's32'}.{kind}.{kind}"
     results = ", ".join(f"%{index}" for index in range(count))

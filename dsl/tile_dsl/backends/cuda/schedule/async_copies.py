@@ -1,7 +1,7 @@
 """Pipelines, by cp.async, the copies that TMA cannot do. With no producer, the block's own threads issue them.
 
-With s stages, each turn waits for its own tiles, passes a barrier, and then starts the copies of turn + s - 1 into the
-stage that the previous turn has just finished with.
+With s stages, each iteration waits for its own tiles, passes a barrier, and then starts the copies of iteration + s - 1
+into the stage that the previous iteration has just finished with.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.backends.cuda.memory.addressing import flat_offset
-from tile_dsl.backends.cuda.nodes import CopyAhead, CopyByThread, Land, Stages, address, call, site
+from tile_dsl.backends.cuda.nodes import CopyAhead, CopyByThread, CpAsyncWait, MultiStageBuffer, address, call, site
 from tile_dsl.backends.cuda.schedule.gathers import Rows, as_gather
 from tile_dsl.backends.cuda.schedule.multistage import is_load
 from tile_dsl.ir.dtypes import int32
@@ -102,28 +102,37 @@ def _width(context: Context, copy: Copy) -> int:
 def _pipeline(context: Context, loop: For, chosen: dict[Stmt, Copy], decided: Decisions) -> Block:
     tiles = tuple(copy.destination.buffer for copy in chosen.values())
     name, count = "_".join(tile.name for tile in tiles), loop.stages
-    stages = Stages(tiles, count, tile_buffer(f"{name}_stage", [], int32, "local"))
+    stages = MultiStageBuffer(tiles, count, tile_buffer(f"{name}_stage", [], int32, "local"))
     decided.stages.update(dict.fromkeys(tiles, stages))
     decided.copied_ahead.update(copy.location for copy in chosen.values())
 
-    def start(turn: Expr, stage: Expr, steady: bool) -> Block:
-        copies = (map_expressions(copy, partial(substitute, values={loop.var: turn})) for copy in chosen.values())
-        exists = binary("<", *((turn, loop.stop) if loop.step > 0 else (loop.stop, turn)))
+    def start(iteration: Expr, stage: Expr, steady: bool) -> Block:
+        copies = (map_expressions(copy, partial(substitute, values={loop.var: iteration})) for copy in chosen.values())
+        exists = binary("<", *((iteration, loop.stop) if loop.step > 0 else (loop.stop, iteration)))
         issue = (CopyAhead(**vars(copy), stage=stage, exists=exists, steady=steady) for copy in copies)
         return (*issue, call("copy_async_commit"))
 
     number = cast((loop.var - loop.start) * (1 if loop.step > 0 else -1) // abs(loop.step), int32)
     top = (
-        Land(fence=context.architecture.has_wgmma, pending=count - 2, location=loop.location),
+        CpAsyncWait(fence=context.architecture.has_wgmma, pending=count - 2, location=loop.location),
         Store(stages.stage, (), number % count),
     )
     ahead = start(loop.var + (count - 1) * loop.step, (number + (count - 1)) % count, steady=True)
     first = start(loop.start, as_expr(0), steady=False)
-    others = (start(loop.start + turn * loop.step, as_expr(turn), steady=True) for turn in range(1, count - 1))
+    others = (
+        start(loop.start + iteration * loop.step, as_expr(iteration), steady=True) for iteration in range(1, count - 1)
+    )
     rest = tuple(stmt for stmt in loop.body if stmt not in chosen)
-    # With stages to spare, the products go first, so that the tensor cores start right after the barrier.
+    # With stages to spare, the matmuls go first, so that the tensor cores start right after the barrier.
     loop = replace(loop, body=top + (rest + ahead if count > 2 else ahead + rest))
-    return (*map(Allocate, tiles), Allocate(stages.stage), *first, *sum(others, ()), loop, Land(location=loop.location))
+    return (
+        *map(Allocate, tiles),
+        Allocate(stages.stage),
+        *first,
+        *sum(others, ()),
+        loop,
+        CpAsyncWait(location=loop.location),
+    )
 
 
 def lower_copy_ahead(context: Context, copy: CopyAhead) -> Block:
@@ -131,34 +140,36 @@ def lower_copy_ahead(context: Context, copy: CopyAhead) -> Block:
     tensor, width, layout = source.buffer, _width(context, copy), SharedLayout.of(tile)
     vectors = tile.size // width
 
-    turns = -(-vectors // context.threads)
-    # NVRTC would compute a rare copy's addresses early, and hold them in registers through all the other turns.
+    iterations = -(-vectors // context.threads)
+    # NVRTC would compute a rare copy's addresses early, and hold them in registers through all the other iterations.
     thread = context.variable("thread", context.threads) if copy.is_rare else context.thread
     afresh = (
         (Let(thread, Call("afresh", (context.thread,), int32, template=(context.threads,))),) if copy.is_rare else ()
     )
     # Indices that come from memory are all loaded before the first copy, so that they are waited for only once.
     fetched = {
-        axis: tile_buffer("index", [turns], start.dtype, "local")
+        axis: tile_buffer("index", [iterations], start.dtype, "local")
         for axis, start in enumerate(source.starts[:-1])
         if isinstance(source, Rows) and loads(start)
     }
 
-    def offsets_of(turn: Expr) -> tuple[Expr, ...]:
+    def offsets_of(iteration: Expr) -> tuple[Expr, ...]:
         offsets: list[Expr] = []
-        rest = (turn * context.threads + thread) * width
+        rest = (iteration * context.threads + thread) * width
         for extent in reversed(source.shape):
             offsets.insert(0, context.simplify(rest % extent))
             rest = rest // extent
         return tuple(offsets)
 
-    def fetch(turn: Expr) -> Block:
-        return tuple(Store(held, (turn,), source.element(offsets_of(turn))[axis]) for axis, held in fetched.items())
+    def fetch(iteration: Expr) -> Block:
+        return tuple(
+            Store(held, (iteration,), source.element(offsets_of(iteration))[axis]) for axis, held in fetched.items()
+        )
 
-    def one(turn: Expr) -> Block:
-        number, offsets = turn * context.threads + thread, offsets_of(turn)
+    def one(iteration: Expr) -> Block:
+        number, offsets = iteration * context.threads + thread, offsets_of(iteration)
         *outer, column = indices = tuple(
-            Load(fetched[axis], (turn,)) if axis in fetched else index
+            Load(fetched[axis], (iteration,)) if axis in fetched else index
             for axis, index in enumerate(source.element(offsets))
         )
         ends = [tensor.shape[-1], *(limit for limit in source.limits[-1:] if limit is not None)]
@@ -175,5 +186,5 @@ def lower_copy_ahead(context: Context, copy: CopyAhead) -> Block:
         )
         return context.when(binary("<", number, vectors), [move])
 
-    ahead = (*map(Allocate, fetched.values()), *context.loop("v", turns, fetch)) if fetched else ()
-    return *afresh, *ahead, *context.loop("v", turns, one)
+    ahead = (*map(Allocate, fetched.values()), *context.loop("v", iterations, fetch)) if fetched else ()
+    return *afresh, *ahead, *context.loop("v", iterations, one)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tile_dsl.backends.cuda.context import Context
-from tile_dsl.backends.rasterization import UNEVEN_PANEL, BlockOrder, divide
+from tile_dsl.backends.rasterization import UNEVEN_GROUP, BlockOrder, divide
 from tile_dsl.ir.dtypes import int32, int64
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
 from tile_dsl.ir.expr import Call, Expr, Var, as_expr, binary, cast
@@ -20,11 +20,12 @@ _SAMPLE_SIZE = 4096
 def place_blocks(context: Context) -> tuple[tuple[Expr, Expr, Expr], Block]:
     """The grid to launch, and the statements that bind the program's block indices.
 
-    Where blocks differ in length, the long ones go first, a panel of rows at a time: short ones then fill the end.
+    Where blocks differ in length, the long ones go first, a rasterisation group of rows at a time: short ones then fill
+    the end.
     """
     launch, trend = context.launch, _length_trend(context)
-    if trend and not launch.panel:
-        launch = replace(launch, panel=UNEVEN_PANEL, panel_order="row")
+    if trend and not launch.raster_group:
+        launch = replace(launch, raster_group=UNEVEN_GROUP, raster_order="row")
     grid, lets = _bind_indices(context, launch)
     if trend > 0:
         first, size = launch.blocks[0], launch.grid[0]
@@ -41,14 +42,14 @@ def _length_trend(context: Context) -> int:
     sample = dict.fromkeys(sizes, _SAMPLE_SIZE) | dict.fromkeys(launch.blocks, 0)
 
     def length(at_end: bool) -> int:
-        values, turns = sample | {launch.blocks[0]: at_end * (evaluate(launch.grid[0], sample) - 1)}, 0
+        values, iterations = sample | {launch.blocks[0]: at_end * (evaluate(launch.grid[0], sample) - 1)}, 0
         for stmt in launch.body:
             with suppress(NotEvaluable):
                 if isinstance(stmt, Let):
                     values[stmt.var] = evaluate(stmt.value, values)
                 elif isinstance(stmt, For) and stmt.stages:
-                    turns += evaluate(stmt.stop - stmt.start, values) // stmt.step
-        return turns
+                    iterations += evaluate(stmt.stop - stmt.start, values) // stmt.step
+        return iterations
 
     try:
         first, last = length(False), length(True)
@@ -62,8 +63,8 @@ def _bind_indices(context: Context, launch: Launch) -> tuple[tuple[Expr, Expr, E
     x, y, z = (*launch.grid, one, one)[:3]
     hardware = [Call(f"block_{axis}", (), int32) for axis in "xyz"]
     context.ranges.bind_size(hardware[0])
-    panel = launch.panel if len(launch.grid) > 1 else 0
-    if not panel and all(context.ranges.bounds(size)[1] <= _LONGEST_OUTER_AXIS for size in (y, z)):
+    raster_group = launch.raster_group if len(launch.grid) > 1 else 0
+    if not raster_group and all(context.ranges.bounds(size)[1] <= _LONGEST_OUTER_AXIS for size in (y, z)):
         return (x, y, z), tuple(
             Let(var, cast(index, var.dtype)) for var, index in zip(launch.blocks, hardware, strict=False)
         )
@@ -71,8 +72,8 @@ def _bind_indices(context: Context, launch: Launch) -> tuple[tuple[Expr, Expr, E
     order = BlockOrder()
     width, height = cast(x, int32), cast(y, int32)
     layer, place = divide(hardware[0], width * height) if len(launch.grid) > 2 else (as_expr(0), hardware[0])
-    if panel:
-        column, row = order.in_panels(order.named("place", place), width, height, panel, launch.panel_order)
+    if raster_group:
+        column, row = order.rasterised(order.named("place", place), width, height, raster_group, launch.raster_order)
     else:
         row, column = divide(place, width)
     lets = [Let(var, cast(index, var.dtype)) for var, index in zip(launch.blocks, (column, row, layer), strict=False)]

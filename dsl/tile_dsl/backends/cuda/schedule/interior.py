@@ -1,6 +1,6 @@
-"""Runs a loop that copies by cp.async without bounds checks, until the first turn that needs them.
+"""Runs a loop that copies by cp.async without bounds checks, until the first iteration that needs them.
 
-The checks and addresses otherwise take as many instructions as the products do.
+The checks and addresses otherwise take as many instructions as the matmuls do.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from tile_dsl.ir.visit import loads, transform, variables, walk
 from tile_dsl.transforms.elementwise import within_limits
 
 
-def peel_inner_turns(context: Context, body: Block) -> Block:
+def peel_interior(context: Context, body: Block) -> Block:
     def rule(loop: Stmt) -> Stmt | Block:
         if not isinstance(loop, For) or not any(isinstance(stmt, Mma) for stmt in walk(loop.body)):
             return loop
@@ -39,17 +39,17 @@ def peel_inner_turns(context: Context, body: Block) -> Block:
         if not copies or any(isinstance(stmt, For) and stmt.stages for stmt in walk(loop.body)):
             return loop
         name, dtype = loop.var.name, loop.var.dtype
-        turn, stop = tile_buffer(f"{name}_next", [], dtype, "local"), Var(f"{name}_edge", dtype)
+        iteration, stop = tile_buffer(f"{name}_next", [], dtype, "local"), Var(f"{name}_edge", dtype)
         edge, checks = _first_edge(loop, context.simplify(all_of(map(_is_inside, copies))))
         leave = context.when(negate(all_of(checks)), [Break(location=loop.location)])
         unchecked = (replace(stmt, is_inside=True) if stmt in copies else stmt for stmt in loop.body)
         checked = (replace(stmt, is_rare=True) if stmt in copies else stmt for stmt in loop.body)
         return (
-            Allocate(turn),
-            Store(turn, (), loop.start),
+            Allocate(iteration),
+            Store(iteration, (), loop.start),
             Let(stop, edge),
-            replace(loop, stop=stop, body=(*leave, *unchecked, Store(turn, (), loop.var + loop.step))),
-            replace(loop, start=Load(turn, ()), body=tuple(checked)),
+            replace(loop, stop=stop, body=(*leave, *unchecked, Store(iteration, (), loop.var + loop.step))),
+            replace(loop, start=Load(iteration, ()), body=tuple(checked)),
         )
 
     return transform(body, rule)
@@ -63,7 +63,7 @@ def _is_inside(copy: CopyAhead) -> Expr:
 
 
 def _first_edge(loop: For, condition: Expr) -> tuple[Expr, list[Expr]]:
-    """A stop before which `condition` holds, given the checks that each turn must still make.
+    """A stop before which `condition` holds, given the checks that each iteration must still make.
 
     What is worked out once holds no registers while the loop runs.
     """

@@ -1,4 +1,4 @@
-"""Lets one turn of a pipelined loop start on the next one's work."""
+"""Lets one iteration of a pipelined loop start on the next one's work."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tile_dsl.backends.cuda.memory.allocate import shared_bytes
 from tile_dsl.backends.cuda.mma.wgmma import defines
 from tile_dsl.backends.cuda.nodes import Acquire, LaidOut, Wgmma
 from tile_dsl.backends.cuda.schedule.occupancy import most_fragment_registers
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Expr, Load, Var, as_expr, binary, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Block, For, Let, Region, Stmt, Store
 from tile_dsl.ir.visit import (
@@ -37,16 +37,16 @@ def _is_simple_pipeline(stmt: Stmt) -> bool:
         and stmt.stages > 1
         and stmt.step == 1
         and not leaves_loop(stmt.body)
-        and not any(isinstance(inner, Team) for inner in walk(stmt.body))
+        and not any(isinstance(inner, ThreadGroup) for inner in walk(stmt.body))
     )
 
 
 def prefetch_loads(context: Context, body: Block) -> tuple[Block, Decisions]:
-    """Loads the few global values that a turn needs, such as scales, into registers a turn ahead.
+    """Loads the few global values that an iteration needs, such as scales, into registers an iteration ahead.
 
-    Each is loaded as soon as the turn has used the previous one. A second set of registers would let it start sooner,
-    but the copy between the sets waits for the load, wherever ptxas puts it.
-    Global loads are bounds-checked, so the one past the last turn is harmless.
+    Each is loaded as soon as the iteration has used the previous one. A second set of registers would let it start
+    sooner, but the copy between the sets waits for the load, wherever ptxas puts it. Global loads are bounds-checked,
+    so the one past the last iteration is harmless.
     """
     changed, decided = effects(body).changed, Decisions()
 
@@ -77,9 +77,9 @@ def prefetch_loads(context: Context, body: Block) -> tuple[Block, Decisions]:
             held = tile_buffer(f"{load.buffer.name}_ahead", layout.shape, load.dtype, "fragment")
             decided.layouts[held] = layout
 
-            def fill(turn: Expr) -> Block:
+            def fill(iteration: Expr) -> Block:
                 store = Store(held, indices, value, location=load.location)
-                return renamed((LaidOut(indices, held.shape, (store,), layout),), context.ranges, {loop.var: turn})
+                return renamed((LaidOut(indices, held.shape, (store,), layout),), context.ranges, {loop.var: iteration})
 
             before.extend(fill(loop.start))
             reloads.extend(fill(loop.var + 1))
@@ -109,29 +109,29 @@ def _replaced(block: Block, values: dict[Expr, Expr]) -> Block:
 
 
 def double_operands(context: Context, body: Block) -> tuple[Block, Decisions]:
-    """Gives successive products two register operands in turn: one is then written while the other is multiplied.
+    """Gives successive matmuls two register operands in turn: one is then written while the other is multiplied.
 
-    A loop with an odd number of products runs two turns at a time.
+    A loop with an odd number of matmuls runs two iterations at a time.
     """
     decided = Decisions()
 
     def rule(loop: Stmt) -> Stmt | Block:
         if not (isinstance(loop, For) and _is_simple_pipeline(loop)):
             return loop
-        products = [stmt for stmt in walk(loop.body) if isinstance(stmt, Wgmma)]
-        if not products or products[0].a.buffer in decided.layouts or not _is_worth_doubling(context, products[0]):
+        matmuls = [stmt for stmt in walk(loop.body) if isinstance(stmt, Wgmma)]
+        if not matmuls or matmuls[0].a.buffer in decided.layouts or not _is_worth_doubling(context, matmuls[0]):
             return loop
-        operand, result = products[0].a.buffer, products[0].c.buffer
+        operand, result = matmuls[0].a.buffer, matmuls[0].c.buffer
         users = [stmt for stmt in loop.body if {operand, result} & effects([stmt]).touched]
-        if users[1::2] != products or len(users) % 2 or not all(defines(stmt, operand) for stmt in users[::2]):
+        if users[1::2] != matmuls or len(users) % 2 or not all(defines(stmt, operand) for stmt in users[::2]):
             return loop
         if sum(operand in own_effects(stmt).touched for stmt in walk(body)) != len(users):
             return loop
-        if any(gemm.a.buffer is not operand for gemm in products) or result in effects(users[::2]).touched:
+        if any(gemm.a.buffer is not operand for gemm in matmuls) or result in effects(users[::2]).touched:
             return loop
-        # ptxas serialises products unless a basic block ends between each two; waiting for a stage ends one.
+        # ptxas serialises matmuls unless a basic block ends between each two; waiting for a stage ends one.
         marks = [stmt for stmt in loop.body if isinstance(stmt, Acquire | Wgmma)]
-        if any(isinstance(marks[position - 1], Wgmma) for position, stmt in enumerate(marks) if stmt in products):
+        if any(isinstance(marks[position - 1], Wgmma) for position, stmt in enumerate(marks) if stmt in matmuls):
             return loop
         spare = tile_buffer(operand.name, operand.static_shape, operand.dtype, "fragment", operand.location)
         decided.layouts[spare] = context.layouts[operand]
@@ -147,25 +147,29 @@ def double_operands(context: Context, body: Block) -> tuple[Block, Decisions]:
                 yield from transform([stmt], into_spare) if issued % 2 else [stmt]
                 issued += isinstance(stmt, Wgmma)
 
-        if len(products) % 2 == 0:
+        if len(matmuls) % 2 == 0:
             return replace(loop, body=tuple(alternated(loop.body)))
         declarations = tuple(stmt for stmt in loop.body if isinstance(stmt, Allocate))
         work = tuple(stmt for stmt in loop.body if not isinstance(stmt, Allocate))
 
-        def at(turn: Expr) -> Block:
-            return renamed(work, context.ranges, {loop.var: turn})
+        def at(iteration: Expr) -> Block:
+            return renamed(work, context.ranges, {loop.var: iteration})
 
-        turns = context.simplify(binary("max", loop.stop - loop.start, 0))
-        number = context.variable(f"{loop.var.name}_pair", turns // 2)
+        iterations = context.simplify(binary("max", loop.stop - loop.start, 0))
+        number = context.variable(f"{loop.var.name}_pair", iterations // 2)
         both = tuple(alternated(at(loop.start + number * 2) + at(loop.start + number * 2 + 1)))
-        pairs = For(number, as_expr(0), turns // 2, both, stages=loop.stages, location=loop.location)
-        return (*declarations, pairs, *context.when(binary("==", turns % 2, 1), tuple(alternated(at(loop.stop - 1)))))
+        pairs = For(number, as_expr(0), iterations // 2, both, stages=loop.stages, location=loop.location)
+        return (
+            *declarations,
+            pairs,
+            *context.when(binary("==", iterations % 2, 1), tuple(alternated(at(loop.stop - 1)))),
+        )
 
     return context.transform(body, rule), decided
 
 
 def _is_worth_doubling(context: Context, gemm: Wgmma) -> bool:
-    """Where several blocks share a processor they already fill each other's waits, and registers decide how many do."""
+    """Where several blocks share an SM they already fill each other's waits, and registers decide how many do."""
     if gemm.a.buffer.scope != "fragment":
         return False
     operand, result = (context.layouts[b].register_count * b.dtype.bytes // 4 for b in (gemm.a.buffer, gemm.c.buffer))

@@ -1,8 +1,8 @@
-"""Finds the loads that a producer warp can issue ahead, and turns their tiles into rings.
+"""Finds the loads that a producer warp can issue ahead, and turns their tiles into multi-stage buffers.
 
 A tile qualifies when every use of it follows, in the same block, a TMA-able copy that overwrites all of it, and the
 producer can work out by itself where and whether each copy happens. The copy becomes an `Acquire` before the first
-use and a `Release` after the last. No copy moves past another turn's use, so the result is the serial loop's.
+use and a `Release` after the last. No copy moves past another iteration's use, so the result is the serial loop's.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.memory import tma
-from tile_dsl.backends.cuda.nodes import Acquire, Release, Ring
+from tile_dsl.backends.cuda.nodes import Acquire, Release, TmaPipeline
 from tile_dsl.ir.dtypes import int32, uint64
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.expr import Buffer, as_expr, const, negate, tile_buffer
@@ -38,7 +38,7 @@ class _Fill:
     repeats: bool
 
 
-def find_rings(context: Context, body: Block) -> tuple[Block, Decisions]:
+def find_tma_pipelines(context: Context, body: Block) -> tuple[Block, Decisions]:
     if not any(isinstance(stmt, For) and stmt.stages for stmt in walk(body)):
         return body, Decisions()
     unmasked = transform(body, lambda stmt: _unmask(context, stmt) if is_load(stmt) else stmt)
@@ -49,13 +49,13 @@ def find_rings(context: Context, body: Block) -> tuple[Block, Decisions]:
     before: dict[Stmt, list[Stmt]] = defaultdict(list)
     after: dict[Stmt, list[Stmt]] = defaultdict(list)
     for tiles in _group(fills):
-        ring = _make_ring(context, tiles, fills[tiles[0]])
-        decided.stages.update(dict.fromkeys(tiles, ring))
+        pipeline = _make_pipeline(context, tiles, fills[tiles[0]])
+        decided.stages.update(dict.fromkeys(tiles, pipeline))
         for group in zip(*(fills[tile] for tile in tiles), strict=True):
             location, (first, last) = group[0].copy.location, (group[0].block[position] for position in group[0].span)
-            before[first].append(Acquire(ring, tuple(fill.copy.source for fill in group), location=location))
-            if ring.refilled:
-                after[last].append(Release(ring, location=location))
+            before[first].append(Acquire(pipeline, tuple(fill.copy.source for fill in group), location=location))
+            if pipeline.refilled:
+                after[last].append(Release(pipeline, location=location))
     replaced = {fill.copy for tile_fills in fills.values() for fill in tile_fills}
 
     def rebuild(block: Block) -> Block:
@@ -68,7 +68,7 @@ def find_rings(context: Context, body: Block) -> tuple[Block, Decisions]:
 
 
 def _group(fills: dict[Buffer, list[_Fill]]) -> list[list[Buffer]]:
-    """Tiles share a ring's barriers if they are used together, or if a small one is used within a large one's time."""
+    """Tiles share barriers if they are used together, or if a small one is used within a large one's time."""
 
     def joins(tile: Buffer, host: Buffer) -> bool:
         small = tile.size * tile.dtype.bytes * _SMALL_FRACTION <= host.size * host.dtype.bytes
@@ -109,14 +109,14 @@ def _unmask(context: Context, copy: Stmt) -> Iterator[Stmt]:
     yield from context.when(negate(within_limits(source, corner)), [loop])
 
 
-def _make_ring(context: Context, tiles: list[Buffer], fills: list[_Fill]) -> Ring:
+def _make_pipeline(context: Context, tiles: list[Buffer], fills: list[_Fill]) -> TmaPipeline:
     name = "_".join(tile.name for tile in tiles)
     asked, refilled = max(fill.stages for fill in fills), len(fills) > 1 or fills[0].repeats
     inner, outer = context.budget.inner_stages * (asked > 1), context.budget.outer_stages * refilled
     stages = asked + inner if asked else 1 + outer
     stage, phase, oldest = (tile_buffer(f"{name}_{part}", [], int32, "local") for part in ("stage", "phase", "oldest"))
     full, empty = (tile_buffer(f"{name}_{part}", [stages], uint64, "shared") for part in ("full", "empty"))
-    return Ring(tuple(tiles), stages, stage, phase, oldest, full, empty, refilled)
+    return TmaPipeline(tuple(tiles), stages, stage, phase, oldest, full, empty, refilled)
 
 
 class _Finder:
@@ -145,8 +145,8 @@ class _Finder:
 
     def _obstacle(self, copy: Copy, known: bool) -> str | None:
         threads = self.context.threads
-        if self.context.is_in_team or self.context.is_ordered_by_hand:
-            return "the program gives out the roles of its threads itself"
+        if self.context.is_in_thread_group or self.context.is_ordered_by_hand:
+            return "the program gives out the thread groups of its threads itself"
         if threads % WARP or threads + WARP > MOST_THREADS:
             return f"{threads} threads leave no whole warp for a producer"
         if not copy.destination.is_whole:

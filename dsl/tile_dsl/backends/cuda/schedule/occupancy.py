@@ -26,7 +26,7 @@ class Occupancy:
 
 
 def _registers_each(threads: int, blocks: int) -> int:
-    """Each of a multiprocessor's schedulers has its own quarter of the file, so warps count in fours."""
+    """Each of an SM's schedulers has its own quarter of the file, so warps count in fours."""
     warps = -(-(-(-threads // WARP) * blocks) // _SCHEDULERS) * _SCHEDULERS
     return min(_MOST_REGISTERS, REGISTER_FILE // (warps * WARP) // 8 * 8)
 
@@ -39,14 +39,14 @@ def _traded_registers(groups: int) -> tuple[int, int]:
 
 
 def most_fragment_registers(threads: int) -> int:
-    """How many registers the fragments of products can have before they spill."""
+    """How many registers the fragments of matmuls can have before they spill."""
     groups = threads // WARPGROUP
     most = _traded_registers(groups)[1] if 1 < groups < MOST_THREADS // WARPGROUP else _registers_each(threads, 1)
     return most - _SCRATCH_REGISTERS
 
 
 def share_registers(needs: list[tuple[int, int]]) -> list[int] | None:
-    """For roles that make up the block, each given as its warpgroups and its fragments' registers: each one's share.
+    """The share of each of the block's thread groups, given as its warpgroups and its fragments' registers.
 
     None if even shares will do.
     """
@@ -68,7 +68,7 @@ def trade_registers(share: int, threads: int) -> Block:
 
 def plan_occupancy(context: Context, fragment_registers: int, shared_bytes: int) -> Occupancy:
     consumers, wanted = context.threads, fragment_registers + _SCRATCH_REGISTERS
-    if not context.rings:
+    if not context.pipelines:
         return Occupancy(consumers, 1)
     room = (context.architecture.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
     for blocks in range(min(room, _MOST_BLOCKS), 0, -1):

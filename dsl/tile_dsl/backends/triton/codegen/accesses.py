@@ -8,7 +8,7 @@ from functools import reduce
 from tile_dsl.backends.triton.codegen.expressions import (
     COMPARISON,
     UNARY,
-    Speller,
+    ExpressionWriter,
     Value,
     applied,
     joined,
@@ -78,7 +78,7 @@ def _reshaped(text: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> str
     return text if shape == wanted else f"tl.reshape({text}, {wanted})"
 
 
-class Accessor(Speller):
+class Accessor(ExpressionWriter):
     """`masks` say which of `lanes` are active, apart from those that only pad."""
 
     def __init__(self, launch: Launch, ranges: Ranges, architecture: Architecture, fast_math: bool) -> None:
@@ -312,7 +312,7 @@ class Accessor(Speller):
         for axis in (axis for axis, digit in enumerate(digits) if digit.var is None):
             conditions.append(Value(_reshaped(f"tl.broadcast_to({self._chosen(digits, axis)}, {sizes})", sizes, shape)))
         is_constant = isinstance(store.value, Const)
-        value = self.constant(store.value, shape) if is_constant else to_tile(self.spell(store.value))  # type: ignore[arg-type]
+        value = self.constant(store.value, shape) if is_constant else to_tile(self.emit(store.value))  # type: ignore[arg-type]
         self.assign(
             tile, f"tl.where({all_hold(conditions)}, {value}, {self.block(tile)})" if conditions else value.text
         )

@@ -1,4 +1,4 @@
-"""Spells expressions as Triton. The Triton dtype of the text is always that of the expression."""
+"""Emits expressions as Triton. The Triton dtype of the text is always that of the expression."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tile_dsl.targets.architectures import Architecture
 
 ATOM, UNARY, COMPARISON = 20, 13, 6
 _PRECEDENCE = {"|": 7, "^": 8, "&": 9, "<<": 10, ">>": 10, "+": 11, "-": 11, "*": 12, "/": 12, "//": 12, "%": 12}
-_SPELLING = {"and": "&", "or": "|", "quot": "//", "rem": "%"}
+_OPERATORS = {"and": "&", "or": "|", "quot": "//", "rem": "%"}
 _LONGEST_TEXT = 90  # a longer part of an expression gets a line of its own
 
 _TYPES = {"bool": "int1", "float8_e4m3fn": "float8e4nv", "float8_e5m2": "float8e5"}
@@ -59,8 +59,8 @@ def unsigned_like(dtype: DType) -> DType:
     return BY_NAME[f"uint{dtype.bits}"]
 
 
-class Speller:
-    """Subclasses define `load`. Spelling may add lines, which run before the text that it returns."""
+class ExpressionWriter:
+    """Subclasses define `load`. Emitting may add lines, which run before the text that it returns."""
 
     def __init__(self, architecture: Architecture, fast_math: bool) -> None:
         self.architecture = architecture
@@ -108,7 +108,7 @@ class Speller:
         """The element, or 0 where `wanted` does not hold."""
         raise NotImplementedError
 
-    def spell(self, expr: Expr) -> Value:
+    def emit(self, expr: Expr) -> Value:
         if expr in self.values:
             return self.values[expr]
         match expr:
@@ -129,15 +129,15 @@ class Speller:
             case Call(function="reinterpret"):
                 return self.reinterpret(self.part(expr.arguments[0]), expr.arguments[0].dtype, expr.dtype)
             case Binary() | Call() if (wide := _widened(expr)) is not None:
-                return self.spell(wide)
+                return self.emit(wide)
             case Binary():
                 return self._binary(expr)
             case Call():
                 return self._call(expr)
-        raise NotImplementedError(f"cannot spell {expr} as Triton")
+        raise NotImplementedError(f"cannot emit {expr} as Triton")
 
     def part(self, expr: Expr) -> Value:
-        value = self.spell(expr)
+        value = self.emit(expr)
         return self.named("part", value) if len(value.text) > _LONGEST_TEXT else value
 
     def loose(self, expr: Expr) -> Value:
@@ -174,7 +174,7 @@ class Speller:
         if dtype == boolean:
             return value.wrapped(f"{value.at(COMPARISON + 1)} != 0", COMPARISON)
         if dtype.is_float and dtype.bits == 8:
-            # By integer arithmetic. ptxas 12.8 can merge two of the card's conversions and lose one's other readers.
+            # By integer arithmetic. ptxas 12.8 can merge two of the GPU's conversions and lose one's other readers.
             return self.reinterpret(value.wrapped(f"to_float8({value}, {_FLOAT8_FORMATS[dtype]})"), uint8, dtype)
         return value.wrapped(f"{value.at()}.to({self.type_name(dtype)})")
 
@@ -194,7 +194,7 @@ class Speller:
             return applied(f"tl.{op}imum", a, b)
         if op == "/" and expr.dtype == float32 and not self._fast_math:
             return applied("tl.div_rn", a, b)
-        op = _SPELLING.get(op, op)
+        op = _OPERATORS.get(op, op)
         if op in COMPARISONS:
             return joined(f"{a.at(_PRECEDENCE['+'])} {op} {b.at(_PRECEDENCE['+'])}", a, b, precedence=COMPARISON)
         precedence = _PRECEDENCE[op]
@@ -206,12 +206,12 @@ class Speller:
     def _call(self, call: Call) -> Value:
         function, dtype = call.function, call.arguments[0].dtype
         if (composed := _composed(call)) is not None:
-            return self.spell(composed)
+            return self.emit(composed)
         parts = [self.part(argument) for argument in call.arguments]
         first = parts[0]
         if function in ("not", "invert"):
             if dtype.kind == "uint":
-                return self.spell(binary("^", call.arguments[0], const(-1, dtype)))
+                return self.emit(binary("^", call.arguments[0], const(-1, dtype)))
             return first.wrapped(f"~{first.at()}", UNARY)
         if function in ("popcount", "clz"):
             bits = self.convert(self.reinterpret(first, dtype, unsigned_like(dtype)), unsigned_like(dtype), uint64)

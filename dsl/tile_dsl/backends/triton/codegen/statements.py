@@ -1,4 +1,4 @@
-"""Spells statements as Triton. Control flow that differs between lanes becomes masks."""
+"""Emits statements as Triton. Control flow that differs between lanes becomes masks."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ class StatementWriter(Accessor):
     def _statement(self, stmt: Stmt) -> None:
         match stmt:
             case Let():
-                self.values[stmt.var] = self.named(stmt.var.name, self.spell(stmt.value))
+                self.values[stmt.var] = self.named(stmt.var.name, self.emit(stmt.value))
             case Allocate() if stmt.buffer not in self.memory:
                 self.blocks[stmt.buffer] = self.fresh_name(stmt.buffer.name)
                 self.unset.add(stmt.buffer)
@@ -102,7 +102,7 @@ class StatementWriter(Accessor):
             case Copy():
                 self._described_copy(stmt)
             case Gemm():
-                self._product(stmt)
+                self._matmul(stmt)
             case Reduce():
                 self._reduction(stmt)
             case Cumsum():
@@ -113,7 +113,7 @@ class StatementWriter(Accessor):
             case Assert():
                 self._assert(stmt)
             case _:
-                raise NotImplementedError(f"cannot spell {type(stmt).__name__} as Triton")
+                raise NotImplementedError(f"cannot emit {type(stmt).__name__} as Triton")
 
     def _prepare(self, stmt: Stmt) -> Effects:
         """Binds the blocks that a branch or loop must find bound, and returns what it does to memory."""
@@ -124,7 +124,7 @@ class StatementWriter(Accessor):
         return Effects(inside.reads & memory, inside.writes & memory, inside.updates & memory)
 
     def _branch(self, stmt: If) -> None:
-        condition = self.spell(stmt.condition)
+        condition = self.emit(stmt.condition)
         self._prepare(stmt)
         before = self.pending
         body, orelse = stmt.body, stmt.orelse
@@ -140,7 +140,7 @@ class StatementWriter(Accessor):
 
     def _masked_branch(self, stmt: If) -> None:
         outer = self.masks
-        parts = [self.named("taken", self.spell(part)) for part in conjuncts(stmt.condition)]
+        parts = [self.named("taken", self.emit(part)) for part in conjuncts(stmt.condition)]
         self.masks = outer + parts
         self.statements(stmt.body)
         taken = all_hold(parts)
@@ -150,7 +150,7 @@ class StatementWriter(Accessor):
 
     @contextmanager
     def _repeating(self, head: str, memory: Effects) -> Iterator[None]:
-        """Any access of the loop may be pending at the start of a turn, and after the last."""
+        """Any access of the loop may be pending at the start of an iteration, and after the last."""
         self.remember(memory)
         before = self.pending
         with self.suite(head):
@@ -162,21 +162,24 @@ class StatementWriter(Accessor):
         low, high = loop.var.dtype.limits
         may_wrap = greatest - 1 + loop.step > high if loop.step > 0 else least + 1 + loop.step < low
         dtype = int64 if may_wrap and abs(loop.step) > 1 else loop.var.dtype  # or the last step starts it anew
-        spell = self.loose if dtype == int32 else self.part
-        bounds = [spell(cast(bound, dtype)).text for bound in (loop.start, loop.stop)]
+        emit = self.loose if dtype == int32 else self.part
+        bounds = [emit(cast(bound, dtype)).text for bound in (loop.start, loop.stop)]
         if isinstance(loop, RolledLoop):
             bounds[1] = f"tl.where(tl.num_programs(0) > 0, {bounds[1]}, {bounds[0]})"
         if loop.step != 1:
             bounds.append(str(loop.step))
         memory = self._prepare(loop)
-        self.synchronize(Effects(reads=memory.reads - memory.changed))  # once, and not in every turn
+        self.synchronize(Effects(reads=memory.reads - memory.changed))  # once, and not in every iteration
         if loop.stages > 1 and memory.changed & memory.reads:
             self.remarks.append(Remark("this loop writes memory that it reads, so it is not pipelined", loop.location))
         elif loop.stages > 1:
             self.stages[name := self.fresh_name("STAGES")] = min(loop.stages, self.architecture.stages)
             bounds.append(f"num_stages={name}")
-        elif loop.unroll and 1 < (turns := (known_int(loop.stop - loop.start) or 0) // loop.step) <= _LONGEST_UNROLLED:
-            bounds.append(f"loop_unroll_factor={turns}")
+        elif (
+            loop.unroll
+            and 1 < (iterations := (known_int(loop.stop - loop.start) or 0) // loop.step) <= _LONGEST_UNROLLED
+        ):
+            bounds.append(f"loop_unroll_factor={iterations}")
         counter, outer = Value(self.fresh_name(loop.var.name)), self.anchors
         if loop.var in self.reloading:
             bounds.append("disable_licm=True")  # which in Triton 3.6 binds only LLVM's passes
@@ -209,8 +212,8 @@ class StatementWriter(Accessor):
         text = f"{self.descriptors[key]}.load([{', '.join(self.loose(start).text for start in source.starts)}])"
         self.assign(tile, text if source.extents == source.shape else f"{text}.reshape{source.shape}")
 
-    def _product(self, product: Gemm) -> None:
-        dtype, result = product.a.buffer.dtype, product.c.buffer
+    def _matmul(self, matmul: Gemm) -> None:
+        dtype, result = matmul.a.buffer.dtype, matmul.c.buffer
         in_fnuz = self.architecture.has_fnuz and dtype == "float8_e4m3fn"
 
         def operand(tile: Buffer, transposed: bool) -> str:
@@ -219,10 +222,10 @@ class StatementWriter(Accessor):
                 return f"halved_as_fnuz({value})"
             return self.convert(value, dtype, float16).text if self.is_kept_as_byte(dtype) else value.text
 
-        arguments = [operand(product.a.buffer, product.transpose_a), operand(product.b.buffer, product.transpose_b)]
-        old = None if product.clear == TRUE else self.block(result)
-        if old and product.clear != FALSE:
-            old = f"tl.where({self.part(product.clear)}, {self.constant(const(0, result.dtype))}, {old})"
+        arguments = [operand(matmul.a.buffer, matmul.transpose_a), operand(matmul.b.buffer, matmul.transpose_b)]
+        old = None if matmul.clear == TRUE else self.block(result)
+        if old and matmul.clear != FALSE:
+            old = f"tl.where({self.part(matmul.clear)}, {self.constant(const(0, result.dtype))}, {old})"
         if old and not in_fnuz:
             arguments.append(old)
         if dtype == float32:

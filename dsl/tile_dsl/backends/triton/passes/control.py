@@ -83,15 +83,15 @@ def uses_threads(loop: Parallel, uniformity: Uniformity) -> bool:
 
 def dealt_to_threads(loop: Parallel, thread: Var, threads: int, ranges: Ranges) -> Stmt:
     count = math.prod((cast(binary("max", extent, 0), int64) for extent in loop.extents), start=as_expr(1))
-    turns = cast((count + (threads - 1)) // threads, int64)
-    turn = ranges.bind(Var("turn", int64), 0, turns - 1)
-    rest = position = turn * threads + thread
+    iterations = cast((count + (threads - 1)) // threads, int64)
+    iteration = ranges.bind(Var("iteration", int64), 0, iterations - 1)
+    rest = position = iteration * threads + thread
     lets = []
     for var, extent in zip(reversed(loop.vars), reversed(loop.extents), strict=True):
         lets.append(Let(var, cast(rest % extent, var.dtype)))
         rest = rest // extent
     body = If(binary("<", position, count), (*lets, *loop.body), location=loop.location)
-    return For(turn, cast(as_expr(0), int64), turns, (body,), location=loop.location)
+    return For(iteration, cast(as_expr(0), int64), iterations, (body,), location=loop.location)
 
 
 def _in_pieces(loop: Parallel, lanes: int, ranges: Ranges) -> Block:

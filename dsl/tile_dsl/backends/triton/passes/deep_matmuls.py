@@ -1,4 +1,4 @@
-"""Turns products whose operands would fill the registers into loops over slices of their depth.
+"""Turns matmuls whose operands would fill the registers into loops over slices of their depth.
 
 On RDNA, and for float32 with no matrix instruction, a thread holds whole rows of both operands at once. A block cannot
 be sliced by a loop's variable, so the slices are loaded from the tensors that the operands were copied from.
@@ -22,10 +22,10 @@ _SLICE_BYTES = 128
 
 @dataclass(frozen=True, eq=False)
 class RolledLoop(For):
-    """LLVM must not learn its count. Unrolled, every turn's loads would come before the first multiplication."""
+    """LLVM must not learn its count. Unrolled, every iteration's loads would come before the first multiplication."""
 
 
-def slice_deep_products(body: Block, architecture: Architecture, allow_tf32: bool) -> Block:
+def slice_deep_matmuls(body: Block, architecture: Architecture, allow_tf32: bool) -> Block:
     in_whole_rows = {float16, bfloat16} if architecture.operand_copies > 1 else set()
     if not (architecture.has_float32_matrices or (allow_tf32 and architecture.has_tf32)):
         in_whole_rows.add(float32)
@@ -38,17 +38,17 @@ def slice_deep_products(body: Block, architecture: Architecture, allow_tf32: boo
         is_matrix = tile.is_whole and tile.extents == tile.shape and len(tile.shape) == 2
         return is_matrix and writers[tile.buffer] == 1 and can_move(copy, changed)
 
-    def can_slice(product: Gemm) -> bool:
-        is_plain = product.clear in (TRUE, FALSE) and product.a.is_whole and product.b.is_whole
-        has_types = product.a.buffer.dtype in in_whole_rows and product.c.buffer.dtype == float32
-        return is_plain and has_types and _row_bytes(product) % _SLICE_BYTES == 0 and _row_bytes(product) > _SLICE_BYTES
+    def can_slice(matmul: Gemm) -> bool:
+        is_plain = matmul.clear in (TRUE, FALSE) and matmul.a.is_whole and matmul.b.is_whole
+        has_types = matmul.a.buffer.dtype in in_whole_rows and matmul.c.buffer.dtype == float32
+        return is_plain and has_types and _row_bytes(matmul) % _SLICE_BYTES == 0 and _row_bytes(matmul) > _SLICE_BYTES
 
     def visit(block: Block, origins: dict[Buffer, Copy]) -> Block:
         """`origins` are the copies that always run before the block."""
         origins = dict(origins)
-        # LLVM may load the operands of all the block's products before it multiplies any.
+        # LLVM may load the operands of all the block's matmuls before it multiplies any.
         deep = [stmt for stmt in block if isinstance(stmt, Gemm) and can_slice(stmt)]
-        if sum(2 * _row_bytes(product) // 4 for product in deep) < architecture.registers:
+        if sum(2 * _row_bytes(matmul) // 4 for matmul in deep) < architecture.registers:
             deep = []
         result: list[Stmt] = []
         for stmt in block:
@@ -67,12 +67,12 @@ def slice_deep_products(body: Block, architecture: Architecture, allow_tf32: boo
     return transform(body, lambda stmt: () if stmt in unused else stmt)
 
 
-def _row_bytes(product: Gemm) -> int:
-    return product.sizes[2] * product.a.buffer.dtype.bytes
+def _row_bytes(matmul: Gemm) -> int:
+    return matmul.sizes[2] * matmul.a.buffer.dtype.bytes
 
 
-def _in_slices(product: Gemm, left: Copy, right: Copy) -> Block:
-    depth, dtype, location = Var("depth"), product.a.buffer.dtype, product.location
+def _in_slices(matmul: Gemm, left: Copy, right: Copy) -> Block:
+    depth, dtype, location = Var("depth"), matmul.a.buffer.dtype, matmul.location
     step = _SLICE_BYTES // dtype.bytes
 
     def load(copy: Copy, axis: int) -> Copy:
@@ -80,8 +80,8 @@ def _in_slices(product: Gemm, left: Copy, right: Copy) -> Block:
         tile = tile_buffer(f"{copy.destination.buffer.name}_slice", source.shape, dtype, "shared", location)
         return replace(copy, source=source, destination=Region.whole(tile))
 
-    a, b = load(left, 0 if product.transpose_a else 1), load(right, 1 if product.transpose_b else 0)
+    a, b = load(left, 0 if matmul.transpose_a else 1), load(right, 1 if matmul.transpose_b else 0)
     tiles = Allocate(a.destination.buffer), Allocate(b.destination.buffer)
-    turn = (*tiles, a, b, replace(product, a=a.destination, b=b.destination, clear=FALSE))
-    loop = RolledLoop(depth, as_expr(0), as_expr(product.sizes[2]), turn, step=step, location=location)
-    return (Fill(product.c, const(0, float32), location=location), loop) if product.clear == TRUE else (loop,)
+    iteration = (*tiles, a, b, replace(matmul, a=a.destination, b=b.destination, clear=FALSE))
+    loop = RolledLoop(depth, as_expr(0), as_expr(matmul.sizes[2]), iteration, step=step, location=location)
+    return (Fill(matmul.c, const(0, float32), location=location), loop) if matmul.clear == TRUE else (loop,)

@@ -17,7 +17,7 @@ _SHORTEST_ROW_BYTES = 32
 
 
 def described_copies(program: Program, body: Block, ranges: Ranges, assumptions: Assumptions) -> set[Copy]:
-    """Loads of whole operands of pipelined products, from tensors that the launch does not change."""
+    """Loads of whole operands of pipelined matmuls, from tensors that the launch does not change."""
     aligned = {tensor for tensor, is_aligned in zip(program.tensors, assumptions.aligned, strict=True) if is_aligned}
     usable = aligned - effects(body).changed
     pipelined = walk(loop for loop in walk(body) if isinstance(loop, For) and loop.stages)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tile_dsl.backends.rasterization import UNEVEN_PANEL, BlockOrder, divide
+from tile_dsl.backends.rasterization import UNEVEN_GROUP, BlockOrder, divide
 from tile_dsl.ir.dtypes import int32, int64
 from tile_dsl.ir.expr import Expr, Var, as_expr, binary, cast
 from tile_dsl.ir.stmt import Block, For, Gemm, Launch, Let, While
@@ -31,14 +31,14 @@ def bind_blocks(launch: Launch, number: Var, architecture: Architecture) -> Bloc
     place: Expr = number
     if may_reorder and architecture.dies > 1:
         # Programs are dealt to the dies in turn. Each die gets a run of neighbours, which share operands in its cache.
-        turn, die = divide(number, architecture.dies)
+        iteration, die = divide(number, architecture.dies)
         share, spare = divide(running_blocks(launch), architecture.dies)
-        place = order.named("place", die * share + binary("min", die, spare) + turn)
+        place = order.named("place", die * share + binary("min", die, spare) + iteration)
     layer, place = divide(place, width * height) if len(launch.grid) > 2 else (as_expr(0), place)
     is_uneven = may_reorder and _loops_grow_with_first_axis(launch)
-    panel = (launch.panel or UNEVEN_PANEL * is_uneven) if len(launch.grid) > 1 else 0
-    if panel:
-        column, row = order.in_panels(order.named("in_layer", place), width, height, panel, launch.panel_order)
+    raster_group = (launch.raster_group or UNEVEN_GROUP * is_uneven) if len(launch.grid) > 1 else 0
+    if raster_group:
+        column, row = order.rasterised(order.named("in_layer", place), width, height, raster_group, launch.raster_order)
     else:
         row, column = divide(place, width) if len(launch.grid) > 1 else (as_expr(0), place)
     indices = (width - 1 - column if is_uneven else column), row, layer

@@ -74,7 +74,7 @@ def sink_allocations(block: Block) -> Block:
 
 
 def _is_private(loop: For | While, tile: Buffer) -> bool:
-    """Whether no turn of the loop sees what an earlier one left in the tile."""
+    """Whether no iteration of the loop sees what an earlier one left in the tile."""
     if tile in own_effects(loop).touched:
         return False
     first, *others = (stmt for stmt in loop.body if tile in effects([stmt]).touched)

@@ -1,4 +1,4 @@
-"""Gives products, reductions and running sums whole blocks to work on, padded with what changes nothing."""
+"""Gives matmuls, reductions and running sums whole blocks to work on, padded with what changes nothing."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def isolate_operands(body: Block, in_memory: Container[Buffer] = ()) -> Block:
             return stmt
         staging = _Staging(stmt.location, in_memory)
         if isinstance(stmt, Gemm):
-            core = _product(stmt, staging)
+            core = _matmul(stmt, staging)
         else:
             core = _reduction(stmt, staging) if isinstance(stmt, Reduce) else _running_sum(stmt, staging)
         return (*staging.before, core, *staging.after)
@@ -112,11 +112,11 @@ def _indices(region: Region, offsets: tuple[Var, ...]) -> tuple[Expr, ...]:
     return tuple(start + offset if extent > 1 else start for start, offset, extent in parts)
 
 
-def _product(stmt: Gemm, staging: _Staging) -> Stmt:
+def _matmul(stmt: Gemm, staging: _Staging) -> Stmt:
     operand, result = stmt.a.buffer.dtype, stmt.c.buffer.dtype
     has_instruction = (operand.is_float and operand != float64) or operand == int8
     if not has_instruction or _summed_in(result) != (float32 if operand.is_float else int32):
-        return _outer_products(stmt, staging)
+        return _outer_matmuls(stmt, staging)
     m, n, k = stmt.sizes
     m, n, k = max(m, _SMALLEST_SIDE), max(n, _SMALLEST_SIDE), max(padded(k), least_depth(operand))
 
@@ -128,9 +128,9 @@ def _product(stmt: Gemm, staging: _Staging) -> Stmt:
     return replace(stmt, a=a, b=b, c=matrix(stmt.c, m, n, _summed_in(result), read=stmt.clear != TRUE, written=True))
 
 
-def _outer_products(stmt: Gemm, staging: _Staging) -> Stmt:
+def _outer_matmuls(stmt: Gemm, staging: _Staging) -> Stmt:
     """For the types that `tl.dot` does not take."""
-    (m, n, depth), dtype, result = stmt.sizes, stmt.sum_dtype, stmt.c.buffer.dtype
+    (m, n, depth), dtype, result = stmt.sizes, stmt.accum_dtype, stmt.c.buffer.dtype
     shape = stmt.c.extents
     sums = staging.stand_in(
         stmt.c, shape, dtype, convert=lambda old: select(stmt.clear, const(0, result), old), written=True

@@ -1,7 +1,7 @@
-"""Loads an operand again on each turn of a loop, where keeping it would fill the registers.
+"""Loads an operand again on each iteration of a loop, where keeping it would fill the registers.
 
-Triton keeps an operand that no turn changes in registers, and spills other things to make room. A load from the cache
-moves far fewer bytes than those spills do.
+Triton keeps an operand that no iteration changes in registers, and spills other things to make room. A load from the
+cache moves far fewer bytes than those spills do.
 """
 
 from __future__ import annotations
@@ -21,19 +21,19 @@ def reload_operands(body: Block, architecture: Architecture) -> tuple[Block, set
     loops: set[Var] = set()
 
     def feeds(copy: Copy, later: Block) -> tuple[For, Gemm] | None:
-        """The only other statement that touches the tile, if that is a product in a later loop."""
+        """The only other statement that touches the tile, if that is a matmul in a later loop."""
         tile = copy.destination.buffer
         if not can_move(copy, changed):
             return None
         others = [stmt for stmt in walk(body) if stmt is not copy and tile in own_effects(stmt).touched]
-        if len(others) != 1 or not isinstance(product := others[0], Gemm) or product.c.buffer is tile:
+        if len(others) != 1 or not isinstance(matmul := others[0], Gemm) or matmul.c.buffer is tile:
             return None
-        around = (loop for loop in walk(later) if isinstance(loop, For) and any(s is product for s in loop.body))
-        return next(((loop, product) for loop in around), None)
+        around = (loop for loop in walk(later) if isinstance(loop, For) and any(s is matmul for s in loop.body))
+        return next(((loop, matmul) for loop in around), None)
 
     def visit(block: Block) -> Block:
         found = {s: use for at, s in enumerate(block) if isinstance(s, Copy) and (use := feeds(s, block[at + 1 :]))}
-        held = sum(_registers(copy.destination.buffer, product, architecture) for copy, (_, product) in found.items())
+        held = sum(_registers(copy.destination.buffer, matmul, architecture) for copy, (_, matmul) in found.items())
         if 2 * held < architecture.registers:
             return tuple(map_blocks(stmt, visit) for stmt in block)
         loops.update(loop.var for loop, _ in found.values())
@@ -41,7 +41,7 @@ def reload_operands(body: Block, architecture: Architecture) -> tuple[Block, set
         def rule(stmt: Stmt) -> Block:
             if isinstance(stmt, For) and stmt.var in loops:
                 return (replace(stmt, body=_loaded_late(stmt.body, changed)),)
-            return (*(copy for copy, (_, product) in found.items() if product is stmt), stmt)
+            return (*(copy for copy, (_, matmul) in found.items() if matmul is stmt), stmt)
 
         return transform(tuple(stmt for stmt in block if stmt not in found), rule)
 
@@ -55,7 +55,7 @@ def can_move(copy: Copy, changed: frozenset[Buffer]) -> bool:
 
 
 def _loaded_late(block: Block, changed: frozenset[Buffer]) -> Block:
-    """Each operand is loaded just before its first product. Triton 3.6 brings it to registers where it is loaded."""
+    """Each operand is loaded just before its first matmul. Triton 3.6 brings it to registers where it is loaded."""
     if any(isinstance(stmt, Break | Continue) for stmt in walk(block)):
         return block
     ordered = list(block)
@@ -68,7 +68,7 @@ def _loaded_late(block: Block, changed: frozenset[Buffer]) -> Block:
     return tuple(ordered)
 
 
-def _registers(tile: Buffer, product: Gemm, architecture: Architecture) -> int:
+def _registers(tile: Buffer, matmul: Gemm, architecture: Architecture) -> int:
     """The least that a thread holds: its share of one matrix instruction's rows, for the whole depth."""
-    size = architecture.matrix_shape[0] * product.sizes[2] * tile.dtype.bytes * architecture.operand_copies
+    size = architecture.matrix_shape[0] * matmul.sizes[2] * tile.dtype.bytes * architecture.operand_copies
     return size // (4 * architecture.wave)

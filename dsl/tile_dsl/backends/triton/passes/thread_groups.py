@@ -1,4 +1,4 @@
-"""Runs roles one after another, which is what they mean when no barrier of the user's orders them."""
+"""Runs thread groups one after another, which is what they mean when no barrier of the user's orders them."""
 
 from __future__ import annotations
 
@@ -7,57 +7,64 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tile_dsl.analysis.effects import own_effects
-from tile_dsl.analysis.thread_groups import by_team
+from tile_dsl.analysis.thread_groups import by_thread_group
 from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.backends.triton.passes.control import dealt_to_threads, uses_threads
 from tile_dsl.checks.divergence import check_threads
-from tile_dsl.ir.explicit import Team
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Buffer, Load, binary, const, tile_buffer
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Allocate, Assert, Atomic, Block, If, Launch, Let, Parallel, Print, Stmt, Store
 from tile_dsl.ir.visit import expressions, map_blocks, substitute_block, walk
 
 
-def dissolve_teams(launch: Launch) -> Launch:
-    """The whole block does a team's tile statements, and its members alone do what a thread does for itself."""
-    if not any(isinstance(stmt, Team) for stmt in walk(launch.body)):
+def dissolve_thread_groups(launch: Launch) -> Launch:
+    """The whole block does a thread group's tile statements, and its members alone do what a thread does for itself."""
+    if not any(isinstance(stmt, ThreadGroup) for stmt in walk(launch.body)):
         return launch
     uniformity, users = Uniformity(launch), defaultdict[Buffer, set[range]](set)
-    for stmt, members in by_team(launch.body, range(launch.threads)):
+    for stmt, members in by_thread_group(launch.body, range(launch.threads)):
         for buffer in own_effects(stmt).reads:
             users[buffer].add(members)
 
-    def visit(block: Block, team: Team | None) -> Block:
-        return tuple(new for stmt in block for new in dissolve(stmt, team))
+    def visit(block: Block, thread_group: ThreadGroup | None) -> Block:
+        return tuple(new for stmt in block for new in dissolve(stmt, thread_group))
 
-    def dissolve(stmt: Stmt, team: Team | None) -> Iterator[Stmt]:
-        if isinstance(stmt, Team):
+    def dissolve(stmt: Stmt, thread_group: ThreadGroup | None) -> Iterator[Stmt]:
+        if isinstance(stmt, ThreadGroup):
             own = binary("min", binary("max", launch.thread - stmt.members.start, 0), len(stmt.members) - 1)
             yield from substitute_block(visit(stmt.body, stmt), {stmt.thread: own})
-        elif team is None or not is_personal(stmt, team):
-            yield stmt if isinstance(stmt, Parallel) else map_blocks(stmt, lambda child: visit(child, team))
+        elif thread_group is None or not is_personal(stmt, thread_group):
+            yield stmt if isinstance(stmt, Parallel) else map_blocks(stmt, lambda child: visit(child, thread_group))
         elif isinstance(stmt, Parallel):
-            yield by_members(dealt_to_threads(stmt, team.thread, len(team.members), Ranges()), team)
+            yield by_members(
+                dealt_to_threads(stmt, thread_group.thread, len(thread_group.members), Ranges()), thread_group
+            )
         elif isinstance(stmt, Atomic) and stmt.previous:
             kept, previous = tile_buffer("previous", (), stmt.buffer.dtype, "local"), replace(stmt.previous)
             yield from (Allocate(kept), Store(kept, (), const(0, kept.dtype)))
-            yield replace(by_members(stmt, team), body=(replace(stmt, previous=previous), Store(kept, (), previous)))
+            yield replace(
+                by_members(stmt, thread_group), body=(replace(stmt, previous=previous), Store(kept, (), previous))
+            )
             yield Let(stmt.previous, Load(kept, ()))
         else:
-            yield by_members(stmt, team)
+            yield by_members(stmt, thread_group)
 
-    def is_personal(stmt: Stmt, team: Team) -> bool:
+    def is_personal(stmt: Stmt, thread_group: ThreadGroup) -> bool:
         if isinstance(stmt, Parallel):
             return uses_threads(stmt, uniformity)
         if isinstance(stmt, Store) and stmt.buffer.scope == "local":
-            return stmt.buffer in uniformity.varying or bool(users[stmt.buffer] - {team.members})
+            return stmt.buffer in uniformity.varying or bool(users[stmt.buffer] - {thread_group.members})
         differs = isinstance(stmt, Store | Print | Assert) and uniformity.differs(*expressions(stmt))
         return differs or isinstance(stmt, Atomic) or uniformity.diverges(stmt)
 
-    def by_members(stmt: Stmt, team: Team) -> If:
-        first, last = binary("<=", team.members.start, launch.thread), binary("<", launch.thread, team.members.stop)
+    def by_members(stmt: Stmt, thread_group: ThreadGroup) -> If:
+        first, last = (
+            binary("<=", thread_group.members.start, launch.thread),
+            binary("<", launch.thread, thread_group.members.stop),
+        )
         return If(binary("and", first, last), (stmt,), location=stmt.location)
 
     result = replace(launch, body=visit(launch.body, None))
-    check_threads(result, Uniformity(result))  # a variable that two roles set may now steer a tile statement
+    check_threads(result, Uniformity(result))  # a variable that two thread groups set may now steer a tile statement
     return result

@@ -1,4 +1,4 @@
-#include "emulator/machine/product.h"
+#include "emulator/machine/matmul.h"
 
 #include <cstring>
 
@@ -11,7 +11,7 @@ struct Tfloat32 {
   operator float() const { return reinterpret<float>(bits & ~0x1fffu); }
 };
 
-// Floats hold 8-bit integers' products, and sums of 32 of them, exactly.
+// Floats hold 8-bit integers' matmuls, and sums of 32 of them, exactly.
 template <class Input>
 struct Multiplier {
   static constexpr int depth = 32 / sizeof(Input), per_chunk = depth / 2;
@@ -35,10 +35,10 @@ struct Multiplier {
   }
 
   // Lane l of warp w holds rows 16 w + l / 4 and eight below, at byte l % 4 * 4 of each half of K.
-  void read_registers(const Product& product) {
+  void read_registers(const Matmul& matmul) {
     constexpr int per_word = 4 / sizeof(Input);
     for (int thread = 0; thread < 128; ++thread) {
-      const Input* values = reinterpret_cast<const Input*>(product.a_values[thread]);
+      const Input* values = reinterpret_cast<const Input*>(matmul.a_values[thread]);
       for (int word = 0; word < 4; ++word)
         for (int i = 0; i < per_word; ++i)
           a[word / 2 * per_chunk + thread % 4 * per_word + i][row_of(thread) + word % 2 * 8] = *values++;
@@ -48,25 +48,25 @@ struct Multiplier {
   static int row_of(int thread) { return thread / 32 * 16 + thread % 32 / 4; }
 
   // In each eight columns, a thread's four accumulators are two neighbours in its row, then two eight rows below.
-  static void add(const Product& product, int thread, int column, const Eight& upper, const Eight& lower) {
+  static void add(const Matmul& matmul, int thread, int column, const Eight& upper, const Eight& lower) {
     const int pair = thread % 4 * 2;
-    const float sums[4] = {upper[pair], upper[pair + 1], lower[pair], lower[pair + 1]};
+    const float accumulator[4] = {upper[pair], upper[pair + 1], lower[pair], lower[pair + 1]};
     if constexpr (same<Input, i8> || same<Input, u8>) {
-      u32* d = static_cast<u32*>(product.accumulators[thread]) + column / 2;
-      for (int i = 0; i < 4; ++i) d[i] = (product.accumulate ? d[i] : 0) + i32(sums[i]);
+      u32* d = static_cast<u32*>(matmul.accumulators[thread]) + column / 2;
+      for (int i = 0; i < 4; ++i) d[i] = (matmul.accumulate ? d[i] : 0) + i32(accumulator[i]);
     } else {
-      float* d = static_cast<float*>(product.accumulators[thread]) + column / 2;
-      for (int i = 0; i < 4; ++i) d[i] = (product.accumulate ? d[i] : 0) + sums[i];
+      float* d = static_cast<float*>(matmul.accumulators[thread]) + column / 2;
+      for (int i = 0; i < 4; ++i) d[i] = (matmul.accumulate ? d[i] : 0) + accumulator[i];
     }
   }
 
-  void run(const Product& product, const char* shared) {
-    const ProductShape& shape = product.shape;
-    if (product.a_in_registers)
-      read_registers(product);
+  void run(const Matmul& matmul, const char* shared) {
+    const MatmulShape& shape = matmul.shape;
+    if (matmul.a_in_registers)
+      read_registers(matmul);
     else
-      read(Matrix(product.a, 64, shape.major_m), shared, a);
-    read(Matrix(product.b, shape.columns, shape.major_n), shared, b);
+      read(Matrix(matmul.a, 64, shape.major_m), shared, a);
+    read(Matrix(matmul.b, shape.columns, shape.major_n), shared, b);
     // Sixteen threads hold eight rows, which is enough independent sums to keep the processor busy.
     for (int first = 0; first < 128; first += 16) {
       const int row = row_of(first);
@@ -81,29 +81,29 @@ struct Multiplier {
           }
         }
 #pragma GCC unroll 16
-        for (int i = 0; i < 16; ++i) add(product, first + i, column, upper[i / 4], lower[i / 4]);
+        for (int i = 0; i < 16; ++i) add(matmul, first + i, column, upper[i / 4], lower[i / 4]);
       }
     }
   }
 };
 
 template <class Input>
-void multiply_as(const Product& product, const char* shared) {
+void multiply_as(const Matmul& matmul, const char* shared) {
   Multiplier<Input> multiplier;
-  multiplier.run(product, shared);
+  multiplier.run(matmul, shared);
 }
 
 }  // namespace
 
-void multiply(const Product& product, const char* shared) {
-  switch (product.shape.input) {
-    case Element::float16: return multiply_as<half>(product, shared);
-    case Element::bfloat16: return multiply_as<bfloat16>(product, shared);
-    case Element::tfloat32: return multiply_as<Tfloat32>(product, shared);
-    case Element::int8: return multiply_as<i8>(product, shared);
-    case Element::uint8: return multiply_as<u8>(product, shared);
-    case Element::float8_e4m3: return multiply_as<float8_e4m3>(product, shared);
-    case Element::float8_e5m2: return multiply_as<float8_e5m2>(product, shared);
+void multiply(const Matmul& matmul, const char* shared) {
+  switch (matmul.shape.input) {
+    case Element::float16: return multiply_as<half>(matmul, shared);
+    case Element::bfloat16: return multiply_as<bfloat16>(matmul, shared);
+    case Element::tfloat32: return multiply_as<Tfloat32>(matmul, shared);
+    case Element::int8: return multiply_as<i8>(matmul, shared);
+    case Element::uint8: return multiply_as<u8>(matmul, shared);
+    case Element::float8_e4m3: return multiply_as<float8_e4m3>(matmul, shared);
+    case Element::float8_e5m2: return multiply_as<float8_e5m2>(matmul, shared);
   }
 }
 

@@ -12,7 +12,7 @@ TILE_INLINE u64 describe(const int* layout, int step) {
 template <int N, class Input, class Accumulator, bool MajorM, bool MajorN>
 TILE_INLINE void multiply(const u32* image, int words, const int* layouts, const u32* fragments, int from_registers,
                           u32* result) {
-  using Product = Wgmma<N, Input, Accumulator, MajorM, MajorN>;
+  using Matmul = Wgmma<N, Input, Accumulator, MajorM, MajorN>;
   const int t = thread_index();
   for (int i = t; i < words; i += 128) store(reinterpret_cast<u32*>(shared_memory()) + i, load(image + i, HERE), HERE);
   fence_proxy_async();
@@ -29,9 +29,9 @@ TILE_INLINE void multiply(const u32* image, int words, const int* layouts, const
     pin(d);
     wgmma_fence();
     if (from_registers)
-      Product::registers(d, reinterpret_cast<const Input*>(a), b_descriptor, step > 0, HERE);
+      Matmul::registers(d, reinterpret_cast<const Input*>(a), b_descriptor, step > 0, HERE);
     else
-      Product::shared(d, a_descriptor, b_descriptor, step > 0, HERE);
+      Matmul::shared(d, a_descriptor, b_descriptor, step > 0, HERE);
     wgmma_commit();
     wgmma_wait<0>();
     pin(d);

@@ -17,35 +17,36 @@ struct Phases {
   int count, pending, over;
 };
 
-class Roles {
+class Coroutines {
  public:
-  // Each role stands for the threads from one of `edges` to the next.
-  Roles(Worker& worker, std::initializer_list<int> edges, size_t local_bytes)
-      : worker(worker), roles(edges.size() - 1), stack_bytes(local_bytes + (256 << 10)) {
-    for (size_t n = 0; n < roles.size(); ++n) roles[n].first = edges.begin()[n], roles[n].end = edges.begin()[n + 1];
+  // Each coroutine stands for the threads from one of `edges` to the next.
+  Coroutines(Worker& worker, std::initializer_list<int> edges, size_t local_bytes)
+      : worker(worker), coroutines(edges.size() - 1), stack_bytes(local_bytes + (256 << 10)) {
+    for (size_t n = 0; n < coroutines.size(); ++n)
+      coroutines[n].first = edges.begin()[n], coroutines[n].end = edges.begin()[n + 1];
   }
 
-  // Calls `body(first, end)` for each role, and returns when all have.
+  // Calls `body(first, end)` for each coroutine, and returns when all have.
   template <class Body>
   void run(Body body) {
     closure = &body;
     invoke = [](void* closure, int first, int end) { (*static_cast<Body*>(closure))(first, end); };
-    for (Role& role : roles) {
-      role.stack.reset(new char[stack_bytes]);
-      getcontext(&role.context);
-      role.context.uc_stack = {role.stack.get(), 0, stack_bytes};
-      role.context.uc_link = &scheduler;
-      makecontext(&role.context, start, 0);
+    for (Coroutine& coroutine : coroutines) {
+      coroutine.stack.reset(new char[stack_bytes]);
+      getcontext(&coroutine.context);
+      coroutine.context.uc_stack = {coroutine.stack.get(), 0, stack_bytes};
+      coroutine.context.uc_link = &scheduler;
+      makecontext(&coroutine.context, start, 0);
     }
-    for (size_t left = roles.size(); left;) {
+    for (size_t left = coroutines.size(); left;) {
       has_moved = false;
-      for (Role& role : roles) {
-        if (role.is_done) continue;
-        current = &role, starting = this;
-        swapcontext(&scheduler, &role.context);
-        while (std::exchange(must_attend, false)) worker.attend(), swapcontext(&scheduler, &role.context);
+      for (Coroutine& coroutine : coroutines) {
+        if (coroutine.is_done) continue;
+        current = &coroutine, starting = this;
+        swapcontext(&scheduler, &coroutine.context);
+        while (std::exchange(must_attend, false)) worker.attend(), swapcontext(&scheduler, &coroutine.context);
         if (failure) std::rethrow_exception(failure);
-        if (role.is_done) --left, has_moved = true;
+        if (coroutine.is_done) --left, has_moved = true;
       }
       if (!has_moved) report_deadlock();
     }
@@ -70,7 +71,7 @@ class Roles {
     has_moved = true;
   }
 
-  // As `Worker::repeat`, but on the scheduler's stack. The same role then goes on.
+  // As `Worker::repeat`, but on the scheduler's stack. The same coroutine then goes on.
   TILE_INLINE void repeat() {
     if (worker.is_due()) must_attend = true, suspend(-1);
   }
@@ -82,34 +83,34 @@ class Roles {
   }
 
  private:
-  struct Role {
+  struct Coroutine {
     int first, end, site = -1;
     bool is_done = false;
     ucontext_t context;
     std::unique_ptr<char[]> stack;
   };
 
-  static inline thread_local Roles* starting;
+  static inline thread_local Coroutines* starting;
 
   Worker& worker;
-  std::vector<Role> roles;
+  std::vector<Coroutine> coroutines;
   size_t stack_bytes;
   ucontext_t scheduler;
-  Role* current = nullptr;
+  Coroutine* current = nullptr;
   void* closure = nullptr;
   void (*invoke)(void*, int, int) = nullptr;
   bool has_moved = false, must_attend = false;
   std::exception_ptr failure;
 
   static void start() {
-    Roles& self = *starting;
-    Role& role = *self.current;
+    Coroutines& self = *starting;
+    Coroutine& coroutine = *self.current;
     try {
-      self.invoke(self.closure, role.first, role.end);
+      self.invoke(self.closure, coroutine.first, coroutine.end);
     } catch (...) {  // an exception cannot leave a coroutine
       self.failure = std::current_exception();
     }
-    role.is_done = true;
+    coroutine.is_done = true;
   }
 
   void suspend(int site) {
@@ -118,11 +119,11 @@ class Roles {
   }
 
   void report_deadlock() {
-    for (const Role& role : roles) {
-      if (role.is_done) continue;
-      worker.fault(role.site,
+    for (const Coroutine& coroutine : coroutines) {
+      if (coroutine.is_done) continue;
+      worker.fault(coroutine.site,
                    "check the barrier's count and parity; TILE_TARGET=emulator shows where each thread waits",
-                   "deadlock: threads %d to %d wait here, and no others can go on", role.first, role.end - 1);
+                   "deadlock: threads %d to %d wait here, and no others can go on", coroutine.first, coroutine.end - 1);
     }
   }
 };

@@ -44,6 +44,6 @@ class Matrix {
 };
 
 // Reads the operands from `shared` and updates the threads' accumulators.
-void multiply(const Product& product, const char* shared);
+void multiply(const Matmul& matmul, const char* shared);
 
 }  // namespace tile::emulator
