@@ -90,8 +90,8 @@ FAULTS = {
     ),
     "wrong_parity": Fault(
         "backends/cuda/lower/warp_specialization.py",
-        'call("mbarrier_wait", full, Load(pipeline.phase, ()),',
-        'call("mbarrier_wait", full, 0,',
+        "full, Load(pipeline.phase, ()),",
+        "full, 0,",
         EXAMPLE("relu_gemm"),
     ),
     "wrong_swizzle": Fault(
@@ -216,8 +216,8 @@ FAULTS = {
     ),
     "no_race_check_in_roles": Fault(
         "checks/races.py",
-        "for child, inner in children(stmt, path):\n                    visit(",
-        "for child, inner in () if isinstance(stmt, ThreadGroup) else children(stmt, path):\n                    visit(",
+        "children(stmt, path):\n                    visit(",
+        "() if isinstance(stmt, ThreadGroup) else children(stmt, path):\n                    visit(",
         Fuzzer("faults"),
     ),
     "accumulation_loses_updates": Fault(

@@ -52,7 +52,7 @@ def test_attention_matches_torch_in_any_order(hopper, monkeypatch, dim, warpgrou
             grid=(-(-length // rows), heads),
             shared=(rows + 4 * columns) * dim * 2 + 256,
         )
-        expected = F.scaled_dot_matmul_attention(q.float(), k.float(), v.float(), is_causal=bool(causal))
+        expected = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=bool(causal))
         torch.testing.assert_close(o.float(), expected, rtol=2e-3, atol=2e-3)
 
 

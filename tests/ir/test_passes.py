@@ -8,6 +8,7 @@ import tile_dsl
 import tile_dsl.language as T
 from tests.mutations import FAULTS, ROOT
 from tile_dsl.backends.cuda import pipeline
+from tile_dsl.ir.printer import format_program
 from tile_dsl.ir.stmt import Let, Stmt
 from tile_dsl.ir.visit import transform
 
@@ -45,7 +46,7 @@ def test_one_switch_writes_out_every_step(target, last, monkeypatch, tmp_path):
     monkeypatch.setenv("TILE_DUMP_IR", str(tmp_path / "steps"))
     source(target)
     files = sorted((tmp_path / "steps").iterdir())
-    assert files[0].stem.endswith("program-frontend-localise_fragments") and files[-1].stem.endswith(last)
+    assert files[0].stem.endswith("program-traced-localise_fragments") and files[-1].stem.endswith(last)
     assert all("exp(" in file.read_text() for file in files)
 
 
@@ -71,3 +72,24 @@ def test_every_fault_that_can_be_planted_still_has_its_place():
     assert [name for name, count in counts.items() if count != 1] == []
     tests = [fault.test.partition("[")[0].split("::") for fault in FAULTS.values() if isinstance(fault.test, str)]
     assert [name for file, name in tests if f"def {name}(" not in (ROOT / file).read_text()] == []
+
+
+def test_a_program_prints_as_in_the_first_release():
+    """Tuning records and the names of exported ops hold digests of this text."""
+
+    @T.prim_func
+    def program(X: T.Tensor((128,))):
+        with T.Kernel(1, threads=256):
+            T.use_swizzle(4)
+            with T.ws(1):
+                T.clear(X)
+                T.wait_wgmma(0)
+                T.sync_threads(1, 128)
+
+    assert format_program(tile_dsl.compile(program).program).splitlines()[2:] == [
+        "  launch block_x in grid(1), thread in threads(256) panel 4 row:",
+        "    team(thread=member, members=range(128, 256)):",
+        "      fill(X, value=0.0)",
+        "      awaitproducts(pending=0)",
+        "      meet(number=1, count=128, waits=True)",
+    ]

@@ -41,7 +41,7 @@ def trained(bench, function, dim, length=2048, heads=(8, 8), dtype=torch.bfloat1
 def sdpa(q, k, v, *mask, **options):
     if "dropout_p" in options:
         torch.manual_seed(0)
-    return tile_ops.scaled_dot_matmul_attention(*(x.transpose(1, 2) for x in (q, k, v)), *mask, **options)
+    return tile_ops.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), *mask, **options)
 
 
 def inference(bench, dim, length, causal):

@@ -31,7 +31,7 @@ def linear(rows, dtype, trained):
 
 def attention(dim, dtype=torch.float16, **options):
     tensors = (empty(1, 8, 2048, dim, dtype=dtype, trained=True) for _ in range(3))
-    both_passes(partial(tile_ops.scaled_dot_matmul_attention, **options), *tensors)
+    both_passes(partial(tile_ops.scaled_dot_product_attention, **options), *tensors)
 
 
 def flash_attention(dim, **options):

@@ -36,13 +36,14 @@ def checked(program: Program) -> Program:
 
 
 def _checked(program: Program, launch: Launch) -> Launch:
-    run = PassRunner("frontend", program, launch)
+    run = PassRunner("traced", program, launch)
     traced = run(localise_fragments, launch)
     launch = run(form_thread_groups, traced)
     uniformity = Uniformity(launch)
     check_threads(launch, uniformity)
     check_variables_in_loops(launch, uniformity)
     check_bounds(program, traced, Facts(list(walk([traced]))))
+    run = PassRunner("checked", program, launch)
     launch = run(find_accumulations, launch, Subscripts(program, launch), uniformity)
     facts = Facts(list(walk([launch])))
     check_races(launch, facts, uniformity)
@@ -52,7 +53,7 @@ def _checked(program: Program, launch: Launch) -> Launch:
 
 def _explicit(program: Program, launch: Launch) -> Launch:
     uniformity, subscripts = Uniformity(launch), Subscripts(program, launch)
-    run = PassRunner("frontend", program, launch)
+    run = PassRunner("checked", program, launch)
     return run(lower_accumulations, run(skip_padding, launch, subscripts), subscripts, uniformity)
 
 

@@ -22,7 +22,7 @@ _dump_numbers = itertools.count()
 
 
 class PassRunner:
-    """`stage` is "frontend", or a back end, whose IR is held to fewer rules and may have more `parameters`."""
+    """`stage` is "traced", which may still hold the user's faults, "checked", or the name of a back end."""
 
     def __init__(self, stage: str, program: Program, launch: Launch, parameters: Iterable[Var] = ()) -> None:
         self._parameters = parameters
@@ -44,8 +44,8 @@ class PassRunner:
             Path(self._folder).mkdir(parents=True, exist_ok=True)
             file = Path(self._folder, f"{next(_dump_numbers):04}-{program.name}-{self._stage}-{name}.txt")
             file.write_text(format_program(program), encoding="utf-8")
-        if self._verifies:
+        if self._verifies and self._stage != "traced":
             try:
-                verify(program, is_lowered=self._stage != "frontend", parameters=self._parameters)
+                verify(program, is_lowered=self._stage != "checked", parameters=self._parameters)
             except InvalidIR as error:
                 raise InternalError(f"The pass {name} left invalid IR: {error}", self._launch.location) from error

@@ -1,4 +1,7 @@
-"""The IR as text. Two programs print alike only if they are alike, in any process: the disk cache keys on this."""
+"""The IR as text. Two programs print alike only if they are alike, in any process: the disk cache keys on this.
+
+So do tuning records and the names of exported ops, which users store: what a program prints as must not change.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,11 @@ from typing import Any
 from tile_dsl.ir import stmt as ir
 from tile_dsl.ir.dtypes import boolean, float32, int32
 from tile_dsl.ir.errors import Location
-from tile_dsl.ir.explicit import AllocateBarriers
+from tile_dsl.ir.explicit import AllocateBarriers, AwaitMatmuls, NamedBarrier, ThreadGroup
 from tile_dsl.ir.expr import Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var, contiguous_strides
 from tile_dsl.ir.visit import child_blocks
 
+_NAMES = {ThreadGroup: "team", NamedBarrier: "meet", AwaitMatmuls: "awaitproducts"}
 _LEVELS = (("or",), ("and",), ("<", "<=", "==", "!="), ("|",), ("^",), ("&",), ("<<", ">>"), ("+", "-"))
 _PRECEDENCE = {op: level for level, ops in enumerate((*_LEVELS, ("*", "/", "//", "%")), start=1) for op in ops}
 
@@ -168,7 +172,7 @@ class _Printer:
                 return f"for {self.indices(stmt.vars)} in parallel({self.list(stmt.extents)})"
             case ir.Launch():
                 raster_group = (
-                    f" rasterisation group {stmt.raster_group} {stmt.raster_order}"
+                    f" panel {stmt.raster_group} {stmt.raster_order}"
                     if stmt.raster_group or stmt.raster_order != "row"
                     else ""
                 )
@@ -180,4 +184,4 @@ class _Printer:
                 value = getattr(stmt, field.name)
                 label = "" if isinstance(value, ir.Region | Buffer) else f"{field.name}="
                 operands.append(label + self.operand(value))
-        return f"{type(stmt).__name__.lower()}({', '.join(operands)})"
+        return f"{_NAMES.get(type(stmt), type(stmt).__name__.lower())}({', '.join(operands)})"
