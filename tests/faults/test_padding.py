@@ -8,7 +8,7 @@ import torch
 import tile_dsl
 import tile_dsl.language as T
 
-from .kernels import EVERY_BACKEND, run
+from .kernels import EVERY_BACKEND, kernel_of, run
 
 pytestmark = EVERY_BACKEND
 
@@ -278,3 +278,20 @@ def test_a_warp_reduction_skips_padding(device):
     """
     x = torch.arange(1.0, 21)
     assert run(body, device, threads=32, X=-x, P=x.int(), Y=torch.zeros(2)).tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize("mask, needs_flags", [("j < N", False), ("j < N + 1", True), ("i < N", True)])
+def test_padding_that_is_masked_by_hand_costs_nothing(mask, needs_flags, device):
+    body = f"""
+    x, top = T.alloc_fragment((4, 64)), T.alloc_fragment((4,))
+    T.copy(X[0, 0], x)
+    for i, j in T.Parallel(4, 64):
+        x[i, j] = T.if_then_else({mask}, x[i, j], -1000)
+    T.reduce_max(x, top, dim=1)
+    T.copy(top, Y)
+    """
+    x, y = -torch.arange(1.0, 201, device=device).view(4, 50), torch.zeros(4, device=device)
+    kernel = kernel_of(body, {"X": x, "Y": y}, N=50)
+    kernel(x, y)
+    assert torch.equal(y, x.amax(1))
+    assert ("x_padding" in kernel.get_kernel_source(x, y)) == needs_flags

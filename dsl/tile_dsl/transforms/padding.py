@@ -7,11 +7,11 @@ which its element is past an edge. Other tiles cost nothing.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
-from tile_dsl.analysis.effects import own_effects
+from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.analysis.extremes import EXTREMES, Extremes, rivals_of
 from tile_dsl.analysis.subscripts import Subscripts
 from tile_dsl.ir.dtypes import boolean, uint8
@@ -51,13 +51,24 @@ from tile_dsl.ir.stmt import (
     Launch,
     Let,
     Parallel,
+    Patches,
     Reduce,
     Region,
     Stmt,
     Store,
     While,
 )
-from tile_dsl.ir.visit import child_blocks, leaves_loop, loads, map_blocks, regions_of, transform, variables, walk
+from tile_dsl.ir.visit import (
+    child_blocks,
+    expressions,
+    leaves_loop,
+    loads,
+    map_blocks,
+    regions_of,
+    transform,
+    variables,
+    walk,
+)
 from tile_dsl.transforms.elementwise import as_parallel, index_variables, serially
 from tile_dsl.transforms.rename import renamed
 
@@ -99,8 +110,9 @@ class _Tracker:
         self.flags: dict[Buffer, Buffer] = {}
         self.tests: dict[tuple[Var, int], Var] = {}  # whether each cause holds for a named value
         self.has_masked = False
-        self._has_groups = any(isinstance(stmt, ThreadGroup | Signal | ThreadCopy) for stmt in walk(launch.body))
+        self._has_thread_groups = any(isinstance(stmt, ThreadGroup | Signal | ThreadCopy) for stmt in walk(launch.body))
         self._named: dict[Expr, list[_Cause]] = {}
+        self._copies: dict[Buffer, Copy] = {}  # the tiles that are still as a copy from a tensor left them
         self._behind: dict[Var, frozenset[Var]] = {}
         self._shared: _Padded = {}  # what any thread group may have left in shared memory
         self._at_exits: _Padded = {}  # where an iteration of a loop is left early
@@ -112,7 +124,35 @@ class _Tracker:
 
     def block(self, block: Block, padded: _Padded, whole: dict[Expr, int | None] | None = None) -> Block:
         """`whole` has the extents of the loops that the block is directly in."""
-        return tuple(new for stmt in block for new in self._statement(stmt, padded, whole or {}))
+        result: list[Stmt] = []
+        for stmt in block:
+            if isinstance(stmt, For | While):
+                self._forget_copies([stmt])
+            result += self._statement(stmt, padded, whole or {})
+            self._forget_copies([stmt])
+            if isinstance(stmt, Copy) and stmt.source.buffer.scope == "global" and stmt.destination.is_whole:
+                self._copies[stmt.destination.buffer] = stmt
+        return tuple(result)
+
+    def _forget_copies(self, block: Iterable[Stmt]) -> None:
+        for tile in effects(block).changed if self._copies else ():
+            self._copies.pop(tile, None)
+
+    def _excluded_bits(self, element: Load) -> set[int]:
+        """The axes along which an element that is as it was copied is known to be inside, as it is under a mask."""
+        copy = self._copies.get(element.buffer)
+        if copy is None or self._has_thread_groups or isinstance(copy.source, Patches) or loads(*expressions(copy)):
+            return set()
+        source, axes = copy.source, copy.destination.axes
+        indices = source.element(tuple(element.indices[axis] for axis in axes))
+        limits = source.limits or (None,) * len(indices)
+
+        def is_inside(axis: int) -> bool:
+            ends = (end for end in (source.buffer.shape[axis], limits[axis]) if end is not None)
+            checks = [binary("<=", 0, indices[axis]), *(binary("<", indices[axis], end) for end in ends)]
+            return all(map(self.subscripts.ranges.proves, checks))
+
+        return {own for own, axis in zip(axes, source.axes, strict=True) if own < _NO_AXIS - 1 and is_inside(axis)}
 
     def _statement(self, stmt: Stmt, padded: _Padded, whole: dict[Expr, int | None]) -> Iterator[Stmt]:
         traced, stmt = stmt, self.extremes.skipping(stmt, partial(self._is_real, padded))
@@ -126,7 +166,7 @@ class _Tracker:
             case Allocate(), _ if stmt.buffer in self.flags:
                 yield from (stmt, Allocate(self.flags[stmt.buffer]))
                 if (
-                    stmt.buffer.scope != "fragment" or not self._has_groups
+                    stmt.buffer.scope != "fragment" or not self._has_thread_groups
                 ):  # only its own thread group may touch a fragment
                     yield from self._reset(Region.whole(stmt.buffer), stmt)
             case Let(), Let():
@@ -163,6 +203,7 @@ class _Tracker:
             other = dict(padded)
             with self.subscripts.ranges.assuming(stmt.condition):
                 body = self.block(stmt.body, padded)
+            self._forget_copies(stmt.body)
             stmt = replace(stmt, body=body, orelse=self.block(stmt.orelse, other))
             _merge(padded, other)
             return stmt
@@ -286,7 +327,7 @@ class _Tracker:
                 return self._failing(bounds_checks(value.buffer, value.indices))
             case Load():
                 along = [*(self._variables(index) for index in value.indices), *[frozenset[Var]()] * (_NO_AXIS + 1)]
-                bits = sorted(padded.get(value.buffer, ()))
+                bits = sorted(padded.get(value.buffer, frozenset()) - self._excluded_bits(value))
                 return [_Cause(along[bit], partial(self._has, value, frozenset([bit]))) for bit in bits]
             case Select():
                 with ranges.assuming(value.condition):
@@ -327,7 +368,11 @@ class _Tracker:
             scalar = (stmt for stmt in block if not isinstance(stmt, Parallel) and not any(regions_of(stmt)))
             return all(tile not in own_effects(s).touched and all(map(is_tiled, child_blocks(s))) for s in scalar)
 
-        return not self._has_groups and tile.size <= _MOST_FLAGS * self.launch.threads and is_tiled(self.launch.body)
+        return (
+            not self._has_thread_groups
+            and tile.size <= _MOST_FLAGS * self.launch.threads
+            and is_tiled(self.launch.body)
+        )
 
 
 def _all_padding(values: list[list[_Cause]]) -> Expr:
