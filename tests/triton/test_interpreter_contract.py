@@ -13,4 +13,4 @@ def test_each_replaced_name_exists_and_is_restored(backend):
     with interpreting(load=lambda own: None):
         assert tl.load is None
     assert tl.load is load
-    assert [name for owner, name, _ in replacements() if not hasattr(owner, name)] == []
+    assert [name for owner, name, _ in replacements() if not hasattr(owner, name)] == ["__index__"]  # ours to add

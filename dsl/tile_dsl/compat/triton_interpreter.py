@@ -146,7 +146,7 @@ def replacements() -> list[tuple[Any, str, Any]]:
 
 @contextmanager
 def interpreting(**wrappers: Callable[[Any], Any]) -> Iterator[Any]:
-    """Switches the interpreter on, with `wrappers` around those functions of `triton.language`. It gives the builder."""
+    """Switches the interpreter on, with `wrappers` around those functions of its language. It gives the builder."""
     patches = interpreter._patch_lang(_range)
     try:
         for owner, name, value in replacements():
