@@ -3,6 +3,7 @@
 import pytest
 
 from examples import (
+    adamw,
     attention,
     block_sparse_attention,
     convolution,
@@ -26,7 +27,7 @@ def checks_in(*modules):
     }
 
 
-CHECKS = checks_in(gemm, attention, rows)
+CHECKS = checks_in(gemm, attention, rows, adamw)
 HOPPER_CHECKS = checks_in(
     gemm_ladder, convolution, grouped_gemm, mla_decode, block_sparse_attention, linear_attention, top_k, stream_k
 )

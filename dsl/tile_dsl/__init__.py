@@ -11,6 +11,7 @@ from tile_dsl.compat.pass_configs import PassConfigKey
 from tile_dsl.frontend.missing import MissingModuleFinder, explain_missing_names, missing_name
 from tile_dsl.frontend.values import ScalarType as DataType
 from tile_dsl.ir.errors import InternalError, ProgramError, TileError, UnsupportedError
+from tile_dsl.jit.custom_op import custom_op
 from tile_dsl.jit.decorator import compile, jit
 from tile_dsl.jit.kernel import JITKernel
 from tile_dsl.jit.per_thread import kernel, num_programs, num_threads, program_id, thread_id
@@ -39,6 +40,7 @@ __all__ = [
     "compile",
     "compile_ahead",
     "contrib",
+    "custom_op",
     "disable_cache",
     "enable_cache",
     "is_cache_enabled",

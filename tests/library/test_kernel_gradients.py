@@ -55,7 +55,7 @@ def test_a_kernel_with_no_rule_runs_forward_and_raises_backward():
 def test_an_in_place_kernel_never_hides_a_gradient():
     (x,), total = leaves((4,)), torch.zeros(4)
     accumulate(x, total)
-    with pytest.raises(tile_dsl.TileError, match="in place, so it has no gradient"):
+    with pytest.raises(tile_dsl.TileError, match="`accumulate` has no gradient"):
         (total + x).sum().backward()
     with pytest.raises(tile_dsl.TileError, match="a leaf tensor that requires a gradient"):
         accumulate(torch.ones(4), x)
@@ -69,12 +69,20 @@ def test_an_in_place_kernel_never_hides_a_gradient():
 def test_transforms_are_right_or_raise():
     x, gain = torch.randn(2, 3, 8), torch.randn(8)
     torch.testing.assert_close(torch.vmap(powered, (0, None))(x, gain), x**2 * gain)
-    with pytest.raises(tile_dsl.TileError, match="no forward-mode derivative"):
-        torch.func.jvp(lambda x: powered(x, gain), (x[0],), (x[1],))
-    with forward_ad.dual_level(), pytest.raises(tile_dsl.TileError, match="no forward-mode derivative"):
-        powered(forward_ad.make_dual(x[0], x[1]), gain)
-    with pytest.raises((RuntimeError, tile_dsl.TileError)):
-        torch.func.grad(lambda x: powered(x, gain).sum())(x[0])
+    for transform in (
+        lambda f: torch.func.jvp(f, (x[0],), (x[1],)),
+        lambda f: torch.vmap(torch.func.grad(lambda x: f(x).sum()))(x),
+        lambda f: torch.func.grad(lambda x: torch.vmap(f)(x).sum())(x),
+        lambda f: torch.func.hessian(lambda x: f(x).sum())(x[0]),
+    ):
+        torch.testing.assert_close(transform(lambda x: powered(x, gain)), transform(lambda x: x**2 * gain))
+        with pytest.raises(tile_dsl.TileError, match="`scaler` has no forward-mode derivative.*\\n.*reference="):
+            transform(scaler(8, 2))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x[0], x[1])
+        torch.testing.assert_close(forward_ad.unpack_dual(powered(dual, gain)).tangent, 2 * x[0] * x[1] * gain)
+        with pytest.raises(tile_dsl.TileError, match="no forward-mode derivative"):
+            scaler(8, 2)(dual)
 
 
 @pytest.fixture

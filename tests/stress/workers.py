@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from tile_dsl import compile_ahead
-from tile_dsl.runtime.precompilation import rehearsing
+from tile_dsl.runtime.precompilation import precompiling
 from tile_dsl.targets.selection import device_type, parse_target
 
 from . import attention, operators, programs
@@ -41,7 +41,7 @@ def compile_only(case, options):
     with bench.settings:
         with mock.patch.dict(os.environ, TILE_TARGET="cpu"):
             trial = case(bench)
-        with mock.patch.dict(os.environ, TILE_TARGET=f"emulator:{target.architecture}"), rehearsing(needs.append):
+        with mock.patch.dict(os.environ, TILE_TARGET=f"emulator:{target.architecture}"), precompiling(needs.append):
             trial.run()
         for need in needs:
             need.compiler.compile(target, need.assumptions, target)

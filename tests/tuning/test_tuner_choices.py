@@ -211,7 +211,7 @@ def test_parameters_can_be_kept_from_causing_a_search(folder):
     assert len(list(folder.rglob("*.json"))) == 1
 
 
-def test_nothing_is_measured_in_a_rehearsal(folder):
+def test_nothing_is_measured_during_precompilation(folder):
     kernel, x = tuned_double([SLOW, FAST]), values()
     with tile_dsl.compile_ahead():
         kernel(x)

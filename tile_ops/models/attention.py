@@ -10,6 +10,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from tile_dsl.library import autocast_argument
 from tile_ops.models.masks import Pattern, make_mask, pattern_of, used_lengths
 from tile_ops.models.renaming import globals_of, named_as, with_globals
 from tile_ops.models.rotary import ROTARY, our_rotary
@@ -18,7 +19,6 @@ from tile_ops.models.swapping import Swapped
 from tile_ops.nn.fallback import reason_to_call_sdpa, reason_to_fall_back
 from tile_ops.ops.attention.arguments import LARGEST_HEAD
 from tile_ops.ops.attention.operators import attention, attention_with_cache, seed_for
-from tile_ops.ops.dispatch import autocast_argument
 
 Tensor = torch.Tensor
 

@@ -8,8 +8,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from tile_dsl import TileError
+from tile_dsl.library import autocast_argument
 from tile_ops.models.stand_ins import StandIn
-from tile_ops.ops.dispatch import autocast_argument
 from tile_ops.ops.gemm.operators import linear, matmul
 
 Tensor = torch.Tensor

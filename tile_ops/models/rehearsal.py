@@ -16,13 +16,13 @@ from torch import nn
 from tqdm.auto import tqdm
 
 import tile_dsl
+from tile_dsl.library import autocast_argument
 from tile_ops.models import fusing, layers
 from tile_ops.models.attention import NAME, Attention
 from tile_ops.models.head import Head
 from tile_ops.nn import QuantLinear
 from tile_ops.ops import layers as ops
 from tile_ops.ops.attention.operators import attention
-from tile_ops.ops.dispatch import autocast_argument
 from tile_ops.ops.gemm.operators import linear
 
 Tensor = torch.Tensor

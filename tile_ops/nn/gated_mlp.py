@@ -10,7 +10,7 @@ from torch import nn
 from tile_ops.nn.fallback import reason_to_fall_back
 from tile_ops.nn.hooks import is_watched
 from tile_ops.nn.linear import Linear
-from tile_ops.ops.gemm.gradients import TORCH_ACTIVATIONS
+from tile_ops.ops.gemm.arguments import TORCH_ACTIVATIONS
 from tile_ops.ops.layers.gated import check_activation, gated_linear
 
 Tensor = torch.Tensor

@@ -6,8 +6,7 @@ import torch
 from torch import nn
 
 from tile_ops.nn.fallback import reason_to_fall_back
-from tile_ops.ops.gemm.arguments import LINEAR, check_kind
-from tile_ops.ops.gemm.gradients import TORCH_ACTIVATIONS
+from tile_ops.ops.gemm.arguments import LINEAR, TORCH_ACTIVATIONS, check_kind
 from tile_ops.ops.gemm.operators import linear
 
 Tensor = torch.Tensor

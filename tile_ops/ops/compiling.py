@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -12,9 +11,6 @@ import torch
 Tensor = torch.Tensor
 Kind = tuple[int, torch.dtype]  # a tensor's rank and dtype
 Launch = Callable[..., list[Tensor]]
-
-# The dictionary behind `os.environ`, whose own `get` would be a tenth of a call's host time.
-environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
 
 def kind(tensor: Tensor | None) -> Kind | None:

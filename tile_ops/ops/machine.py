@@ -10,8 +10,8 @@ import torch
 
 import tile_dsl
 from tile_dsl import cdiv
+from tile_dsl.library import target_override
 from tile_dsl.targets import Architecture, Rates, architecture_named
-from tile_ops.ops.compiling import environment
 
 CPU_RATES = Rates(24, 8, 4, iteration_delay=200, block_delay=200, launch_delay=20000, exposed=0.1)  # of one core
 _EMULATED_SMS = 132
@@ -50,7 +50,7 @@ def machine_for(device: torch.device) -> Machine:
 
 def machine_of(tensor: torch.Tensor) -> Machine:
     """For use at every call: asking the device takes longer than a launch."""
-    return _remembered(tensor.device, environment.get(b"TILE_TARGET"))
+    return _remembered(tensor.device, target_override())
 
 
 @cache

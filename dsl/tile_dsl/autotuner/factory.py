@@ -11,10 +11,10 @@ from torch.compiler import is_dynamo_compiling
 
 from tile_dsl.autotuner.settings import Settings
 from tile_dsl.autotuner.tuned import Tuned
+from tile_dsl.compat.dynamo import constant_under_compile
 from tile_dsl.jit.constants import decode, encode
 from tile_dsl.jit.factory import KernelFactory, guarded_token, reached
 from tile_dsl.jit.kernel import JITKernel
-from tile_dsl.library.operator import constant_under_compile
 
 _factories = SimpleNamespace()
 

@@ -23,6 +23,7 @@ from tile_dsl.jit.kernel import JITKernel
 from tile_dsl.jit.shapes import bind_sizes
 from tile_dsl.library.fingerprints import digest
 from tile_dsl.library.gradients import call_reference, constants_for
+from tile_dsl.library.schema import as_list
 from tile_dsl.runtime.placement import can_use_tf32, torch_allows_tf32
 from tile_dsl.targets.selection import resolve_target
 
@@ -133,7 +134,10 @@ def _own_reference(kernel: JITKernel, shared: dict[str, Callable[..., Any] | Non
 
 def _call_reference(kernel: JITKernel, order: list[str], *arguments: Any) -> Any:
     assert kernel._operator.gradient.reference is not None
-    return call_reference(kernel._operator.gradient.reference, order, kernel._named(arguments))
+    result = call_reference(kernel._operator.gradient.reference, order, kernel._named(arguments))
+    saved, outputs = kernel._operator.gradient.saved, as_list(result)
+    # It need not return the saved outputs, and then those are not compared.
+    return [*outputs, *(None for _ in saved)] if saved and len(outputs) + len(saved) == len(kernel.out_idx) else result
 
 
 def labelled(kernel: JITKernel, result: AutotuneResult) -> JITKernel:

@@ -82,7 +82,7 @@ class _Search:
     def run(self) -> Verdict | None:
         for candidate in self.candidates:
             try:
-                with precompilation.rehearsing(candidate.needs.append):
+                with precompilation.precompiling(candidate.needs.append):
                     candidate.probe(*candidate.arguments)
             except Exception as error:
                 candidate.fail("refused", reason_for(error))

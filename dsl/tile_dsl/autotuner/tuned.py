@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from tile_dsl.autotuner.inputs import Inputs, get_autotune_inputs
 from tile_dsl.autotuner.kernels import Tuning, labelled
@@ -14,13 +14,12 @@ from tile_dsl.autotuner.results import AutotuneResult, Config
 from tile_dsl.autotuner.settings import Settings, check_names, constants_of, listed
 from tile_dsl.frontend.source import refuse
 from tile_dsl.jit.kernel import JITKernel
-
-F = TypeVar("F", bound=Callable[..., Any])
+from tile_dsl.library.gradients import Differentiable
 
 _REMEMBERED_CALLS = 4096
 
 
-class Tuned(ABC):
+class Tuned(Differentiable, ABC):
     """`jit_impl` is the function as `jit` left it."""
 
     def __init__(
@@ -29,6 +28,7 @@ class Tuned(ABC):
         function = jit_impl.__wrapped__
         functools.update_wrapper(self, function)
         self.jit_impl, self._function, self._settings = jit_impl, function, settings
+        self._gradient = jit_impl._gradient
         self._name, self._tunable = str(getattr(function, "__name__", "kernel")), tunable
         self._parameters = inspect.signature(function).parameters
         self._positional = tuple(
@@ -113,11 +113,6 @@ class Tuned(ABC):
     def get_tir(self, /, *arguments: Any, **keywords: Any) -> Any:
         """The program of `compile(...)`."""
         return self.jit_impl.get_tir(*arguments, **keywords, **constants_of(self.tune(*arguments, **keywords).config))
-
-    def backward(self, rule: F) -> F:
-        """Registers a gradient rule, as the jit function's own `backward` does."""
-        self.jit_impl.backward(rule)
-        return rule
 
     def __tile_sources__(self) -> Iterable[Any]:
         return self.jit_impl, self._configs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -14,8 +15,8 @@ from tile_dsl.frontend.source import beyond_limit, here, refuse
 from tile_dsl.frontend.tensors import Tensor
 from tile_dsl.frontend.values import ScalarType, Value, describe, integer
 from tile_dsl.frontend.views.packed import PackedTensor, byte_shape
-from tile_dsl.ir.dtypes import DType
-from tile_dsl.ir.errors import Location, TileError
+from tile_dsl.ir.dtypes import DType, int64
+from tile_dsl.ir.errors import Location, ProgramError
 from tile_dsl.ir.expr import Buffer, Expr, Var, contiguous_strides, known_int
 from tile_dsl.ir.visit import variables
 
@@ -45,6 +46,16 @@ class TensorType:
         if len(sizes) != len(steps):
             raise refuse(f"There are {len(steps)} strides for {len(sizes)} axes.", "Give one stride for each axis.")
         return TensorType(sizes, to_dtype(dtype), steps)
+
+
+@dataclass(frozen=True, eq=False)
+class TensorListType:
+    """The value of `T.TensorList(...)`. `view` makes what the kernel sees, given the list's argument."""
+
+    dtype: DType
+    shape: tuple[int, ...] | None
+    like: str | None
+    view: Callable[[ListArgument], Any]
 
 
 class PointedAt(Buffer):
@@ -134,7 +145,7 @@ class Argument:
     def declare(self, kind: Any, location: Location | None = None) -> Tensor:
         builder, location = current(), location or here()
         if not isinstance(kind, TensorType):
-            raise TileError(
+            raise ProgramError(
                 f"The annotation of `{self.name}` is {describe(kind)}.", location, "Write T.Tensor(shape, dtype)."
             )
         if builder.frame.is_control_flow:
@@ -154,16 +165,16 @@ class Argument:
     def _check(self, kind: TensorType, location: Location | None) -> None:
         example = self.example
         if example.ndim != len(kind.shape):
-            raise TileError(
+            raise ProgramError(
                 f"Argument `{self.name}` has shape {tuple(example.shape)}, but must have rank {len(kind.shape)}.",
                 location,
                 "Reshape it, or change the annotation.",
             )
         if kind.packing and example.dtype != torch.uint8:
             message = f"Argument `{self.name}` is {example.dtype}, but {kind.packing} is passed as uint8 pairs."
-            raise TileError(message, location, "Pass the packed tensor's `.view(torch.uint8)`.")
+            raise ProgramError(message, location, "Pass the packed tensor's `.view(torch.uint8)`.")
         if find_dtype(example.dtype) != kind.dtype:
-            raise TileError(
+            raise ProgramError(
                 f"Argument `{self.name}` is {str(example.dtype).removeprefix('torch.')}, but must be {kind.dtype}.",
                 location,
                 f"Convert it with `.to(torch.{kind.dtype})`, or annotate it with `{self.name}.dtype`.",
@@ -190,3 +201,31 @@ class Argument:
 
     def declare_as_given(self, location: Location | None) -> Tensor:
         return self.declare(TensorType(self.shape, to_dtype(self.dtype)), location)
+
+
+class ListArgument(Argument):
+    """A list of tensors. The program takes a table of them, as `tensor`, and the number of all their elements.
+
+    Each row of the table has a tensor's address, its number of elements, and that of the tensors before it.
+    """
+
+    def __init__(self, name: str, tensors: Sequence[torch.Tensor]) -> None:
+        # Only the dtype may be looked at, since one program serves every length and size.
+        super().__init__(name, torch.empty(0, dtype=tensors[0].dtype if tensors else None, device="meta"), set())
+        self.tensors, self.total = tensors, Var(f"{name}_numel", int64)
+
+    def _probe(self, field: str, axis: int) -> NoReturn:
+        raise refuse(f"`{self.name}` is a list of tensors, and has no {field}.", f"Use `{self.name}[index].shape`.")
+
+    def declare(self, kind: Any, location: Location | None = None) -> Any:
+        builder, location = current(), location or here()
+        if not isinstance(kind, TensorListType):
+            message = f"The annotation of `{self.name}` is {describe(kind)}."
+            raise ProgramError(message, location, "Write T.TensorList(dtype).")
+        count = Var(f"{self.name}_count")
+        self.tensor = global_tensor(builder, self.name, TensorType((Value(count), 3), int64), location)
+        builder.ranges.bind_size(count)
+        builder.symbolic_sizes |= {count: len(self.tensors), self.total: sum(item.numel() for item in self.tensors)}
+        self.kind, self.location = kind, location
+        self.declared = kind.view(self)
+        return self.declared

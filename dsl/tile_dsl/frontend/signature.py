@@ -11,12 +11,12 @@ from types import FunctionType
 from typing import Any, Literal
 
 from tile_dsl.frontend import rewriter, source
-from tile_dsl.frontend.arguments import TensorType
+from tile_dsl.frontend.arguments import TensorListType, TensorType
 from tile_dsl.frontend.scalar_types import find_dtype
 from tile_dsl.frontend.values import ScalarType
-from tile_dsl.ir.errors import Location, TileError
+from tile_dsl.ir.errors import Location, ProgramError
 
-_TENSOR_NAMES = ("Tensor", "StridedTensor", "Buffer", "ptr", "handle")
+_TENSOR_NAMES = ("Tensor", "StridedTensor", "TensorList", "Buffer", "ptr", "handle")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,7 @@ class Parameter:
     annotation: Any
     in_body: bool
     location: Location
+    is_list: bool = False  # of tensors
 
     @property
     def has_default(self) -> bool:
@@ -96,24 +97,24 @@ class Definition:
         return tuple(self._parameter(parameter) for parameter in self.signature.parameters.values())
 
     @property
-    def result_count(self) -> int | None:
-        """How many tensors are returned, or None if only running the function can tell."""
-        counts = {self._count(node.value) for node in self.nodes if isinstance(node, ast.Return)}
-        if not isinstance(self.node.body[-1], ast.Return | ast.With):
-            counts.add(0)
-        return counts.pop() if len(counts) == 1 else None if counts else 0
+    def results(self) -> tuple[str, ...] | None:
+        """The names of the tensors that are returned, or None if only running the function can tell how many."""
+        found = [self._names(node.value) for node in self.nodes if isinstance(node, ast.Return)]
+        if not found or not isinstance(self.node.body[-1], ast.Return | ast.With):
+            found.append(())
+        return found[0] if len({None if names is None else len(names) for names in found}) == 1 else None
 
     @property
     def return_location(self) -> Location:
         returns = [node for node in self.nodes if isinstance(node, ast.Return)]
         return source.node_location(self.file, returns[0]) if len(returns) == 1 else self.location
 
-    def _count(self, value: ast.expr | None) -> int | None:
+    def _names(self, value: ast.expr | None) -> tuple[str, ...] | None:
         if value is None or isinstance(value, ast.Constant):
-            return 0
+            return ()
         if isinstance(value, ast.Tuple | ast.List):
-            is_plain = len(value.elts) > 1 and all(self._count(item) == 1 for item in value.elts)
-            return len(value.elts) if is_plain else None
+            names = [item.id for item in value.elts if isinstance(item, ast.Name) and self._names(item)]
+            return tuple(names) if 1 < len(names) == len(value.elts) else None
         if not isinstance(value, ast.Name):
             return None
         assigned = [
@@ -121,7 +122,7 @@ class Definition:
             for node in self.nodes
             if isinstance(node, ast.Assign) and any(getattr(target, "id", None) == value.id for target in node.targets)
         ]
-        return 1 if assigned and all(last_name(node) == "empty" for node in assigned) else None
+        return (value.id,) if assigned and all(last_name(node) == "empty" for node in assigned) else None
 
     def _evaluate(self, annotation: str | ast.expr) -> Any:
         text = annotation if isinstance(annotation, str) else ast.unparse(annotation)
@@ -137,13 +138,18 @@ class Definition:
             except NameError as error:
                 if last_name(written) in _TENSOR_NAMES:
                     remedy = "Use that name in the enclosing function too, or annotate in the body of the kernel."
-                    raise TileError(f"Cannot evaluate the annotation of `{name}`: {error}.", location, remedy) from None
-        is_tensor = isinstance(annotation, TensorType) or (last_name(written) in _TENSOR_NAMES and not line)
+                    raise ProgramError(
+                        f"Cannot evaluate the annotation of `{name}`: {error}.", location, remedy
+                    ) from None
+        is_list = isinstance(annotation, TensorListType) or last_name(line or written) == "TensorList"
+        is_tensor = isinstance(annotation, TensorType | TensorListType) or (
+            last_name(written) in _TENSOR_NAMES and not line
+        )
         if line is not None and not is_tensor:
             is_tensor, annotation = self._classify(line)
         is_declared_later = line is not None or last_name(written) in ("ptr", "handle")
         kind: Any = "tensor" if is_tensor else "scalar" if isinstance(annotation, ScalarType) else "constant"
-        return Parameter(name, kind, parameter.default, annotation, is_declared_later, location)
+        return Parameter(name, kind, parameter.default, annotation, is_declared_later, location, is_list)
 
     def _classify(self, line: ast.expr) -> tuple[bool, Any]:
         if isinstance(line, ast.Call | ast.Subscript) and last_name(line) != "dtype":
@@ -151,7 +157,7 @@ class Definition:
         try:
             annotation = self._evaluate(line)
         except NameError:
-            raise TileError(
+            raise ProgramError(
                 "The type of a run-time scalar must be known when the kernel is defined.",
                 source.node_location(self.file, line),
                 "Annotate it with a fixed type such as T.float32, and cast it in the body.",

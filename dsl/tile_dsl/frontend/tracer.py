@@ -9,7 +9,7 @@ from typing import Any
 from tile_dsl.checks.pipeline import check_symbols, checked
 from tile_dsl.checks.unwritten import check_unwritten
 from tile_dsl.frontend import pickling
-from tile_dsl.frontend.arguments import Argument, Probe, Retrace, TensorType
+from tile_dsl.frontend.arguments import Argument, ListArgument, Probe, Retrace, TensorListType, TensorType
 from tile_dsl.frontend.builder import Builder, Mode, building
 from tile_dsl.frontend.scalar_types import find_dtype, to_dtype, type_of_argument
 from tile_dsl.frontend.signature import Definition, Parameter
@@ -18,7 +18,7 @@ from tile_dsl.frontend.tensors import Tensor
 from tile_dsl.frontend.values import Value, describe
 from tile_dsl.frontend.variables import VariableType
 from tile_dsl.frontend.views.aliases import resolve_aliases
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import ProgramError
 from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.printer import format_program
 from tile_dsl.ir.stmt import Launch, Program
@@ -33,20 +33,22 @@ class Trace:
     inputs: dict[str, Buffer | Var]
     outputs: list[Tensor]
     probes: set[Probe]
+    lists: dict[str, ListArgument]
 
     def program(self) -> Program:
         builder, definition = self.builder, self.definition
         launches = tuple(stmt for stmt in builder.frame.statements if isinstance(stmt, Launch))
         if not launches:
             remedy = "Put its work in `with T.Kernel(blocks, threads=...):`."
-            raise TileError(f"`{definition.node.name}` launches nothing.", definition.location, remedy)
+            raise ProgramError(f"`{definition.node.name}` launches nothing.", definition.location, remedy)
         for expand in builder.expansions:
             launches = tuple(map(expand, launches))
-        parameters = (*self.inputs.values(), *(output.buffer for output in self.outputs))
+        inputs = (*self.inputs.values(), *(item.total for item in self.lists.values()))
+        parameters = (*inputs, *(output.buffer for output in self.outputs))
         sizes = [size for buffer in parameters if isinstance(buffer, Buffer) for size in buffer.shape + buffer.strides]
         unbound = {*parameters, *builder.unknown_sizes}
         symbols = tuple(dict.fromkeys(size for size in sizes if isinstance(size, Var) and size not in unbound))
-        outputs = tuple(range(len(self.inputs), len(parameters)))
+        outputs = tuple(range(len(inputs), len(parameters)))
         name = definition.function.__name__
         program = Program(name, parameters, symbols, launches, outputs, tuple(builder.scratch), definition.location)
         return checked(resolve_aliases(builder, program))
@@ -67,13 +69,12 @@ def trace(
             builder.carried = carried
             try:
                 stand_ins = [_stand_in(builder, parameter, given, probes) for parameter in parameters]
-                arguments = tuple(getattr(item, "tensor", None) if _is_declared(item) else item for item in stand_ins)
-                result = run_traced(definition.traced, arguments)
+                result = run_traced(definition.traced, tuple(map(_as_seen, stand_ins)))
             except Retrace:
                 continue
             except RecursionError:
                 remedy = "Give each recursive macro or helper a constant base case, and shorten long chains."
-                raise TileError("Tracing went deeper than Python's stack.", definition.location, remedy) from None
+                raise ProgramError("Tracing went deeper than Python's stack.", definition.location, remedy) from None
             inputs: dict[str, Buffer | Var] = {}
             for parameter, item in zip(parameters, stand_ins, strict=True):
                 if isinstance(item, Argument) and item.tensor is not None:
@@ -82,11 +83,15 @@ def trace(
                     inputs[parameter.name] = item.use()
             outputs = list(result) if isinstance(result, tuple | list) else [] if result is None else [result]
             _check_outputs(definition, builder, outputs)
-            return Trace(definition, builder, inputs, outputs, probes)
+            lists = {item.name: item for item in stand_ins if isinstance(item, ListArgument) and item.name in inputs}
+            return Trace(definition, builder, inputs, outputs, probes, lists)
 
 
-def _is_declared(item: Any) -> bool:
-    return isinstance(item, Argument) and item.tensor is not None
+def _as_seen(item: Any) -> Any:
+    """An argument that the signature has declared is already a tensor, or a list of them."""
+    if not isinstance(item, Argument) or item.tensor is None:
+        return item
+    return item.declared if isinstance(item, ListArgument) else item.tensor
 
 
 def _stand_in(builder: Builder, parameter: Parameter, given: Mapping[str, Any], probes: set[Probe]) -> Any:
@@ -100,8 +105,8 @@ def _stand_in(builder: Builder, parameter: Parameter, given: Mapping[str, Any], 
     if name in given and given[name] is None:
         builder.has_absent_tensors = True
         return None
-    argument = Argument(name, given.get(name), probes)
-    if isinstance(parameter.annotation, TensorType):
+    argument = ListArgument(name, given.get(name, ())) if parameter.is_list else Argument(name, given.get(name), probes)
+    if isinstance(parameter.annotation, TensorType | TensorListType):
         argument.declare(parameter.annotation, parameter.location)
     elif not parameter.in_body:
         argument.declare_as_given(parameter.location)
@@ -112,26 +117,26 @@ def _check_outputs(definition: Definition, builder: Builder, outputs: list[Any])
     made = {id(tensor): tensor for tensor in builder.outputs}
     for output in outputs:
         if made.pop(id(output), None) is None:
-            raise TileError(
+            raise ProgramError(
                 f"A kernel returns each T.empty tensor once and nothing else, but this returns {describe(output)}.",
                 definition.return_location,
                 "Arguments are written in place, and need not be returned.",
             )
     for tensor in made.values():
         remedy = "Return it, or use T.alloc_global for scratch space."
-        raise TileError(f"The output `{tensor.name}` is not returned.", tensor.buffer.location, remedy)
+        raise ProgramError(f"The output `{tensor.name}` is not returned.", tensor.buffer.location, remedy)
 
 
 def with_outputs(program: Program, out_idx: int | Sequence[int] | None) -> Program:
     """Marks the parameters that are allocated and returned, and checks that the rest determine every size."""
     positions: Sequence[Any] = out_idx if isinstance(out_idx, list | tuple) else [] if out_idx is None else [out_idx]
     if positions and program.outputs:
-        raise TileError("`out_idx` conflicts with T.empty.", program.location, "Use one or the other.")
+        raise ProgramError("`out_idx` conflicts with T.empty.", program.location, "Use one or the other.")
     count, outputs = len(program.parameters), list(program.outputs)
     for position in positions:
         is_valid = type(position) is int and -count <= position < count and position % count not in outputs
         if not is_valid or not isinstance(program.parameters[position], Buffer):
-            raise TileError(
+            raise ProgramError(
                 f"`out_idx={out_idx!r}` must name distinct tensors among the {count} parameters of `{program.name}`.",
                 program.location,
                 "Give their positions; negative ones count from the end.",
@@ -154,7 +159,7 @@ class PrimFunc:
         for parameter in parameters:
             if parameter.name not in traced.inputs:
                 remedy = "Give it a shape with T.make_tensor, or remove it."
-                raise TileError(f"The parameter `{parameter.name}` is never declared.", parameter.location, remedy)
+                raise ProgramError(f"The parameter `{parameter.name}` is never declared.", parameter.location, remedy)
         self.program = traced.program()
         self.__name__, self.__qualname__, self.__module__ = (
             function.__name__,
@@ -185,9 +190,14 @@ class PrimFunc:
 
 
 def _run_time(parameter: Parameter) -> Parameter:
+    if parameter.is_list:
+        remedy = "Write the kernel in the eager style, as a function of its tensors."
+        raise ProgramError("A T.prim_func cannot take a list of tensors.", parameter.location, remedy)
     if parameter.kind != "constant":
         return parameter
     if find_dtype(parameter.annotation) is None:
         remedy = "Annotate it with T.Tensor(shape, dtype) or a type such as T.int32; take constants from outside."
-        raise TileError(f"The parameter `{parameter.name}` of a T.prim_func has no type.", parameter.location, remedy)
+        raise ProgramError(
+            f"The parameter `{parameter.name}` of a T.prim_func has no type.", parameter.location, remedy
+        )
     return replace(parameter, kind="scalar")

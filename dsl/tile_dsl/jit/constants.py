@@ -16,13 +16,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
+from tile_dsl.compat import dynamo
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.values import ScalarType
-from tile_dsl.library import dynamo
-from tile_dsl.library.operator import constant_under_compile
 
 FORMAT = "v1"
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
@@ -36,7 +34,7 @@ _tokens_by_id: dict[int, str] = {}  # of the values in `_objects`
 _serials = itertools.count()
 
 
-def spell(value: Any) -> str:
+def serialise(value: Any) -> str:
     """Equal only for values that a trace cannot tell apart: 1, 1.0 and True differ.
 
     Dynamo traces this, and so specialises the graph on the value.
@@ -53,13 +51,13 @@ def spell(value: Any) -> str:
     if kind is torch.dtype:
         return str(value)
     if kind is list:
-        return "[" + ",".join([spell(item) for item in value]) + "]"
+        return "[" + ",".join([serialise(item) for item in value]) + "]"
     if kind is tuple or kind is torch.Size:
-        return "(" + "".join([spell(item) + "," for item in value]) + ")"
+        return "(" + "".join([serialise(item) + "," for item in value]) + ")"
     if kind is dict:
-        return "{" + ",".join([spell(key) + ":" + spell(item) for key, item in value.items()]) + "}"
+        return "{" + ",".join([serialise(key) + ":" + serialise(item) for key, item in value.items()]) + "}"
     if isinstance(value, np.generic):
-        return spell(value.item())
+        return serialise(value.item())
     if not is_dynamo_compiling():
         return _token(value)
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
@@ -74,24 +72,24 @@ def _specialised(value: float) -> Any:
     return float(_traced_zero()) if number == 0 else number
 
 
-@constant_under_compile
+@dynamo.constant_under_compile
 def _named_tuple_token(kind: Any, items: str) -> str:
     return _token(kind._make(decode(items)[0]))
 
 
 # These two are about their caller's `value`. As an argument it would reach them without its sign, or its fields.
-@constant_under_compile
+@dynamo.constant_under_compile
 def _traced_zero() -> str:
     return repr(dynamo.signed_zero("value"))
 
 
-@constant_under_compile
+@dynamo.constant_under_compile
 def _traced_token() -> str:
     return "".join(map(_token, dynamo.objects_in("value")))
 
 
 def plain(value: Any) -> Any:
-    """The value that its spelling stands for: NumPy's scalars become Python's, and containers are copied."""
+    """The value that its text stands for: NumPy's scalars become Python's, and containers are copied."""
     if type(value) in (list, tuple):
         return type(value)(map(plain, value))
     if type(value) is dict:
@@ -100,11 +98,13 @@ def plain(value: Any) -> Any:
 
 
 def literal(value: Any) -> str | None:
-    """The spelling of a value that is alike in every process, or None."""
+    """The text of a value that is alike in every process, or None."""
     items = [*value, *value.values()] if type(value) is dict else value if type(value) in (list, tuple) else None
     if items is not None:
-        return spell(value) if all(literal(item) for item in items) else None
-    return spell(value) if value is None or type(value) in (bool, int, float, str, ScalarType, torch.dtype) else None
+        return serialise(value) if all(literal(item) for item in items) else None
+    return (
+        serialise(value) if value is None or type(value) in (bool, int, float, str, ScalarType, torch.dtype) else None
+    )
 
 
 def is_portable(text: str) -> bool:
@@ -115,7 +115,7 @@ def _token(value: Any) -> str:
     return _tokens_by_id.get(id(value)) or _token_by_value(value)
 
 
-_untraced_token: Callable[[Any], str] = _disable_dynamo(_token)  # a call of it breaks the graph
+_untraced_token: Callable[[Any], str] = dynamo.untraced(_token)
 
 
 def _token_by_value(value: Any) -> str:
@@ -170,11 +170,13 @@ def _form(kind: Any) -> tuple[str, tuple[str, ...]]:
 
 
 def encode(positional: Sequence[Any], named: Mapping[str, Any]) -> str:
-    return joined([spell(value) for value in positional], list(named), [spell(value) for value in named.values()])
+    return joined(
+        [serialise(value) for value in positional], list(named), [serialise(value) for value in named.values()]
+    )
 
 
-def joined(positional: list[str], names: Sequence[str], spellings: list[str]) -> str:
-    named = [name + "=" + spelling for name, spelling in zip(names, spellings, strict=True)]
+def joined(positional: list[str], names: Sequence[str], texts: list[str]) -> str:
+    named = [name + "=" + text for name, text in zip(names, texts, strict=True)]
     return FORMAT + "(" + ",".join(positional + named) + ")"
 
 

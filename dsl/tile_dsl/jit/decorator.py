@@ -14,6 +14,7 @@ from tile_dsl.jit.eager import EagerKernel
 from tile_dsl.jit.factory import KernelFactory
 from tile_dsl.jit.kernel import JITKernel
 from tile_dsl.jit.options import read_settings
+from tile_dsl.library.casts import AutocastRule
 
 
 def jit(
@@ -26,6 +27,9 @@ def jit(
     reference: Callable[..., Any] | None = None,
     writes: str | Sequence[str] | None = None,
     name: str | None = None,
+    saved: str | Sequence[str] = (),
+    nondifferentiable: int | str | Sequence[int | str] = (),
+    autocast: AutocastRule = False,
     **ignored: Any,
 ) -> Any:
     """Makes a kernel of a function of tensors, or a kernel factory of a function that returns a @T.prim_func.
@@ -38,12 +42,16 @@ def jit(
         reference: A PyTorch function with the kernel's result, from which its gradient is derived.
         writes: The tensor parameters that an eager-style kernel writes, if its source does not show them.
         name: The name in `torch.ops.tile`, by default the function's.
+        saved: Names for the last outputs, which only the gradient rule gets.
+        nondifferentiable: The outputs and written parameters that have no gradient, by name or by position.
+        autocast: What torch.autocast casts float tensors to: True for its own dtype, a dtype, or a dict by parameter.
         ignored: `execution_backend`, `target_host`, `verbose` and `debug_root_path` are accepted, and have no effect.
     """
     keywords: dict[str, Any] = dict(
         out_idx=out_idx, target=target, pass_configs=pass_configs, compile_flags=compile_flags
     )
     keywords |= dict(reference=reference, writes=writes, name=name, **ignored)
+    keywords |= dict(saved=saved, nondifferentiable=nondifferentiable, autocast=autocast)
     settings = read_settings(**keywords)
     if func is None:
         return functools.partial(jit, **keywords)

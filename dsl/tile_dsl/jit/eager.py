@@ -15,23 +15,23 @@ from tile_dsl.frontend.scalar_types import to_dtype
 from tile_dsl.frontend.signature import Definition, Parameter
 from tile_dsl.frontend.tracer import PrimFunc
 from tile_dsl.ir.errors import TileError
-from tile_dsl.jit.constants import decode, encode, joined, spell
+from tile_dsl.jit.constants import decode, encode, joined, serialise
 from tile_dsl.jit.direct import direct_call
-from tile_dsl.jit.kernel import JITKernel, OperatorKernel, settle_changes
-from tile_dsl.jit.naming import function_identity, qualified_name
+from tile_dsl.jit.kernel import JITKernel
+from tile_dsl.jit.naming import op_names
+from tile_dsl.jit.op import CallableOp, bind, default_of, settle_changes
 from tile_dsl.jit.options import Settings
 from tile_dsl.jit.reads import Checks
 from tile_dsl.jit.variants import Variants
 from tile_dsl.jit.writes import required_tensors, written_parameters
-from tile_dsl.library.gradients import Gradient
-from tile_dsl.library.namespace import legal
-from tile_dsl.library.operator import Operator, traced_op
-from tile_dsl.library.schema import Operand, Schema, scalar_type
+from tile_dsl.library.operator import Operator
+from tile_dsl.library.scalars import has_dynamic_float
+from tile_dsl.library.schema import CONSTANTS, Operand, Schema, scalar_type
 
 _REMEMBERED_CALLS = 4096
 
 
-class EagerKernel(OperatorKernel):
+class EagerKernel(CallableOp):
     """Compiles one variant for each set of constants, dtypes and T.const sizes that it is called with."""
 
     def __init__(self, definition: Definition, settings: Settings) -> None:
@@ -42,40 +42,41 @@ class EagerKernel(OperatorKernel):
         self._run_time = tuple(parameter.name for parameter in parameters if parameter.kind != "constant")
         self._constants = tuple(parameter.name for parameter in parameters if parameter.kind == "constant")
         self._defaults = {parameter.name: parameter.default for parameter in parameters if parameter.has_default}
-        # Spelled now, since Dynamo would take a float default for a run-time value. A list or a dict may yet change.
+        self._optional = tuple(self._defaults)
+        # Serialised now, since Dynamo would take a float default for a run-time value. A list or a dict may yet change.
         fixed = [name for name in self._constants if type(self._defaults.get(name, [])) not in (list, dict)]
-        self._spelled = {name: spell(self._defaults[name]) for name in fixed}
+        self._serialised = {name: serialise(self._defaults[name]) for name in fixed}
         self._positional = tuple(
             name for name, item in definition.signature.parameters.items() if item.kind != item.KEYWORD_ONLY
         )
         written = written_parameters(function) if settings.writes is None else set(settings.writes)
         required = required_tensors(definition)
         operands = [_operand(item, written, required) for item in parameters if item.kind != "constant"]
-        name, gradient = settings.name or function.__name__, Gradient(settings.reference)
-        self._variants = Variants(definition, settings, name, written, gradient)
+        gradient, self._has_lists = settings.gradient(), any(item.is_list for item in parameters)
+        self._variants = Variants(definition, settings, settings.name or function.__name__, written, gradient)
         self._calls: dict[Any, Any] = {}
         self._decoded = functools.lru_cache(maxsize=_REMEMBERED_CALLS)(self._decode)
         self._sees_strides = False
+        self._stem, names, identity = op_names(function, settings.name)
+        schema = Schema((*operands, CONSTANTS), definition.results)
+        self._adopt(Operator(self, schema, gradient, settings.autocast, self._stem, lambda: names, identity))
         self._generate()
-        identity, names = function_identity(function), [legal(name), qualified_name(function, name)]
-        schema = Schema(tuple(operands), definition.result_count, has_constants=True)
-        is_plain = identity is not None or settings.name is not None
-        self._adopt(Operator(self, schema, gradient, names[0], lambda: names if is_plain else names[1:], identity))
         self._operator.define()
 
     def _generate(self) -> None:
         """`_direct` has the user's signature; `_keyed` takes run-time values, then constants, and never dispatches."""
+        casts, visible = self._operator.cast is not None, self._visible if self._saved_count else None
         self._direct, self._keyed = direct_call(
-            self._definition, self._sees_strides, self._calls, self._miss, self._dispatch
+            self._definition, self._sees_strides, casts, self._calls, self._miss, self._dispatch, visible
         )
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if is_dynamo_compiling():
             values = self._bind(arguments, keywords)
-            text = joined([], self._constants, [self._spelling(name, values) for name in self._constants])
-            run_time = [values[name] if name in values else self._defaults[name] for name in self._run_time]
+            text = joined([], self._constants, [self._text_of(name, values) for name in self._constants])
+            run_time = [values[name] if name in values else default_of(self._token, name) for name in self._run_time]
             settle_changes(self._token, text)
-            return self._returned(traced_op(self._token)(*run_time, text))
+            return self._visible(self._call_op([*run_time, text]))
         try:
             return self._direct(*arguments, **keywords)
         except TypeError as error:
@@ -83,40 +84,26 @@ class EagerKernel(OperatorKernel):
                 self._bind(arguments, keywords)
             raise
 
-    def _spelling(self, name: str, values: dict[str, Any]) -> str:
-        if name not in values and name in self._spelled:
-            return self._spelled[name]
-        return spell(values[name] if name in values else self._defaults[name])
+    def _text_of(self, name: str, values: dict[str, Any]) -> str:
+        if name not in values and name in self._serialised:
+            return self._serialised[name]
+        return serialise(values[name] if name in values else self._defaults[name])
 
     def _reads(self, text: str) -> Checks:
         return self._variants.reads(self._defaults | decode(text)[1])
 
     def _bind(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         """The arguments that were given, by name."""
-        given = {name: value for name, value in zip(self._positional, arguments, strict=False)}
-        values = {**given, **keywords}
         names = self._run_time + self._constants
-        problems = [f"`{name}` is missing" for name in names if name not in values and name not in self._defaults]
-        problems += [f"it has no parameter `{name}`" for name in keywords if name not in names]
-        problems += [f"`{name}` is given twice" for name in keywords if name in given]
-        problems += ["there are too many arguments"] if len(arguments) > len(self._positional) else []
-        if problems:
-            message = f"Cannot call `{self._operator.stem}`: {problems[0]}."
-            raise source.refuse(message, f"Its parameters are {', '.join(self._definition.arguments)}.") from None
-        return values
-
-    def _returned(self, result: Any) -> Any:
-        if self._results is None:
-            return None if len(result) == 0 else result[0] if len(result) == 1 else tuple(result)
-        return result
+        return bind(self._stem, names, self._positional, self._optional, arguments, keywords)
 
     def _dispatch(self, run_time: tuple[Any, ...], constants: tuple[Any, ...]) -> Any:
-        self._operator.schema.check(self._operator.stem, run_time)
+        self._operator.schema.check(self._stem, run_time)
         text = encode((), dict(zip(self._constants, constants, strict=True)))
-        return self._returned(self._operator.define()(*run_time, text))
+        return self._visible(self._operator.call((*run_time, text)))
 
     def _miss(self, key: Any, run_time: tuple[Any, ...], constants: tuple[Any, ...]) -> list[torch.Tensor]:
-        self._operator.schema.check(self._operator.stem, run_time)
+        self._operator.schema.check(self._stem, run_time)
         variant = self._variants.find(dict(zip(self._run_time + self._constants, run_time + constants, strict=True)))
         if variant.depends_on_strides and not self._sees_strides:
             self._sees_strides = True
@@ -133,18 +120,23 @@ class EagerKernel(OperatorKernel):
         values = self._defaults | given
         if positional or given.keys() - set(self._constants) or set(self._constants) - values.keys():
             raise TileError(
-                f"`{self._operator.stem}` has the constants ({', '.join(self._constants)}), but was given {text!r}.",
+                f"`{self._stem}` has the constants ({', '.join(self._constants)}), but was given {text!r}.",
                 self._definition.location,
                 'Pass those without a default as "v1(name=value, ...)", or call the kernel rather than its op.',
             )
         return tuple(values[name] for name in self._constants)
 
-    def _run(self, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
-        outputs: list[torch.Tensor] = self._keyed(*arguments[:-1], *self._decoded(arguments[-1]))
+    def _run(self, run_time: tuple[Any, ...], constants: tuple[Any, ...]) -> list[torch.Tensor]:
+        if self._has_lists or (self._floats and has_dynamic_float(self._floats, run_time)):
+            given = dict(zip(self._run_time + self._constants, run_time + constants, strict=True))
+            return self._variants.find(given).run_any(*run_time)
+        outputs: list[torch.Tensor] = self._keyed(*run_time, *constants)
         return outputs
 
+    def _execute(self, *arguments: Any) -> Any:
+        return self._operator.schema.pack(self._run(arguments[:-1], self._decoded(arguments[-1])))
+
     def _fake(self, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
-        self._guard_gradient(arguments)
         return self._variants.fake(self._named(arguments))
 
     def _named(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
@@ -154,7 +146,15 @@ class EagerKernel(OperatorKernel):
         definition, operator = self._definition, self._operator
         annotations = [source.visible_names(definition.function).get(name) for name in definition.annotation_names]
         text = ast.dump(definition.node)  # bytecode leaves out annotations
-        return definition.function, text, definition.outer, annotations, operator.schema.text(""), operator.gradient
+        return (
+            definition.function,
+            text,
+            definition.outer,
+            annotations,
+            operator.schema.text(),
+            self._gradient,
+            operator.autocast,
+        )
 
     def compile(self, /, *arguments: Any, **keywords: Any) -> JITKernel:
         """The variant for these arguments, which takes only run-time ones. T.const sizes may stand in for tensors."""
@@ -181,12 +181,14 @@ class EagerKernel(OperatorKernel):
         return self._definition.function.__qualname__
 
     def __repr__(self) -> str:
-        return f"<tile kernel {self._operator.stem}{self._definition.signature}>"
+        return f"<tile kernel {self._stem}{self._definition.signature}>"
 
 
 def _operand(parameter: Parameter, written: set[str], required: set[str]) -> Operand:
     if parameter.kind == "scalar":
         kind = "Scalar" if parameter.annotation is None else scalar_type(to_dtype(parameter.annotation))
+    elif parameter.is_list:
+        kind = "Tensor[]"
     else:
         kind = "Tensor" if parameter.name in required and parameter.default is not None else "Tensor?"
     is_written = parameter.kind == "tensor" and parameter.name in written

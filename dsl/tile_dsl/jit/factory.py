@@ -8,26 +8,26 @@ import itertools
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
+from tile_dsl.compat import dynamo
 from tile_dsl.frontend import source
 from tile_dsl.frontend.tracer import PrimFunc
 from tile_dsl.frontend.values import describe
-from tile_dsl.ir.errors import Location, TileError
+from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.printer import format_program
 from tile_dsl.jit.constants import FORMAT, decode, encode, is_portable, plain
-from tile_dsl.jit.kernel import CHANGED_IN_GRAPH, JITKernel, Origin
+from tile_dsl.jit.kernel import JITKernel, Origin
 from tile_dsl.jit.naming import function_identity, qualified_name
+from tile_dsl.jit.op import CHANGED_IN_GRAPH
 from tile_dsl.jit.options import Settings
 from tile_dsl.jit.reads import Checks, Recording
-from tile_dsl.library import dynamo, namespace
-from tile_dsl.library.gradients import Gradient
-from tile_dsl.library.operator import constant_under_compile
-
-F = TypeVar("F", bound=Callable[..., Any])
+from tile_dsl.library import namespace
+from tile_dsl.library.fingerprints import guard_graph
+from tile_dsl.library.gradients import Differentiable
+from tile_dsl.library.schema import legal, location_of
 
 _LONGEST_NAME = 200
 
@@ -43,7 +43,7 @@ _prefix_owners: dict[str, KernelFactory] = {}
 def guarded_token(kernel: JITKernel) -> str:
     """The token with which code under Dynamo finds a factory's kernel by `reached`, for as long as that is current."""
     if dynamo.is_making_graph():
-        dynamo.guard(kernel._operator.stem, kernel._recording.checks)
+        guard_graph(kernel._operator.stem, kernel._recording.checks)
     setattr(_reachable, kernel._token, kernel)
     return str(kernel._token)
 
@@ -53,13 +53,13 @@ def reached(token: str) -> JITKernel:
     return kernel
 
 
-@constant_under_compile
+@dynamo.constant_under_compile
 def _kernel_token(factory: str, constants: str) -> str:
     arguments, keywords = decode(constants)
     return guarded_token(getattr(_reachable, factory)._kernel(arguments, keywords))
 
 
-@constant_under_compile
+@dynamo.constant_under_compile
 def _reads_pending_change(factory: str, constants: str) -> bool:
     reads = getattr(_reachable, factory)._reads(*decode(constants))
     return dynamo.has_pending_change(reads, reads.tensors)
@@ -76,7 +76,7 @@ def _unescaped(text: str) -> str:
     ).decode()
 
 
-class KernelFactory:
+class KernelFactory(Differentiable):
     """Calling it gives the `JITKernel` for those constants, which is made once for each state that it reads."""
 
     def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
@@ -84,7 +84,7 @@ class KernelFactory:
         self._function, self._settings = function, settings
         self._signature = inspect.signature(function)
         self._name = settings.name or str(getattr(function, "__name__", "kernel"))
-        self._gradient = Gradient(settings.reference)
+        self._gradient = settings.gradient()
         self._identity = function_identity(function)
         self._kernels: dict[str, JITKernel] = {}
         self._programs: dict[tuple[str, str], JITKernel] = {}  # stale ones too, by constants and program
@@ -94,7 +94,7 @@ class KernelFactory:
 
     def _claim_prefix(self) -> str:
         qualified = qualified_name(self._function, self._name)
-        stems = [qualified] if self._identity is None else [namespace.legal(self._name), qualified]
+        stems = [qualified] if self._identity is None else [legal(self._name), qualified]
         for stem in itertools.chain(stems, (f"{qualified}_{count}" for count in itertools.count(2))):
             prefix = f"{stem}__"
             owner = _prefix_owners.get(prefix)
@@ -133,7 +133,7 @@ class KernelFactory:
 
     def _settle_changes(self, text: str) -> None:
         if _reads_pending_change(self._token, text):
-            torch._dynamo.graph_break(msg=CHANGED_IN_GRAPH)
+            dynamo.graph_break(CHANGED_IN_GRAPH)
 
     def _reads(self, arguments: Any, keywords: dict[str, Any]) -> Checks:
         """What a trace would read. Tuned arguments may be missing."""
@@ -189,10 +189,9 @@ class KernelFactory:
         function = self._function
         result = function(*bound.args, **bound.kwargs)
         if not isinstance(result, PrimFunc):
-            code = getattr(function, "__code__", None)
             raise TileError(
                 f"`{self._name}` must return a @T.prim_func, but returned {describe(result)}.",
-                Location(code.co_filename, code.co_firstlineno) if code else None,
+                location_of(function),
                 "Return the program; or, for an eager-style kernel, annotate its tensors and open a T.Kernel block.",
             )
         return result
@@ -201,13 +200,8 @@ class KernelFactory:
         """The generated source of the kernel for these constants."""
         return self(*arguments, **keywords).get_kernel_source()
 
-    def backward(self, rule: F) -> F:
-        """As `JITKernel.backward`, for every kernel of this factory. The rule may also ask for its constants."""
-        self._gradient.set_rule(rule)
-        return rule
-
     def __tile_sources__(self) -> Iterable[Any]:
-        return self._function, repr(self._settings.out_idx), self._gradient
+        return self._function, repr(self._settings.out_idx), self._gradient, self._settings.autocast
 
     def __deepcopy__(self, memo: Any) -> KernelFactory:
         return self

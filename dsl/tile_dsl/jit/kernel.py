@@ -1,4 +1,4 @@
-"""A compiled program that can be called, and what it shares with eager-style kernels: being an op."""
+"""A compiled program that can be called, and is an op."""
 
 from __future__ import annotations
 
@@ -7,94 +7,40 @@ import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from tile_dsl.analysis.effects import written_operands
+from tile_dsl.compat.dispatcher import increment_versions, is_autocasting, is_observed
 from tile_dsl.frontend import pickling
+from tile_dsl.frontend.scalar_types import to_dtype
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.tracer import PrimFunc, with_outputs
 from tile_dsl.frontend.values import ScalarType
 from tile_dsl.ir.errors import Remark, TileError
-from tile_dsl.ir.expr import Buffer
+from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.printer import format_program
 from tile_dsl.ir.stmt import Program
-from tile_dsl.jit.absent import without_tensors
 from tile_dsl.jit.constants import decode
+from tile_dsl.jit.derived import loading_scalars, without_tensors
+from tile_dsl.jit.op import CallableOp
 from tile_dsl.jit.options import Settings, read_settings
 from tile_dsl.jit.pointers import taking_pointers
 from tile_dsl.jit.reads import Recording
 from tile_dsl.jit.shapes import bind_sizes, fake_outputs
-from tile_dsl.library import dynamo, namespace
 from tile_dsl.library.fingerprints import digest
 from tile_dsl.library.gradients import Gradient
-from tile_dsl.library.namespace import legal
-from tile_dsl.library.operator import PLAIN_TENSORS, Operator, constant_under_compile, is_observed, traced_op
-from tile_dsl.library.schema import Operand, Schema, scalar_type
+from tile_dsl.library.operator import PLAIN_TENSORS, Operator
+from tile_dsl.library.scalars import has_dynamic_float
+from tile_dsl.library.schema import Operand, Schema, legal, scalar_type
 from tile_dsl.profiler.kernels import Profiler
 from tile_dsl.runtime import serial
 from tile_dsl.runtime.executable import Executable
 from tile_dsl.targets.selection import device_type, gpu_ordinal, resolve_target
 from tile_dsl.utils.parameters import KernelParam
 from tile_dsl.utils.tensor import TensorSupplyType
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-_TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-CHANGED_IN_GRAPH = (
-    "This function changes Python state that a tile kernel reads. Change it before the compiled function is called, "
-    "or pass the value to the kernel as an argument."
-)
-
-
-@constant_under_compile
-def _reads_pending_change(token: str, constants: str) -> bool:
-    kernel: Any = namespace.operators[token].implementation
-    reads = kernel._reads(constants)
-    return dynamo.has_pending_change(reads, reads.tensors)
-
-
-def settle_changes(token: str, constants: str) -> None:
-    """Under Dynamo, before an op that may trace when it runs."""
-    if _reads_pending_change(token, constants):
-        torch._dynamo.graph_break(msg=CHANGED_IN_GRAPH)
-
-
-class OperatorKernel:
-    _operator: Operator
-
-    @property
-    def op(self) -> Any:
-        """This kernel's overload in `torch.ops.tile`."""
-        return traced_op(self._token) if is_dynamo_compiling() else self._operator.define()
-
-    def backward(self, rule: F) -> F:
-        """Registers `rule(*output_gradients, **wanted)`, which returns a gradient for each tensor parameter.
-
-        By name it may ask for any parameter of the kernel, for `output`, and for the set of names `needs_grad`.
-        """
-        self._operator.gradient.set_rule(rule)
-        return rule
-
-    def _adopt(self, operator: Operator) -> None:
-        # Dynamo reads only these plain attributes.
-        self._operator, self._token, self._results = operator, operator.token, operator.schema.results
-
-    def _guard_gradient(self, arguments: tuple[Any, ...]) -> None:
-        """A compiled backward pass holds whatever the rule or the reference read when it was traced."""
-        gradient = self._operator.gradient
-        function = gradient.active_rule or gradient.reference
-        if function is not None and dynamo.is_making_graph() and torch._C._any_requires_grad(*arguments):
-            given = {name: value for name, value in self._named(arguments).items() if not isinstance(value, _TRACED)}
-            dynamo.guard(self._operator.stem, Recording(function, given).checks)
-
-    def _named(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def __deepcopy__(self, memo: Any) -> OperatorKernel:
-        return self
 
 
 @dataclass(frozen=True)
@@ -111,7 +57,7 @@ class Origin:
     call: tuple[Any, str] | None = None
 
 
-class JITKernel(OperatorKernel):
+class JITKernel(CallableOp):
     """One program as a function of tensors. It returns None, a tensor or a list, for no, one or several outputs.
 
     `launch(*arguments)` runs it as no op at all: without autograd, and always returning a list.
@@ -134,7 +80,7 @@ class JITKernel(OperatorKernel):
                 "If this is a function that returns one, call it first.",
             )
         read = read_settings(out_idx=out_idx, **settings)
-        self._set_up(func.program, read, Origin(read.name or func.__name__, Gradient(read.reference)))
+        self._set_up(func.program, read, Origin(read.name or func.__name__, read.gradient()))
 
     @classmethod
     def _of(cls, program: Program, settings: Settings, origin: Origin) -> JITKernel:
@@ -150,7 +96,7 @@ class JITKernel(OperatorKernel):
         self._names = tuple(parameter.name for parameter in self._inputs)
         self._constants, self._target = origin.constants, settings.target
         self._settings, self._origin = settings, origin
-        self._reduced: dict[tuple[int, ...], JITKernel] = {}
+        self._derived: dict[Any, JITKernel] = {}
         changed = written_operands(program)
         self._tensors = [position for position, item in enumerate(self._inputs) if isinstance(item, Buffer)]
         self._written = [position for position in self._tensors if self._inputs[position] in changed]
@@ -160,42 +106,60 @@ class JITKernel(OperatorKernel):
             else Operand(item.name, scalar_type(item.dtype), location=program.location)
             for item in self._inputs
         )
-        stem, schema = legal(origin.name), Schema(operands, len(program.outputs))
+        stem, schema = (
+            legal(origin.name),
+            Schema(operands, tuple(program.parameters[at].name for at in program.outputs)),
+        )
 
         @functools.cache
         def names() -> list[str]:
             return [origin.op_name or f"{stem}_{digest(self._text + repr(settings.options), 10)}"]
 
-        self._adopt(Operator(self, schema, origin.gradient, stem, names))
+        autocast = settings.autocast
+        if origin.gradient.order and isinstance(
+            autocast, Mapping
+        ):  # a variant lacks the parameters that it does not use
+            autocast = {name: cast for name, cast in autocast.items() if name in self._names}
+        self._adopt(Operator(self, schema, origin.gradient, autocast, stem, names))
+        self._is_single, self._casts = len(program.outputs) == 1 and not self._saved_count, autocast is not False
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if keywords or len(arguments) != len(self._names):
             arguments = self._bind(arguments, keywords)
         if is_dynamo_compiling():
-            result = traced_op(self._token)(*arguments)
-            return result if self._results == 1 or result is None else list(result)
+            return self._returned(self._call_op(arguments))
         records = torch.is_grad_enabled()
         for position in self._tensors:
             tensor = arguments[position]
             if type(tensor) not in PLAIN_TENSORS or (records and tensor.requires_grad) or tensor.is_meta:
                 break
         else:
-            if not is_observed():
-                outputs = self._run(arguments) if self._written else self.launch(*arguments)
-                return outputs[0] if self._results == 1 else outputs or None
+            is_unusual = self._floats and has_dynamic_float(self._floats, arguments)
+            if not (is_unusual or is_observed() or (self._casts and is_autocasting())):
+                outputs = self._launch_op(arguments) if self._written else self.launch(*arguments)
+                return outputs[0] if self._is_single else self._returned(outputs) if outputs else None
         if absent := tuple(position for position in self._tensors if arguments[position] is None):
             return self._without(absent)(*(item for position, item in enumerate(arguments) if position not in absent))
         self._operator.schema.check(self._operator.stem, arguments)
-        result = self._operator.define()(*arguments)
-        return result if self._results == 1 or result is None else list(result)
+        return self._returned(self._call_op(arguments))
+
+    def _returned(self, result: Any) -> Any:
+        visible = self._visible(result)
+        return list(visible) if isinstance(visible, tuple) else visible
 
     def _without(self, absent: tuple[int, ...]) -> JITKernel:
         """A kernel of its own, since its op has fewer operands. Gradient rules are for the whole signature."""
-        if absent not in self._reduced:
+        if absent not in self._derived:
             tensors = [item for position in absent if isinstance(item := self._inputs[position], Buffer)]
-            program, settings = without_tensors(self.program, tensors), replace(self._settings, out_idx=None)
-            self._reduced[absent] = JITKernel._of(program, settings, Origin(self._operator.stem, Gradient()))
-        return self._reduced[absent]
+            self._derive(absent, without_tensors(self.program, tensors))
+        return self._derived[absent]
+
+    def _derive(self, key: Any, program: Program) -> None:
+        gradient, casts = Gradient(saved=self._gradient.saved), self._settings.autocast
+        if isinstance(casts, Mapping):
+            casts = {item.name: casts[item.name] for item in program.operands if item.name in casts}
+        settings = replace(self._settings, out_idx=None, autocast=casts)
+        self._derived[key] = JITKernel._of(program, settings, Origin(self._operator.stem, gradient))
 
     def _bind(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
         rest = self._names[len(arguments) :]
@@ -208,20 +172,39 @@ class JITKernel(OperatorKernel):
             )
         return (*arguments, *[keywords[name] for name in rest])
 
-    def _run(self, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+    def _launch_op(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         outputs = self.launch(*arguments)
         if self._written:
-            torch._C._increment_version([arguments[position] for position in self._written])
+            increment_versions([arguments[position] for position in self._written])
         return outputs
 
+    def _run(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        """A 0-d tensor for a float is read by the kernel, unless it is on the host and the kernel is not."""
+        if not has_dynamic_float(self._floats, arguments):
+            return self._launch_op(arguments)
+        is_on_host = all(arguments[position].is_cpu for position in self._tensors)
+        given, dtypes = list(arguments), {}
+        for position in self._floats:
+            value, parameter = given[position], self._inputs[position]
+            if isinstance(value, torch.Tensor) and value.is_cpu and not (is_on_host and self._tensors):
+                given[position] = value.item()
+            elif isinstance(value, torch.Tensor) and isinstance(parameter, Var):
+                given[position], dtypes[parameter] = value.detach()[None], to_dtype(value.dtype)
+        if dtypes and (key := tuple(dtypes.items())) not in self._derived:
+            self._derive(key, loading_scalars(self.program, dtypes))
+        return (self._derived[key] if dtypes else self)._launch_op(given)
+
+    def _execute(self, *arguments: Any) -> Any:
+        return self._operator.schema.pack(self._run(arguments))
+
     def _fake(self, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
-        self._guard_gradient(arguments)
         outputs = [
             buffer
             for position in self.program.outputs
             if isinstance(buffer := self.program.parameters[position], Buffer)
         ]
-        return fake_outputs(outputs, bind_sizes(self._inputs, arguments), arguments, self._target)
+        tensors = [arguments[position] for position in self._tensors]
+        return fake_outputs(outputs, bind_sizes(self._inputs, arguments), tensors, self._target)
 
     def _named(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
         return {**self._constants, **dict(zip(self._names, arguments, strict=True))}
@@ -231,7 +214,7 @@ class JITKernel(OperatorKernel):
         return format_program(self.program)
 
     def __tile_sources__(self) -> Iterable[Any]:
-        return self._text, self._operator.gradient
+        return self._text, self._gradient, self._operator.autocast
 
     def get_kernel_source(self) -> str:
         """The generated source, for the target that a call would use."""
@@ -279,22 +262,26 @@ class JITKernel(OperatorKernel):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        origin, gradient = self._origin, self._operator.gradient
+        origin, gradient = self._origin, self._gradient
         factory, constants = origin.call or (None, "")
         settings = replace(self._settings, out_idx=None, reference=None)
         stored = serial.dumps((self.program, settings, gradient.order))
         call = factory and pickling.by_name(factory), constants, digest(self._text)
-        state: dict[str, Any] = {"rule": gradient.active_rule, "reference": gradient.reference}
-        state["constants"] = dict(self._constants) if any(state.values()) else {}
+        forward, rule = gradient.hooks()
+        state: dict[str, Any] = {"rule": rule and rule.function, "forward": forward and forward.function}
+        state |= {"reference": gradient.reference, "materialize_grads": rule is None or rule.materialize_grads}
+        state["constants"] = dict(self._constants) if gradient.functions() else {}
         state["tuning"] = self.config, self.latency, self.ref_latency
         return _unpickled, (pickling.VERSION, origin.name, call, stored), pickling.portable(state, {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """This may be a factory's own kernel, which keeps what it has."""
-        gradient = self._operator.gradient
+        gradient = self._gradient
         gradient.reference = gradient.reference or state["reference"]
-        if gradient.active_rule is None and state["rule"] is not None:
-            gradient.set_rule(state["rule"])
+        if gradient.hooks()[1] is None and state["rule"] is not None:
+            self.backward(state["rule"], materialize_grads=state.get("materialize_grads", True))
+            if state.get("forward") is not None:
+                self.forward(state["forward"])
         self._constants = self._constants or state["constants"]
         if self.config is None:
             self.config, self.latency, self.ref_latency = state["tuning"]
@@ -314,4 +301,4 @@ def _unpickled(version: int, name: str, call: tuple[bytes | None, str, str], sto
             if digest(kernel._text) == text:
                 return kernel
     program, settings, order = pickling.restored(version, stored)
-    return JITKernel._of(program, settings, Origin(name, Gradient(order=order)))
+    return JITKernel._of(program, settings, Origin(name, replace(settings.gradient(), order=order)))

@@ -9,7 +9,7 @@ from typing import Any
 from tile_dsl.frontend import source
 from tile_dsl.jit.constants import literal
 from tile_dsl.library.fingerprints import digest
-from tile_dsl.library.namespace import legal
+from tile_dsl.library.schema import legal
 
 
 def _captured(function: Callable[..., Any]) -> dict[str, Any]:
@@ -32,3 +32,10 @@ def qualified_name(function: Callable[..., Any], name: str) -> str:
     captured = {key: literal(value) or getattr(value, "__qualname__", "") for key, value in _captured(function).items()}
     module = "" if captured.keys() - {""} else getattr(function, "__module__", "")
     return f"{legal(name)}_{digest(repr((module, getattr(function, '__qualname__', ''), captured)), 8)}"
+
+
+def op_names(function: Callable[..., Any], name: str | None) -> tuple[str, list[str], object]:
+    """The plain name of a function's op, the names that it may take, and its identity."""
+    identity, given = function_identity(function), name or function.__name__
+    names = [legal(given), qualified_name(function, given)]
+    return names[0], names if identity is not None or name is not None else names[1:], identity

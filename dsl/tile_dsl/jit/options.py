@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +11,8 @@ from typing import Any
 
 from tile_dsl.backends.interface import Options
 from tile_dsl.frontend.source import refuse
+from tile_dsl.library.casts import AutocastRule
+from tile_dsl.library.gradients import Gradient
 
 _FAST_MATH = ("--use_fast_math", "-use_fast_math")
 # These speak of host code, or ask for what NVRTC does anyway. It would refuse them.
@@ -27,6 +30,12 @@ class Settings:
     reference: Callable[..., Any] | None = None
     writes: tuple[str, ...] | None = None
     name: str | None = None
+    saved: tuple[str, ...] = ()
+    nondifferentiable: tuple[int | str, ...] = ()
+    autocast: AutocastRule = False
+
+    def gradient(self) -> Gradient:
+        return Gradient(self.reference, self.saved, self.nondifferentiable)
 
 
 def read_settings(
@@ -37,17 +46,26 @@ def read_settings(
     reference: Any = None,
     writes: Any = None,
     name: Any = None,
+    saved: Any = (),
+    nondifferentiable: Any = (),
+    autocast: Any = False,
     **ignored: Any,
 ) -> Settings:
     for keyword in sorted(ignored.keys() - {"execution_backend", "target_host", "verbose", "debug_root_path"}):
-        known = "out_idx, target, pass_configs, compile_flags, reference, writes and name"
+        known = ", ".join(list(inspect.signature(read_settings).parameters)[:-1])
         raise refuse(f"There is no option `{keyword}`.", f"The options are {known}.")
     if reference is not None and not callable(reference):
         raise refuse(f"`reference` must be a function, not {reference!r}.", "Pass one that computes the same in torch.")
     if name is not None and not (isinstance(name, str) and name.isascii() and name.isidentifier()):
         raise refuse(f"{name!r} cannot name an op.", "Use ASCII letters, digits and underscores.")
-    written = None if writes is None else tuple(writes) if isinstance(writes, list | tuple | set) else (writes,)
-    return Settings(out_idx, target, _read_options(pass_configs, compile_flags), reference, written, name)
+    options, written = _read_options(pass_configs, compile_flags), None if writes is None else _several(writes)
+    return Settings(
+        out_idx, target, options, reference, written, name, _several(saved), _several(nondifferentiable), autocast
+    )
+
+
+def _several(given: Any) -> tuple[Any, ...]:
+    return tuple(given) if isinstance(given, list | tuple | set) else (given,)
 
 
 def _one_option_each(words: Iterator[str]) -> Iterator[str]:

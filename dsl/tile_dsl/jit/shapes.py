@@ -59,9 +59,9 @@ def bind_sizes(parameters: Sequence[Buffer | Var], arguments: Sequence[Any]) -> 
 
 
 def fake_outputs(
-    buffers: Iterable[Buffer], values: Mapping[Var, Any], arguments: Iterable[Any], target: str | None
+    buffers: Iterable[Buffer], values: Mapping[Var, Any], tensors: Iterable[torch.Tensor], target: str | None
 ) -> list[torch.Tensor]:
-    devices = [argument.device for argument in arguments if isinstance(argument, torch.Tensor)]
+    devices = [tensor.device for tensor in tensors]
     if len(set(devices)) > 1:
         found = " and ".join(sorted({str(device) for device in devices}))
         raise refuse(

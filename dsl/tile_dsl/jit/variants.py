@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from tile_dsl.analysis.effects import own_effects
+from tile_dsl.analysis.effects import own_effects, written_operands
+from tile_dsl.compat import dynamo
 from tile_dsl.frontend.arguments import Probe
-from tile_dsl.frontend.scalar_types import type_of_argument
+from tile_dsl.frontend.scalar_types import torch_dtype, type_of_argument
 from tile_dsl.frontend.signature import Definition
 from tile_dsl.frontend.source import here
 from tile_dsl.frontend.tracer import Trace, trace
@@ -20,24 +21,28 @@ from tile_dsl.ir.errors import TileError, UnknownKeywordError
 from tile_dsl.ir.printer import format_program
 from tile_dsl.ir.stmt import Program
 from tile_dsl.ir.visit import walk
-from tile_dsl.jit.constants import plain, spell
+from tile_dsl.jit.constants import plain, serialise
 from tile_dsl.jit.kernel import JITKernel, Origin
 from tile_dsl.jit.options import Settings
 from tile_dsl.jit.reads import Checks, Recording
 from tile_dsl.jit.shapes import fake_outputs
-from tile_dsl.library import dynamo
+from tile_dsl.jit.tables import ListSpec, run_with_tables
+from tile_dsl.library.fingerprints import guard_graph
 from tile_dsl.library.gradients import Gradient
+from tile_dsl.library.schema import tensors_in
 
 
 @dataclass(frozen=True)
 class Variant:
-    """`run` takes all of the function's run-time arguments, whether or not this trace uses them.
+    """`run` takes all of the function's run-time arguments, whether or not this trace uses them. `run_any` also
+    takes lists of tensors, and 0-d tensors for floats.
 
     `is_current` says whether the Python state that the trace read is unchanged.
     """
 
     kernel: JITKernel
     run: Callable[..., list[torch.Tensor]]
+    run_any: Callable[..., list[torch.Tensor]]
     depends_on_strides: bool
     is_current: Callable[[], bool]
 
@@ -91,7 +96,9 @@ class Variants:
         for parameter in self.definition.parameters:
             value = given.get(parameter.name)
             if parameter.kind == "constant":
-                parts.append(spell(value))
+                parts.append(serialise(value))
+            elif parameter.is_list:
+                parts.append(value[0].dtype if value else None)
             elif parameter.kind == "tensor":
                 if value is not None and not isinstance(value, torch.Tensor):
                     message = f"Argument `{parameter.name}` must be a tensor, not a {type(value).__name__}."
@@ -112,11 +119,25 @@ class Variants:
         kernel = JITKernel._of(program, self.settings, Origin(self.name, gradient, constants | unused))
         positions = [position for position, item in enumerate(self.run_time) if item.name in traced.inputs]
 
+        written, lists = written_operands(program), {}
+        for at, (name, buffer) in enumerate(traced.inputs.items()):
+            if (item := traced.lists.get(name)) is not None:
+                like = None if item.kind.like is None else list(traced.inputs).index(item.kind.like)
+                lists[at] = ListSpec(
+                    name, torch_dtype(item.kind.dtype), item.kind.shape, like, buffer in written, item.location
+                )
+
         def run(*arguments: Any) -> list[torch.Tensor]:
-            return kernel._run(tuple([arguments[position] for position in positions]) if unused else arguments)
+            return kernel._launch_op([arguments[position] for position in positions] if unused else arguments)
+
+        def run_any(*arguments: Any) -> list[torch.Tensor]:
+            used = [arguments[position] for position in positions]
+            return run_with_tables(kernel._run, lists, used) if lists else kernel._run(used)
 
         depends_on_strides = any(field == "stride" for _, field, _ in traced.probes)
-        return Variant(kernel, run if unused or kernel._written else kernel.launch, depends_on_strides, is_current)
+        return Variant(
+            kernel, run if unused or kernel._written else kernel.launch, run_any, depends_on_strides, is_current
+        )
 
     def _check_writes(self, program: Program, traced: Trace) -> None:
         undeclared = {item: name for name, item in traced.inputs.items() if name not in self.written}
@@ -130,10 +151,10 @@ class Variants:
                 )
 
     def _check_results(self, traced: Trace) -> None:
-        declared = self.definition.result_count
-        if declared is not None and declared != len(traced.outputs):
+        declared = self.definition.results
+        if declared is not None and len(declared) != len(traced.outputs):
             raise TileError(
-                f"`{self.name}` seems to return {declared} tensors, but returned {len(traced.outputs)}.",
+                f"`{self.name}` seems to return {len(declared)} tensors, but returned {len(traced.outputs)}.",
                 self.definition.return_location,
                 "Return the T.empty tensors by name, at the end of the function.",
             )
@@ -147,15 +168,15 @@ class Variants:
             except (TileError, TypeError, AttributeError):
                 traced = trace(self.definition, self.definition.parameters, given, {}, "specialised")
         self._check_results(traced)
+        tensors = tensors_in(given[item.name] for item in self.run_time if item.kind == "tensor")
         if dynamo.is_making_graph():
             # The op checks the rest whenever it runs. But on a GPU it may be replayed, as part of a CUDA graph.
-            tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
             may_replay = any(tensor.is_cuda for tensor in tensors) if tensors else torch.cuda.is_available()
-            dynamo.guard(self.name, partial(recording.checks, shapes_only=not may_replay))
+            guard_graph(self.name, partial(recording.checks, shapes_only=not may_replay))
         return fake_outputs(
             [output.buffer for output in traced.outputs],
             traced.builder.symbolic_sizes,
-            given.values(),
+            tensors,
             self.settings.target,
         )
 

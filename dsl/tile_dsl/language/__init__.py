@@ -43,6 +43,7 @@ from tile_dsl.language.launch import (
     thread_binding,
     use_swizzle,
 )
+from tile_dsl.language.lists import TensorList
 from tile_dsl.language.loops import (
     Parallel,
     Persistent,
@@ -237,7 +238,8 @@ c2d_im2col, handle, fabs, nearbyint, Select = im2col, ptr, abs, round, if_then_e
 
 __all__ = [
     "Buffer", "Cast", "Else", "Fragment", "FragmentBuffer", "GemmWarpPolicy", "If", "Kernel", "Layout", "LocalBuffer",
-    "Parallel", "Persistent", "Pipelined", "Ref", "Select", "Serial", "SharedBuffer", "StridedTensor", "Tensor", "Then",
+    "Parallel", "Persistent", "Pipelined", "Ref", "Select", "Serial", "SharedBuffer", "StridedTensor", "Tensor",
+    "TensorList", "Then",
     "Unroll", "Vectorized", "abs", "access_ptr", "acos", "acosh", "address_of", "align_up", "all", "all_of", "all_sync",
     "alloc_barrier", "alloc_buffer", "alloc_fragment", "alloc_global", "alloc_local", "alloc_reducer", "alloc_shared",
     "alloc_var", "annotate_consumer_reg_alloc", "annotate_l2_hit_ratio", "annotate_layout",

@@ -1,6 +1,9 @@
 """Kernels as PyTorch operators in `torch.ops.tile`. The public names serve packages that define their own ops there."""
 
+from tile_dsl.compat.dtensor import register_sharding
+from tile_dsl.compat.environment import target_override
+from tile_dsl.library.casts import autocast_argument
 from tile_dsl.library.fingerprints import fingerprint
 from tile_dsl.library.namespace import reserve
 
-__all__ = ["fingerprint", "reserve"]
+__all__ = ["autocast_argument", "fingerprint", "register_sharding", "reserve", "target_override"]

@@ -12,7 +12,7 @@ import inspect
 import re
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -20,7 +20,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.compiler.config
+
+from tile_dsl.compat import dynamo
 
 _LIBRARIES = {"torch", "numpy", "tile_dsl", *sys.stdlib_module_names}
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
@@ -116,9 +117,12 @@ def tag_compile_caches(owner: str, code_digest: str) -> None:
     _parts[owner] = code_digest
 
 
-def tag_this_graph(values: Iterable[Any]) -> None:
-    """Records state that the graph being traced depends on. Objects are left out, since their contents follow."""
-    pending, words = list(values), []
+def guard_graph(op: str, read: Callable[[], Any]) -> None:
+    """Has this graph compiled again, and not from torch's disk cache, once what `read` gives has changed."""
+    # Read again: tracing may since have changed it, and Dynamo insists that a new guard holds.
+    dynamo.guard(lambda: read().compiled(), f"the Python state that the tile op `{op}` reads is unchanged")
+    # Objects are left out of the digest, since their contents follow.
+    pending, words = [reading.value for reading in read()], []
     while pending:
         item = pending.pop()
         if type(item) in (tuple, list, torch.Size):
@@ -127,16 +131,15 @@ def tag_this_graph(values: Iterable[Any]) -> None:
             words.append(fingerprint(item) if isinstance(item, CodeType) else _ADDRESS.sub("", repr(item)))
         else:
             words.append(item.__qualname__ if inspect.isroutine(item) else type(item).__name__)
-    _graph_parts.setdefault(torch._guards.TracingContext.get(), set()).add(digest("\n".join(words)))
+    _graph_parts.setdefault(dynamo.tracing_context(), set()).add(digest("\n".join(words)))
 
 
-def _tag(config: Any) -> str:
+def _tag(given: str) -> str:
     """The user's own tag, and ours."""
-    theirs = _OUR_TAG.sub("", config.__getattr__("cache_key_tag"))
-    context = torch._guards.TracingContext.try_get()
+    theirs = _OUR_TAG.sub("", given)
+    context = dynamo.tracing_context()
     parts = [*sorted(_parts.copy().items()), *sorted(_graph_parts.get(context, ()) if context else ())]
     return f"{theirs}+tile-{digest(_own_digest() + repr(parts))}" if parts else theirs
 
 
-# Added on reading, since a value that is set holds only in one thread, and only until the user sets their own.
-type(torch.compiler.config).cache_key_tag = property(_tag)  # type: ignore[attr-defined]
+dynamo.extend_cache_key_tag(_tag)

@@ -3,29 +3,44 @@
 from __future__ import annotations
 
 import itertools
-import re
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
+from tile_dsl.compat import dispatcher
 from tile_dsl.library.fingerprints import tag_compile_caches
-
-if TYPE_CHECKING:
-    from tile_dsl.library.operator import Operator
 
 NAMESPACE = "tile"
 
+
+class Holder(Protocol):
+    """An op that is defined on first use, under the first of `names()` that is free.
+
+    It takes over the name of an earlier one with the same `identity`.
+    """
+
+    stem: str
+    name: str | None
+    names: Callable[[], list[str]]
+    identity: object
+    is_reserved: bool
+
+    def define(self) -> Any: ...
+
+    def undefine(self) -> None: ...
+
+
 lock = threading.RLock()
-operators: weakref.WeakValueDictionary[str, Operator] = weakref.WeakValueDictionary()  # by token, defined or not
+operators: weakref.WeakValueDictionary[str, Holder] = weakref.WeakValueDictionary()  # by token, defined or not
 
 # Each factory's op names start with its prefix. Given the rest of a name, the function makes that kernel.
 factories: dict[str, Callable[[str], object]] = {}
 
-_holders: dict[str, Operator] = {}
+_holders: dict[str, Holder] = {}
 _reserved: set[str] = set()
 _ops = getattr(torch.ops, NAMESPACE)
 
@@ -35,19 +50,15 @@ def new_library() -> Any:
     return torch.library.Library(NAMESPACE, "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
-def legal(name: str) -> str:
-    """Schemas take ASCII identifiers only."""
-    return re.sub(r"[^A-Za-z0-9_]|^(?=\d)", "_", name)
-
-
 def _is_defined(name: str) -> bool:
-    return (
-        name in vars(_ops) or hasattr(type(_ops), name) or bool(torch._C._jit_get_schemas_for_operator(f"tile::{name}"))
-    )
+    return name in vars(_ops) or hasattr(type(_ops), name) or dispatcher.is_defined(f"{NAMESPACE}::{name}")
 
 
-def claim(operator: Operator, names: list[str]) -> str:
+def claim(operator: Holder, names: list[str]) -> str:
     """Takes the first name that is free, or that an earlier definition of the same function holds."""
+    if operator.is_reserved:
+        reserve(names[0])
+        return names[0]
     for name in itertools.chain(names, (f"{names[-1]}_{count}" for count in itertools.count(2))):
         holder = _holders.get(name)
         if holder is not None and holder.identity is not None and holder.identity == operator.identity:
@@ -60,14 +71,14 @@ def claim(operator: Operator, names: list[str]) -> str:
     return name
 
 
-def _evict(name: str) -> Operator:
+def _evict(name: str) -> Holder:
     holder = _holders.pop(name)
     holder.identity = None  # if it is used again, it takes another name
     holder.undefine()
     return holder
 
 
-def rename(operator: Operator, name: str) -> None:
+def rename(operator: Holder, name: str) -> None:
     """Frees the operator's name. It is defined under the new one when it is next used."""
     with lock:
         if operator.name is not None:
@@ -116,4 +127,4 @@ def _find(name: str) -> Any:
     raise AttributeError(name)  # torch's own look-up comes next
 
 
-_ops.__getattr__ = _find  # the namespace is a module, and a module's own `__getattr__` is asked first
+dispatcher.on_missing_op(NAMESPACE, _find)

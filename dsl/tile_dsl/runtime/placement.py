@@ -12,6 +12,7 @@ import torch
 from tile_dsl.backends import triton
 from tile_dsl.backends.interface import Assumptions, Site
 from tile_dsl.backends.temporary import temporary_folder
+from tile_dsl.compat import dispatcher
 from tile_dsl.ir.dtypes import float32
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import as_int, known_int
@@ -62,7 +63,7 @@ class Placement:
         return self._compiler.integers.needs_long_indices(self._compiler.encoder.values(slots))
 
     def load(self, aligned: tuple[bool, ...], *facts: bool) -> _launcher.Build | None:
-        """Takes the fields of `Assumptions`. None in a rehearsal."""
+        """Takes the fields of `Assumptions`. None during precompilation."""
         wanted = (
             self._target,
             _with_views(self._compiler.program, Assumptions(aligned, *facts)),
@@ -86,16 +87,15 @@ class Placement:
         key = artifact.identity, self.ordinal
         if key not in _cuda_modules:
             _cuda_modules.setdefault(key, _launcher.CudaModule(artifact.binary, self.ordinal))
-        current_stream = torch._C._cuda_getCurrentRawStream
         kernels = [{**kernel, "waits": kernel["symbol"] in waiting} for kernel in artifact.kernels]
-        return _launcher.CudaBuild(_cuda_modules[key], kernels, current_stream, program.location)
+        return _launcher.CudaBuild(_cuda_modules[key], kernels, dispatcher.stream_getter(), program.location)
 
 
 def _run_if_room(
     run: Run, waiting: set[str], program: Program, ordinal: int, symbol: str, blocks: int, arguments: list[Any]
 ) -> None:
     if symbol in waiting:
-        stream = torch._C._cuda_getCurrentRawStream(ordinal)
+        stream = dispatcher.stream_getter()(ordinal)
         _launcher.check_room(ordinal, stream, program.name, blocks, program.location)
     run(symbol, blocks, arguments)
 
@@ -120,8 +120,8 @@ def _with_views(program: Program, seen: Assumptions) -> Assumptions:
 
 
 def can_use_tf32(program: Program, target: Target) -> bool:
-    products = (stmt for stmt in walk(program.launches) if isinstance(stmt, Gemm))
-    return target.kind != "cpu" and any(product.a.buffer.dtype == float32 for product in products)
+    gemms = (stmt for stmt in walk(program.launches) if isinstance(stmt, Gemm))
+    return target.kind != "cpu" and any(gemm.a.buffer.dtype == float32 for gemm in gemms)
 
 
 def torch_allows_tf32() -> bool:
@@ -130,9 +130,8 @@ def torch_allows_tf32() -> bool:
 
 
 def _allocator(ordinal: int) -> Allocator:
-    """Inductor's allocators skip the dispatcher, which halves their cost. The CUDA one uses the current device."""
     device = torch.device("cpu") if ordinal < 0 else torch.device("cuda", ordinal)
-    direct: Allocator | None = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
+    direct = dispatcher.direct_allocator(device.type)
     if direct is not None and (ordinal < 0 or torch.cuda.device_count() == 1):
         return direct
     return lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype, device=device)

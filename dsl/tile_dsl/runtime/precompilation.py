@@ -1,4 +1,4 @@
-"""Compiles many kernels at once, by rehearsing the calls that need them."""
+"""Compiles many kernels at once, by making the calls that need them without launching anything."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Need:
         return self.target, self.assumptions, self.machine
 
 
-class Rehearsal:
+class _Builds:
     """The builds that one thread has started."""
 
     def __init__(self, progress: Progress | None) -> None:
@@ -64,7 +64,7 @@ current = _Current()
 
 
 @contextmanager
-def rehearsing(listener: Callable[[Need], object]) -> Iterator[None]:
+def precompiling(listener: Callable[[Need], object]) -> Iterator[None]:
     """In this block the thread's kernel calls launch nothing, and tell `listener` of each build that is not loaded."""
     current.listener = listener
     _launcher.set_rehearsing(True)
@@ -87,11 +87,11 @@ def compile_ahead(progress: Progress | None = None) -> Iterator[None]:
     if current.listener is not None:
         yield
         return
-    rehearsal = Rehearsal(progress)
+    started = _Builds(progress)
     try:
-        with rehearsing(lambda need: need.compiler.start(*need.key, rehearsal.start)):
+        with precompiling(lambda need: need.compiler.start(*need.key, started.start)):
             yield
-        for _ in as_completed(rehearsal.builds):
-            rehearsal.report()
+        for _ in as_completed(started.builds):
+            started.report()
     finally:
-        rehearsal.pool.shutdown(cancel_futures=True)
+        started.pool.shutdown(cancel_futures=True)

@@ -14,7 +14,7 @@ def blocks_may_wait(launch: Launch) -> bool:
 
 
 def _only_polls(loop: While, changing: set[Buffer]) -> bool:
-    """A loop that takes work from a queue also watches a counter, but it has something to show for each turn."""
+    """A loop that takes work from a queue also watches a counter, but it has something to show for each iteration."""
     seen = effects([loop])
     polled = {stmt.buffer for stmt in walk([loop]) if isinstance(stmt, Atomic) and stmt.previous is not None}
     works = any(buffer.scope == "global" for buffer in seen.writes | (seen.updates - polled))

@@ -178,7 +178,7 @@ def timeline(
                 tensor.copy_(original)
             torch.cuda.synchronize(device)  # or the first blocks would start early, and wait for that run
         outputs = launch(*inputs, recorded)
-    torch._C._increment_version(written)
+    torch.autograd.graph.increment_version(written)
     words = recorded.cpu().numpy()
     if compiler.artifact is None or not words[..., stamps.COUNT].any():
         raise TileError(f"`{subject.name}` ran no block, so there is no timeline.", remedy="Give sizes above zero.")

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tile_dsl.library import autocast_argument
 from tile_ops.ops.attention.arguments import Cache, check_rank, refuse
 from tile_ops.ops.attention.operators import (
     append_to_cache,
@@ -15,7 +16,6 @@ from tile_ops.ops.attention.operators import (
     check_with_cache,
     seed_for,
 )
-from tile_ops.ops.dispatch import autocast_argument
 
 Tensor = torch.Tensor
 
@@ -155,7 +155,7 @@ def flash_attn_with_kvcache(
     given = query, keys, values, *cache, alibi_slopes, softmax_scale, softcap, *window, appended, num_splits
     if k is not None:
         if not torch.compiler.is_compiling():  # where tracing checks everything before anything runs
-            check_with_cache(*given)
+            check_with_cache(*given, None)
         append_to_cache(k_cache, v_cache, k, v, *cache)
     out, lse = attention_with_cache(*given)
     return (out.transpose(1, 2), lse) if return_softmax_lse else out.transpose(1, 2)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import sys
 
 import torch
 
+from tile_dsl.library import autocast_argument
 from tile_ops.ops.attention.arguments import Call, refuse
 from tile_ops.ops.attention.operators import attention, seed_for
-from tile_ops.ops.dispatch import autocast_argument
 from tile_ops.ops.gemm.arguments import broadcast
 
 Tensor = torch.Tensor
@@ -49,7 +50,8 @@ def _check_dense(name: str, tensor: Tensor | None) -> None:
         raise refuse(f"`{name}` is a {type(tensor).__name__}", "pass a tensor")
     if tensor.is_nested:
         raise refuse(f"`{name}` is a nested tensor", "pass its values and offsets to flash_attn_varlen_func")
-    if type(tensor).__name__ == "CausalBias":  # it has no values of its own
+    biases = sys.modules.get("torch.nn.attention.bias") if type(tensor) is not Tensor else None  # slow to import
+    if biases is not None and isinstance(tensor, biases.CausalBias):  # it has no values of its own
         raise refuse(f"`{name}` is a CausalBias", "pass is_causal=True, or use flash_attn_func for the lower right")
     if name != "attn_mask" and tensor.dim() < 2:
         raise refuse(f"`{name}` has shape {tuple(tensor.shape)}", "pass a tensor of shape (..., length, head size)")

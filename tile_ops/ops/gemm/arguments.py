@@ -1,16 +1,25 @@
-"""What the products accept, and the shapes of their results. Sizes may be symbolic."""
+"""What the GEMM operators accept, and the shapes of their results. Sizes may be symbolic."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from tile_dsl import TileError
 
-ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")
+TORCH_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "none": lambda x: x,
+    "relu": torch.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+ACTIVATIONS = tuple(TORCH_ACTIVATIONS)
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 Shape = tuple[int, ...]

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 
 import tile_dsl
+from tile_dsl.library import target_override
 from tile_ops.kernels.activation_gradient import TILE_COLUMNS, TILE_ROWS, fused_activation_gradient
 from tile_ops.kernels.gemm import fused_product
 from tile_ops.ops import tiling, tuning
-from tile_ops.ops.compiling import Launch, compiled, environment, run
+from tile_ops.ops.compiling import Launch, compiled, run
 from tile_ops.ops.gemm.arguments import Shape, Signature, check, check_kind, result_shape
 from tile_ops.ops.gemm.operands import UNIT, Axis, Matrices, Preparation, fold_batch, is_shared, operand
 from tile_ops.ops.machine import machine_for, machine_of
@@ -50,7 +51,7 @@ def product(
         bias is not None,
         activation,
         keep_preactivation,
-        environment.get(b"TILE_TARGET"),
+        target_override(),
     )
     if launch is None:
         return [a.new_empty(check(signature, a, b, bias, activation)) for _ in range(1 + keep_preactivation)]

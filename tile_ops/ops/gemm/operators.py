@@ -1,94 +1,144 @@
-"""Defines `torch.ops.tile.matmul`, `matmul_relu` and `linear`, and the two private operators of their gradients."""
+"""Defines `torch.ops.tile.matmul`, `matmul_relu` and `linear`. Every GEMM in their gradients is again `matmul`."""
 
 from __future__ import annotations
 
+import math
+from functools import partial
 from typing import Any
 
 import torch
-from torch._C import DispatchKeySet
-from torch.autograd import forward_ad
+from torch import Tensor
 
-from tile_ops.ops.dispatch import AUTOCAST_KEYS, WITHOUT_AUTOCAST, autocast_argument, has_tangent, reaches_device
-from tile_ops.ops.gemm import gradients, launch
-from tile_ops.ops.gemm.arguments import LINEAR, MATMUL, MATMUL_RELU, Signature, check
+from tile_dsl import custom_op
+from tile_ops.ops.gemm import launch
+from tile_ops.ops.gemm.arguments import LINEAR, MATMUL, MATMUL_RELU, TORCH_ACTIVATIONS, check
 from tile_ops.ops.gemm.launch import product
-from tile_ops.ops.registration import declare, implement, library
 
-Tensor = torch.Tensor
-
-_SCHEMAS = {
-    "matmul": "(Tensor a, Tensor b) -> Tensor",
-    "matmul_relu": "(Tensor a, Tensor b) -> Tensor",
-    "linear": '(Tensor x, Tensor weight, Tensor? bias=None, str activation="none") -> Tensor',
-    "_linear_with_preactivation": "(Tensor x, Tensor weight, Tensor? bias, str activation) -> (Tensor, Tensor)",
-    "_activation_backward": "(Tensor gradient, Tensor? kept, str activation, bool sum_rows) -> (Tensor, Tensor)",
-}
+Saved = dict[str, Any]
 
 
-def _register(signature: Signature, default: str) -> Any:
-    """The dispatcher leaves out arguments that have their default value, so `default` stands for the activation."""
-    name = signature.op
-    op = getattr(torch.ops.tile, name).default
-
-    def on_device(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str = default) -> Tensor:
-        return product(signature, a, b, bias, activation)[0]
-
-    def fake(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str = default) -> Tensor:
-        return a.new_empty(check(signature, a, b, bias, activation))
-
-    def transformed(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str = default) -> Tensor:
-        a, b, bias = map(autocast_argument, (a, b, bias))
-        return gradients.unfused(signature, a, b, bias, activation)
-
-    def differentiable(
-        keys: DispatchKeySet, a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str = default
-    ) -> Any:
-        if forward_ad._current_level >= 0 and any(map(has_tangent, (a, b, bias))):
-            return gradients.unfused(signature, a, b, bias, activation)
-        if (
-            a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
-        ) and torch.is_grad_enabled():
-            return gradients.Fused.apply(signature, a, b, bias, activation)  # type: ignore[no-untyped-call]
-        if reaches_device(keys.raw_repr()):
-            # A second trip through the dispatcher would cost as much as the launch.
-            return product(signature, a, b, bias, activation)[0]
-        with torch._C._AutoDispatchBelowAutograd():
-            return op(a, b, bias, activation) if signature is LINEAR else op(a, b)
-
-    def autocast(*arguments: Any) -> Any:
-        arguments = tuple(map(autocast_argument, arguments))
-        with torch._C._ExcludeDispatchKeyGuard(WITHOUT_AUTOCAST):
-            return op(*arguments)
-
-    implement(name, on_device, fake)
-    library.impl(name, differentiable, "Autograd", with_keyset=True)
-    # An autograd.Function can serve torch.func only from above its interpreters.
-    library.impl(name, transformed, "FuncTorchDynamicLayerFrontMode")
-    for key in AUTOCAST_KEYS.values():
-        library.impl(name, autocast, key.name)
-    return getattr(torch.ops.tile, name)
+@custom_op(name="matmul", reference=torch.matmul, autocast=True, reserved=True)
+def matmul_op(a: Tensor, b: Tensor) -> Tensor:
+    return product(MATMUL, a, b, None, "none")[0]
 
 
-def _with_preactivation(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> tuple[Tensor, ...]:
-    return tuple(product(LINEAR, x, weight, bias, activation, keep_preactivation=True))
+@custom_op(name="matmul_relu", reference=lambda a, b: matmul_op(a, b).relu(), autocast=True, reserved=True)
+def _matmul_relu(a: Tensor, b: Tensor) -> Tensor:
+    return product(MATMUL_RELU, a, b, None, "relu")[0]
 
 
-def _fake_with_preactivation(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> tuple[Tensor, ...]:
-    shape = check(LINEAR, x, weight, bias, activation)
-    return x.new_empty(shape), x.new_empty(shape)
+matmul_op.fake(lambda a, b: a.new_empty(check(MATMUL, a, b, None, "none")))
+_matmul_relu.fake(lambda a, b: a.new_empty(check(MATMUL_RELU, a, b, None, "relu")))
 
 
-def _fake_activation_backward(
+def _matmul_forward(a: Tensor, b: Tensor, needs_grad: set[str], relu: bool) -> tuple[Tensor, Saved]:
+    """An operand serves only the other one's gradient, and ReLU's result shows where it was flat."""
+    result = (_matmul_relu if relu else matmul_op)(a, b)
+    saved = {"a": a if "b" in needs_grad else None, "b": b if "a" in needs_grad else None}
+    return result, {**saved, "kept": result if relu else None, "a_shape": a.shape, "b_shape": b.shape}
+
+
+def _matmul_backward(
+    gradient: Tensor, a: Tensor | None, b: Tensor | None, kept: Tensor | None, a_shape: torch.Size, b_shape: torch.Size
+) -> tuple[Tensor | None, Tensor | None]:
+    if kept is not None:
+        gradient = _activation_backward(gradient, kept, "relu", False)[0]
+    # Put back the axes that vector operands take out of the result.
+    gradient = gradient.unsqueeze(-1) if len(b_shape) == 1 else gradient
+    gradient = gradient.unsqueeze(-2) if len(a_shape) == 1 else gradient
+    grad_a = grad_b = None
+    if b is not None:
+        grad_a = matmul_op(gradient, b[None] if b.dim() == 1 else b.mT).sum_to_size(a_shape)
+    if a is not None and len(b_shape) <= 2:  # as rows, the batch is summed inside the GEMM, in float32
+        grad_b = matmul_op(_rows(a).mT, _rows(gradient)).view(b_shape)
+    elif a is not None:
+        grad_b = matmul_op(a[:, None] if a.dim() == 1 else a.mT, gradient).sum_to_size(b_shape)
+    return grad_a, grad_b
+
+
+for _op in (matmul_op, _matmul_relu):
+    _op.forward(partial(_matmul_forward, relu=_op is _matmul_relu))
+    _op.backward(_matmul_backward)
+
+
+def _unfused_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    result = matmul_op(x, weight.mT)
+    return TORCH_ACTIVATIONS[activation](result if bias is None else result + bias)
+
+
+@custom_op(name="linear", reference=_unfused_linear, autocast=True, reserved=True)
+def linear_op(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
+    return product(LINEAR, x, weight, bias, activation)[0]
+
+
+@linear_op.fake
+def _fake_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    return x.new_empty(check(LINEAR, x, weight, bias, activation))
+
+
+@linear_op.forward
+def _linear_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, needs_grad: set[str]
+) -> tuple[Tensor, Saved]:
+    if activation not in ("none", "relu"):
+        result, kept = _linear_with_preactivation(x, weight, bias, activation)
+        return result, {"kept": kept}
+    result = linear_op(x, weight, bias, activation)
+    saved = {"x": x if "weight" in needs_grad else None, "weight": weight if "x" in needs_grad else None}
+    return result, {**saved, "kept": result if activation == "relu" else None}
+
+
+@linear_op.backward
+def _linear_backward(
+    gradient: Tensor, x: Tensor, weight: Tensor, kept: Tensor | None, activation: str, needs_grad: set[str]
+) -> tuple[Tensor | None, ...]:
+    grad_bias = None
+    if kept is not None or "bias" in needs_grad:
+        pulled, grad_bias = _activation_backward(gradient, kept, activation, "bias" in needs_grad)
+        gradient = gradient if kept is None else pulled
+    grad_x = matmul_op(gradient, weight) if "x" in needs_grad else None
+    return grad_x, matmul_op(_rows(gradient).mT, _rows(x)) if "weight" in needs_grad else None, grad_bias
+
+
+@custom_op(reserved=True)
+def _linear_with_preactivation(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str
+) -> tuple[Tensor, Tensor]:
+    result, preactivation = product(LINEAR, x, weight, bias, activation, True)
+    return result, preactivation
+
+
+_linear_with_preactivation.fake(lambda *given: (_fake_linear(*given), _fake_linear(*given)))
+
+
+def _unfused_activation_backward(
     gradient: Tensor, kept: Tensor | None, activation: str, sum_rows: bool
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor]:
+    if kept is not None and activation == "relu":
+        gradient = torch.where(kept <= 0, 0, gradient)
+    elif kept is not None and activation == "silu":
+        gradient = gradient * kept.sigmoid() * (1 + kept * (1 - kept.sigmoid()))
+    elif kept is not None:
+        gradient = torch.ops.aten.gelu_backward(gradient, kept, approximate="none" if activation == "gelu" else "tanh")
+    empty = gradient.new_empty(0)
+    return empty if kept is None else gradient, gradient.sum_to_size(gradient.shape[-1:]) if sum_rows else empty
+
+
+@custom_op(reference=_unfused_activation_backward, reserved=True)
+def _activation_backward(
+    gradient: Tensor, kept: Tensor | None, activation: str, sum_rows: bool
+) -> tuple[Tensor, Tensor]:
+    return launch.activation_backward(gradient, kept, activation, sum_rows)
+
+
+@_activation_backward.fake
+def _(gradient: Tensor, kept: Tensor | None, activation: str, sum_rows: bool) -> tuple[Tensor, Tensor]:
     pulled = gradient.new_empty(0 if kept is None else gradient.shape)
     return pulled, gradient.new_empty(gradient.shape[-1:] if sum_rows else 0)
 
 
-declare(_SCHEMAS)
-implement("_linear_with_preactivation", _with_preactivation, _fake_with_preactivation)
-implement("_activation_backward", launch.activation_backward, _fake_activation_backward)
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
-matmul = _register(MATMUL, "none")
-matmul_relu = _register(MATMUL_RELU, "relu")
-linear = _register(LINEAR, "none")
+
+matmul, matmul_relu, linear = torch.ops.tile.matmul, torch.ops.tile.matmul_relu, torch.ops.tile.linear

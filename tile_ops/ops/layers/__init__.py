@@ -1,4 +1,4 @@
-"""The operators behind the layers of a transformer, other than attention and the plain product."""
+"""The operators behind the layers of a transformer, other than attention and the plain GEMM."""
 
 from tile_ops.ops.layers.cross_entropy import linear_cross_entropy
 from tile_ops.ops.layers.gated import gated_linear

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from tile_dsl import cdiv
+from tile_dsl import cdiv, custom_op
 from tile_ops.kernels.softmax import cross_entropy_rows, scale_rows
 from tile_ops.ops.compiling import Launch
-from tile_ops.ops.gemm.operators import linear, matmul
-from tile_ops.ops.layers.definition import Gradients, Rule, define, define_private
+from tile_ops.ops.gemm.operators import linear_op, matmul_op
 from tile_ops.ops.layers.launch import add_matmul
 from tile_ops.ops.layers.rows import as_rows, block_for, check_beside, check_input, example, refuse
 
@@ -27,51 +25,67 @@ _ALIGNMENT = 8  # rows of logits whose length is no multiple of this could not b
 _REDUCTIONS = ("mean", "sum", "none")
 
 
-class _CrossEntropy(Rule):
-    name = "linear_cross_entropy"
-    schema = '(Tensor x, Tensor weight, Tensor target, int ignore_index=-100, str reduction="mean") -> Tensor'
+def _reference(x: Tensor, weight: Tensor, target: Tensor, ignored: int, reduction: str) -> Tensor:
+    logits = as_rows(linear_op(x, weight)).float()
+    losses = F.cross_entropy(logits, target.flatten(), ignore_index=ignored, reduction="none")
+    return _reduce(losses.view(target.shape), target, ignored, reduction)
 
-    def fake(self, *given: Any) -> Any:
-        _check(*given)
-        return given[0].new_empty(given[2].shape if given[4] == "none" else (), dtype=torch.float32)
 
-    def run(self, *given: Any) -> Any:
-        _check(*given)
-        x, weight, target, ignored, reduction = given
-        return _reduce(_in_chunks(x, weight, target, None, ignored, False, False)[0], target, ignored, reduction)
+@custom_op(
+    name="linear_cross_entropy",
+    schema='(Tensor x, Tensor weight, Tensor target, int ignore_index=-100, str reduction="mean") -> Tensor',
+    reference=_reference,
+    autocast=True,
+    reserved=True,
+)
+def _loss(x: Tensor, weight: Tensor, target: Tensor, ignored: int, reduction: str) -> Tensor:
+    _check(x, weight, target, ignored, reduction)
+    return _reduce(_in_chunks(x, weight, target, None, ignored, False, False)[0], target, ignored, reduction)
 
-    def formula(self, *given: Any) -> Any:
-        x, weight, target, ignored, reduction = given
-        logits = as_rows(linear(x, weight)).float()
-        losses = F.cross_entropy(logits, target.flatten(), ignore_index=ignored, reduction="none")
-        return _reduce(losses.view(target.shape), target, ignored, reduction)
 
-    def forward(self, needs: Sequence[bool], *given: Any) -> tuple[Any, Sequence[Any], Gradients]:
-        """The gradients are found while the logits are at hand, if all that is unknown is one harmless factor.
+@_loss.fake
+def _fake(x: Tensor, weight: Tensor, target: Tensor, ignored: int, reduction: str) -> Tensor:
+    _check(x, weight, target, ignored, reduction)
+    return x.new_empty(target.shape if reduction == "none" else (), dtype=torch.float32)
 
-        In float16 that factor is the loss scale, without which they would underflow.
-        """
-        x, weight, target, ignored, reduction = given
-        if reduction == "none" or x.dtype == torch.float16:
-            return self.op(*given), given, ()
-        _check(*given)
-        scale = _row_scale(x.new_ones((), dtype=torch.float32), target, ignored, reduction)
-        losses, *kept = _chunked(x, weight, target, scale, ignored, *needs[:2])
-        return _reduce(losses, target, ignored, reduction), given, kept
 
-    def backward(self, needs: Sequence[bool], given: Sequence[Any], kept: Any, *gradients: Any) -> Gradients:
-        if kept:
-            return [_scaled(found, *gradients) if needed else None for found, needed in zip(kept, needs, strict=False)]
-        x, weight, target, ignored, reduction = given
-        scale = _row_scale(gradients[0], target, ignored, reduction)
-        return tuple(_chunked(x, weight, target, scale, ignored, *needs[:2])[1:])
+@_loss.forward
+def _forward(
+    x: Tensor, weight: Tensor, target: Tensor, ignore_index: int, reduction: str, needs_grad: set[str]
+) -> tuple[Tensor, dict[str, Any]]:
+    """The gradients are found while the logits are at hand, if all that is unknown is one harmless factor.
 
-    def autocast_dtype(self, device_type: str) -> torch.dtype | None:
-        return torch.get_autocast_dtype(device_type)
+    In float16 that factor is the loss scale, without which they would underflow.
+    """
+    if reduction == "none" or x.dtype == torch.float16:
+        return _loss(x, weight, target, ignore_index, reduction), {"unscaled": None}
+    _check(x, weight, target, ignore_index, reduction)
+    scale = _row_scale(x.new_ones((), dtype=torch.float32), target, ignore_index, reduction)
+    losses, *unscaled = _chunked(x, weight, target, scale, ignore_index, "x" in needs_grad, "weight" in needs_grad)
+    return _reduce(losses, target, ignore_index, reduction), {"unscaled": unscaled}
+
+
+@_loss.backward
+def _gradients(
+    gradient: Tensor,
+    unscaled: list[Tensor] | None,
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    ignore_index: int,
+    reduction: str,
+    needs_grad: set[str],
+) -> dict[str, Tensor]:
+    if unscaled is not None:
+        pairs = zip(("x", "weight"), unscaled, strict=True)
+        return {name: _scale_gradient(found, gradient) for name, found in pairs if name in needs_grad}
+    scale = _row_scale(gradient, target, ignore_index, reduction)
+    _, grad_x, grad_weight = _chunked(x, weight, target, scale, ignore_index, "x" in needs_grad, "weight" in needs_grad)
+    return {"x": grad_x, "weight": grad_weight}
 
 
 def _check(x: Tensor, weight: Tensor, target: Tensor, ignored: int, reduction: str) -> None:
-    op = _CrossEntropy.name
+    op = "linear_cross_entropy"
     check_input(op, x)
     if weight.dim() != 2 or weight.shape[0] == 0:
         raise refuse(op, f"`weight` has shape {tuple(weight.shape)}", "pass a matrix with a row for each class")
@@ -111,19 +125,20 @@ def _in_chunks(
     per_row = [tensor.reshape(-1) for tensor in (target, scale, losses) if tensor is not None]
     for top in range(0, len(rows), size):
         chunk = slice(top, top + size)
-        logits = linear(rows[chunk], weight)
+        logits = linear_op(rows[chunk], weight)
         launch(logits, *[tensor[chunk] for tensor in per_row], classes, ignored)
         if needs_x:
-            as_rows(grad_x)[chunk] = matmul(logits, weight)
+            as_rows(grad_x)[chunk] = matmul_op(logits, weight)
         if needs_weight and top == 0:
-            grad_weight = matmul(logits.mT, rows[chunk]).to(torch.float32 if chunks > _ROUNDED_SUMS else x.dtype)
+            grad_weight = matmul_op(logits.mT, rows[chunk]).to(torch.float32 if chunks > _ROUNDED_SUMS else x.dtype)
         elif needs_weight:
             add_matmul(grad_weight, logits, rows[chunk], transpose_a=True)
         del logits  # before the next chunk's are made
     return losses, grad_x, grad_weight[:classes].to(x.dtype)
 
 
-def _scale(x: Tensor, factor: Tensor) -> Tensor:
+@custom_op(reserved=True)
+def _scale_gradient(x: Tensor, factor: Tensor) -> Tensor:
     return _scaling_kernel(x.dtype)(as_rows(x), factor.reshape(1))[0].resize_(x.shape)
 
 
@@ -141,14 +156,13 @@ def _kernel(dtype: torch.dtype, has_scale: bool, width: int, threads: int) -> La
     return launch
 
 
-_chunked = define_private(
-    "_linear_cross_entropy_with_gradients",
-    "(Tensor x, Tensor weight, Tensor target, Tensor scale, int ignore_index, bool needs_x, bool needs_weight)"
-    " -> (Tensor, Tensor, Tensor)",
+_chunked = custom_op(
     _in_chunks,
-    _new_results,
+    name="_linear_cross_entropy_with_gradients",
+    schema="(Tensor x, Tensor weight, Tensor target, Tensor scale, int ignore_index, bool needs_x, bool needs_weight)"
+    " -> (Tensor, Tensor, Tensor)",
+    reserved=True,
 )
-_scaled = define_private(
-    "_scale_gradient", "(Tensor x, Tensor factor) -> Tensor", _scale, lambda x, _: x.new_empty(x.shape)
-)
-linear_cross_entropy = define(_CrossEntropy())
+_chunked.fake(_new_results)
+_scale_gradient.fake(lambda x, factor: x.new_empty(x.shape))
+linear_cross_entropy = torch.ops.tile.linear_cross_entropy

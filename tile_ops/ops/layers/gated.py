@@ -2,64 +2,104 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from tile_ops.ops.gemm.arguments import ACTIVATIONS
-from tile_ops.ops.gemm.gradients import TORCH_ACTIVATIONS
-from tile_ops.ops.gemm.operators import linear, matmul
-from tile_ops.ops.layers.definition import Gradients, Rule, define, define_private
+from tile_dsl import custom_op
+from tile_ops.ops.gemm.arguments import ACTIVATIONS, TORCH_ACTIVATIONS
+from tile_ops.ops.gemm.operators import linear_op, matmul_op
 from tile_ops.ops.layers.launch import add_matmul, gated_gemm, gated_gradient
 from tile_ops.ops.layers.rows import as_rows, check_beside, check_input, refuse
 
 Tensor = torch.Tensor
 
-_TENSORS = "Tensor x, Tensor gate_weight, Tensor up_weight"
+
+def _reference(
+    x: Tensor, gate_weight: Tensor, up_weight: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None, activation: str
+) -> Any:
+    return TORCH_ACTIVATIONS[activation](linear_op(x, gate_weight, gate_bias)) * linear_op(x, up_weight, up_bias)
 
 
-class _Gated(Rule):
-    name = "gated_linear"
-    schema = f'({_TENSORS}, Tensor? gate_bias=None, Tensor? up_bias=None, str activation="silu") -> Tensor'
+@custom_op(name="gated_linear", reference=_reference, autocast=True, reserved=True)
+def _gated_linear(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    activation: str = "silu",
+) -> Tensor:
+    given = x, gate_weight, up_weight, gate_bias, up_bias, activation
+    return gated_gemm(_check(*given), given, False)[0]
 
-    def fake(self, *given: Any) -> Any:
-        return given[0].new_empty(_check(*given))
 
-    def run(self, *given: Any) -> Any:
-        return _multiply(given, keep=False)[0]
+@_gated_linear.forward
+def _forward(needs_grad: set[str], **arguments: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    result, gate, up = _gated_linear_with_factors(*arguments.values())
+    return result, {"gate": gate, "up": up}
 
-    def formula(self, *given: Any) -> Any:
-        x, gate_weight, up_weight, gate_bias, up_bias, activation = given
-        return TORCH_ACTIVATIONS[activation](linear(x, gate_weight, gate_bias)) * linear(x, up_weight, up_bias)
 
-    def forward(self, needs: Sequence[bool], *given: Any) -> tuple[Any, Sequence[Any], Gradients]:
-        result, *kept = _with_factors(*given)
-        return result, given, kept
+@_gated_linear.backward
+def _gradients(
+    gradient: Tensor,
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    activation: str,
+    needs_grad: set[str],
+) -> list[Tensor | None]:
+    factors = _gated_linear_backward(gradient, gate, up, activation)
+    found = [_gated_linear_input_gradient(*factors, gate_weight, up_weight) if "x" in needs_grad else None]
+    grad_gate, grad_up = map(as_rows, factors)
+    for name, grad in (("gate_weight", grad_gate), ("up_weight", grad_up)):
+        found.append(matmul_op(grad.mT, as_rows(x)) if name in needs_grad else None)
+    for name, grad in (("gate_bias", grad_gate), ("up_bias", grad_up)):
+        found.append(grad.sum(0) if name in needs_grad else None)
+    return found
 
-    def backward(self, needs: Sequence[bool], given: Sequence[Any], kept: Any, *gradients: Any) -> Gradients:
-        x, *weights, _, _, activation = given
-        factors = _backward(*gradients, *kept, activation)
-        found = [_sum_of_products(*factors, *weights) if needs[0] else None]
-        rows = [as_rows(factor) for factor in factors]
-        found += [matmul(rows[side].mT, as_rows(x)) if needs[1 + side] else None for side in range(2)]
-        return found + [rows[side].sum(0) if needs[3 + side] else None for side in range(2)]
 
-    def autocast_dtype(self, device_type: str) -> torch.dtype | None:
-        return torch.get_autocast_dtype(device_type)
+@custom_op(
+    schema="(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor? gate_bias, Tensor? up_bias, str activation)"
+    " -> (Tensor, Tensor, Tensor)",
+    reserved=True,
+)
+def _gated_linear_with_factors(*given: Any) -> tuple[Tensor, ...]:
+    return gated_gemm(_check(*given), given, True)
+
+
+@custom_op(reserved=True)
+def _gated_linear_backward(gradient: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    grad_gate, grad_up = gated_gradient(gradient, gate, up, activation)
+    return grad_gate, grad_up
+
+
+@custom_op(reserved=True)
+def _gated_linear_input_gradient(grad_gate: Tensor, grad_up: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
+    total: Tensor = matmul_op(grad_gate, gate_weight)
+    add_matmul(as_rows(total), as_rows(grad_up), up_weight)
+    return total
+
+
+_gated_linear.fake(lambda x, *rest: x.new_empty(_check(x, *rest)))
+_gated_linear_with_factors.fake(lambda x, *rest: [x.new_empty(_check(x, *rest)) for _ in range(3)])
+_gated_linear_backward.fake(lambda _, gate, *rest: (gate.new_empty(gate.shape), gate.new_empty(gate.shape)))
+_gated_linear_input_gradient.fake(lambda grad, _, weight, __: grad.new_empty(*grad.shape[:-1], weight.shape[1]))
 
 
 def check_activation(activation: str) -> None:
     if activation not in ACTIVATIONS[1:]:
         remedy = f"use one of {', '.join(map(repr, ACTIVATIONS[1:]))}"
-        raise refuse(_Gated.name, f"`activation` is {activation!r}", remedy)
+        raise refuse("gated_linear", f"`activation` is {activation!r}", remedy)
 
 
 def _check(
     x: Tensor, gate_weight: Tensor, up_weight: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None, activation: str
 ) -> tuple[int, ...]:
     """Gives the result's shape."""
-    op, dtypes = _Gated.name, (x.dtype,)
+    op, dtypes = "gated_linear", (x.dtype,)
     check_input(op, x)
     check_activation(activation)
     *leading, features = x.shape
@@ -71,32 +111,4 @@ def _check(
     return *leading, columns
 
 
-def _multiply(given: Sequence[Any], keep: bool) -> tuple[Tensor, ...]:
-    return gated_gemm(_check(*given), given, keep)
-
-
-def _run_sum_of_products(grad_gate: Tensor, grad_up: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
-    total: Tensor = matmul(grad_gate, gate_weight)
-    add_matmul(as_rows(total), as_rows(grad_up), up_weight)
-    return total
-
-
-_with_factors = define_private(
-    "_gated_linear_with_factors",
-    f"({_TENSORS}, Tensor? gate_bias, Tensor? up_bias, str activation) -> (Tensor, Tensor, Tensor)",
-    lambda *given: _multiply(given, keep=True),
-    lambda *given: tuple(given[0].new_empty(_check(*given)) for _ in range(3)),
-)
-_backward = define_private(
-    "_gated_linear_backward",
-    "(Tensor gradient, Tensor gate, Tensor up, str activation) -> (Tensor, Tensor)",
-    gated_gradient,
-    lambda gradient, gate, up, activation: (gate.new_empty(gate.shape), gate.new_empty(gate.shape)),
-)
-_sum_of_products = define_private(
-    "_gated_linear_input_gradient",
-    "(Tensor grad_gate, Tensor grad_up, Tensor gate_weight, Tensor up_weight) -> Tensor",
-    _run_sum_of_products,
-    lambda grad_gate, grad_up, gate_weight, up_weight: grad_gate.new_empty(*grad_gate.shape[:-1], gate_weight.shape[1]),
-)
-gated_linear = define(_Gated())
+gated_linear = torch.ops.tile.gated_linear

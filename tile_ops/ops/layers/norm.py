@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from tile_dsl import cdiv
+from tile_dsl import cdiv, custom_op
 from tile_ops.kernels.norm import norm_rows, norm_rows_gradient
 from tile_ops.ops.compiling import Launch
-from tile_ops.ops.layers.definition import Gradients, Rule, autocast_like, define, define_private
 from tile_ops.ops.layers.rows import (
     DTYPES,
     as_rows,
+    autocast_like,
     block_for,
     check_beside,
     check_input,
@@ -29,85 +29,137 @@ Dtype = torch.dtype | None
 _THREADS_PER_PROCESSOR = 512  # of the backward kernel, whose threads take up to 128 registers
 
 
-class _Norm(Rule):
-    def __init__(self, centre: bool, adds: bool) -> None:
-        self.centre, self.adds = centre, adds
-        self.name = "add_" * adds + ("layer_norm" if centre else "rms_norm")
-        tail = "Tensor? bias=None, float eps=1e-05" if centre else "float eps=1e-06"
-        results = "(Tensor, Tensor)" if adds else "Tensor"
-        self.schema = f"(Tensor x, {'Tensor residual, ' * adds}Tensor? weight=None, {tail}) -> {results}"
-
-    def _operands(self, given: Sequence[Any]) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, float]:
-        residual, bias = given[1] if self.adds else None, given[-2] if self.centre else None
-        return given[0], residual, given[1 + self.adds], bias, given[-1]
-
-    def _check(self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> None:
-        check_input(self.name, x)
-        check_beside(self.name, x, "residual", residual, x.shape, (x.dtype,))
-        check_beside(self.name, x, "weight", weight, x.shape[-1:], DTYPES)
-        check_beside(self.name, x, "bias", bias, x.shape[-1:], DTYPES)
-
-    def fake(self, *given: Any) -> Any:
-        x, residual, weight, bias, _ = self._operands(given)
-        self._check(x, residual, weight, bias)
-        return (x.new_empty(x.shape), x.new_empty(x.shape)) if self.adds else x.new_empty(x.shape)
-
-    def run(self, *given: Any) -> Any:
-        x, residual, weight, bias, eps = self._operands(given)
-        if x.numel() == 0:
-            return self.fake(*given)
-        self._check(x, residual, weight, bias)
-        launch = _kernel(x.shape[-1], x.dtype, self.adds, dtype_of(weight), dtype_of(bias), self.centre)
-        tensors = as_rows(x), None if residual is None else as_rows(residual), weight, bias
-        results = [result.resize_(x.shape) for result in launch(*[item for item in tensors if item is not None], eps)]
-        return tuple(results) if self.adds else results[0]
-
-    def formula(self, *given: Any) -> Any:
-        x, residual, weight, bias, eps = self._operands(given)
-        total = x if residual is None else x + residual
-        y = total.float()
-        if self.centre:  # measured from one of its own elements, a constant row is exactly 0
-            y = y - y[..., :1].detach()
-            y = y - y.mean(-1, keepdim=True)
-        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
-        y = y if weight is None else y * weight
-        y = (y if bias is None else y + bias).to(x.dtype)
-        return (y, total) if self.adds else y
-
-    def forward(self, needs: Sequence[bool], *given: Any) -> tuple[Any, Sequence[Any], Gradients]:
-        result = self.op(*given)
-        return result, (result[1], None, *given[2:]) if self.adds else given, ()  # the sum stands for its two terms
-
-    def backward(self, needs: Sequence[bool], given: Sequence[Any], kept: Any, *gradients: Any) -> Gradients:
-        x, _, weight, bias, eps = self._operands(given)
-        gradient, passed = gradients if self.adds else (gradients[0], None)
-        if gradient is None:
-            return passed, passed
-        _, _, needs_weight, needs_bias, _ = self._operands(needs)
-        dtypes = dtype_of(weight) if needs_weight else None, dtype_of(bias) if needs_bias else None
-        found = _backward(gradient, passed, x, weight, eps, self.centre, *dtypes)
-        return (found[0], *found) if self.adds else tuple(found)
-
-    def differentiable_backward(
-        self, needs: Sequence[bool], given: Sequence[Any], kept: Any, *gradients: Any
-    ) -> Gradients:
-        if not self.adds:
-            return super().differentiable_backward(needs, given, kept, *gradients)
-        needs, given = (True, False, *needs[2:]), (given[0], torch.zeros_like(given[0]), *given[2:])
-        found = super().differentiable_backward(needs, given, kept, *gradients)
-        return found[0], found[0], *found[2:]
-
-    def autocast_dtype(self, device_type: str) -> Dtype:
-        return autocast_like(self.name.removeprefix("add_"), device_type)
+def _check(op: str, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> None:
+    check_input(op, x)
+    check_beside(op, x, "residual", residual, x.shape, (x.dtype,))
+    check_beside(op, x, "weight", weight, x.shape[-1:], DTYPES)
+    check_beside(op, x, "bias", bias, x.shape[-1:], DTYPES)
 
 
-def _new_gradients(gradient: Tensor, *given: Any) -> tuple[Tensor, ...]:
-    columns = gradient.shape[-1]
-    sums = [gradient.new_zeros(0 if dtype is None else columns, dtype=dtype) for dtype in given[-2:]]
-    return gradient.new_empty(gradient.shape), *sums
+def _fake(
+    op: str, x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None = None, bias: Tensor | None = None
+) -> list[Tensor]:
+    _check(op, x, residual, weight, bias)
+    return [x.new_empty(x.shape) for term in (x, residual) if term is not None]
 
 
-def _run_backward(
+def _run(
+    op: str, centre: bool, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> list[Tensor]:
+    if x.numel() == 0:
+        return _fake(op, x, weight, eps, residual, bias)
+    _check(op, x, residual, weight, bias)
+    launch = _kernel(x.shape[-1], x.dtype, residual is not None, dtype_of(weight), dtype_of(bias), centre)
+    tensors = as_rows(x), None if residual is None else as_rows(residual), weight, bias
+    return [result.resize_(x.shape) for result in launch(*[item for item in tensors if item is not None], eps)]
+
+
+def _normalised(x: Tensor, eps: float, centre: bool) -> tuple[Tensor, Tensor]:
+    """In float32, and the factor that each row was scaled by."""
+    y = x.float()
+    if centre:  # measured from one of its own elements, a constant row is exactly 0
+        y = y - y[..., :1].detach()
+        y = y - y.mean(-1, keepdim=True)
+    factor = torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
+    return y * factor, factor
+
+
+def _reference(
+    centre: bool,
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    residual: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Any:
+    total = x if residual is None else x + residual
+    y = _normalised(total, eps, centre)[0]
+    y = y if weight is None else y * weight
+    y = (y if bias is None else y + bias).to(x.dtype)
+    return y if residual is None else (y, total)
+
+
+def _keep_sum(op: Any, needs_grad: set[str], **arguments: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The sum stands for its two terms."""
+    result = op(*arguments.values())
+    return result, {"x": result[1]}
+
+
+def _gradients(
+    centre: bool,
+    gradient: Tensor | None,
+    passed: Tensor | None = None,
+    *,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None = None,
+    eps: float,
+    needs_grad: set[str],
+) -> dict[str, Tensor | None]:
+    """`passed` is the gradient of the sum."""
+    if gradient is None:
+        return {"x": passed, "residual": passed}
+    dtypes = dtype_of(weight) if "weight" in needs_grad else None, dtype_of(bias) if "bias" in needs_grad else None
+    grad_x, grad_weight, grad_bias = _norm_backward(gradient, passed, x, weight, eps, centre, *dtypes)
+    return {"x": grad_x, "residual": grad_x, "weight": grad_weight, "bias": grad_bias}
+
+
+def _norm(centre: bool, adds: bool) -> Callable[[Callable[..., Any]], Any]:
+    def define(function: Callable[..., Any]) -> Any:
+        autocast = autocast_like((torch.ops.aten.layer_norm if centre else torch.ops.aten.rms_norm).default)
+        op = custom_op(function, reference=partial(_reference, centre), autocast=autocast, reserved=True)
+        op.fake(partial(_fake, function.__name__))
+        op.backward(partial(_gradients, centre), materialize_grads=False)
+        if adds:
+            op.forward(partial(_keep_sum, op))
+        return op.op.overloadpacket
+
+    return define
+
+
+@_norm(centre=False, adds=False)
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    return _run("rms_norm", False, x, None, weight, None, eps)[0]
+
+
+@_norm(centre=True, adds=False)
+def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+    return _run("layer_norm", True, x, None, weight, bias, eps)[0]
+
+
+@_norm(centre=False, adds=True)
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
+    y, total = _run("add_rms_norm", False, x, residual, weight, None, eps)
+    return y, total
+
+
+@_norm(centre=True, adds=True)
+def add_layer_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> tuple[Tensor, Tensor]:
+    y, total = _run("add_layer_norm", True, x, residual, weight, bias, eps)
+    return y, total
+
+
+def _gradient_reference(
+    gradient: Tensor, passed: Tensor | None, x: Tensor, weight: Tensor | None, eps: float, centre: bool, *dtypes: Dtype
+) -> tuple[Tensor, ...]:
+    y, factor = _normalised(x, eps, centre)
+    pulled = gradient.float() if weight is None else gradient.float() * weight
+    grad_x = pulled - y * (pulled * y).mean(-1, keepdim=True)
+    grad_x = factor * (grad_x - pulled.mean(-1, keepdim=True) if centre else grad_x)
+    terms = zip((gradient * y, gradient.float()), dtypes, strict=True)
+    sums = [x.new_empty(0) if dtype is None else as_rows(term).sum(0) for term, dtype in terms]
+    return grad_x if passed is None else grad_x + passed, *sums
+
+
+@custom_op(
+    schema="(Tensor gradient, Tensor? passed, Tensor x, Tensor? weight, float eps, bool centre, "
+    "ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
+    reference=_gradient_reference,
+    reserved=True,
+)
+def _norm_backward(
     gradient: Tensor, passed: Tensor | None, x: Tensor, weight: Tensor | None, eps: float, centre: bool, *dtypes: Dtype
 ) -> tuple[Tensor, ...]:
     """The gradients of `x`, the weight and the bias. One that has no dtype is empty."""
@@ -121,6 +173,13 @@ def _run_backward(
     tensors += [] if weight is None else [weight]
     found = iter(launch(*tensors, eps, min(resident, cdiv(x.numel() // columns, block.rows))))
     return next(found).resize_(x.shape), *[x.new_empty(0) if dtype is None else next(found) for dtype in dtypes]
+
+
+@_norm_backward.fake
+def _new_gradients(gradient: Tensor, *given: Any) -> tuple[Tensor, ...]:
+    columns = gradient.shape[-1]
+    sums = [gradient.new_zeros(0 if dtype is None else columns, dtype=dtype) for dtype in given[-2:]]
+    return gradient.new_empty(gradient.shape), *sums
 
 
 @cache
@@ -139,16 +198,3 @@ def _gradient_kernel(columns: int, dtype: Dtype, passes: bool, weight: Dtype, ce
     tensors = x, x if passes else None, x, example(weight, columns)
     launch: Launch = norm_rows_gradient.compile(*tensors, 0.0, 1, centre, *dtypes, *block_for(columns, 16)).launch
     return launch
-
-
-_backward = define_private(
-    "_norm_backward",
-    "(Tensor gradient, Tensor? passed, Tensor x, Tensor? weight, float eps, bool centre, ScalarType? weight_dtype, "
-    "ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
-    _run_backward,
-    _new_gradients,
-)
-rms_norm = define(_Norm(centre=False, adds=False))
-layer_norm = define(_Norm(centre=True, adds=False))
-add_rms_norm = define(_Norm(centre=False, adds=True))
-add_layer_norm = define(_Norm(centre=True, adds=True))

@@ -2,56 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import torch
 
+from tile_dsl import custom_op
 from tile_ops.kernels.rotary import rotate_heads
 from tile_ops.ops.compiling import Launch
-from tile_ops.ops.layers.definition import Gradients, Rule, define, define_private
 from tile_ops.ops.layers.rows import DTYPES, check_beside, check_input, example, refuse
 
 Tensor = torch.Tensor
 
 
-class _Rotary(Rule):
-    name, schema = "rotary", "(Tensor x, Tensor cos, Tensor sin) -> Tensor"
+def _swapped(x: Tensor) -> Tensor:
+    low, high = x.chunk(2, -1)
+    return torch.cat((-high, low), -1)
 
-    def fake(self, *given: Any) -> Any:
-        _check(*given)
-        return given[0].new_empty(given[0].shape)
 
-    def run(self, *given: Any) -> Any:
-        _check(*given)
-        x, cos, sin = given
-        return _rotate(x, cos, sin, False)
+def _reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return x.float() * cos.unsqueeze(-2) + _swapped(x.float()) * sin.unsqueeze(-2)
 
-    def formula(self, *given: Any) -> Any:
-        x, cos, sin = given
-        low, high = x.float().chunk(2, -1)
-        return (x.float() * cos.unsqueeze(-2) + torch.cat((-high, low), -1) * sin.unsqueeze(-2)).to(x.dtype)
 
-    def forward(self, needs: Sequence[bool], *given: Any) -> tuple[Any, Sequence[Any], Gradients]:
-        return self.op(*given), given if any(needs[1:]) else (None, *given[1:]), ()
+@custom_op(name="rotary", reference=_reference, reserved=True)
+def _rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    _check(x, cos, sin)
+    return _rotate(x, cos, sin, transposed=False)
 
-    def backward(self, needs: Sequence[bool], given: Sequence[Any], kept: Any, *gradients: Any) -> Gradients:
-        if any(needs[1:]):
-            return self.differentiable_backward(needs, given, kept, *gradients)
-        return (_backward(*gradients, *given[1:]),)
 
-    def differentiable_backward(
-        self, needs: Sequence[bool], given: Sequence[Any], kept: Any, *gradients: Any
-    ) -> Gradients:
-        (x, cos, sin), gradient = given, gradients[0].float()
-        low, high = (gradient * sin.unsqueeze(-2)).chunk(2, -1)
-        found = [(gradient * cos.unsqueeze(-2) + torch.cat((high, -low), -1)).to(gradients[0].dtype)]
-        if any(needs[1:]):
-            low, high = x.chunk(2, -1)
-            for table, factor in ((cos, x), (sin, torch.cat((-high, low), -1))):
-                found.append((gradient * factor).sum(-2).sum_to_size(table.shape).to(table.dtype))
-        return found
+@_rotary.fake
+def _fake(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    _check(x, cos, sin)
+    return x.new_empty(x.shape)
+
+
+@_rotary.forward
+def _forward(x: Tensor, cos: Tensor, sin: Tensor, needs_grad: set[str]) -> tuple[Tensor, dict[str, Tensor | None]]:
+    return _rotary(x, cos, sin), {"x": None if needs_grad == {"x"} else x}
+
+
+@_rotary.backward
+def _gradients(gradient: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor) -> dict[str, Tensor]:
+    found = {"x": _rotary_backward(gradient, cos, sin)}
+    if x is not None:
+        found["cos"] = (gradient.float() * x).sum(-2).sum_to_size(cos.shape)
+        found["sin"] = (gradient.float() * _swapped(x)).sum(-2).sum_to_size(sin.shape)
+    return found
+
+
+def _gradient_reference(gradient: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return gradient.float() * cos.unsqueeze(-2) - _swapped(gradient.float() * sin.unsqueeze(-2))
+
+
+@custom_op(reference=_gradient_reference, reserved=True)
+def _rotary_backward(gradient: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _rotate(gradient, cos, sin, transposed=True)
+
+
+_rotary_backward.fake(lambda gradient, cos, sin: gradient.new_empty(gradient.shape))
 
 
 def _check(x: Tensor, cos: Tensor, sin: Tensor) -> None:
@@ -63,7 +70,7 @@ def _check(x: Tensor, cos: Tensor, sin: Tensor) -> None:
         check_beside("rotary", x, name, table, (*batch, x.shape[1], x.shape[3]), DTYPES)
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool = True) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
     if x.numel() == 0:
         return x.new_empty(x.shape)
     if cos.dim() == 2:
@@ -78,10 +85,4 @@ def _kernel(size: int, dtype: torch.dtype, *table_dtypes: torch.dtype) -> Launch
     return launch
 
 
-_backward = define_private(
-    "_rotary_backward",
-    "(Tensor gradient, Tensor cos, Tensor sin) -> Tensor",
-    _rotate,
-    lambda gradient, cos, sin: gradient.new_empty(gradient.shape),
-)
-rotary = define(_Rotary())
+rotary = torch.ops.tile.rotary

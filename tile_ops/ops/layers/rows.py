@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,6 +33,12 @@ def block_for(columns: int, per_thread: int) -> Block:
     width = min(max(tile_dsl.next_power_of_2(columns), _NARROWEST), _MOST_THREADS * per_thread)
     threads = max(width // per_thread, _LEAST_THREADS)
     return Block(threads * per_thread // width, width, threads)
+
+
+def autocast_like(aten_op: Any) -> Callable[[str], torch.dtype | None]:
+    """float32 where torch's own operator is cast to that, which depends on the device and on torch's version."""
+    is_cast = {kind: aten_op.has_kernel_for_dispatch_key(f"Autocast{kind.upper()}") for kind in ("cpu", "cuda")}
+    return lambda kind: torch.float32 if is_cast[kind] else None
 
 
 def as_rows(tensor: Tensor) -> Tensor:

@@ -2,48 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import torch
 
+from tile_dsl import custom_op
 from tile_ops.kernels.softmax import softmax_rows, softmax_rows_gradient
 from tile_ops.ops.compiling import Launch
-from tile_ops.ops.layers.definition import Gradients, Rule, autocast_like, define, define_private
-from tile_ops.ops.layers.rows import Block, as_rows, block_for, check_input, example
+from tile_ops.ops.layers.rows import Block, as_rows, autocast_like, block_for, check_input, example
 
 Tensor = torch.Tensor
 
 
-class _Softmax(Rule):
-    name, schema = "softmax", "(Tensor x) -> Tensor"
+@custom_op(
+    name="softmax", reference=lambda x: x.softmax(-1), autocast=autocast_like(torch.ops.aten.softmax.int), reserved=True
+)
+def _softmax(x: Tensor) -> Tensor:
+    check_input("softmax", x)
+    return _along_rows(x)
 
-    def fake(self, *given: Any) -> Any:
-        check_input(self.name, given[0])
-        return given[0].new_empty(given[0].shape)
 
-    def run(self, *given: Any) -> Any:
-        check_input(self.name, given[0])
-        return _along_rows(*given)
+@_softmax.fake
+def _fake(x: Tensor) -> Tensor:
+    check_input("softmax", x)
+    return x.new_empty(x.shape)
 
-    def formula(self, *given: Any) -> Any:
-        return torch.softmax(given[0], -1)
 
-    def forward(self, needs: Sequence[bool], *given: Any) -> tuple[Any, Sequence[Any], Gradients]:
-        result = self.op(*given)
-        return result, (None,), (result,)
+def _gradient_reference(gradient: Tensor, y: Tensor) -> Tensor:
+    return y * (gradient - (gradient.float() * y).sum(-1, keepdim=True))
 
-    def backward(self, needs: Sequence[bool], given: Sequence[Any], kept: Any, *gradients: Any) -> Gradients:
-        return (_backward(*gradients, *kept),)
 
-    def differentiable_backward(
-        self, needs: Sequence[bool], given: Sequence[Any], kept: Any, *gradients: Any
-    ) -> Gradients:
-        return (torch.ops.aten._softmax_backward_data(*gradients, *kept, -1, kept[0].dtype),)
+@custom_op(reference=_gradient_reference, reserved=True)
+def _softmax_backward(gradient: Tensor, y: Tensor) -> Tensor:
+    return _along_rows(gradient, y)
 
-    def autocast_dtype(self, device_type: str) -> torch.dtype | None:
-        return autocast_like("softmax.int", device_type)
+
+_softmax_backward.fake(lambda gradient, y: y.new_empty(y.shape))
+_softmax.backward(lambda gradient, output: _softmax_backward(gradient, output))
 
 
 def _along_rows(*tensors: Tensor) -> Tensor:
@@ -63,7 +58,4 @@ def _kernel(count: int, dtype: torch.dtype, is_wide: bool, block: Block) -> Laun
     return launch
 
 
-_backward = define_private(
-    "_softmax_backward", "(Tensor gradient, Tensor y) -> Tensor", _along_rows, lambda gradient, y: y.new_empty(y.shape)
-)
-softmax = define(_Softmax())
+softmax = torch.ops.tile.softmax

@@ -1,7 +1,6 @@
 """Defines the operators on quantised weights and 8-bit matrices."""
 
 from tile_ops.ops.quant.conversions import dequantize, quantize, quantize_activations
-from tile_ops.ops.quant.matmul import dequant_matmul
-from tile_ops.ops.quant.scaled import scaled_mm
+from tile_ops.ops.quant.matmul import dequant_matmul, scaled_mm
 
 __all__ = ["dequant_matmul", "dequantize", "quantize", "quantize_activations", "scaled_mm"]

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from tile_dsl import TileError
+from tile_dsl import TileError, custom_op
 from tile_ops.kernels.quant.scaled_mm import BLOCK, quantize_matrix
 from tile_ops.kernels.quant.weights import dequantize_weight, quantize_weight
 from tile_ops.ops.compiling import dtype_name, run
 from tile_ops.ops.machine import machine_for
-from tile_ops.ops.registration import define, refuse_gradients
 from tile_ops.quant.formats import (
     FLOAT_DTYPES,
     QuantizedWeight,
@@ -30,7 +29,7 @@ _BLOCKS_PER_PROCESSOR, _MOST_BLOCKS = 4, 1024  # that look for a tensor's greate
 _ELEMENTS_PER_BLOCK = 4096
 
 
-def _empty_codes(weight: Tensor, format: str = "int4", group_size: int = 128) -> tuple[Tensor, Tensor, Tensor | None]:
+def _empty_codes(weight: Tensor, format: str, group_size: int) -> tuple[Tensor, Tensor, Tensor | None]:
     check_tensor("weight", weight, (None, None), FLOAT_DTYPES)
     rows, columns = weight.shape
     groups = group_count(columns, checked_group_size(format, group_size))
@@ -41,7 +40,12 @@ def _empty_codes(weight: Tensor, format: str = "int4", group_size: int = 128) ->
     )
 
 
-def _quantize(weight: Tensor, format: str = "int4", group_size: int = 128) -> tuple[Tensor, Tensor, Tensor | None]:
+@custom_op(
+    name="quantize",
+    schema='(Tensor weight, str format="int4", int group_size=128) -> (Tensor, Tensor, Tensor?)',
+    reserved=True,
+)
+def _quantize(weight: Tensor, format: str, group_size: int) -> tuple[Tensor, Tensor, Tensor | None]:
     check_tensor("weight", weight, (None, None), FLOAT_DTYPES)
     columns, group_size = weight.shape[1], checked_group_size(format, group_size)
     scalars = group_count(columns, group_size), columns if group_size == -1 else group_size
@@ -60,11 +64,11 @@ def _checked_dtype(weight: QuantizedWeight, dtype: torch.dtype | None) -> torch.
 def _described(
     codes: Tensor,
     scales: Tensor,
-    zeros: Tensor | None = None,
-    format: str = "int4",
-    group_size: int = 128,
-    in_features: int | None = None,
-    dtype: torch.dtype | None = None,
+    zeros: Tensor | None,
+    format: str,
+    group_size: int,
+    in_features: int | None,
+    dtype: torch.dtype | None,
 ) -> tuple[QuantizedWeight, torch.dtype]:
     group_size = checked_group_size(format, group_size)
     check_tensor("codes", codes, (None, None), [torch.uint8])
@@ -73,6 +77,12 @@ def _described(
     return weight, _checked_dtype(weight, dtype)
 
 
+@custom_op(
+    name="dequantize",
+    schema='(Tensor codes, Tensor scales, Tensor? zeros=None, str format="int4", int group_size=128, '
+    "SymInt? in_features=None, ScalarType? dtype=None) -> Tensor",
+    reserved=True,
+)
 def _dequantize(*arguments: Any) -> Tensor:
     weight, dtype = _described(*arguments)
     scalars = weight.in_features, weight.in_features if weight.group_size == -1 else weight.group_size
@@ -80,6 +90,7 @@ def _dequantize(*arguments: Any) -> Tensor:
     return run(dequantize_weight, tensors, scalars, format=weight.format, dtype=dtype_name(dtype))[0]
 
 
+@_dequantize.fake
 def _fake_dequantize(*arguments: Any) -> Tensor:
     weight, dtype = _described(*arguments)
     return weight.codes.new_empty((weight.out_features, weight.in_features), dtype=dtype)
@@ -98,11 +109,12 @@ def _scale_shape(x: Tensor, granularity: str, dtype: torch.dtype) -> tuple[int, 
     return {"tensor": (1, 1), "row": (rows, 1), "1x128": (rows, across), "128x128": (down, across)}[granularity]
 
 
-def _fake_activations(x: Tensor, granularity: str = "row", dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+def _fake_activations(x: Tensor, granularity: str, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
     dtype = dtype or torch.float8_e4m3fn
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(_scale_shape(x, granularity, dtype), dtype=torch.float32)
 
 
+@custom_op(name="quantize_activations", reserved=True)
 def _activations(x: Tensor, granularity: str = "row", dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
     dtype = dtype or torch.float8_e4m3fn
     shape = _scale_shape(x, granularity, dtype)
@@ -116,24 +128,7 @@ def _activations(x: Tensor, granularity: str = "row", dtype: torch.dtype | None 
     return elements, scales
 
 
-quantize = define(
-    "quantize",
-    '(Tensor weight, str format="int4", int group_size=128) -> (Tensor, Tensor, Tensor?)',
-    _quantize,
-    _empty_codes,
-)
-dequantize = define(
-    "dequantize",
-    '(Tensor codes, Tensor scales, Tensor? zeros=None, str format="int4", int group_size=128, '
-    "SymInt? in_features=None, ScalarType? dtype=None) -> Tensor",
-    _dequantize,
-    _fake_dequantize,
-)
-quantize_activations = define(
-    "quantize_activations",
-    '(Tensor x, str granularity="row", ScalarType? dtype=None) -> (Tensor, Tensor)',
-    _activations,
-    _fake_activations,
-)
-for _name in ("quantize", "dequantize", "quantize_activations"):
-    refuse_gradients(_name)
+_quantize.fake(_empty_codes)
+_activations.fake(_fake_activations)
+quantize, dequantize = torch.ops.tile.quantize, torch.ops.tile.dequantize
+quantize_activations = torch.ops.tile.quantize_activations

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from tile_dsl import TileError, cdiv
+from tile_dsl.library import target_override
 from tile_ops.kernels.quant.codes import TILE_COLUMNS
 from tile_ops.kernels.quant.matmul import dequantizing_product
 from tile_ops.kernels.quant.scaled_mm import BLOCK, scaled_product
 from tile_ops.kernels.quant.weights import dequantize_tiles, gather_columns
 from tile_ops.ops import tuning
-from tile_ops.ops.compiling import Kind, Launch, compiled, dtype_name, environment, kind, present, run
+from tile_ops.ops.compiling import Kind, Launch, compiled, dtype_name, kind, present, run
 from tile_ops.ops.machine import fewest_workers, machine_for
 from tile_ops.ops.quant import tiling
 from tile_ops.ops.quant.arguments import Spans, check_dequant_matmul, check_input, check_scaled_mm
@@ -107,7 +108,7 @@ def dequant_gemm(
         needed_shifts is not None,
         None if bias is None else bias.dtype,
         batch_invariant,
-        environment.get(b"TILE_TARGET"),
+        target_override(),
     )
     if launch is None:
         return x.new_empty(check_dequant_matmul(x, Tiles(codes, scales, zeros, order, shifts), layout, bias))
@@ -191,7 +192,7 @@ def scaled_gemm(
     tensors = a, b.T, *scales, bias
     is_exact = a.dtype == torch.int8 and k * 128**2 < 2**31
     one_sum = not (spans_a[1] or spans_b[0]) and (is_exact if a.dtype == torch.int8 else use_fast_accum)
-    target = environment.get(b"TILE_TARGET")
+    target = target_override()
     launch, workers = _scaled_plan(
         m, n, k, tuple(map(kind, tensors)), spans_a, spans_b, dtype, one_sum, a.device, target
     )

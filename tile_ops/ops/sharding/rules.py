@@ -1,20 +1,17 @@
 """How each operator may be split along one axis of a device mesh. DTensor picks the way that moves the least data.
 
-A rule takes an operator's arguments, with descriptions for tensors, and yields ways: the placements of the results,
-and those of the leading arguments. Tensors after those are replicated, and so may everything be.
+`tile_dsl.library.register_sharding` says what a rule takes and yields.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
-from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
+from tile_dsl.library import register_sharding
 from tile_ops.ops.attention.arguments import Call, refuse
 
 Way = tuple[Sequence[Placement], Sequence[Placement]]
@@ -24,28 +21,10 @@ _WHOLE, _SUM = Replicate(), Partial()
 _BATCH, _HEADS = 0, 1
 
 
-def _strategy(rule: Rule, call: OpSchema) -> OpStrategy:
-    given: list[Any] = [
-        item.strategies[0].output_spec if isinstance(item, OpStrategy) else item for item in call.args_schema
-    ]
-    given += [argument.default_value for argument in call.op._schema.arguments[len(given) :]]
-    tensors = [at for at, item in enumerate(call.args_schema) if isinstance(item, OpStrategy)]
-    count = len(call.op._schema.returns)
-    ways: list[Any] = [
-        [*results[:count], *(arguments[at] if at < len(arguments) else _WHOLE for at in tensors)]
-        for results, arguments in [([_WHOLE] * count, []), *rule(*given)]
-    ]
-    return expand_to_full_mesh_op_strategy(call.get_mesh_from_args(), call, ways, input_index=count)
-
-
 def _rule_for(*names: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        # Every argument keys the cache of plans. `register_sharding` leaves out those before the first integer, so a
-        # call with an activation would get the plan of one without, and apply it to partial sums.
-        key = RuntimeSchemaInfo(static_argnum=0)
         for name in names:
-            op = getattr(torch.ops.tile, name).default
-            DTensor._op_dispatcher.sharding_propagator.register_op_strategy(op, partial(_strategy, rule), key)
+            register_sharding(getattr(torch.ops.tile, name).default, rule)
         return rule
 
     return register
@@ -71,7 +50,7 @@ def _linear(x: Any, weight: Any, bias: Any, activation: str) -> Iterator[Way]:
 
 
 @_rule_for("matmul_relu")
-def _product_of_whole_sums(a: Any, b: Any) -> Iterator[Way]:
+def _matmul_of_whole_sums(a: Any, b: Any) -> Iterator[Way]:
     batch = max(a.ndim, b.ndim, 2) - 2
     for axis in range(batch):
         splits = [_along(operand, axis - batch - 2) for operand in (a, b)]
@@ -84,8 +63,8 @@ def _product_of_whole_sums(a: Any, b: Any) -> Iterator[Way]:
 
 
 @_rule_for("matmul")
-def _product(a: Any, b: Any) -> Iterator[Way]:
-    yield from _product_of_whole_sums(a, b)
+def _matmul(a: Any, b: Any) -> Iterator[Way]:
+    yield from _matmul_of_whole_sums(a, b)
     yield [_SUM], [Shard(a.ndim - 1), Shard(max(b.ndim - 2, 0))]
 
 
@@ -103,8 +82,9 @@ def _attention_splits(call: Any) -> Iterator[tuple[int, list[Placement]]]:
         raise refuse("dropout on DTensors would drop the same weights in every shard", remedy)
     heads, key_heads = call.query.shape[_HEADS], call.key.shape[_HEADS]
     keeps_groups = heads == key_heads or key_heads % call.query.mesh.size() == 0
-    for axis in [_BATCH] * (call.query_starts is None) + [_HEADS] * keeps_groups:
-        yield axis, [*[Shard(axis)] * 3, _along(call.mask, axis - 4), _along(call.slopes, axis - 2)]
+    for axis, is_allowed in ((_BATCH, call.query_starts is None), (_HEADS, keeps_groups)):
+        if is_allowed:
+            yield axis, [*[Shard(axis)] * 3, _along(call.mask, axis - 4), _along(call.slopes, axis - 2)]
 
 
 @_rule_for("attention", "_attention_with_remainder")

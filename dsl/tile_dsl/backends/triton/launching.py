@@ -9,6 +9,7 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tile_dsl.backends.triton.compiling import Module, own_cache
+from tile_dsl.compat.dispatcher import stream_getter
 from tile_dsl.ir.errors import Location, UnsupportedError
 from tile_dsl.targets.architectures import Architecture
 
@@ -66,7 +67,7 @@ class GpuModule:
             if self._architecture.has_tma:
                 # Triton encodes descriptors before it gives a new thread its CUDA context. Any query gives it one.
                 torch.cuda.is_current_stream_capturing()
-            stream = torch._C._cuda_getCurrentRawStream(self._ordinal)
+            stream = stream_getter()(self._ordinal)
             kernel[blocks, 1, 1](*arguments, *kernel.src.constants.values(), stream=stream)
 
     def _load(self, name: str, uneven: frozenset[str]) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import array
 import collections.abc
 import contextvars
-import os
 import random
 import sys
 import weakref
@@ -15,10 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from tile_dsl.compat.environment import ENVIRONMENT
 from tile_dsl.library.fingerprints import is_library
-
-# The dictionary behind `os.environ`, whose own `get` takes half a microsecond.
-ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
 # Whoever uses one of these may read any attribute of any object.
 REFLECTION = {"getattr", "hasattr", "vars", "dir", "locals", "eval", "attrgetter", "methodcaller", "getmembers"}
@@ -30,7 +27,7 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SWITCHES = {"get_default_dtype", "get_default_device", "get_float32_matmul_precision", "get_num_threads"}
 _SWITCHES |= {"is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled"}
 _SWITCHES |= {"are_deterministic_algorithms_enabled"}
-_CARD_QUERIES = {"current_device", "get_device_capability", "get_device_name", "get_device_properties"}
+_GPU_QUERIES = {"current_device", "get_device_capability", "get_device_name", "get_device_properties"}
 _CONTAINERS = (collections.abc.Sequence, collections.abc.Set, collections.abc.MappingView)
 _CONTAINERS_OF_MODULES = (torch.nn.ModuleList, torch.nn.ParameterList, torch.nn.Sequential)
 _MAPPINGS = (collections.abc.Mapping, torch.nn.ModuleDict, torch.nn.ParameterDict)
@@ -47,7 +44,7 @@ def state_behind(function: Any) -> Callable[[Any], Any] | None:
     name, module = getattr(function, "__name__", ""), str(getattr(function, "__module__", ""))
     if module.startswith("torch") and name in _SWITCHES:
         return _called
-    if module.startswith("torch") and name in _CARD_QUERIES and torch.cuda.device_count() > 1:
+    if module.startswith("torch") and name in _GPU_QUERIES and torch.cuda.device_count() > 1:
         return _current_gpu
     if module.startswith("torch") and name == "get_autocast_dtype":
         return _autocast_dtypes

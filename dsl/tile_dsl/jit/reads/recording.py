@@ -7,9 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-
+from tile_dsl.compat import dispatcher, dynamo
 from tile_dsl.frontend.signature import Definition, last_name
 from tile_dsl.ir.errors import TileError
 from tile_dsl.jit.reads import libraries
@@ -30,7 +28,7 @@ class Recording:
     def running(self) -> Iterator[None]:
         """The tensors that the trace meets are real ones, even in a fake."""
         before = libraries.generator_states()
-        with unset_fake_temporarily(), torch._C._EnableTorchFunction(), self._tensors:
+        with dynamo.with_real_tensors(), dispatcher.with_function_modes(), self._tensors:
             yield
         self._has_drawn = libraries.generator_states() != before
 
@@ -48,7 +46,7 @@ class Recording:
         for generator, location in walker.draws:
             if self._has_drawn if libraries.is_global_generator(generator) else self._has_drawn is not None:
                 raise TileError(RANDOM_NUMBERS[0], location, RANDOM_NUMBERS[1])
-        with unset_fake_temporarily():
+        with dynamo.with_real_tensors():
             self._tensors.add_to(walker.checks, walker.has_reached)
         return walker.checks
 

@@ -11,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from tile_dsl.compat.dispatcher import version_of
 from tile_dsl.frontend.builder import active
 from tile_dsl.frontend.source import refuse
 from tile_dsl.jit.reads.checks import Checks
@@ -68,7 +69,7 @@ class _Contents:
         self._data, self._version = b"", -1
 
     def __call__(self, tensor: torch.Tensor) -> tuple[Any, ...]:
-        version = 0 if tensor.is_inference() else tensor._version
+        version = version_of(tensor)
         if type(tensor) not in PLAIN_TENSORS or tensor.layout != torch.strided or tensor.is_meta:
             return tensor.dtype, tensor.shape, version
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # nothing may wait for the device

@@ -20,6 +20,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from tile_dsl.compat.environment import ENVIRONMENT
 from tile_dsl.frontend import source
 from tile_dsl.frontend.signature import Definition
 from tile_dsl.ir.errors import Location
@@ -202,7 +203,7 @@ class Walker:
         if value is os.getenv and kind == "call" and key:
             value, kind, key = os.environ, "get", key[0]
         if value is os.environ and kind in ("item", "get") and isinstance(key, str):
-            return self.checks.entry(libraries.ENVIRONMENT, os.fsencode(key))
+            return self.checks.entry(ENVIRONMENT, os.fsencode(key))
         if type(value) in _BUILTIN_CONTAINERS:
             if kind == "length":
                 return self.checks.length(value)
@@ -251,7 +252,7 @@ class Walker:
         if self._depth and isinstance(value, ModuleType | type):  # a package's own parts
             return
         if value is os.environ or value is os.getenv:
-            self.checks.call(libraries.entries, libraries.ENVIRONMENT)
+            self.checks.call(libraries.entries, ENVIRONMENT)
         elif isinstance(value, MethodType) and is_followed(value.__func__):
             self._method(value.__func__, value.__self__)
         elif is_ours(value):
@@ -268,6 +269,8 @@ class Walker:
         if isinstance(definition := fields.get("_definition"), Definition):
             self.definition(definition, {}, [])
             return [parameter.default for parameter in definition.signature.parameters.values()]
+        if "_fake_function" in fields:  # a custom op runs its function anew on every call
+            return []
         return [item for item in fields.values() if is_followed(item)]  # a factory's function, or a layout's
 
     def _held(self, value: Any) -> Iterator[Any]:

@@ -1,16 +1,23 @@
-"""Ties a graph that Dynamo is making to the Python state that its kernels read, which Dynamo does not see."""
+"""The private parts of torch.compile: guards on Python state that Dynamo does not see, symbolic floats, cache keys."""
 
 from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import CellType, ModuleType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
+import torch.compiler.config
+from torch._compile import _disable_dynamo
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from tile_dsl.library.fingerprints import tag_this_graph
+F = TypeVar("F", bound=Callable[..., Any])
+
+untraced: Any = _disable_dynamo  # a call of what it gives breaks the graph
+with_real_tensors: Any = unset_fake_temporarily
+tracing_context: Callable[[], Any] = torch._guards.TracingContext.try_get  # None unless a graph is being compiled
 
 
 class Reading(Protocol):
@@ -18,8 +25,43 @@ class Reading(Protocol):
     def owner(self) -> Any: ...
     @property
     def key(self) -> Any: ...
-    @property
-    def value(self) -> Any: ...
+
+
+def constant_under_compile(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def graph_break(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
+
+
+def extend_cache_key_tag(extend: Callable[[str], str]) -> None:
+    """On each reading, since a value that is set holds only in one thread, and only until the user sets their own."""
+    tag = property(lambda config: extend(config.__getattr__("cache_key_tag")))
+    type(torch.compiler.config).cache_key_tag = tag  # type: ignore[attr-defined]
+
+
+def is_symbolic_float(value: Any) -> bool:
+    """Code that Dynamo traces sees one as a plain float."""
+    if torch.compiler.is_dynamo_compiling():
+        return isinstance(value, float) and not torch.fx.experimental.symbolic_shapes.has_static_value(value)
+    return isinstance(value, torch.SymFloat)
+
+
+def example_of(value: torch.SymFloat) -> float | None:
+    """Its value in the call that is being traced, without a guard on that. None if that depends on a tensor's data."""
+    return None if value.node.hint is None else float(value.node.hint)
+
+
+def specialise_shaping_floats(arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
+    """Guards on each symbolic float that the shape of an output depends on."""
+    sizes = [size for output in outputs if output is not None for size in output.shape]
+    symbols = {symbol for size in sizes if isinstance(size, torch.SymInt) for symbol in size.node.expr.free_symbols}
+    for value in arguments:
+        if isinstance(value, torch.SymFloat) and value.node.expr.free_symbols & symbols:
+            float(value)
 
 
 def _translator() -> Any:
@@ -29,18 +71,15 @@ def _translator() -> Any:
 
 
 def is_making_graph() -> bool:
-    return torch._guards.TracingContext.try_get() is not None and _translator() is not None
+    return tracing_context() is not None and _translator() is not None
 
 
-def guard(kernel: str, read: Callable[[], Any]) -> None:
-    """Has the graph compiled again, and not from torch's disk cache, once what `read` gives has changed."""
+def guard(make_test: Callable[[], Callable[[], bool]], reason: str) -> None:
+    """The graph is used only while a test holds. That is made once tracing has ended."""
 
     def add(builder: Any, _: Any) -> None:
-        # Read again: tracing may since have changed it, and Dynamo insists that a new guard holds.
-        reason = f"the Python state that the tile kernel `{kernel}` reads is unchanged"
-        builder.add_python_lambda_leaf_guard_to_root(["unchanged()"], [reason], {"unchanged": read().compiled()})
+        builder.add_python_lambda_leaf_guard_to_root(["unchanged()"], [reason], {"unchanged": make_test()})
 
-    tag_this_graph(reading.value for reading in read())
     _install(add)
 
 
@@ -65,7 +104,7 @@ def objects_in(name: str) -> list[Any]:
 
 def signed_zero(name: str) -> float:
     """Of a traced variable that equals 0.0. Dynamo's own guards, and its symbols, take -0.0 for the same."""
-    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
+    guards = tracing_context().guards_context.dynamo_guards
 
     def add(builder: Any, _: Any) -> None:
         for other in list(guards):
@@ -89,6 +128,8 @@ def _install(add: Callable[[Any, Any], None]) -> None:
 
 def has_pending_change(readings: Iterable[Reading], tensors: list[torch.Tensor]) -> bool:
     """Whether the function being compiled has changed any of this. Dynamo defers that until the graph has run."""
+    from torch._dynamo.variables import NewGlobalVariable
+
     output = _translator().output
     for argument in output.graphargs:
         is_read = any(argument.example is tensor for tensor in tensors)
@@ -100,7 +141,7 @@ def has_pending_change(readings: Iterable[Reading], tensors: list[torch.Tensor])
         if variable is not None and variable.mutation_type is not None and effects.is_modified(variable):
             is_container = isinstance(item, dict | list | set | CellType)
             changed[id(item)] = None if is_container else effects.store_attr_mutations.get(variable)
-            if type(variable).__name__ == "NewGlobalVariable":
+            if isinstance(variable, NewGlobalVariable):
                 changed.setdefault(id(output.global_scope), set()).update(changed[id(item)])
             elif hasattr(item, "__dict__") and not isinstance(item, type):
                 changed[id(vars(item))] = changed[id(item)]
