@@ -52,7 +52,7 @@ PLACES = {
 
 
 @pytest.mark.parametrize("place", PLACES)
-def test_each_place_and_spelling_of_the_settings(tmp_path, place):
+def test_each_place_and_alias_of_the_settings(tmp_path, place):
     settings, files, options = PLACES[place]
     folder = Folder(tmp_path, settings, **options)
     folder.assert_loaded(load_quantized(str(folder.write(files=files))))

@@ -48,7 +48,7 @@ def written_norm(x, weight, eps=1e-6, axis=-1):
     return weight * (wide * torch.rsqrt(wide.pow(2).mean(axis, keepdim=True) + eps)).to(x.dtype)
 
 
-def product_used_twice(x, w, b):
+def matmul_used_twice(x, w, b):
     y = F.linear(x, w)
     return F.relu(y), y
 
@@ -69,7 +69,7 @@ CASES = {
     "tanh gelu": (lambda x, w, b: F.gelu(F.linear(x, w, b), approximate="tanh"), {"linear gelu_tanh": 1}),
     "gated": (lambda x, w, b: F.linear(x, w) * F.silu(F.linear(x, w)), {"gated_linear": 1}),
     "gated on two inputs": (lambda x, w, b: F.linear(w, w) * F.linear(w, w.abs()), {"linear": 2}),
-    "used twice": (product_used_twice, {"linear": 1}),
+    "used twice": (matmul_used_twice, {"linear": 1}),
     "input written": (input_written_before_the_activation, {"linear": 1}),
     "Conv1D": (lambda x, w, b: torch.addmm(b, x, w.T), {"linear": 1}),
     "scaled addmm": (lambda x, w, b: torch.addmm(b, x, w.T, alpha=2), {}),

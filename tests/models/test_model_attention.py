@@ -9,7 +9,7 @@ from tiny_models import LENGTH, assert_near, assert_same_gradients, batch, count
 from transformers import masking_utils
 
 import tile_ops
-from tile_ops.models import attention
+from tile_ops.models.transformers import attention
 
 pytestmark = pytest.mark.backends("cpu", "cuda")
 

@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny_models import VOCABULARY, assert_near, assert_same_gradients, batch, counting_products, pair
+from tiny_models import VOCABULARY, assert_near, assert_same_gradients, batch, counting_matmuls, pair
 
 from tile_dsl import TileError
 
@@ -116,7 +116,7 @@ def test_logits_that_were_edited_in_a_graph_leave_it_edited(models):
 
 
 @pytest.mark.parametrize("way", ["hook", "retain", "grad"])
-def test_the_gradient_of_the_loss_passes_through_logits_that_are_watched(models, way):
+def test_the_gradient_of_the_loss_passes_through_logits_that_are_observed(models, way):
     (reference, model, tokens), found = models, []
     for each in (reference, model):
         output = each(tokens, labels=tokens)
@@ -152,12 +152,12 @@ def test_a_compiled_step_stores_no_logits_and_refuses_stale_ones(models, device)
     _, model, tokens = models
     step = compiled(torch.autocast(device, torch.bfloat16)(lambda: model(tokens, labels=tokens)))
     step().loss.backward()
-    with counting_products() as widths:
+    with counting_matmuls() as widths:
         output = step()
         wide = output.logits.float()
         output.loss.backward()
     assert VOCABULARY not in widths and (wide.shape, wide.dtype) == ((*tokens.shape, VOCABULARY), torch.float32)
-    with counting_products() as widths:
+    with counting_matmuls() as widths:
         assert output.logits.isfinite().all() and output.logits.dtype == torch.bfloat16
     assert widths == [VOCABULARY]
     with torch.no_grad():

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from tiny_models import LENGTH, VOCABULARY, WIDTH, assert_near, counting_operators, counting_products, pair, tiny
+from tiny_models import LENGTH, VOCABULARY, WIDTH, assert_near, counting_matmuls, counting_operators, pair, tiny
 
 import tile_ops
 
@@ -91,7 +91,7 @@ def test_mixed_precision_stores_no_logits(options, device, tmp_path):
     again = trainer(tile_ops.accelerate(tiny(num_hidden_layers=1)), tmp_path, device, bf16=True, **options)
     model, inputs = again.accelerator.prepare(again.model).train(), next(iter(again.get_train_dataloader()))
     again.compute_loss(model, inputs).backward()
-    with counting_products() as widths:
+    with counting_matmuls() as widths:
         loss, output = again.compute_loss(model, inputs, return_outputs=True)
         loss.backward()
     assert WIDTH in widths and VOCABULARY not in widths

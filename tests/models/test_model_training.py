@@ -8,7 +8,7 @@ from tiny_models import assert_near, assert_same_gradients, batch, counting_oper
 import tile_ops
 from tile_dsl import TileError
 from tile_dsl.runtime.compilation import Compiler
-from tile_ops.models import language_model
+from tile_ops.models.transformers import pretrained
 
 pytestmark = pytest.mark.backends("cpu", "cuda")
 
@@ -129,5 +129,5 @@ def test_the_first_step_foresees_every_kernel_and_runs_nothing_twice(kind, monke
     model(**inputs).loss.backward()
     assert len(used) >= 4 and started == used
     assert hooked == [1] and torch.equal(state, torch.get_rng_state())
-    monkeypatch.setattr(language_model, "rehearse_training", None)
+    monkeypatch.setattr(pretrained, "precompile_training", None)
     model(**inputs)

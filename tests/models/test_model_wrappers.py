@@ -9,8 +9,8 @@ from tiny_models import (
     assert_near,
     assert_same_gradients,
     batch,
+    counting_matmuls,
     counting_operators,
-    counting_products,
     tiny,
 )
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -38,7 +38,7 @@ def trained_reference():
 def test_ddp_gets_every_gradient(searches):
     reference, wanted, model, tokens = trained_reference()
     wrapped = torch.nn.parallel.DistributedDataParallel(tile_ops.accelerate(model), find_unused_parameters=searches)
-    with counting_products() as widths:
+    with counting_matmuls() as widths:
         output = wrapped(tokens, labels=tokens)
         output.loss.backward()
     assert VOCABULARY not in widths
@@ -58,7 +58,7 @@ def test_fsdp_keeps_its_class_and_the_fusions(first):
     model.zero_grad()
     with counting_operators() as counts:
         output = model(tokens, labels=tokens)
-    with counting_products() as widths:
+    with counting_matmuls() as widths:
         output.loss.backward()
     assert VOCABULARY not in widths
     assert (counts["tile::gated_linear"], counts["tile::linear_cross_entropy"], counts["tile::linear"]) == (2, 1, 10)

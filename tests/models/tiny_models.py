@@ -73,7 +73,7 @@ def counting_operators():
 
 
 @contextmanager
-def counting_products():
+def counting_matmuls():
     """The output width of each call of `tile.linear` that is not part of another operator, such as the fused loss."""
     widths = []
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
 from tile_dsl import TileError
 from tile_ops.checkpoints.files import FETCH_AGAIN, SAME_CONFIG
 from tile_ops.checkpoints.settings import Settings
 from tile_ops.quant.checkpoints import read_awq, read_gptq
 from tile_ops.quant.formats import SAVED_NAMES, QuantizedWeight, check_tensor, group_count
-
-Tensor = torch.Tensor
 
 _PACKED_NAMES = ("qweight", "qzeros", "scales", "g_idx")
 

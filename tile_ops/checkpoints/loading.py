@@ -15,15 +15,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tile_dsl import TileError
 from tile_ops.checkpoints.files import FETCH_AGAIN, SAME_CONFIG, checked_folder, read_json, read_tensors
 from tile_ops.checkpoints.layers import is_ours, read_layer, take_layers
 from tile_ops.checkpoints.settings import read_settings, take_settings
+from tile_ops.models import accelerate
 from tile_ops.nn.quant_linear import QuantLinear, checked_dtype
-
-Tensor = torch.Tensor
 
 
 class _Place(NamedTuple):
@@ -42,8 +41,6 @@ def load_quantized(
     `dtype` is that of the activations and the dense weights. By default it is the config's, but a GPU takes float32 as
     bfloat16. No dense copy of a quantised weight is made, no file is unpickled, and no code in the folder is run.
     """
-    from tile_ops.models import accelerate
-
     folder, device = checked_folder(path), _checked_device(device)
     dtype = None if dtype is None else checked_dtype(dtype)
     if find_spec("transformers") is None:
@@ -69,7 +66,7 @@ def load_quantized(
         except TileError as error:
             raise TileError(f"layer `{saved_name}` of `{folder}`: {error.message}", remedy=error.remedy) from None
         if f"{place.name}.weight" not in skeleton.all_tied_weights_keys:  # else its tie fills the place
-            tensors[f"{saved_name}.weight"] = _stand_in(skeleton, place, dtype)
+            tensors[f"{saved_name}.weight"] = _placeholder(skeleton, place, dtype)
 
     model = _load_dense(skeleton, tensors, dtype, folder)
     for name, layer in quantized.items():
@@ -119,24 +116,18 @@ def _skeleton(values: dict[str, Any], file: Path) -> Any:
 
 def _places(skeleton: Any, saved_names: list[str], folder: Path) -> dict[str, _Place]:
     """Files keep the names that a model had when it was published, which transformers translates."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
     from transformers.pytorch_utils import Conv1D
 
-    rules, state = get_model_conversion_mapping(skeleton), skeleton.state_dict()
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    places = {}
-    for saved_name in saved_names:
-        key, title = f"{saved_name}.weight", f"layer `{saved_name}` of `{folder}`"
-        renamed, conversion = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, state)
-        if renamed not in state and key in state:
-            renamed, conversion = key, None
-        if renamed not in state:
+    from tile_ops.compat.transformers_internals import loaded_keys
+
+    places, keys = {}, loaded_keys(skeleton, [f"{name}.weight" for name in saved_names])
+    for saved_name, (renamed, is_converted) in zip(saved_names, keys, strict=True):
+        title = f"layer `{saved_name}` of `{folder}`"
+        if renamed is None:
             raise TileError(f"{title} has no place in {type(skeleton).__name__}", remedy=SAME_CONFIG)
         name = renamed.rpartition(".")[0]
         module = skeleton.get_submodule(name)
-        if conversion is not None or not isinstance(module, (nn.Linear, Conv1D)):
+        if is_converted or not isinstance(module, (nn.Linear, Conv1D)):
             message = f"{title} is quantised, but transformers makes it `{renamed}`, not a linear layer of its own"
             raise TileError(message, remedy="load the dense model, and quantise it with `accelerate`")
         rows, columns = module.weight.shape
@@ -150,12 +141,11 @@ def _added_bias(tensors: dict[str, Tensor], saved_name: str, place: _Place, devi
     return bias.to(device) if bias is not None and bias.any() else None
 
 
-def _stand_in(skeleton: Any, place: _Place, dtype: torch.dtype) -> Tensor:
+def _placeholder(skeleton: Any, place: _Place, dtype: torch.dtype) -> Tensor:
     """In the dtype that transformers wants there, since a cast would give it a dense weight's memory."""
-    kept = list(getattr(skeleton, "_keep_in_fp32_modules_strict", None) or ())
-    if dtype == torch.float16:
-        kept += getattr(skeleton, "_keep_in_fp32_modules", None) or ()
-    dtype = torch.float32 if any(part in f"{place.name}.weight" for part in kept) else dtype
+    from tile_ops.compat.transformers_internals import loaded_dtype
+
+    dtype = loaded_dtype(skeleton, f"{place.name}.weight", dtype)
     return torch.full((), torch.nan, dtype=dtype, device="cpu").expand(place.module.weight.shape)
 
 
@@ -195,4 +185,4 @@ def _generation_config(file: Path) -> Any:
 
 
 def _some(names: Any) -> str:
-    return f"`{min(names)}`" + f" and {len(names) - 1} more" * (len(names) > 1)
+    return f"`{min(names)}` and {len(names) - 1} more" if len(names) > 1 else f"`{min(names)}`"

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tile_dsl import TileError
 from tile_ops.checkpoints.files import FETCH_AGAIN, read_json
-from tile_ops.checkpoints.keys import ROTATIONS, check_keys, exceptions, refuse_key
-from tile_ops.checkpoints.marking import METHOD, VERSION
+from tile_ops.models.quantizing import METHOD, VERSION
 
 _FILES = ("quantization_config.json", "quantize_config.json", "quant_config.json")
 
 # Each setting's names, in AutoGPTQ, GPTQModel, AutoAWQ and auto-round.
-_SPELLINGS = {
+_ALIASES = {
     "quant_method": ("quant_method", "method"),
     "checkpoint_format": ("packing_format", "checkpoint_format", "format", "version"),
     "bits": ("bits", "w_bit", "wbits"),
@@ -37,6 +37,41 @@ _PACKINGS = {
     },
 }
 
+# auto-round may also put these beside `quantization_config`.
+_ROTATIONS = ("rotation_config", "spinquant_config")
+
+_PER_LAYER = ("dynamic", "extra_config", "regex_config", "layer_config")
+# Keys that change the meaning, with the values that do not.
+_ORDINARY: dict[str, tuple[Any, ...]] = {
+    "act_bits": (16, 32),
+    "data_type": ("int", "int_sym", "int_asym"),
+    "pack_dtype": ("int32", "torch.int32"),
+}
+# From AutoGPTQ, GPTQModel, AutoAWQ, auto-round, and the configs of transformers and optimum.
+_HARMLESS = {
+    key
+    for keys in (
+        # What the tensors show by themselves
+        "bits group_size desc_act sym zero_point static_groups scale_dtype lm_head in_blocks modules_to_not_convert",
+        "modules_in_block_to_quantize block_name_to_quantize to_quant_block_names quant_block_list supported_types",
+        # How the weights were found
+        "damp_percent damp_auto_increment true_sequential act_group_aware mse gptaq foem hessian fallback failsafe",
+        "dataset tokenizer batch_size train_bs nsamples n_samples seqlen model_seqlen pad_token_id seed iters lr amp",
+        "minmax_lr gradient_accumulate_steps enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input",
+        "use_quant_input enable_full_range enable_alg_ext enable_torch_compile disable_opt_rtn low_gpu_mem_usage",
+        "cache_block_outputs module_name_preceding_first_block model_free fixed_by_user device pack_impl",
+        "offload_to_disk offload_to_disk_path",
+        # Who wrote them
+        "meta provider autoround_version model_name_or_path model_file_base_name config_file_name",
+        # Another library's choice of kernels
+        "use_exllama disable_exllama exllama_config use_cuda_fp16 max_input_length do_fuse fuse_max_seq_len",
+        "modules_to_fuse backend",
+        # Of no effect without `act_bits`, `static_kv_dtype` or `static_attention_dtype`
+        "act_data_type act_dynamic act_group_size act_sym static_kv_granularity static_attention_granularity",
+    )
+    for key in keys.split()
+}
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -52,8 +87,8 @@ class Settings:
 def take_settings(config: dict[str, Any], file: Path) -> dict[str, Any]:
     """Removes them from a model's config, since transformers would hand the model to another package."""
     holders = [holder for holder in (config.get("text_config"), config) if isinstance(holder, dict)]
-    for holder, key in ((holder, key) for holder in holders for key in ROTATIONS if holder.get(key)):
-        raise refuse_key(file, key, holder[key])
+    for holder, key in ((holder, key) for holder in holders for key in _ROTATIONS if holder.get(key)):
+        raise _refuse_key(file, key, holder[key])
     found = [settings for holder in holders if (settings := holder.pop("quantization_config", None)) is not None]
     settings = found[-1] if found else {}
     if not isinstance(settings, dict):
@@ -84,16 +119,33 @@ def read_settings(folder: Path, in_config: dict[str, Any]) -> Settings:
     if format not in packings:
         raise _unknown(origins["checkpoint_format"], f"the format of {method}", format, packings)
 
-    for file, source in sources.items():
-        check_keys(source, file, {key for keys in _SPELLINGS.values() for key in keys})
-
-    layers = [layer for source in sources.values() for _, layer in exceptions(source)]
+    layers = [layer for file, source in sources.items() for layer in _checked_layers(source, file)]
     bits, group_sizes = (
         frozenset(each[name] for each in (values, *layers) if isinstance(each.get(name), int))
         for name in ("bits", "group_size")
     )
     borrows = any(map(_is_from_gptqmodel, sources.values()))
     return Settings(packings[format], bits, group_sizes, values.get("desc_act", False), borrows)
+
+
+def _checked_layers(settings: dict[str, Any], file: Path) -> Iterator[dict[str, Any]]:
+    """Checks every key, and gives the settings that some layers have of their own."""
+    _check_keys(settings, file, "", *_PER_LAYER, *(key for keys in _ALIASES.values() for key in keys))
+    if str(settings.get("backend")).lower() == "llm-awq":
+        raise _refuse_key(file, "backend", settings["backend"])
+    for key in _PER_LAYER:
+        for name, layer in settings[key].items() if isinstance(settings.get(key), dict) else ():
+            if isinstance(layer, dict):
+                ignored = ["data_type"] if layer.get("bits") in (16, 32) else []  # that layer is dense
+                _check_keys(layer, file, f"{key}[{name!r}].", *ignored)
+                yield layer
+
+
+def _check_keys(settings: dict[str, Any], file: Path, prefix: str, *known: str) -> None:
+    """Tensors may look alike and differ in meaning, so an unknown key is refused."""
+    for key, value in settings.items():
+        if value and key not in known and key not in _HARMLESS and value not in _ORDINARY.get(key, ()):
+            raise _refuse_key(file, prefix + key, value)
 
 
 def _is_from_gptqmodel(source: dict[str, Any]) -> bool:
@@ -108,7 +160,7 @@ def _merged(sources: dict[Path, dict[str, Any]]) -> tuple[dict[str, Any], dict[s
     values: dict[str, Any] = {}
     origins: dict[str, Path] = {}
     for file, source in sources.items():
-        for name, keys in _SPELLINGS.items():
+        for name, keys in _ALIASES.items():
             key = next((key for key in keys if source.get(key) is not None), "")
             if not key:
                 continue
@@ -125,3 +177,9 @@ def _merged(sources: dict[Path, dict[str, Any]]) -> tuple[dict[str, Any], dict[s
 def _unknown(file: Path, name: str, value: Any, known: dict[str, Any]) -> TileError:
     remedy = f"use a copy of the model in which it is {' or '.join(known)}, or quantise the dense one with `accelerate`"
     return TileError(f"`{file}` gives {name} as {value!r}, which cannot be read", remedy=remedy)
+
+
+def _refuse_key(file: Path, key: str, value: Any) -> TileError:
+    message = f"`{file}` sets `{key}` to {value!r:.80}, which is not implemented and may change what the weights mean"
+    remedy = "use a plain GPTQ or AWQ copy of the model; remove the key only if it has no effect when the model runs"
+    return TileError(message, remedy=remedy)

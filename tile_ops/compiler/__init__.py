@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch._inductor
 from torch import fx
 
+from tile_ops.compat.torch_internals import compile_with_inductor
 from tile_ops.compiler.graphs import apply_rules
-from tile_ops.compiler.multi_head import redirect_multi_head_attention
-from tile_ops.compiler.rules import RULES
+from tile_ops.compiler.rules import RULES, redirect_multi_head_attention
 
 __all__ = ["backend"]
 
@@ -19,8 +18,7 @@ def backend(
 ) -> Any:
     """Puts the shipped operators into one of Dynamo's graphs, and compiles that with Inductor."""
     rewrite(graph)
-    settings = torch._inductor.list_mode_options(mode) if mode else {}
-    return torch._inductor.compile(graph, inputs, {**settings, **(options or {})})
+    return compile_with_inductor(graph, inputs, mode, options or {})
 
 
 def rewrite(graph: fx.GraphModule) -> None:

@@ -3,61 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses import FakeTensor
 
+from tile_ops.compat.torch_internals import FakeTensor, axes_by_stride
+from tile_ops.models.patterns import Match, Mismatch, require
 from tile_ops.nn.fallback import reason_to_fall_back
-
-
-class Mismatch(Exception):
-    """A rule does not apply."""
-
-
-def require(condition: Any) -> None:
-    if not condition:
-        raise Mismatch
-
-
-class Form(NamedTuple):
-    """The spellings of an operation, as functions or names of methods, and its parameters in order."""
-
-    targets: tuple[Any, ...]
-    parameters: str
-
-
-class Match:
-    """The nodes that a rule has taken in."""
-
-    def __init__(self) -> None:
-        self.nodes: list[fx.Node] = []
-
-    def take(self, node: Any, form: Form) -> list[Any]:
-        """The node's arguments, with None for those that were left out."""
-        require(has_form(node, form))
-        names = form.parameters.split()
-        given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-        require(len(node.args) <= len(names) and set(given) <= set(names))
-        value(node)
-        self.nodes.append(node)
-        return [given.get(name) for name in names]
-
-    def is_closed(self, last: fx.Node) -> bool:
-        """Whether nothing sees the inner results, and nothing that could write or change a mode runs among them."""
-        left, node = set(self.nodes), last
-        while left and (node in left or node.op in ("placeholder", "get_attr") or node.target == "item"):
-            left, node = left - {node}, node.prev
-        return not left and all(set(node.users) <= set(self.nodes) for node in self.nodes if node is not last)
-
 
 # Takes the last node of a pattern, and gives a function followed by its arguments.
 Rule = Callable[[Match, fx.Node], tuple[Any, ...]]
-
-
-def has_form(node: Any, form: Form) -> bool:
-    return isinstance(node, fx.Node) and node.op in ("call_function", "call_method") and node.target in form.targets
 
 
 def value(node: Any) -> torch.Tensor:
@@ -79,27 +36,27 @@ def apply_rules(module: fx.GraphModule, rules: Sequence[Rule]) -> None:
     replaced: set[fx.Node] = set()
     for node in list(reversed(module.graph.nodes)):
         for rule in rules if node not in replaced else ():
-            match = Match()
-            try:
-                function, *arguments = rule(match, node)
-                require(match.is_closed(node))
-                order = _axes_by_stride(value(node))
-            except Mismatch:
-                continue
-            _replace(node, match.nodes, function, arguments, order)
-            replaced.update(match.nodes)
-            break
+            with suppress(Mismatch):
+                function, *arguments = rule(match := Match(), node)
+                require(all(value(taken) is not None for taken in match.nodes) and _is_closed(match.nodes, node))
+                _replace(node, match.nodes, function, arguments)
+                replaced.update(match.nodes)
+                break
     module.recompile()
 
 
-def _axes_by_stride(tensor: torch.Tensor) -> list[int]:
-    strides = [stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in tensor.stride()]
-    require(None not in strides)
-    return sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
+def _is_closed(nodes: list[fx.Node], last: fx.Node) -> bool:
+    """Whether nothing sees the inner results, and nothing that could write or change a mode runs among them."""
+    left, node = set(nodes), last
+    while left and (node in left or node.op in ("placeholder", "get_attr") or node.target == "item"):
+        left, node = left - {node}, node.prev
+    return not left and all(set(node.users) <= set(nodes) for node in nodes if node is not last)
 
 
-def _replace(last: fx.Node, nodes: list[fx.Node], function: Any, arguments: list[Any], order: list[int]) -> None:
+def _replace(last: fx.Node, nodes: list[fx.Node], function: Any, arguments: list[Any]) -> None:
     """The result keeps its order in memory, on which later views may rely."""
+    if (order := axes_by_stride(value(last))) is None:
+        raise Mismatch
     graph, is_permuted = last.graph, order != sorted(order)
     with graph.inserting_before(last):
         new = graph.call_function(function, tuple(arguments))

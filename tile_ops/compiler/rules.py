@@ -2,38 +2,32 @@
 
 from __future__ import annotations
 
-import operator
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import fx
+from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tile_ops.compiler.graphs import Form, Match, has_form, is_number, require, value
+from tile_ops.compat.functions import multi_head_attention_with
+from tile_ops.compat.torch_internals import reason_to_call_sdpa
+from tile_ops.compiler.graphs import is_number, value
+from tile_ops.models.patterns import ACTIVATIONS, MULTIPLY, Form, Match, Mismatch, has_form, require
 from tile_ops.nn.norm import DEFAULT_RMS_EPS, over_last_axes
 from tile_ops.ops.attention import scaled_dot_product_attention
 from tile_ops.ops.attention.arguments import LARGEST_HEAD
 from tile_ops.ops.gemm.operators import linear
 from tile_ops.ops.layers import gated_linear, layer_norm, rms_norm
 
-Tensor = torch.Tensor
 Replacement = tuple[Any, ...]
 
 _LINEAR = Form((F.linear,), "input weight bias")
 _ADDMM = Form((torch.addmm, "addmm"), "input mat1 mat2")
-_RELU = Form((F.relu, torch.relu, torch.relu_, "relu", "relu_"), "input inplace")
-_SILU = Form((F.silu,), "input inplace")
-_GELU = Form((F.gelu,), "input approximate")
 _ATTENTION = Form((F.scaled_dot_product_attention,), "query key value attn_mask dropout_p is_causal scale enable_gqa")
 _LAYER_NORM = Form((F.layer_norm, torch.layer_norm), "input normalized_shape weight bias eps cudnn_enable")
 _RMS_NORM = Form((F.rms_norm, torch.rms_norm), "input normalized_shape weight eps")
-_MULTIPLY = Form((operator.mul, torch.mul, "mul"), "input other")
-_ADD = Form((operator.add, torch.add, "add"), "input other")
-_POWER = Form((operator.pow, torch.pow, "pow"), "input exponent")
-_MEAN = Form((torch.mean, "mean"), "input dim keepdim")
-_RSQRT = Form((torch.rsqrt, "rsqrt"), "input")
-_CAST = Form(("to", "float", "type_as"), "input dtype")
+_our_multi_head = multi_head_attention_with(linear=linear, scaled_dot_product_attention=scaled_dot_product_attention)
 
 
 def _same_shape(first: Any, second: Any) -> bool:
@@ -49,24 +43,18 @@ def _take_linear(match: Match, node: Any) -> list[Any]:
 
 
 def _take_activation(match: Match, node: Any) -> tuple[Any, str]:
-    if has_form(node, _GELU):
-        x, approximate = match.take(node, _GELU)
-        return x, "gelu_tanh" if approximate == "tanh" else "gelu"
-    form, name = (_RELU, "relu") if has_form(node, _RELU) else (_SILU, "silu")
-    return match.take(node, form)[0], name
+    name = next((name for name, form in ACTIVATIONS.items() if has_form(node, form)), "relu")
+    x, option = match.take(node, ACTIVATIONS[name])
+    return x, "gelu_tanh" if option == "tanh" else name
 
 
-def _plain_linear(match: Match, node: fx.Node) -> Replacement:
-    return linear.default, *_take_linear(match, node)
-
-
-def _activated_linear(match: Match, node: fx.Node) -> Replacement:
-    product, activation = _take_activation(match, node)
-    return linear.default, *_take_linear(match, product), activation
+def _linear(match: Match, node: fx.Node) -> Replacement:
+    projected, activation = (node, "none") if has_form(node, _LINEAR) else _take_activation(match, node)
+    return linear.default, *_take_linear(match, projected), activation
 
 
 def _gated_linear(match: Match, node: fx.Node) -> Replacement:
-    activated, up = sorted(match.take(node, _MULTIPLY), key=lambda factor: has_form(factor, _LINEAR))
+    activated, up = sorted(match.take(node, MULTIPLY), key=lambda factor: has_form(factor, _LINEAR))
     gate, activation = _take_activation(match, activated)
     (x, gate_weight, gate_bias), (same, up_weight, up_bias) = _take_linear(match, gate), _take_linear(match, up)
     require(x is same and gate is not up and _same_shape(value(gate_weight).shape, value(up_weight).shape))
@@ -109,17 +97,9 @@ def _rms_norm(match: Match, node: fx.Node) -> Replacement:
 
 def _written_rms_norm(match: Match, node: fx.Node) -> Replacement:
     """`weight * (x * rsqrt(x.pow(2).mean(-1, keepdim=True) + eps))`, perhaps with casts to float32 and back."""
-    weight, normal = sorted(match.take(node, _MULTIPLY), key=lambda factor: value(factor).dim())
-    normal = match.take(normal, _CAST)[0] if has_form(normal, _CAST) else normal
-    wide, scale = sorted(match.take(normal, _MULTIPLY), key=lambda factor: has_form(factor, _RSQRT))
-    mean, eps = match.take(match.take(scale, _RSQRT)[0], _ADD)
-    squares, axis, keeps_axis = match.take(mean, _MEAN)
-    base, exponent = match.take(squares, _POWER)
-    require(base is wide and exponent == 2 and axis == -1 and keeps_axis is True and is_number(eps))
-    x = wide
-    if has_form(wide, _CAST) and value(wide).dtype == torch.float32:
-        x = match.take(wide, _CAST)[0]
-    require(_same_shape(value(weight).shape, value(x).shape[-1:]))
+    weight, _, x, eps = match.take_rms_norm(node)
+    x = match.take_cast(x) if value(x).dtype == torch.float32 else x
+    require(is_number(eps) and _same_shape(value(weight).shape, value(x).shape[-1:]))
     # No cast may round more coarsely than the result does, or move a tensor.
     require(all(value(item).dtype in (value(node).dtype, torch.float32) for item in (x, *match.nodes)))
     require(value(x).dtype == value(node).dtype and value(x).device == value(weight).device)
@@ -130,13 +110,21 @@ def _rms_norm_without_autocast(x: Tensor, weight: Tensor, eps: float) -> Any:
     return rms_norm(x, weight, eps).to(x.dtype)
 
 
-RULES = (
-    _gated_linear,
-    _activated_linear,
-    _plain_linear,
-    _transposed_linear,
-    _attention,
-    _layer_norm,
-    _rms_norm,
-    _written_rms_norm,
-)
+def _multi_head_attention(*arguments: Any, **options: Any) -> Any:
+    """FX would write the copy by its name, and so call torch's."""
+    return _our_multi_head(*arguments, **options)
+
+
+def redirect_multi_head_attention(graph: fx.Graph) -> None:
+    """Dynamo records `nn.MultiheadAttention` as a single call of a Python function, where no rule can look."""
+    for node in graph.find_nodes(op="call_function", target=F.multi_head_attention_forward):
+        with suppress(Mismatch), graph.inserting_before(node):
+            require(not reason_to_call_sdpa() and len(node.args) > 4 and isinstance(heads := node.args[4], int))
+            require(value(node.args[0]).shape[-1] <= heads * LARGEST_HEAD)
+            # A new node, since the graph keeps an index of its nodes by target.
+            new = graph.call_function(_multi_head_attention, node.args, node.kwargs)
+            node.replace_all_uses_with(new, propagate_meta=True)
+            graph.erase_node(node)
+
+
+RULES = _gated_linear, _linear, _transposed_linear, _attention, _layer_norm, _rms_norm, _written_rms_norm

@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from tile_dsl import TileError
-from tile_ops.checkpoints import mark_model
-from tile_ops.models import layers, quantizing
-from tile_ops.models.recognition import Place, drop_in_summary, is_transformers_model, places, recognise
-from tile_ops.models.swapping import Swapped, is_wrapped, swap, unswap
+from tile_ops.compat.torch_internals import is_wrapper_class, stored_parameter
+from tile_ops.models import quantizing
+from tile_ops.models.recognition import Place, drop_in_operator, is_transformers_model, places, recognise
+from tile_ops.models.swapping import Swapped, swap, unswap
+from tile_ops.models.torch_nn import layers
 from tile_ops.nn import QuantLinear
 from tile_ops.quant.formats import FLOAT_DTYPES, checked_group_size
 
@@ -43,17 +44,17 @@ def accelerate(
     found = list(places(model))
     skipped = _skipped(found, list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip])
     choices = {place.module: SKIPPED if place.module in skipped else recognise(place) for place in found}
-    chosen: dict[nn.Module, Place] = {}
     dense: dict[nn.Module, str] = {}
     if quantize is not None:
+        from tqdm.auto import tqdm
+
         group_size = checked_group_size(quantize, group_size)
         chosen, dense = _choose_to_quantize(model, found, choices, quantize, quantize_head)
+        # Everything has been checked; from here on the model changes.
+        for module in tqdm(chosen, "Quantising", unit="layer", disable=None if progress is None else not progress):
+            quantizing.quantize(module, quantize, group_size)
     elif quantize_head:
         raise TileError("`quantize_head` is set, but `quantize` is not", remedy='pass a format, as in quantize="int4"')
-
-    # Everything has been checked; from here on the model changes.
-    if quantize is not None:
-        _quantize(chosen, quantize, group_size, progress)
     for module, choice in choices.items():
         if choice is SKIPPED:
             vars(module)["_tile_skipped"] = True
@@ -62,7 +63,9 @@ def accelerate(
             swap(module, choice)
         if module in dense:
             vars(module)["_tile_dense"] = dense[module]
-    _configure(model, fuse_loss, progress)
+        if hasattr(type(module), "_tile_fuse_loss"):
+            vars(module).update(_tile_fuse_loss=fuse_loss, _tile_progress=progress)
+    _mark_models(model)
     return model
 
 
@@ -70,6 +73,7 @@ def restore(model: Model) -> Model:
     """Undoes `accelerate`, in place. Layers that it quantised become dense again, with the rounded weights."""
     check_model(model)
     for module in model.modules():
+        quantizing.dequantize(module)
         unswap(module)
     _mark_models(model)
     return model
@@ -93,25 +97,19 @@ def _skipped(found: list[Place], patterns: list[Any]) -> set[nn.Module]:
     return skipped
 
 
-def _configure(model: nn.Module, fuse_loss: bool, progress: bool | None) -> None:
-    module: Any
-    for module in model.modules():
-        if hasattr(type(module), "_tile_fuse_loss"):
-            module._tile_fuse_loss, module._tile_progress = fuse_loss, progress
-    _mark_models(model)
-
-
 def _mark_models(model: nn.Module) -> None:
     inner: set[nn.Module] = set()
     for module in model.modules():
         if module not in inner and is_transformers_model(module):
+            from tile_ops.models.transformers.marking import mark_model
+
             mark_model(module)
             inner.update(module.modules())
 
 
 def _choose_to_quantize(
     model: nn.Module, found: list[Place], choices: dict[nn.Module, Any], format: str, with_head: bool
-) -> tuple[dict[nn.Module, Place], dict[nn.Module, str]]:
+) -> tuple[list[nn.Module], dict[nn.Module, str]]:
     """The projections to quantise, and why each of the others stays dense."""
     projections = {}
     for place in found:
@@ -120,22 +118,16 @@ def _choose_to_quantize(
             if choice is not SKIPPED and module.format != format:
                 message = f"`{place.name}` is already quantised, as {module.format}"
                 raise TileError(message, remedy="start from the dense model, or add the layer to `skip`")
-        elif (
-            isinstance(choice, type)
-            and issubclass(choice, (layers.Linear, layers.Conv1D))
-            or choice is None
-            and isinstance(module, nn.Linear)
-            and drop_in_summary(module)
-        ):
-            projections[module] = place
+        elif _is_projection(module, choice):
+            projections[module] = place.name
     heads = _heads(model, found)
     users = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
     dense = {}
-    for module, place in projections.items():
-        weight = module._parameters.get("weight")
+    for module, name in projections.items():
+        weight = stored_parameter(module, "weight")
         if module in heads and not with_head:
             dense[module] = "it is the output head"
-        elif type(weight) is not nn.Parameter or is_wrapped(module):
+        elif type(weight) is not nn.Parameter or is_wrapper_class(type(module)):
             dense[module] = "its weight is computed, sharded or of a special class"
         elif users[id(weight)] > 1 and module not in heads:
             dense[module] = "its weight is tied"
@@ -144,19 +136,24 @@ def _choose_to_quantize(
         elif weight.numel() == 0:
             dense[module] = "its weight is empty"
         else:
-            _check_weight(place.name, weight)
-    return {module: place for module, place in projections.items() if module not in dense}, dense
+            _check_weight(name, weight)
+    return [module for module in projections if module not in dense], dense
+
+
+def _is_projection(module: nn.Module, choice: Any) -> bool:
+    if choice is None:
+        return isinstance(module, nn.Linear) and drop_in_operator(module) is not None
+    return isinstance(choice, type) and issubclass(choice, (layers.Linear, layers.Conv1D))
 
 
 def _heads(model: nn.Module, found: list[Place]) -> set[nn.Module]:
     """In transformers, what lies outside the base model. Otherwise, the last projection that the model defines."""
-    outermost = next((place.module for place in found if is_transformers_model(place.module)), None)
-    if outermost is None:
+    models = [place.module for place in found if place.module is place.owner]
+    if not models:
         modules = [place.module for place in found if place.name and not place.is_adapter]
         return set([module for module in modules if isinstance(module, (nn.Linear, QuantLinear))][-1:])
-    bodies = [place.module.base_model for place in found if is_transformers_model(place.module)]
-    outside = set(model.modules()).difference(*(body.modules() for body in bodies))
-    embeddings = [place.module.get_output_embeddings() for place in found if is_transformers_model(place.module)]
+    outside = set(model.modules()).difference(*(each.base_model.modules() for each in models))
+    embeddings = [each.get_output_embeddings() for each in models]
     return outside.union(*(head.modules() for head in embeddings if isinstance(head, nn.Module)))
 
 
@@ -166,10 +163,3 @@ def _check_weight(name: str, weight: torch.Tensor) -> None:
         raise TileError(f"{title} is {weight.dtype}", remedy="cast the model to float16, bfloat16 or float32")
     if not weight.is_meta and not torch.stack(weight.detach().aminmax()).isfinite().all():
         raise TileError(f"{title} holds NaN or infinity", remedy="repair the weight, or add the layer to `skip`")
-
-
-def _quantize(chosen: dict[nn.Module, Place], format: str, group_size: int, progress: bool | None) -> None:
-    from tqdm.auto import tqdm
-
-    for place in tqdm(chosen.values(), "Quantising", unit="layer", disable=None if progress is None else not progress):
-        quantizing.quantize(place.module, format, group_size)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from tile_ops.models.stand_ins import StandIn
-from tile_ops.models.swapping import Swapped, own_class, swap, unswap
+from tile_ops.compat.lazy_tensor import LazyTensor
+from tile_ops.models.swapping import Status, Swapped, own_class, swap, unswap
 from tile_ops.nn import QuantLinear
 
+METHOD, VERSION = "tile_ops", 1  # in the config of a quantised model of transformers
 _REFUSAL = (
     "the weight of a quantised layer cannot be written",
     "leave adapters unmerged, or first make the layers dense with tile_ops.restore",
@@ -20,6 +21,7 @@ _REFUSAL = (
 class Quantized(Swapped, QuantLinear, nn.Linear):  # type: ignore[misc]
     """It is an `nn.Linear` with a `weight`, which is what PEFT looks for."""
 
+    _tile_runs = "tile.dequant_matmul"
     __repr__ = nn.Module.__repr__
 
     @property
@@ -28,22 +30,22 @@ class Quantized(Swapped, QuantLinear, nn.Linear):  # type: ignore[misc]
         if torch.compiler.is_compiling():
             return self.dequantize()
         shape = self.out_features, self.in_features
-        return StandIn(self.dequantize, shape, _REFUSAL, dtype=self._dtype, device=self._codes.device)
+        return LazyTensor(self.dequantize, shape, _REFUSAL, dtype=self._dtype, device=self._codes.device)
 
-    def _tile_summary(self) -> str:
+    def _tile_status(self) -> Status:
         groups = f"groups of {self.group_size}" if self.group_size > 0 else "one group"
-        return f"tile.dequant_matmul, {self.format} in {groups}"
+        return Status(True, f"{self._tile_runs}, {self.format} in {groups}")
 
-    def _tile_undo(self: Any) -> None:
-        if "_tile_added" not in vars(self):  # it came quantised
-            return
-        weight = self.dequantize()
-        weight = nn.Parameter(weight if issubclass(own_class(self), nn.Linear) else weight.T.contiguous())
-        for name in self._tile_added:
-            self._buffers.pop(name, None)
-            self._non_persistent_buffers_set.discard(name)
-            vars(self).pop(name, None)
-        self._parameters = {"weight": weight.requires_grad_(self._tile_was_trained), **self._parameters}
+
+def dequantize(module: Any) -> None:
+    """Takes back what `quantize` added, but for the class. A layer that came quantised stays so."""
+    if "_tile_added" not in vars(module):
+        return
+    weight = module.dequantize()
+    weight = nn.Parameter(weight if issubclass(own_class(module), nn.Linear) else weight.T.contiguous())
+    for name in module._tile_added:
+        delattr(module, name)
+    module._parameters = {"weight": weight.requires_grad_(module._tile_was_trained), **module._parameters}
 
 
 def quantize(module: Any, format: str, group_size: int) -> None:
@@ -52,7 +54,7 @@ def quantize(module: Any, format: str, group_size: int) -> None:
     layer = QuantLinear.from_weight(weight if isinstance(module, nn.Linear) else weight.T, None, format, group_size)
     unswap(module)
     added = {name: value for name, value in vars(layer).items() if name not in vars(module)}
-    del module._parameters["weight"]
+    del module.weight
     vars(module).update(added, _tile_added=[*added, *layer._buffers], _tile_was_trained=weight.requires_grad)
     for name, buffer in layer._buffers.items():
         module.register_buffer(name, buffer, persistent=False)

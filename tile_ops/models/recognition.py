@@ -1,4 +1,4 @@
-"""Decides what becomes of each module of a model. Nothing here changes one."""
+"""Decides what becomes of each module of a model. Nothing here changes one, or imports transformers before it must."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 import tile_ops.nn
-from tile_ops.models import fusing, layers, multihead
-from tile_ops.models.head import Head
+from tile_ops.compat.functions import globals_of
+from tile_ops.models.forwards import read_form
 from tile_ops.models.quantizing import Quantized
-from tile_ops.models.renaming import globals_of
 from tile_ops.models.swapping import Swapped, own_class
+from tile_ops.models.torch_nn import fusing, layers, multihead
 
 _KNOWN: dict[type[nn.Module], type[Swapped]] = {
     nn.Linear: layers.Linear,
@@ -32,6 +32,8 @@ _DROP_INS: dict[type[nn.Module], str] = {
     tile_ops.nn.RMSNorm: "tile.rms_norm",
     tile_ops.nn.GatedMLP: "tile.gated_linear",
 }
+_IN_ATTENTION = {"matmul", "bmm", "baddbmm", "einsum", "transpose"}
+_IN_NORMS = {"rsqrt", "layer_norm", "rms_norm", "mean"}
 
 
 class Place(NamedTuple):
@@ -48,9 +50,9 @@ def is_transformers_model(module: nn.Module) -> bool:
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
-def is_conv1d(module: nn.Module) -> bool:
+def _is_conv1d(module: Any) -> bool:
     utilities = sys.modules.get("transformers.pytorch_utils")
-    return utilities is not None and own_class(module).forward is utilities.Conv1D.forward
+    return utilities is not None and getattr(own_class(module), "forward", None) is utilities.Conv1D.forward
 
 
 def places(module: nn.Module, name: str = "", owner: Any = None, is_adapter: bool = False) -> Iterator[Place]:
@@ -58,23 +60,23 @@ def places(module: nn.Module, name: str = "", owner: Any = None, is_adapter: boo
     owner = module if is_transformers_model(module) else owner
     yield Place(name, module, owner, is_adapter)
     adapters = [*getattr(type(module), "adapter_layer_names", ()), *getattr(type(module), "other_param_names", ())]
-    for key, child in module._modules.items():
+    for key, child in module._modules.items():  # `named_children` would give a child only one of its names
         # The attention module reads this child's weight, and never calls it.
         if child is not None and not (key == "out_proj" and isinstance(module, nn.MultiheadAttention)):
             is_own = is_adapter or (key in adapters and key != "modules_to_save")
             yield from places(child, f"{name}.{key}" if name else key, owner, is_own)
 
 
-def drop_in_summary(module: nn.Module) -> str | None:
+def drop_in_operator(module: nn.Module) -> str | None:
     """What the module runs, if it was built from `tile_ops.nn`."""
     forward = own_class(module).forward
-    return next((summary for kind, summary in _DROP_INS.items() if forward is kind.forward), None)
+    return next((runs for kind, runs in _DROP_INS.items() if forward is kind.forward), None)
 
 
 def recognise(place: Place) -> type[Swapped] | str | None:
     """The mixin for a module, or why it is left; None for one that is only a container, or that is ours already."""
     module = place.module
-    if drop_in_summary(module):
+    if drop_in_operator(module):
         return None
     if place.is_adapter:
         return "it belongs to an adapter" if _is_leaf(module) else None
@@ -89,49 +91,47 @@ def recognise(place: Place) -> type[Swapped] | str | None:
 def _by_class(place: Place) -> type[Swapped] | str | None:
     module, original = place.module, own_class(place.module)
     if module is place.owner:
-        from tile_ops.models import language_model, pretrained
+        from tile_ops.models.transformers import pretrained
 
-        return language_model.LanguageModel if language_model.is_language_model(module) else pretrained.Pretrained
+        return pretrained.LanguageModel if pretrained.is_language_model(module) else pretrained.Pretrained
     for known, mixin in _KNOWN.items():
         if issubclass(original, known):
             if original.forward is not known.forward:
                 return f"it is a {known.__name__} with a forward of its own"
             if known is nn.Linear and not isinstance(module, Swapped) and hasattr(module, "activation"):
                 return "it has an `activation` of its own"
-            return Head if known is nn.Linear and _is_head(place) else mixin
-    if is_conv1d(module):
-        return layers.Conv1D
-    if form := layers.rms_norm_form(original):
-        is_number = isinstance(getattr(module, form[0], None), (int, float))
-        return layers.WrittenRMSNorm if is_number else "its epsilon is not a plain number"
-    if fusing.gated_form(original):
-        return fusing.GatedMLP
-    if (names := fusing.chain_form(original)) or original.forward is nn.Sequential.forward:
-        return fusing.Chain if _has_pair_to_fuse(fusing.steps_of(module, names)) else None
-    code = getattr(inspect.unwrap(original.forward), "__code__", None)
-    called = code.co_names if code else ()
-    if "ALL_ATTENTION_FUNCTIONS" in globals_of(original.forward):
-        from tile_ops.models import attention
+            if known is nn.Linear and getattr(place.owner, "lm_head", None) is module:
+                from tile_ops.models.transformers.logits import Head
 
-        return attention.reason_to_leave(original) or attention.Attention
+                return Head
+            return mixin
+    if _is_conv1d(module):
+        return layers.Conv1D
+    if form := read_form(original, layers.rms_norm_form):
+        is_number = isinstance(getattr(module, form.eps, None), (int, float))
+        return layers.WrittenRMSNorm if is_number else "its epsilon is not a plain number"
+    if read_form(original, fusing.gated_form):
+        return fusing.GatedMLP
+    if (names := read_form(original, fusing.chain_form)) or original.forward is nn.Sequential.forward:
+        activated = [step for step, following in pairwise(fusing.steps_of(module, names)) if fusing.kind_of(following)]
+        return fusing.Chain if any(isinstance(step, nn.Linear) or _is_conv1d(step) for step in activated) else None
+    if "ALL_ATTENTION_FUNCTIONS" in globals_of(original.forward):
+        from tile_ops.models.transformers import attention
+
+        return attention.Attention if attention.our_forward(original.forward)[0] else "a decorator hides its forward"
+    # The names in its bytecode tell attention, or a norm, that is written in a way that we do not read.
+    called = _names_in(original.forward)
     if "scaled_dot_product_attention" in called:
         return 'its forward calls attention itself; use ours there, or torch.compile(backend="tile")'
     if not _is_leaf(module):
-        return "its forward is unknown" if "Attention" in original.__name__ and "softmax" in called else None
-    is_norm = "Norm" in original.__name__ and not original.__module__.startswith("torch.")
-    return "its forward is unknown" if is_norm else "no tile operator does its work"
+        return "its forward is unknown" if "softmax" in called and called & _IN_ATTENTION else None
+    called = called.union(*(_names_in(getattr(original, name, None)) for name in called))
+    return "its forward is unknown" if called & _IN_NORMS else "no tile operator does its work"
+
+
+def _names_in(function: Any) -> set[str]:
+    return set(inspect.unwrap(function).__code__.co_names) if inspect.isfunction(function) else set()
 
 
 def _is_leaf(module: nn.Module) -> bool:
     return not module._modules and not isinstance(module, (nn.ModuleDict, nn.ModuleList, nn.ParameterDict))
-
-
-def _is_head(place: Place) -> bool:
-    return place.owner is not None and getattr(place.owner, "lm_head", None) is place.module
-
-
-def _has_pair_to_fuse(steps: list[Any]) -> bool:
-    return any(
-        isinstance(step, nn.Module) and (isinstance(step, nn.Linear) or is_conv1d(step)) and fusing.kind_of(following)
-        for step, following in pairwise(steps)
-    )

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from tile_ops.models.accelerating import SKIPPED, check_model
-from tile_ops.models.fusing import Chain, GatedMLP
-from tile_ops.models.recognition import Place, drop_in_summary, places, recognise
-from tile_ops.models.swapping import Swapped, own_class
+from tile_ops.models.recognition import Place, drop_in_operator, places, recognise
+from tile_ops.models.swapping import Status, Swapped, own_class
+from tile_ops.models.torch_nn.fusing import Chain, GatedMLP
 from tile_ops.nn import QuantLinear
 
 _UNUSED = "no tile operator does the work of its own parameters"
@@ -51,7 +50,8 @@ class Report:
             groups: dict[tuple[str, str, str], list[Entry]] = {}
             for entry in self.entries:
                 if entry.replaced == replaced:
-                    groups.setdefault(_line_of(entry), []).append(entry)
+                    pattern = ".".join("*" if part.isdecimal() else part for part in entry.name.split("."))
+                    groups.setdefault((pattern, entry.kind, entry.detail), []).append(entry)
             rows = [_row(*key, group) for key, group in groups.items()]
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             held = sum(entry.parameters for group in groups.values() for entry in group)
@@ -65,62 +65,49 @@ def report(model: nn.Module) -> Report:
     """What was replaced, what was left, and why, as things stand: later hooks and adapters count, as do past calls."""
     check_model(model)
     found = {place.module: place for place in reversed(list(places(model)))}
-    absorbed = {child for module in found for child in _absorbed(module)}
+    fused = {step for module in found if isinstance(module, (Chain, GatedMLP)) for _, step in module._tile_pairs()}
     entries: dict[str, Entry] = {}
     counted: set[int] = set()
     for name, module in model.named_modules():
         own = list(module.parameters(recurse=False))
         if module in found:
-            verdict = _verdict(found[module], module in absorbed)
+            status = _status(found[module], module in fused)
         else:  # its parent reads its parameters, and never calls it
             is_read = (parent := entries.get(name.rpartition(".")[0])) is not None and parent.replaced
-            verdict = (True, "tile.linear, in its parent") if is_read else None
-        if verdict or own:
-            size = sum(_size(parameter) for parameter in own if id(parameter) not in counted)
+            status = Status(True, "tile.linear, in its parent") if is_read else None
+        if status or own:
+            size = sum(each.numel() for each in own if id(each) not in counted and not nn.parameter.is_lazy(each))
             size += module.in_features * module.out_features if isinstance(module, QuantLinear) else 0
             counted.update(map(id, own))
-            replaced, detail = verdict or (False, SKIPPED if "_tile_skipped" in vars(module) else _UNUSED)
+            replaced, detail = status or (False, SKIPPED if "_tile_skipped" in vars(module) else _UNUSED)
             entries[name] = Entry(name, own_class(module).__name__, replaced, detail, size)
     return Report(tuple(entries.values()))
-
-
-def _size(parameter: nn.Parameter) -> int:
-    return 0 if nn.parameter.is_lazy(parameter) else parameter.numel()
 
 
 def _row(pattern: str, kind: str, detail: str, group: list[Entry]) -> tuple[str, ...]:
     return pattern if len(group) > 1 else group[0].name or "(the model)", str(len(group)), kind, detail
 
 
-def _line_of(entry: Entry) -> tuple[str, str, str]:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", entry.name), entry.kind, entry.detail
-
-
-def _absorbed(module: Any) -> list[Any]:
-    """The activations that run inside their parent's kernel."""
-    return module._tile_activations() if isinstance(module, (Chain, GatedMLP)) else []
-
-
-def _verdict(place: Place, is_absorbed: bool) -> tuple[bool, str] | None:
+def _status(place: Place, is_fused: bool) -> Status | None:
+    """None for a container."""
     module = place.module
-    if isinstance(module, Swapped) and module._tile_is_patched():
-        return False, "its class has been given another forward"
-    summary = module._tile_summary() if isinstance(module, Swapped) else drop_in_summary(module)
-    if summary:
-        notes = [f"dense, as {module._tile_dense}"] if "_tile_dense" in vars(module) else []
-        notes += [f"a call went to torch, as {module.fallback}"] if module.fallback else []
-        return "tile." in summary, "; ".join([summary, *notes])
     if isinstance(module, Swapped):
-        return None
-    if is_absorbed:
-        return True, "fused with the projection before it"
+        if module._tile_is_patched():
+            return Status(False, "its class has been given another forward")
+        return _with_history(module, module._tile_status()) if module._tile_runs else None
+    if runs := drop_in_operator(module):
+        return _with_history(module, Status(True, runs))
+    if is_fused:
+        return Status(True, "fused with the projection before it")
     choice = recognise(place)
-    if isinstance(module, QuantLinear) and isinstance(choice, type):
-        return True, f"tile.dequant_matmul, {module.format}"
-    if isinstance(choice, type) and getattr(choice, "_tile_is_container", False):
-        return None
-    if choice is not None and "_tile_skipped" in vars(module):
-        return False, SKIPPED
     if isinstance(choice, type):
-        return False, "`accelerate` has not been called since it joined the model"
-    return (False, choice) if choice else None
+        if isinstance(module, QuantLinear):
+            return Status(True, f"{choice._tile_runs}, {module.format}")
+        choice = "`accelerate` has not been called since it joined the model" if choice._tile_runs else None
+    return Status(False, SKIPPED if "_tile_skipped" in vars(module) else choice) if choice else None
+
+
+def _with_history(module: Any, status: Status) -> Status:
+    dense = f"; dense, as {module._tile_dense}" if "_tile_dense" in vars(module) else ""
+    fallback = f"; a call went to torch, as {module.fallback}" if module.fallback else ""
+    return Status(status.replaced, status.detail + dense + fallback)

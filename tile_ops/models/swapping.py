@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import inspect
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
 
-from tile_ops.models.renaming import named_as
+from tile_ops.compat.functions import named_as
+from tile_ops.compat.torch_internals import is_wrapper_class
+from tile_ops.models.forwards import read_form
 
 # Of every attribute that is added to a module, so that the undo finds them all.
 PREFIX = "_tile_"
-# FSDP2 and parametrisations give a module a class of their own, and expect to find the real one just below it.
-_WRAPPERS = ("torch.distributed.fsdp", "torch.nn.utils.parametrize")
+
+
+class Status(NamedTuple):
+    """`detail` says what a module runs if it is `replaced`, and otherwise why it is not."""
+
+    replaced: bool
+    detail: str
 
 
 class Swapped:
@@ -22,8 +29,7 @@ class Swapped:
     _tile_mixin: ClassVar[type[Swapped]]
     _tile_original: ClassVar[Any]
     _tile_read: ClassVar[Any]  # its `forward`, when the subclass was made
-    _tile_form: ClassVar[Any]  # what was read from the original's `forward`
-    _parameters: dict[str, Any]
+    _tile_runs: ClassVar[str] = ""  # its operators, for the report; none for a container
     fallback: str | None = None  # why a call went to torch, if one did
 
     @classmethod
@@ -31,16 +37,12 @@ class Swapped:
         """What the subclass of `original` defines."""
         return {}
 
-    def _tile_summary(self) -> str:
-        """What runs now, for the report. The module counts as replaced while this names a `tile.` operator."""
-        raise NotImplementedError
+    def _tile_status(self) -> Status:
+        return Status(True, self._tile_runs)
 
     def _tile_is_patched(self) -> bool:
         """Whether the original class has been given another `forward` than the one that was read."""
         return self._tile_original.forward is not type(self)._tile_read
-
-    def _tile_undo(self) -> None:
-        """Takes back whatever was changed besides the class and the attributes with the prefix."""
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """The subclass cannot be found by name, so it is made again."""
@@ -48,14 +50,28 @@ class Swapped:
         return _new_swapped, (self._tile_mixin, self._tile_original), *reduced[2:]
 
 
+class Rewritten(Swapped):
+    """For a class whose `forward` of one tensor matches `_tile_pattern`. `_tile_forward` computes the same."""
+
+    _tile_pattern: ClassVar[Any]
+    _tile_form: ClassVar[Any]  # what the pattern found
+
+    @classmethod
+    def _tile_namespace(cls, original: Any) -> dict[str, Any]:
+        return {"_tile_form": read_form(original, cls._tile_pattern)}
+
+    def forward(self: Any, *args: Any, **named: Any) -> Any:
+        if self._tile_is_patched():
+            return self._tile_original.forward(self, *args, **named)
+        return self._tile_forward(*args, *named.values())
+
+
 def swap(module: nn.Module, mixin: type) -> None:
-    original = own_class(module)
-    module.__class__ = _with_base(type(module), _subclass(mixin, original))
+    module.__class__ = _with_base(type(module), _subclass(mixin, own_class(module)))
 
 
 def unswap(module: nn.Module) -> None:
     if isinstance(module, Swapped):
-        module._tile_undo()
         vars(module).pop("fallback", None)
         module.__class__ = _with_base(type(module), module._tile_original)
     for name in [name for name in vars(module) if name.startswith(PREFIX)]:
@@ -65,21 +81,14 @@ def unswap(module: nn.Module) -> None:
 def own_class(module: nn.Module) -> Any:
     """The class that the module's author gave it."""
     found = type(module)
-    while _is_wrapper(found):
+    while is_wrapper_class(found):
         found = found.__bases__[-1]
     return vars(found).get("_tile_original", found)
 
 
-def is_wrapped(module: nn.Module) -> bool:
-    return _is_wrapper(type(module))
-
-
-def _is_wrapper(found: type) -> bool:
-    return found.__module__.startswith(_WRAPPERS) and found.__name__.startswith(("FSDP", "Parametrized"))
-
-
 def _with_base(found: type, base: type) -> Any:
-    if not _is_wrapper(found):
+    """FSDP2 and parametrisations expect to find the module's class just below their own."""
+    if not is_wrapper_class(found):
         return base
     *others, inner = found.__bases__
     return type(found.__name__, (*others, _with_base(inner, base)), dict(vars(found)))
@@ -90,12 +99,12 @@ def _subclass(mixin: type[Swapped], original: Any) -> Any:
     """It keeps the names and the signature, by which `Trainer`, FSDP's policies and checkpoints know a class."""
     namespace = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     namespace |= {"_tile_mixin": mixin, "_tile_original": original, "_tile_read": original.forward}
-    forward = vars(mixin).get("forward")
+    forward = getattr(mixin, "forward", None)
     if forward and forward.__code__.co_flags & inspect.CO_VARARGS:
         namespace["forward"] = named_as(original.forward, forward)
     return type(original.__name__, (mixin, original), namespace | mixin._tile_namespace(original))
 
 
 def _new_swapped(mixin: type, original: type) -> Any:
-    """Pickles refer to this function and to the mixins by name."""
+    """Pickles name this function and the mixins. One that moves goes into `compat/pickles.py`."""
     return object.__new__(_subclass(mixin, original))

@@ -5,15 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from tile_ops.compat.torch_internals import is_dtensor, is_hooked, stored_parameter
 from tile_ops.nn.fallback import reason_to_fall_back
-from tile_ops.nn.hooks import is_watched
 from tile_ops.nn.linear import Linear
 from tile_ops.ops.gemm.arguments import TORCH_ACTIVATIONS
 from tile_ops.ops.layers.gated import check_activation, gated_linear
-
-Tensor = torch.Tensor
 
 _gated_linear = gated_linear.default
 
@@ -47,35 +45,21 @@ class GatedMLP(nn.Module):
         return next(filter(None, (getattr(child, "fallback", None) for child in self.children())), None)
 
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.down_proj(gated_projection(x, self.gate_proj, self.up_proj, self.activation))
+        gate, up = self.gate_proj, self.up_proj
+        if _is_bare_linear(x, gate) and _is_bare_linear(x, up):
+            hidden = _gated_linear(x, gate.weight, up.weight, gate.bias, up.bias, self.activation)
+        else:
+            hidden = TORCH_ACTIVATIONS[self.activation](gate(x)) * up(x)
+        result: Tensor = self.down_proj(hidden)
         return result
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
 
 
-def gated_projection(x: Tensor, gate: Any, up: Any, activation: str) -> Tensor:
-    """`activation(gate(x)) * up(x)`, for any two modules."""
-    if can_fuse(x, gate, up):
-        result: Tensor = _gated_linear(x, gate.weight, up.weight, gate.bias, up.bias, activation)
-    else:
-        result = TORCH_ACTIVATIONS[activation](gate(x)) * up(x)
-    return result
-
-
-def can_fuse(x: Tensor, gate: Any, up: Any) -> bool:
-    """Whether reading the two layers' parameters is the same as calling them."""
-    return _is_bare_linear(x, gate) and _is_bare_linear(x, up)
-
-
 def _is_bare_linear(x: Tensor, layer: Any) -> bool:
+    """Whether reading the layer's parameters is the same as calling it."""
     forward = type(layer).forward
-    if not (forward is nn.Linear.forward or (forward is Linear.forward and layer.activation == "none")):
-        return False
-    if is_watched(layer):
-        return False
-    # Reading a parametrised weight computes it, and may change state.
-    weight = layer._parameters.get("weight")
-    if weight is None or type(weight).__name__ == "DTensor":
-        return False
-    return reason_to_fall_back(x, weight) is None
+    is_linear = forward is nn.Linear.forward or (forward is Linear.forward and layer.activation == "none")
+    weight = stored_parameter(layer, "weight") if is_linear and not is_hooked(layer) else None
+    return weight is not None and not is_dtensor(weight) and reason_to_fall_back(x, weight) is None

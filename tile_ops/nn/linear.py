@@ -1,15 +1,13 @@
-"""`torch.nn.Linear` on the shipped product."""
+"""`torch.nn.Linear` on the shipped matmul."""
 
 from __future__ import annotations
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tile_ops.nn.fallback import reason_to_fall_back
 from tile_ops.ops.gemm.arguments import LINEAR, TORCH_ACTIVATIONS, check_kind
 from tile_ops.ops.gemm.operators import linear
-
-Tensor = torch.Tensor
 
 _linear = linear.default
 
@@ -43,4 +41,4 @@ class Linear(nn.Linear):
         return result
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + f", activation={self.activation!r}" * (self.activation != "none")
+        return super().extra_repr() + ("" if self.activation == "none" else f", activation={self.activation!r}")

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tile_dsl import TileError
 from tile_ops.nn.fallback import reason_to_fall_back
 from tile_ops.ops.layers import layer_norm, rms_norm
-
-Tensor = torch.Tensor
 
 _rms_norm, _layer_norm = rms_norm.default, layer_norm.default
 DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps  # torch's, for every dtype that it computes in float32

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tile_dsl import TileError
 from tile_ops.nn.linear import Linear
@@ -24,8 +24,6 @@ from tile_ops.quant.formats import (
     group_count,
 )
 from tile_ops.quant.tiles import Tiles, from_tiles, parse_layout, to_tiles
-
-Tensor = torch.Tensor
 
 
 class QuantLinear(nn.Module):
@@ -152,7 +150,7 @@ class QuantLinear(nn.Module):
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
-        invariant = ", batch_invariant=True" * self.batch_invariant
+        invariant = ", batch_invariant=True" if self.batch_invariant else ""
         return f"{sizes}, format={self.format!r}, group_size={self.group_size}{invariant}"
 
     @classmethod
@@ -231,9 +229,8 @@ class QuantLinear(nn.Module):
         known = {*SAVED_NAMES, *dict(self.named_parameters(recurse=False)), *self._buffers, *self._modules}
         for key in state_dict:
             if key.startswith(prefix) and key[len(prefix) :].partition(".")[0] not in known:
-                raise TileError(
-                    f"`{key}` has no place in this layer", remedy="make the layer as the saved one was made"
-                )
+                remedy = "make the layer as the saved one was made"
+                raise TileError(f"`{key}` has no place in this layer", remedy=remedy)
         if self.bias is not None:
             if f"{prefix}bias" not in state_dict:
                 raise TileError(f"`{prefix}bias` is missing", remedy="make the layer with bias=False")

@@ -5,8 +5,11 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
+from functools import update_wrapper
 from types import CellType, FunctionType
 from typing import Any
+
+import torch.nn.functional as F
 
 
 def globals_of(function: Any) -> dict[str, Any]:
@@ -37,13 +40,34 @@ def with_globals(function: Any, ours: dict[str, Any]) -> Callable[..., Any] | No
     return named_as(function, call)
 
 
-def named_as(original: Any, function: Any) -> FunctionType:
+class Redirected:
+    """A table of functions, with ours in the place of one of theirs. One that someone else put there stays."""
+
+    def __init__(self, table: Any, theirs: Any, ours: Any) -> None:
+        self.table, self.theirs, self.ours = table, theirs, ours
+
+    def get_interface(self, name: str, default: Any) -> Any:
+        return self.ours if (found := self.table.get_interface(name, default)) is self.theirs else found
+
+    def __getitem__(self, name: str) -> Any:
+        return self.ours if (found := self.table[name]) is self.theirs else found
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.table, name)
+
+
+def multi_head_attention_with(**ours: Any) -> Any:
+    """`F.multi_head_attention_forward`, in which `linear` and `scaled_dot_product_attention` may mean ours."""
+    scope = vars(F) | ours
+    for name in ("_in_projection", "_in_projection_packed", "multi_head_attention_forward"):
+        scope[name] = _copy(scope[name], scope)
+    return scope["multi_head_attention_forward"]
+
+
+def named_as(original: Any, function: Any) -> Callable[..., Any]:
     """A copy of `function` that shows the name and signature of `original`, which `generate` and `Trainer` read."""
     result = _function_like(function, function.__globals__, function.__closure__)
-    vars(result).update(getattr(original, "__dict__", {}), __wrapped__=original)
-    for name in ("__name__", "__qualname__", "__doc__"):
-        setattr(result, name, getattr(original, name, getattr(function, name)))
-    return result
+    return update_wrapper(result, original, ("__name__", "__qualname__", "__doc__"))
 
 
 def _copy(function: Any, scope: dict[str, Any]) -> FunctionType | None:

@@ -1,23 +1,22 @@
-"""Masks for transformers. Each is the one that its SDPA would get, with a note of how it can be applied for less.
+"""Masks for transformers. Each is the one that its SDPA would get, annotated with a cheaper way to apply it.
 
-A model may slice or combine a mask as it likes: the result has no note, and is applied as it stands.
+A model may slice or combine a mask as it likes: the result has no annotation, and is applied as it stands.
 """
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from tile_ops.models.renaming import globals_of, with_globals
-
-Tensor = torch.Tensor
+from tile_ops.compat.functions import Redirected, globals_of, with_globals
+from tile_ops.compat.torch_internals import assert_async, version_of
 
 _MASKS = "ALL_MASK_ATTENTION_FUNCTIONS"
 # These models only ever take keys away from a causal mask.
@@ -35,25 +34,18 @@ class Pattern(NamedTuple):
     lengths: Tensor | None = None  # of the part of a static cache that is in use
 
 
-class _Masks:
-    """transformers' table of mask functions, with ours for SDPA's."""
-
-    def __getitem__(self, name: str) -> Any:
-        theirs = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[name]
-        return make_mask if theirs is masking_utils.sdpa_mask else theirs
-
-
 def with_our_masks(method: Any) -> Callable[..., Any] | None:
-    """A model's method, in which masks get notes. None if it makes no mask."""
+    """A model's method, in which masks are annotated. None if it makes no mask."""
     makers = {name: value for name, value in globals_of(method).items() if value is getattr(masking_utils, name, None)}
-    ours = {name: noting for name, maker in makers.items() if callable(maker) and (noting := _noting(maker))}
+    ours = {name: copy for name, maker in makers.items() if callable(maker) and (copy := _annotating(maker))}
     return with_globals(method, ours) if ours else None
 
 
 @cache
-def _noting(maker: Any) -> Callable[..., Any] | None:
-    is_plain = _MASKS in globals_of(maker) and "_global_mapping" not in inspect.unwrap(maker).__code__.co_names
-    return with_globals(maker, {_MASKS: _Masks()}) if is_plain else None
+def _annotating(maker: Any) -> Callable[..., Any] | None:
+    table = globals_of(maker).get(_MASKS)
+    ours = {_MASKS: Redirected(table, masking_utils.sdpa_mask, make_mask)}
+    return None if table is None else with_globals(maker, ours)
 
 
 def make_mask(**given: Any) -> Tensor | None:
@@ -80,10 +72,10 @@ def used_lengths(mask: Tensor, batch: int) -> Tensor:
 
 
 def _stamp(mask: Tensor) -> tuple[int, bool]:
-    """A note holds until the mask is written to. A graph's input may be at any time, so it counts only in its graph."""
+    """An annotation holds until the mask is written to. One made in a graph, or outside any, holds only there."""
     if torch.compiler.is_compiling():
         return -1, True
-    return mask._version, mask.is_cuda and torch.cuda.is_current_stream_capturing()
+    return version_of(mask), mask.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _find_pattern(mask: Tensor, given: dict[str, Any]) -> Pattern:
@@ -106,7 +98,7 @@ def _find_pattern(mask: Tensor, given: dict[str, Any]) -> Pattern:
     config = given.get("config")
     is_causal = getattr(config, "model_type", None) in _CAUSAL_ONLY and getattr(config, "is_causal", True)
     if is_causal and not given.get("use_vmap") and "allow_is_bidirectional_skip" not in given:
-        torch._assert_async(~mask.triu(1).any(), "a causal model's mask looks ahead; pass it as a tensor of four axes")
+        assert_async(~mask.triu(1).any(), "a causal model's mask looks ahead; pass it as a tensor of four axes")
         return Pattern(right=0)
     return Pattern()
 

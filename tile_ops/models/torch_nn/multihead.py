@@ -5,18 +5,21 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from tile_ops.compat.torch_internals import reason_to_call_sdpa
 from tile_ops.models.swapping import Swapped
-from tile_ops.nn.fallback import reason_to_call_sdpa, reason_to_fall_back
+from tile_ops.nn.fallback import reason_to_fall_back
 from tile_ops.ops.attention import scaled_dot_product_attention
 from tile_ops.ops.attention.arguments import LARGEST_HEAD
 from tile_ops.ops.gemm.operators import linear
 
-Tensor = torch.Tensor
-
 
 class MultiheadAttention(Swapped, nn.MultiheadAttention):
+    """It keeps the caller's layout, where torch's function would copy a batch-first one."""
+
+    _tile_runs = "tile.linear and tile.attention"
+
     def forward(
         self,
         query: Tensor,
@@ -67,18 +70,16 @@ class MultiheadAttention(Swapped, nn.MultiheadAttention):
         batch, scores = query.shape[1 - axis], (query.shape[axis], key.shape[axis])
         fits = key.shape[1 - axis] == batch and key.shape[:2] == value.shape[:2]
         fits = fits and (padding is None or padding.shape == (batch, scores[1]))
-        fits = fits and all(item is None or _is_mask(item) for item in (padding, mask))
+        fits = fits and all(x is None or x.dtype == torch.bool or x.is_floating_point() for x in (padding, mask))
         if mask is not None:
             fits = fits and mask.shape == (scores if mask.dim() == 2 else (batch * self.num_heads, *scores))
         return "" if fits and not (causal and mask is None) else "the arguments do not fit each other"
-
-    def _tile_summary(self) -> str:
-        return "tile.linear and tile.attention"
 
 
 class EncoderLayer(Swapped):
     """In inference torch's layer goes round its children, unless this attribute of its is zero."""
 
+    _tile_runs = "tile.linear, tile.attention and tile.layer_norm, through its children"
     activation_relu_or_gelu = property(lambda self: 0, lambda self, value: None)
 
     def forward(self, src: Tensor, *args: Any, **named: Any) -> Any:
@@ -88,13 +89,6 @@ class EncoderLayer(Swapped):
         original: Any = object.__new__(self._tile_original)
         original.__dict__ = self.__dict__
         return original.forward(src, *args, **named)
-
-    def _tile_summary(self) -> str:
-        return "tile.linear, tile.attention and tile.layer_norm, through its children"
-
-
-def _is_mask(mask: Tensor) -> bool:
-    return mask.dtype == torch.bool or mask.is_floating_point()
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:

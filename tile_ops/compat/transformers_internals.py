@@ -1,0 +1,58 @@
+"""The private names of transformers that we use. `tests/models/test_contracts.py` holds transformers to each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+
+def chosen_attention(module: Any) -> Any:
+    return getattr(getattr(module, "config", None), "_attn_implementation", None)
+
+
+def loss_of(model: Any) -> Any:
+    """What `loss_function` gives, without the warning that would break a graph."""
+    if hasattr(model, "_loss_function"):
+        return model._loss_function
+    return LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss)
+
+
+def untie(model: Any, keys: set[str]) -> bool:
+    """Makes `tie_weights` leave these weights alone. Says whether any was tied."""
+    ties = vars(model).get("all_tied_weights_keys") or {}
+    kept = {target: source for target, source in ties.items() if not {target, source} & keys}
+    if kept != ties:
+        model._tied_weights_keys, model.all_tied_weights_keys = kept, dict(kept)
+    return kept != ties
+
+
+def save_unconverted(model: Any, keys: set[str]) -> None:
+    """Saving joins or splits some weights, to the form that a model was published in. It must not do that to these."""
+    rules = getattr(model, "_weight_conversions", None)
+    rules = get_model_conversion_mapping(model) if rules is None else rules
+    savings = [rule.reverse_transform() for rule in rules if isinstance(rule, WeightConverter)]
+    if any(saving.rename_source_key(key)[1] for saving in savings for key in keys):
+        model._weight_conversions = []
+
+
+def loaded_keys(model: Any, saved_keys: Iterable[str]) -> Iterator[tuple[str | None, bool]]:
+    """Where loading puts each key of a file, if anywhere, and whether it joins or splits the tensor on the way."""
+    rules, state = get_model_conversion_mapping(model), model.state_dict()
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    for key in saved_keys:
+        renamed, conversion = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        yield (renamed, conversion is not None) if renamed in state else (key if key in state else None, False)
+
+
+def loaded_dtype(model: Any, key: str, dtype: torch.dtype) -> torch.dtype:
+    """What a weight is cast to when the model is loaded in `dtype`."""
+    kept = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == torch.float16:
+        kept += getattr(model, "_keep_in_fp32_modules", None) or ()
+    return torch.float32 if any(part in key for part in kept) else dtype

@@ -1,0 +1,1 @@
+"""Mixins for the layers of plain torch models. Nothing here imports transformers."""

@@ -1,0 +1,100 @@
+"""Projections and norms."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from tile_ops import nn
+from tile_ops.compat.torch_internals import stored_parameter
+from tile_ops.models.patterns import ADD, CAST, Form, Match, has_form, require
+from tile_ops.models.swapping import Rewritten, Swapped
+from tile_ops.nn.fallback import reason_to_fall_back
+from tile_ops.ops.gemm.operators import linear
+from tile_ops.ops.layers import rms_norm
+
+_linear, _rms_norm = linear.default, rms_norm.default
+
+_ATTRIBUTE = Form((getattr,), "holder name")
+
+
+class Linear(Swapped, nn.Linear):
+    _tile_runs = "tile.linear"
+
+
+class LayerNorm(Swapped, nn.LayerNorm):
+    _tile_runs = "tile.layer_norm"
+
+
+class RMSNorm(Swapped, nn.RMSNorm):
+    _tile_runs = "tile.rms_norm"
+
+
+class Conv1D(Swapped):
+    """GPT-2's projection, whose weight is (in, out)."""
+
+    _tile_runs = "tile.linear"
+
+    def forward(self: Any, x: Tensor) -> Any:
+        weight = self.weight
+        if reason := reason_to_fall_back(x, weight):
+            self.fallback = reason
+            return self._tile_original.forward(self, x)
+        return _linear(x, weight.T, self.bias)
+
+
+class NormForm(NamedTuple):
+    eps: str  # the attribute's name
+    adds_one: bool  # to the weight
+    promotes: bool  # the weight's dtype counts towards the result's
+
+
+def rms_norm_form(result: Any, x: fx.Node) -> NormForm:
+    """The norm is taken in float32, and cast back to the input's dtype either before or after the weight."""
+    match, promotes = Match(), not has_form(result, CAST)
+    weight, normal, wide, eps = match.take_rms_norm(match.take_cast(result))
+    require(_cast_of(wide) == (x, torch.float32) and has_form(normal, CAST) == promotes)
+    require(_cast_of(normal if promotes else result)[1] is x)
+    if adds_one := has_form(weight, ADD):
+        one, weight = match.take(weight, ADD)
+        weight, dtype = _cast_of(weight)
+        require(one == 1 and dtype is torch.float32 and not promotes)
+    require(all(isinstance(item, fx.Node) and item.op == "get_attr" for item in (weight, eps)))
+    require(weight.target == "weight")
+    return NormForm(eps.target, adds_one, promotes)
+
+
+def _cast_of(node: Any) -> tuple[Any, Any]:
+    """What is cast, and to which dtype or to the dtype of which tensor."""
+    value, dtype = Match().take(node, CAST)
+    if has_form(dtype, _ATTRIBUTE) and dtype.args[1] == "dtype":
+        return value, dtype.args[0]
+    return value, torch.float32 if node.target == "float" else dtype
+
+
+class WrittenRMSNorm(Rewritten):
+    """An RMS norm that its author wrote out, as Llama's is."""
+
+    _tile_runs, _tile_pattern = "tile.rms_norm", staticmethod(rms_norm_form)
+
+    def _tile_forward(self: Any, x: Tensor) -> Any:
+        weight = self.weight
+        if reason := reason_to_fall_back(x, weight) or _reason_not_to_scale(x, weight):
+            self.fallback = reason
+            return self._tile_original.forward(self, x)
+        eps, adds_one, promotes = self._tile_form
+        result = _rms_norm(x, 1.0 + weight.float() if adds_one else weight, getattr(self, eps))
+        return result.to(torch.promote_types(x.dtype, weight.dtype) if promotes else x.dtype)
+
+
+def _reason_not_to_scale(x: Tensor, weight: Tensor) -> str | None:
+    fits = weight.shape == x.shape[-1:] and weight.dtype != torch.float64
+    return None if fits else "the weight is not a vector of at most 32 bits for the last axis"
+
+
+def dense_weight(layer: Any) -> Tensor | None:
+    """The (out, in) weight of an accelerated dense projection. None if it is parametrised."""
+    weight = stored_parameter(layer, "weight") if isinstance(layer, (Linear, Conv1D)) else None
+    return weight.T if weight is not None and isinstance(layer, Conv1D) else weight
