@@ -23,7 +23,7 @@ version_of = attrgetter("_version")
 
 # By name, since importing DTensor is slow. The others stand for plain tensors while a graph is traced or data arrives.
 ORDINARY_TENSORS = ("Tensor", "Parameter", "DTensor", "FakeTensor", "FunctionalTensor", "AsyncCollectiveTensor")
-_SUBCLASSING = ("torch.distributed.fsdp._fully_shard._fsdp_init", "torch.nn.utils.parametrize")
+_SUBCLASSING = ("torch.distributed.fsdp.", "torch.nn.utils.parametrize")
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -32,7 +32,7 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 def is_wrapper_class(kind: type) -> bool:
     """Whether FSDP2 or a parametrisation made the class, as a subclass of a module's own."""
-    return kind.__module__ in _SUBCLASSING and not hasattr(sys.modules[kind.__module__], kind.__name__)
+    return kind.__module__.startswith(_SUBCLASSING) and not hasattr(sys.modules[kind.__module__], kind.__name__)
 
 
 def is_exporting() -> bool:
