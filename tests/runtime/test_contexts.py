@@ -97,7 +97,7 @@ def test_launches_keep_their_order_in_a_green_context(device, scope, room):
 
 @on_nvidia
 @pytest.mark.backends("cuda")
-def test_a_persistent_product_runs_in_a_green_context(device):
+def test_a_persistent_gemm_runs_in_a_green_context(device):
     import tile_ops  # noqa: F401
 
     x, w = torch.randint(-2, 3, (2, 2048, 512), device=device).half()

@@ -13,7 +13,7 @@ from tile_dsl import TileError
 on_a_gpu = pytest.mark.backends("cuda")
 
 
-def product(columns=128):
+def gemm(columns=128):
     """A new kernel object, which has loaded nothing yet. On Hopper it takes tensor maps."""
     return tile_dsl.compile(elementwise_fed_gemm(128, columns, 64), out_idx=[2])
 
@@ -23,7 +23,7 @@ def operands(device, columns=128):
 
 
 def test_threads_may_share_a_kernel_from_its_first_call(device):
-    kernel, inputs = product(), [operands(device) for _ in range(8)]
+    kernel, inputs = gemm(), [operands(device) for _ in range(8)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda pair: kernel(*pair), inputs))
     for (x, w), result in zip(inputs, results, strict=True):
@@ -32,7 +32,7 @@ def test_threads_may_share_a_kernel_from_its_first_call(device):
 
 @on_a_gpu
 def test_a_launch_waits_for_its_side_stream(device):
-    kernel, (x, w) = product(), operands(device)
+    kernel, (x, w) = gemm(), operands(device)
     late = torch.zeros_like(x)
     kernel(late, w)
     torch.cuda.synchronize()
@@ -47,7 +47,7 @@ def test_a_launch_waits_for_its_side_stream(device):
 @on_a_gpu
 def test_the_first_call_may_be_captured(device):
     # A width that no other test uses, so that compiling and loading both happen inside the capture.
-    kernel, (x, w) = product(136), operands(device, 136)
+    kernel, (x, w) = gemm(136), operands(device, 136)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = kernel(x, w)
@@ -57,7 +57,7 @@ def test_the_first_call_may_be_captured(device):
 
 
 @on_a_gpu
-def test_a_split_product_replays_and_runs_on_two_streams(device):
+def test_a_split_gemm_replays_and_runs_on_two_streams(device):
     import tile_ops  # noqa: F401
 
     x, w = (small_integers(rows, 8192, dtype=torch.float16, device=device) for rows in (4, 256))
@@ -81,14 +81,14 @@ def test_a_split_product_replays_and_runs_on_two_streams(device):
 def test_tensors_on_two_devices_are_refused(device):
     x, w = operands(device)
     with pytest.raises(TileError, match="`W` is on cpu, but `X` is on cuda:0"):
-        product()(x, w.cpu())
+        gemm()(x, w.cpu())
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_the_tensors_gpu_is_used_while_another_is_current():
     x, w = operands("cuda:1")
     with torch.cuda.device(0):
-        result = product()(x, w)
+        result = gemm()(x, w)
         assert torch.cuda.current_device() == 0
     assert torch.equal(result, x @ w)
 
@@ -112,8 +112,8 @@ def test_tf32_follows_torchs_flag_from_call_to_call(device, request):
     x[0, 1] = fine
     flags, before = torch.backends.cuda.matmul, torch.backends.cuda.matmul.fp32_precision
     request.addfinalizer(lambda: setattr(flags, "fp32_precision", before))
-    card = tile_dsl.triton_architecture(tile_dsl.resolve_target(None, x.device))
-    coarse = fine if card and not card.has_tf32 else 1.0
+    gpu = tile_dsl.triton_architecture(tile_dsl.resolve_target(None, x.device))
+    coarse = fine if gpu and not gpu.has_tf32 else 1.0
     for precision, expected in [("ieee", fine), ("tf32", coarse), ("ieee", fine)]:
         flags.fp32_precision = precision
         assert square(x)[0, 1].item() == expected

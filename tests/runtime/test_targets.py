@@ -22,7 +22,7 @@ def increment(X: T.Tensor((64,), T.float32), Y: T.Tensor((64,), T.float32)):
 
 
 @pytest.fixture
-def card(monkeypatch):
+def gpu(monkeypatch):
     """Pretends that GPU 0 has the given compute capability."""
     selection.gpu_target.cache_clear()
     monkeypatch.setattr(torch.version, "hip", None)
@@ -44,14 +44,14 @@ def card(monkeypatch):
     ],
 )
 def test_the_argument_beats_the_variable_which_beats_the_device(
-    monkeypatch, card, explicit, variable, tensors, expected
+    monkeypatch, gpu, explicit, variable, tensors, expected
 ):
-    card(9, 0)
+    gpu(9, 0)
     monkeypatch.setenv("TILE_TARGET", variable)
     assert str(selection.resolve_target(explicit, torch.device(tensors))) == expected
 
 
-def test_targets_that_cannot_work_are_refused(monkeypatch, card):
+def test_targets_that_cannot_work_are_refused(monkeypatch, gpu):
     with pytest.raises(TileError, match="'metal', which is not a known target"):
         tile_dsl.compile(increment, out_idx=[1], target="metal")(torch.ones(64))
     with pytest.raises(TileError, match="`X` is on cpu, but the target cuda:sm_90a takes cuda tensors"):
@@ -59,7 +59,7 @@ def test_targets_that_cannot_work_are_refused(monkeypatch, card):
     for code, machine in [("sm_90a", "sm_80"), ("sm_90a", "sm_100"), ("sm_89", "sm_86")]:
         with pytest.raises(TileError, match=f"cannot run on this {machine} GPU"):
             selection.check_runs_on(Target("cuda", code), Target("cuda", machine))
-    card(7, 5)
+    gpu(7, 5)
     with pytest.raises(TileError, match="sm_75 is too old"):
         selection.resolve_target(None, torch.device("cuda:0"))
 

@@ -91,7 +91,7 @@ def test_index_width_follows_the_span(device):
 
 def test_an_empty_sum_is_zero(device):
     @tile_dsl.jit
-    def product(X, W):
+    def gemm(X, W):
         X: T.Tensor((M, K), T.float16)
         W: T.Tensor((K, 64), T.float16)
         Y = T.empty((M, 64), T.float32)
@@ -109,7 +109,7 @@ def test_an_empty_sum_is_zero(device):
 
     for m, k in [(70, 64), (70, 0), (0, 64)]:
         x, w = (torch.ones(shape, dtype=torch.float16, device=device) for shape in [(m, k), (k, 64)])
-        assert torch.equal(product(x, w), torch.full((m, 64), float(k), device=device))
+        assert torch.equal(gemm(x, w), torch.full((m, 64), float(k), device=device))
 
 
 def test_an_outer_grid_axis_may_pass_65535(device):

@@ -15,6 +15,7 @@ AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")
 _AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
 
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # it looks into lists
+dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level")  # -1 outside forward mode
 has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
 increment_versions: Callable[[Iterable[torch.Tensor]], None] = torch._C._increment_version
 is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -39,8 +40,10 @@ def is_observed() -> bool:
     )
 
 
-def is_forward_mode() -> bool:
-    return bool(forward_ad._current_level >= 0)
+def node_maker(function: Any) -> Callable[..., Any]:
+    """An autograd.Function's `apply`, without the Python that serves torch.func and takes longer than the rest."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

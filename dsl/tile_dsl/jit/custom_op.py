@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any, TypeVar, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from tile_dsl.compat import dispatcher
+from tile_dsl.compat.dispatcher import has_storage
 from tile_dsl.frontend.source import refuse
 from tile_dsl.ir.errors import TileError
 from tile_dsl.jit.naming import op_names
@@ -22,6 +24,10 @@ from tile_dsl.library.operator import PLAIN_TENSORS, Operator
 from tile_dsl.library.schema import as_list, inferred_schema, location_of, parsed_schema, tensors_in
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_PLAIN_TYPES: dict[str, Set[type]] = {"Tensor": PLAIN_TENSORS, "SymInt": {int}, "float": {float}, "bool": {bool}}
+_PLAIN_TYPES |= {"str": {str}, "ScalarType": {torch.dtype}}
+_PLAIN_TYPES |= {f"{name}?": {*kinds, type(None)} for name, kinds in _PLAIN_TYPES.items()}
 
 
 class CustomOp(CallableOp):
@@ -45,7 +51,8 @@ class CustomOp(CallableOp):
             item.name: item.default for item in operands if item.default not in (..., inspect.Parameter.empty)
         }
         self._optional = tuple(self._defaults)
-        self._tensors = [at for at, item in enumerate(operands) if item.is_tensor or item.is_float]
+        self._plain_types = [_PLAIN_TYPES.get(item.type, ()) for item in operands]
+        self._tensors = [at for at, item in enumerate(operands) if item.is_tensor]
         self._written = [at for at, item in enumerate(operands) if item.is_written]
         self._function, self._fake_function, self._has_fake = function, function, False
         # With a rule for autocast, the dispatcher has already turned that off.
@@ -72,21 +79,22 @@ class CustomOp(CallableOp):
             arguments = tuple(
                 [values[name] if name in values else default_of(self._token, name) for name in self._names]
             )
-        is_direct = not is_dynamo_compiling() and self._is_plain(arguments)
-        result = self._execute(*arguments) if is_direct else self._call_op(arguments)
+        if is_dynamo_compiling() or not self._is_plain(arguments):
+            result = self._call_op(arguments)
+        elif torch.is_grad_enabled() and dispatcher.any_requires_grad(*arguments):
+            result = self._operator.derivatives.record(self._execute, arguments)
+        else:
+            result = self._execute(*arguments)
         return self._visible(result) if self._saved_count else result
 
     def _is_plain(self, arguments: tuple[Any, ...]) -> bool:
-        """Whether the dispatcher would only hand the call on."""
-        records = torch.is_grad_enabled()
+        """Whether the dispatcher would neither convert an argument nor do more than hand the call on."""
+        if not all(map(operator.contains, self._plain_types, map(type, arguments))):
+            return False
         for position in self._tensors:
-            value = arguments[position]
-            if type(value) in PLAIN_TENSORS and position not in self._floats:
-                if (records and value.requires_grad) or value.is_meta or not dispatcher.has_storage(value):
-                    return False
-            elif value is not None and type(value) is not float:
+            if (tensor := arguments[position]) is not None and (tensor.is_meta or not has_storage(tensor)):
                 return False
-        return not (dispatcher.is_observed() or dispatcher.is_autocasting())
+        return not (dispatcher.is_observed() or (self._operator.cast is not None and dispatcher.is_autocasting()))
 
     def _run(self, *arguments: Any) -> Any:
         if dispatcher.is_autocasting():  # a compiled graph runs without it, and must give the same
@@ -114,8 +122,7 @@ class CustomOp(CallableOp):
         return dict(zip(self._names, arguments, strict=True))
 
     def __tile_sources__(self) -> Iterable[Any]:
-        operator = self._operator
-        return self._fake_function, operator.schema.text(), operator.gradient, operator.autocast
+        return self._fake_function, self._operator.schema.text(), self._gradient, self._operator.autocast
 
     def __reduce__(self) -> str:
         return str(self._function.__qualname__)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,23 +17,13 @@ from tile_dsl.library.gradients import Gradient, Hook, call_reference
 from tile_dsl.library.namespace import NAMESPACE, new_library
 from tile_dsl.library.schema import CONSTANTS, Schema, as_list, location_of, map_tensors, tensors_in
 
-Run = Callable[[tuple[Any, ...]], Any]
+Run = Callable[..., Any]
 Values = dict[str, Any]
+Place = tuple[str, int | None]  # of a tensor argument: its parameter, and its position if that is a list
 
 
-class _Place(NamedTuple):
-    """A tensor argument: its parameter, and its position if that is a list."""
-
-    name: str
-    position: int | None
-    shape: torch.Size
-    dtype: torch.dtype
-
-    def of(self, values: Mapping[str, Any]) -> Any:
-        value = values.get(self.name)
-        if self.position is None:
-            return value
-        return value[self.position] if isinstance(value, list | tuple) and self.position < len(value) else None
+class Redispatch(functools.partial[Any]):
+    """A `Run` that goes back to the dispatcher, since a mode or a subclass stands before the device."""
 
 
 class _Refusals(threading.local):
@@ -44,19 +35,25 @@ _refusals = _Refusals()
 
 def has_tangents(values: Sequence[Any]) -> bool:
     unpack: Any = forward_ad.unpack_dual
-    return dispatcher.is_forward_mode() and any(unpack(tensor).tangent is not None for tensor in tensors_in(values))
+    return dispatcher.dual_level() >= 0 and any(unpack(tensor).tangent is not None for tensor in tensors_in(values))
 
 
 class Derivatives:
-    """Those of one op. `named` gives its arguments and constants by name; `remedy` is for a gradient that it lacks.
+    """Those of one op. `named` gives its arguments and constants in a new dict, by name.
 
     To autograd, the outputs of a call are the tensors that it returns and then the float tensors that it writes.
     """
 
     def __init__(
-        self, name: str, schema: Schema, gradient: Gradient, named: Callable[[tuple[Any, ...]], Values], remedy: str
+        self,
+        name: str,
+        schema: Schema,
+        gradient: Gradient,
+        named: Callable[[tuple[Any, ...]], Values],
+        is_reserved: bool,
     ) -> None:
-        self.name, self.schema, self.gradient, self.named, self.remedy = name, schema, gradient, named, remedy
+        self.name, self.schema, self.gradient, self.named = name, schema, gradient, named
+        self.is_reserved = is_reserved
         operands = [operand for operand in schema.operands if operand is not CONSTANTS]
         order = gradient.order or [(operand.name, operand.is_tensor) for operand in operands]
         self.parameters = [name for name, _ in order]
@@ -64,6 +61,7 @@ class Derivatives:
         self.candidates = [operand.name for operand in operands if operand.is_tensor or operand.is_float]
         self.written = [operand.name for operand in operands if operand.is_written]
         self.takes_one_list = [operand.is_list for operand in operands if operand.is_tensor] == [True]
+        self.takes_output = "output" not in self.parameters
         self.constant_outputs = self._constant_outputs()
 
     def _constant_outputs(self) -> set[int | str]:
@@ -88,37 +86,39 @@ class Derivatives:
         return found
 
     def record(self, run: Run, arguments: tuple[Any, ...]) -> Any:
-        """`run(arguments)`, as a node of the graph."""
+        """`run(*arguments)`, as a node of the graph."""
         if self.written:
             return self._record_writes(run, arguments)
-        return _Call(self).apply(run, arguments, self.named(arguments))
+        return _Call(self, ()).apply(run, arguments, self.named(arguments))
 
     def _record_writes(self, run: Run, arguments: tuple[Any, ...]) -> Any:
-        call, given, copies = _Call(self), self.named(arguments), {}
-        for place, tensor in _places(self.written, given):
-            if tensor.requires_grad and dispatcher.base_of(tensor).is_leaf:
-                message = f"`{self.name}` writes `{place.name}`, a leaf tensor that requires a gradient."
-                raise TileError(message, remedy="Call it under torch.no_grad(), or pass a clone.")
-            if tensor.requires_grad or (tensor.is_floating_point() and place.name not in self.constant_outputs):
-                call.dirty.append(place)
-                if (
-                    dispatcher.base_of(tensor) is not tensor
-                ):  # autograd lets a node change a view only if it does no more
-                    copies[id(tensor)] = tensor.clone()
-        if not call.dirty and self.schema.results == ():
-            return run(arguments)
+        given, dirty, copies = self.named(arguments), [], {}
+        for name in self.written:
+            for position, tensor in enumerate(given[name]) if type(given[name]) is list else [(None, given[name])]:
+                if tensor is None or not tensor.is_floating_point():
+                    continue
+                if tensor.requires_grad and dispatcher.base_of(tensor).is_leaf:
+                    message = f"`{self.name}` writes `{name}`, a leaf tensor that requires a gradient."
+                    raise TileError(message, remedy="Call it under torch.no_grad(), or pass a clone.")
+                if tensor.requires_grad or name not in self.constant_outputs:
+                    dirty.append((name, position))
+                    if dispatcher.base_of(tensor) is not tensor:  # a node that changes a view may do nothing else
+                        copies[id(tensor)] = tensor.clone()
+        if not dirty and self.schema.results == ():
+            return run(*arguments)
         arguments = tuple(
             map_tensors(lambda tensor: copies.get(id(tensor), tensor), value) if operand.is_written else value
             for operand, value in zip(self.schema.operands, arguments, strict=True)
         )
-        values = self.named(arguments)
+        call, values = _Call(self, dirty), self.named(arguments)
         for name in self.written:
-            if f"old_{name}" in call.rule.names if call.rule else self.gradient.reference is not None:
+            is_read = self.gradient.reference is not None if call.rule is None else f"old_{name}" in call.rule.names
+            if is_read:
                 values[f"old_{name}"] = map_tensors(torch.clone, values[name])
         result = call.apply(run, arguments, values)
-        for place in call.dirty:
-            if place.of(values) is not place.of(given):
-                place.of(given).copy_(place.of(values))
+        for place in dirty:
+            if id(view := _at(given, place)) in copies:
+                view.copy_(copies[id(view)])
         return result
 
     def by_reference(self, values: Values) -> list[Any]:
@@ -138,14 +138,11 @@ class Derivatives:
         return outputs[:visible]
 
 
-def _places(names: list[str], values: Values, only_trained: bool = False) -> list[tuple[_Place, Tensor]]:
-    found = []
-    for name in names:
-        value = values[name]
-        for position, item in enumerate(value) if type(value) is list else ((None, value),):
-            if isinstance(item, Tensor) and (item.requires_grad or not only_trained):
-                found.append((_Place(name, position, item.shape, item.dtype), item))
-    return found
+def _at(values: Mapping[str, Any], place: Place) -> Any:
+    value, position = values.get(place[0]), place[1]
+    if position is None:
+        return value
+    return value[position] if isinstance(value, list | tuple) and position < len(value) else None
 
 
 class _Call:
@@ -155,55 +152,82 @@ class _Call:
     depends on, so the rule cannot be differentiated in turn.
     """
 
-    is_opaque = has_arguments = False
+    is_opaque = False
+    slots: Sequence[Any]
+    groups: Sequence[tuple[str, Any, int]] = ()  # the saved lists and tuples: name, type and length
 
-    def __init__(self, op: Derivatives) -> None:
-        self.op = op
+    def __init__(self, op: Derivatives, dirty: Sequence[Place]) -> None:
+        """`dirty` are the written tensors that autograd must know of."""
+        self.op, self.dirty = op, dirty
         self.hook, self.rule = op.gradient.hooks()
-        self.dirty: list[_Place] = []  # the written tensors that autograd must know of
 
     def apply(self, run: Run, arguments: tuple[Any, ...], values: Values) -> Any:
-        trained = _places(self.op.candidates, values, only_trained=True)
-        self.inputs, tensors = [place for place, _ in trained], [tensor for _, tensor in trained]
+        inputs: list[Place] = []
+        tensors, needs = [], set()
+        for name in self.op.candidates:
+            value = values[name]
+            if value is None or type(value) is float:
+                continue
+            if type(value) is list:
+                for position, item in enumerate(value):
+                    if item is not None and item.requires_grad:
+                        inputs.append((name, position))
+                        tensors.append(item)
+                        needs.add(name)
+            elif isinstance(value, Tensor) and value.requires_grad:
+                inputs.append((name, None))
+                tensors.append(value)
+                needs.add(name)
+        self.inputs = inputs
+        # The rules of a reserved op are a package's, and are not checked on every call.
+        self.input_likes = None if self.rule and self.op.is_reserved else [(item.shape, item.dtype) for item in tensors]
         if self.dirty:
-            tensors += [place.of(values) for place in self.dirty if place not in self.inputs]
-        outputs = TileOp.apply(self, (run, arguments, values), *tensors)  # type: ignore[no-untyped-call]
-        return self.op.schema.pack(list(outputs[: self.count]))
+            tensors += [_at(values, place) for place in self.dirty if place not in inputs]
+        values.setdefault("needs_grad", needs)
+        # Only a call that was sent on by the dispatcher can have tensors that a finished transform left wrapped.
+        new_node: Any = TileOp.apply if type(run) is Redispatch else _new_node
+        outputs = new_node(self, (run, arguments, values), *tensors)
+        results = self.op.schema.results
+        return (
+            list(outputs[: self.count])
+            if results is None
+            else outputs[0]
+            if self.count == 1
+            else outputs[: self.count] or None
+        )
 
     def forward(self, ctx: Any, run: Run, arguments: tuple[Any, ...], values: Values) -> tuple[Any, ...]:
         op, rule = self.op, self.rule
-        available = {"needs_grad": frozenset([place.name for place in self.inputs]), **values}
         if self.hook is not None:
-            results, extra = self._run_hook(self.hook, available)
+            results, extra = self._run_hook(self.hook, values)
             visible = results
         else:
-            results, saved = as_list(run(arguments)), op.gradient.saved
-            visible = results[: len(results) - len(saved)]
-            extra = dict(zip(saved, results[len(visible) :], strict=True)) if saved else {}
-        self.count, outputs = len(results), self._marked(ctx, results, values)
+            visible = results = as_list(run(*arguments))
+            extra = {}
+            if saved := op.gradient.saved:
+                visible, extra = results[: -len(saved)], dict(zip(saved, results[-len(saved) :], strict=True))
+        self.count, self.slots = len(results), range(len(results))
+        outputs = self._marked(ctx, results, values) if self.dirty or op.constant_outputs else results
+        self.has_arguments = op.gradient.reference is not None and (rule is None or not op.written)
         if rule is not None:
-            available.setdefault("output", visible[0] if len(visible) == 1 else tuple(visible))
-            kept = rule.chosen(len(self.slots), available | extra if extra else available)
-            self.wanted = tuple(kept)
-            if extra or op.constant_outputs:
-                self.is_opaque = self._reads_opaque(kept, extra, visible, values)
-            if op.gradient.reference is not None and not op.written:
-                kept = self._with_arguments(kept, values)
-        elif op.gradient.reference is not None:
-            kept = values | {name: values[f"old_{name}"] for name in op.written}
+            tensors = self._saved_for_rule(rule, values, extra, visible)
+            if rule.materialize_grads and len(outputs) > 1:
+                self.output_likes = [None if output is None else (output.shape, output.dtype) for output in outputs]
+        elif self.has_arguments:
+            values |= {name: values.pop(f"old_{name}") for name in op.written}
+            tensors = self._set_aside(values, op.candidates, values)
         else:
-            kept = {}
+            tensors = []
             _refusals.count += 1
-        tensors = self._set_aside(kept)
         if self.is_opaque and not self.has_arguments:  # a second derivative will be sent through this, and refused
-            outputs.append(torch.empty(0, device="cpu"))
+            outputs = [*outputs, torch.empty(0, device="cpu")]
             tensors.append(outputs[-1])
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     def _run_hook(self, hook: Hook, available: Values) -> tuple[list[Any], Values]:
-        returned, results = hook.function(**hook.chosen(0, available)), self.op.schema.results
+        returned, results = hook((), available, hook.wanted(0, available)), self.op.schema.results
         if type(returned) is tuple and len(returned) == 2 and isinstance(returned[1], dict):
             outputs = as_list(returned[0])
             if results is None or len(outputs) == len(results):
@@ -213,57 +237,67 @@ class _Call:
 
     def _marked(self, ctx: Any, results: list[Any], values: Values) -> list[Any]:
         """The node's outputs. `slots` says which of them each gradient of the rule is for: one, or a list."""
-        constant = self.op.constant_outputs
-        self.slots: list[Any] = [at for at in range(len(results)) if at not in constant]
-        outputs = [*results]
-        if self.dirty or constant:
-            outputs += [place.of(values) for place in self.dirty]
-            keys = [*range(len(results)), *(place.name for place in self.dirty)]
-            ctx.mark_dirty(*outputs[len(results) :])
-            ctx.mark_non_differentiable(*tensors_in(outputs[at] for at, key in enumerate(keys) if key in constant))
-            for name in self.op.written:
-                if name not in constant and (found := [at for at, key in enumerate(keys) if key == name]):
-                    self.slots.append(found if type(values[name]) is list else found[0])
-        if len(outputs) > 1 and self.rule is not None and self.rule.materialize_grads:
-            self.likes = [None if output is None else (output.shape, output.dtype) for output in outputs]
+        constant, outputs = self.op.constant_outputs, [*results, *(_at(values, place) for place in self.dirty)]
+        keys = [*range(len(results)), *(name for name, _ in self.dirty)]
+        ctx.mark_dirty(*outputs[len(results) :])
+        ctx.mark_non_differentiable(*tensors_in(outputs[at] for at, key in enumerate(keys) if key in constant))
+        slots: list[Any] = [at for at in range(len(results)) if at not in constant]
+        for name in self.op.written:
+            if name not in constant and (found := [at for at, key in enumerate(keys) if key == name]):
+                slots.append(found if type(values[name]) is list else found[0])
+        self.slots = slots
         return outputs
 
-    def _reads_opaque(self, kept: Values, extra: Values, visible: list[Any], values: Values) -> bool:
-        known, constant = {*map(id, visible), *map(id, values.values())}, self.op.constant_outputs
-        suspects = [
-            value for name, value in extra.items() if value is not None and id(value) not in known and name in kept
-        ]
-        for key in constant:
-            if isinstance(key, str):
-                suspects.append(kept.get(key))
-            elif "output" in kept:
-                suspects += visible[key : key + 1]
-        return bool(suspects) and any(tensor.is_floating_point() for tensor in tensors_in(suspects))
-
-    def _with_arguments(self, kept: Values, values: Values) -> Values:
-        """The reference can stand in for the rule if every tensor is saved. Beside opaque ones they always are."""
-        unnamed = values if self.is_opaque else {}
-        for name in self.op.candidates:
-            value = values[name]
-            if kept.get(name, unnamed.get(name)) is not value and (name in kept or isinstance(value, Tensor | list)):
-                return kept
-        self.has_arguments = True
-        return values | kept
-
-    def _set_aside(self, kept: Values) -> list[Any]:
-        """Keeps what is not a tensor, and gives the tensors for `_restored`."""
-        self.names: list[str] = []
-        self.groups: list[tuple[str, Any, int]] = []
-        self.others, tensors, grouped = {}, [], list[Any]()
-        for name, value in kept.items():
-            if isinstance(value, Tensor):
-                self.names.append(name)
-                tensors.append(value)
-            elif type(value) in (list, tuple) and tensors_in(value):
-                self.groups.append((name, type(value), len(value)))
-                grouped += value
+    def _saved_for_rule(self, rule: Hook, values: Values, extra: Values, visible: list[Any]) -> list[Any]:
+        """The reference can stand in for the rule if every argument is saved. Beside opaque tensors all are."""
+        op, holders, suspects = self.op, [*self.op.candidates], []
+        for name, value in extra.items():
+            if name not in values:
+                holders.append(name)
+            elif value is values[name]:
+                continue
             else:
-                self.others[name] = value
+                self.has_arguments = False
+            values[name] = value
+            if value is not None and id(value) not in map(id, visible):
+                suspects.append(value)
+        if op.takes_output:
+            values["output"] = visible[0] if len(visible) == 1 else tuple(visible)
+        self.wanted = wanted = rule.wanted(len(self.slots), values)
+        if op.takes_output and "output" in wanted:
+            holders.append("output")
+        elif op.takes_output:
+            del values["output"]
+        if op.written:
+            holders += [f"old_{name}" for name in op.written if f"old_{name}" in values]
+        for key in op.constant_outputs:
+            if isinstance(key, str) and key in wanted:
+                suspects.append(values[key])
+            elif isinstance(key, int) and "output" in wanted:
+                suspects += visible[key : key + 1]
+        if suspects:
+            self.is_opaque = any(tensor.is_floating_point() for tensor in tensors_in(suspects))
+        return self._set_aside(values, holders, values if self.is_opaque and self.has_arguments else wanted)
+
+    def _set_aside(self, values: Values, holders: list[str], kept: Container[str]) -> list[Any]:
+        """Takes the tensors out of `values`, where `holders` may have some, and gives the kept ones for `_restored`."""
+        self.names: list[str] = []
+        self.others, tensors, grouped = values, [], []
+        for name in holders:
+            value = values[name]
+            if value is None or type(value) is float:
+                continue
+            is_group = type(value) is list or type(value) is tuple
+            if tensors_in(value) if is_group else isinstance(value, Tensor):
+                if name not in kept:
+                    self.has_arguments = False
+                elif is_group:
+                    self.groups = *self.groups, (name, type(value), len(value))
+                    grouped += value
+                else:
+                    self.names.append(name)
+                    tensors.append(value)
+                del values[name]
         return tensors + grouped
 
     def _restored(self, saved: tuple[Any, ...]) -> Values:
@@ -281,9 +315,11 @@ class _Call:
         given = [grad for grad in grads if grad is not None]
         if not given:
             return []
-        if self.rule is None and op.gradient.reference is None:
+        if self.rule is None and not self.has_arguments:
+            remedy = f"Register a rule with `@{op.name}.backward`, or give it a `reference=` function."
+            remedy = "Detach its inputs, or call it under torch.no_grad()." if op.is_reserved else remedy
             return [
-                _no_gradient(given, *place[2:], f"`{op.name}` has no gradient.", op.remedy) for place in self.inputs
+                _no_gradient(given, *like, f"`{op.name}` has no gradient.", remedy) for like in self.input_likes or ()
             ]
         values = self._restored(saved)
         if self.rule is None:
@@ -302,24 +338,22 @@ class _Call:
         return found
 
     def _from_rule(self, rule: Hook, grads: Sequence[Any], given: list[Tensor], values: Values) -> list[Any]:
-        op, has_unused = self.op, len(given) < len(grads)
-        if has_unused and rule.materialize_grads and len(self.slots) + len(self.dirty) > 1:
+        op = self.op
+        if len(given) < len(grads) and rule.materialize_grads:
             taken = {at for slot in self.slots for at in as_list(slot) if grads[at] is None}
-            grads = [
-                given[0].new_zeros(like[0], dtype=like[1]) if like and at in taken else grads[at]
-                for at, like in enumerate(self.likes)
-            ]
+            likes = {at: like for at in taken if (like := self.output_likes[at])}
+            grads = [given[0].new_zeros(likes[at][0], dtype=likes[at][1]) if at in likes else grad for at, grad in enumerate(grads)]
         leading = [grads[slot] if type(slot) is int else [grads[at] for at in slot] for slot in self.slots]
-        result = rule.function(*leading, **{name: values[name] for name in self.wanted})
-        if not isinstance(result, dict | Mapping):
+        result = rule(leading, values, self.wanted)
+        if type(result) is tuple or not isinstance(result, Mapping):
             names = op.tensor_parameters
-            is_sequence = isinstance(result, tuple | list) and not (op.takes_one_list and type(result) is list)
+            is_sequence = isinstance(result, tuple) or (isinstance(result, list) and not op.takes_one_list)
             items = result if is_sequence else (result,)
             if len(items) != len(names):
                 raise self._fault(rule, f"returned {len(items)} values for {len(names)} tensors")
             result = dict(zip(names, items, strict=True))
-        found = [place.of(result) for place in self.inputs]
-        for (name, _, shape, _), grad in zip(self.inputs, found, strict=True):
+        found = [_at(result, place) for place in self.inputs]
+        for (shape, _), (name, _), grad in zip(self.input_likes or (), self.inputs, found, strict=False):
             if isinstance(grad, Tensor):
                 if grad.shape != shape:
                     raise self._fault(rule, f"gave shape {tuple(grad.shape)} for `{name}`, not {tuple(shape)}")
@@ -337,16 +371,16 @@ class _Call:
         """Runs the reference again on the saved arguments, and differentiates that."""
         op, is_higher_order = self.op, torch.is_grad_enabled()
         assert op.gradient.reference is not None
-        location, needed = location_of(op.gradient.reference), {place.name for place in self.inputs}
+        location, needed = location_of(op.gradient.reference), {name for name, _ in self.inputs}
         with torch.enable_grad():
             # Each use gets a tensor of its own, since one tensor may have been passed twice.
             values = values | {
                 name: map_tensors(lambda tensor: tensor.view_as(tensor), values[name]) for name in needed
             }
-            inputs = [place.of(values) for place in self.inputs]
+            inputs = [_at(values, place) for place in self.inputs]
             values |= {name: map_tensors(torch.clone, values[name]) for name in op.written}
             outputs = dict(enumerate(op.by_reference(values)))
-            outputs |= {at: place.of(values) for at, place in enumerate(self.dirty, self.count)}
+            outputs |= {at: _at(values, place) for at, place in enumerate(self.dirty, self.count)}
             pairs = [(outputs.get(at), grad) for at, grad in enumerate(grads) if grad is not None]
             if any(getattr(output, "shape", None) != grad.shape for output, grad in pairs):
                 message = f"The reference of `{op.name}` does not return tensors of the op's shapes."
@@ -379,6 +413,9 @@ class TileOp(torch.autograd.Function):
         else:
             found = ctx.call.backward(ctx.saved_tensors, grads)
         return None, None, *found, *[None] * (ctx.size - len(found))
+
+
+_new_node = dispatcher.node_maker(TileOp)
 
 
 def _refuse(grads: list[Tensor], size: list[int], dtype: torch.dtype, message: str, remedy: str) -> Tensor:

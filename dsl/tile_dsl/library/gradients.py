@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar, overload
@@ -27,22 +27,31 @@ class Hook:
         self._star = (
             kinds.index(inspect.Parameter.VAR_POSITIONAL) if inspect.Parameter.VAR_POSITIONAL in kinds else None
         )
-        self.names = [parameter.name for parameter in parameters]
-        self._optional = {parameter.name for parameter in parameters if parameter.default is not parameter.empty}
+        self._parameters = [item for item in parameters if item.kind is not item.VAR_KEYWORD]
+        self._asked: dict[int, tuple[set[str], set[str]]] = {}
+        self.names = {parameter.name for parameter in parameters}
 
-    def chosen(self, positional: int, available: Mapping[str, Any]) -> dict[str, Any]:
-        """What it names after the arguments that it is given by position."""
-        if self._takes_all:
-            return dict(available)
-        names = self.names[positional if self._star is None else self._star + 1 :]
-        chosen = {name: available[name] for name in names if name in available}
-        if len(chosen) < len(names) and (missing := set(names) - chosen.keys() - self._optional):
+    def wanted(self, positional: int, available: dict[str, Any]) -> Set[str]:
+        """Which values it names, after the arguments that it is given by position."""
+        if positional not in self._asked:
+            rest = self._parameters[positional if self._star is None else self._star + 1 :]
+            self._asked[positional] = (
+                {item.name for item in rest},
+                {item.name for item in rest if item.default is item.empty},
+            )
+        names, required = self._asked[positional]
+        if not required <= available.keys():
             raise TileError(
-                f"The gradient rule asks for `{min(missing)}`, which the op does not have.",
+                f"The gradient rule asks for `{min(required - available.keys())}`, which the op does not have.",
                 location_of(self.function),
                 f"It takes {positional} gradients, and then any of: {', '.join(available)}.",
             )
-        return chosen
+        return set(available) if self._takes_all else names if len(names) == len(required) else names & available.keys()
+
+    def __call__(self, positional: Sequence[Any], available: dict[str, Any], wanted: Set[str]) -> Any:
+        return self.function(
+            *positional, **(available if self._takes_all else {name: available[name] for name in wanted})
+        )
 
 
 @dataclass

@@ -11,10 +11,10 @@ import torch
 from torch import is_grad_enabled
 
 from tile_dsl.compat import dispatcher, dynamo
-from tile_dsl.compat.dispatcher import any_requires_grad, is_forward_mode, reaches_device
+from tile_dsl.compat.dispatcher import any_requires_grad, dual_level, reaches_device
 from tile_dsl.ir.errors import TileError
 from tile_dsl.library import namespace, scalars
-from tile_dsl.library.autograd import Derivatives, has_tangents
+from tile_dsl.library.autograd import Derivatives, Redispatch, has_tangents
 from tile_dsl.library.casts import AutocastRule, casts_for
 from tile_dsl.library.fingerprints import fingerprint, tag_compile_caches
 from tile_dsl.library.gradients import Gradient
@@ -69,9 +69,7 @@ class Operator:
         self.was_traced = False
         self.floats = tuple(at for at, item in enumerate(schema.operands) if item.is_float and not is_reserved)
         self.cast = casts_for(stem, schema, autocast)
-        remedy = f"Register a rule with `@{stem}.backward`, or give it a `reference=` function."
-        remedy = "Detach its inputs, or call it under torch.no_grad()." if is_reserved else remedy
-        self._derivatives = Derivatives(stem, schema, gradient, implementation._named, remedy)
+        self.derivatives = Derivatives(stem, schema, gradient, implementation._named, is_reserved)
         self._defaults = tuple(operand.default for operand in schema.operands)
         self._library: Any = None
         self._overload: Any = None
@@ -101,10 +99,14 @@ class Operator:
     def _add(self, library: Any, overload: str, schema: Schema, read: Callable[..., Any], *tags: torch.Tag) -> None:
         """`read` gives the op's arguments from this overload's, and from whether the tensors are real."""
         execute, defaults, is_default = self.implementation._execute, self._defaults, schema is self.schema
+        count = len(defaults)
 
         def differentiable(keys: Any, *given: Any) -> Any:
-            arguments = given + defaults[len(given) :] if is_default else read(given, reaches_device(keys.raw_repr()))
-            if (is_grad_enabled() and any_requires_grad(*arguments)) or is_forward_mode():
+            if not is_default:
+                arguments = read(given, reaches_device(keys.raw_repr()))
+            else:
+                arguments = given if len(given) == count else given + defaults[len(given) :]
+            if (is_grad_enabled() and any_requires_grad(*arguments)) or dual_level() >= 0:
                 return self._differentiated(keys, arguments)
             if reaches_device(keys.raw_repr()):  # a second trip through the dispatcher would cost as much as a launch
                 return execute(*arguments)
@@ -175,21 +177,19 @@ class Operator:
             return self.call(arguments)
 
     def _differentiated(self, keys: Any, arguments: tuple[Any, ...]) -> Any:
-        is_recorded = is_grad_enabled() and any_requires_grad(*arguments)
-        if has_tangents(arguments) or (is_recorded and dispatcher.is_transforming()):
+        """For a call that needs a gradient, or that is made in forward mode."""
+        is_dual = dual_level() >= 0
+        is_recorded = not is_dual or (is_grad_enabled() and any_requires_grad(*arguments))
+        if (is_dual and has_tangents(arguments)) or (is_recorded and dispatcher.is_transforming()):
             return self._by_reference(arguments)
-        if reaches_device(keys.raw_repr()):
-            run = self._on_device
-        else:
-            run = partial(self._redispatch, keys)
+        run = self.implementation._execute
+        if not reaches_device(keys.raw_repr()):
+            run = Redispatch(self._redispatch, keys)
             if self.gradient.hooks()[0] is not None:  # it will stand in for the op, and so for the fake
                 self._note_trace(arguments)
-        return self._derivatives.record(run, arguments) if is_recorded else run(arguments)
+        return self.derivatives.record(run, arguments) if is_recorded else run(*arguments)
 
-    def _on_device(self, arguments: tuple[Any, ...]) -> Any:
-        return self.implementation._execute(*arguments)
-
-    def _redispatch(self, keys: Any, arguments: tuple[Any, ...]) -> Any:
+    def _redispatch(self, keys: Any, *arguments: Any) -> Any:
         overload, given = self._overload_for(arguments)
         return dispatcher.below_autograd(overload, keys, given)
 
@@ -201,11 +201,11 @@ class Operator:
         arguments = self.cast(arguments) if self.cast and dispatcher.is_autocasting() else arguments
         with dispatcher.without_autocast():
             likes = self.implementation._fake(arguments) if self.implementation._has_fake else []
-            outputs = self._derivatives.by_reference(self.implementation._named(arguments))
+            outputs = self.derivatives.by_reference(self.implementation._named(arguments))
         for at, like in enumerate(tensors_in(likes[: len(outputs)])):
             outputs[at] = outputs[at].to(like.dtype)
         outputs += [torch.empty(0) for _ in self.gradient.saved]
-        constant = self._derivatives.constant_outputs
+        constant = self.derivatives.constant_outputs
         return self.schema.pack([item.detach() if at in constant else item for at, item in enumerate(outputs)])
 
 

@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from tile_dsl.compat import dynamo
 from tile_dsl.ir.errors import TileError
@@ -31,7 +32,10 @@ def overload_schema(schema: Schema, overload: str) -> Schema:
 def has_dynamic_float(floats: Sequence[int], arguments: Sequence[Any]) -> bool:
     """`floats` are the positions of the float operands. Dynamo traces this and `split`."""
     for position in floats:
-        if isinstance(arguments[position], torch.Tensor) or dynamo.is_symbolic_float(arguments[position]):
+        value = arguments[position]
+        if type(value) is float and not is_dynamo_compiling():
+            continue
+        if isinstance(value, torch.Tensor) or dynamo.is_symbolic_float(value):
             return True
     return False
 

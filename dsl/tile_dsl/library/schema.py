@@ -29,6 +29,7 @@ _ACCEPTED: dict[str, tuple[Any, str]] = {
     "bool": (int | torch.SymBool, "a bool"),
     "Scalar": (numbers.Real | torch.SymInt | torch.SymFloat | torch.SymBool | torch.Tensor, "a number"),
 }
+_SEQUENCES = (tuple, list)
 _ANNOTATIONS: dict[Any, str] = {torch.Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 _ANNOTATIONS |= {torch.dtype: "ScalarType", torch.device: "Device"}
 
@@ -50,16 +51,22 @@ def location_of(function: Callable[..., Any]) -> Location | None:
 
 def as_list(result: Any) -> list[Any]:
     """The outputs in what a function returned."""
-    return [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
+    return [] if result is None else list(result) if isinstance(result, _SEQUENCES) else [result]
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
-    """Those in lists too."""
-    return [item for value in values for item in as_list(value) if isinstance(item, torch.Tensor)]
+    """Those in lists and tuples too."""
+    found = []
+    for value in values:
+        if isinstance(value, _SEQUENCES):
+            found += tensors_in(value)
+        elif isinstance(value, torch.Tensor):
+            found.append(value)
+    return found
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    if isinstance(value, tuple | list) and tensors_in(value):
+    if isinstance(value, _SEQUENCES) and tensors_in(value):
         return [map_tensors(function, item) for item in value]
     return function(value) if isinstance(value, torch.Tensor) else value
 

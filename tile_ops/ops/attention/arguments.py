@@ -39,10 +39,6 @@ class Call(NamedTuple):
     from_end: bool = False
     deterministic: bool = False
 
-    @property
-    def has_additive_mask(self) -> bool:
-        return self.mask is not None and self.mask.dtype != torch.bool
-
 
 TENSOR_COUNT = Call._fields.index("scale")
 

@@ -152,10 +152,10 @@ def flash_attn_with_kvcache(
         cache_seqlens = torch.full(q.shape[:1], cache_seqlens, dtype=torch.int32, device=q.device)
 
     cache, window = Cache(cache_seqlens, cache_batch_idx, block_table), _window(causal, window_size)
-    given = query, keys, values, *cache, alibi_slopes, softmax_scale, softcap, *window, appended, num_splits
+    given = query, keys, values, *cache, alibi_slopes, softmax_scale, softcap, *window, appended, num_splits, None
     if k is not None:
         if not torch.compiler.is_compiling():  # where tracing checks everything before anything runs
-            check_with_cache(*given, None)
+            check_with_cache(*given)
         append_to_cache(k_cache, v_cache, k, v, *cache)
     out, lse = attention_with_cache(*given)
     return (out.transpose(1, 2), lse) if return_softmax_lse else out.transpose(1, 2)

@@ -20,8 +20,8 @@ _SAVED = "Tensor out, Tensor lse, Tensor? lost, Tensor grad_out, Tensor? grad_ls
 _SAVED_COUNT = 6
 
 
-@custom_op(name="attention", schema=f"({_CALL}) -> (Tensor, Tensor)", reserved=True)
-def _attention(*given: Any) -> tuple[Tensor, ...]:
+@custom_op(schema=f"({_CALL}) -> (Tensor, Tensor)", reserved=True)
+def attention(*given: Any) -> tuple[Tensor, ...]:
     return tuple(launch.forward(Call(*given)))
 
 
@@ -35,22 +35,21 @@ def _fake_attention(*given: Any, count: int = 2) -> list[Tensor]:
     return arguments.new_results(Call(*given), count)
 
 
-_attention.fake(_fake_attention)
+attention.fake(_fake_attention)
 _attention_with_remainder.fake(lambda *given: _fake_attention(*given, count=3))
 
 
-@_attention.forward
+@attention.forward
 def _forward(needs_grad: set[str], **given: Any) -> tuple[Any, dict[str, Tensor | None]]:
-    call = Call(*given.values())
     if "slopes" in needs_grad:
         raise refuse("`alibi_slopes` requires a gradient", "detach it; to train a bias, pass that as `attn_mask`")
-    if not call.has_additive_mask:
-        return _attention(*call), {"residual": None}
-    out, lse, residual = _attention_with_remainder(*call)
+    if given["mask"] is None or given["mask"].dtype == torch.bool:
+        return attention(*given.values()), {"residual": None}
+    out, lse, residual = _attention_with_remainder(*given.values())
     return (out, lse), {"residual": residual}
 
 
-@_attention.backward(materialize_grads=False)
+@attention.backward(materialize_grads=False)
 def _gradients(
     grad_out: Tensor | None,
     grad_lse: Tensor | None,
@@ -97,35 +96,32 @@ def check_with_cache(*given: Any) -> Call:
 
 
 @custom_op(
-    name="attention_with_cache",
     schema="(Tensor query, Tensor key, Tensor value, Tensor? lengths, Tensor? entries, Tensor? table, Tensor? slopes, "
     "float? scale, float softcap, int left, int right, SymInt appended, int splits, Tensor? mask=None)"
     " -> (Tensor, Tensor)",
     reserved=True,
 )
-def _with_cache(*given: Any) -> tuple[Tensor, ...]:
+def attention_with_cache(*given: Any) -> tuple[Tensor, ...]:
     return tuple(launch.with_cache(*_cached_call(*given)))
 
 
-@_with_cache.backward
+@attention_with_cache.backward
 def _no_gradient(*gradients: Tensor) -> NoReturn:
     raise refuse("attention over a cache has no gradient", "train with flash_attn_func")
 
 
 @custom_op(
-    name="append_to_cache",
     schema="(Tensor(a!) keys, Tensor(b!) values, Tensor new_keys, Tensor new_values, Tensor lengths, Tensor? entries, "
     "Tensor? table) -> ()",
     nondifferentiable=["keys", "values"],
     reserved=True,
 )
-def _append(keys: Tensor, values: Tensor, new_keys: Tensor, new_values: Tensor, *cache: Any) -> None:
+def append_to_cache(keys: Tensor, values: Tensor, new_keys: Tensor, new_values: Tensor, *cache: Any) -> None:
     launch.append(keys, values, new_keys, new_values, Cache(*cache))
 
 
-_with_cache.fake(lambda *given: arguments.new_results(check_with_cache(*given)))
-_append.fake(lambda keys, values, k, v, *cache: arguments.check_append(keys, values, k, v, Cache(*cache)))
-attention, attention_with_cache, append_to_cache = _attention.op, _with_cache.op, _append.op
+attention_with_cache.fake(lambda *given: arguments.new_results(check_with_cache(*given)))
+append_to_cache.fake(lambda keys, values, k, v, *cache: arguments.check_append(keys, values, k, v, Cache(*cache)))
 
 
 def seed_for(dropout: float, device: torch.device) -> Tensor | None:

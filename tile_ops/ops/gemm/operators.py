@@ -84,8 +84,11 @@ def _linear_forward(
         result, kept = _linear_with_preactivation(x, weight, bias, activation)
         return result, {"kept": kept}
     result = linear_op(x, weight, bias, activation)
-    saved = {"x": x if "weight" in needs_grad else None, "weight": weight if "x" in needs_grad else None}
-    return result, {**saved, "kept": result if activation == "relu" else None}
+    saved = {"kept": result if activation == "relu" else None}
+    for name, other in (("x", "weight"), ("weight", "x")):
+        if other not in needs_grad:
+            saved[name] = None
+    return result, saved
 
 
 @linear_op.backward

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from tile_dsl.compat.dispatcher import version_of
 from tile_dsl.frontend.builder import active
 from tile_dsl.frontend.source import refuse
 from tile_dsl.jit.reads.checks import Checks
 from tile_dsl.library.operator import PLAIN_TENSORS
+from tile_dsl.library.schema import tensors_in
 
 RANDOM_NUMBERS = (
     "This draws a random number while the kernel is traced, so every call would get the same one.",
@@ -41,7 +41,7 @@ class TensorWatch(TorchFunctionMode):
         if name in _DESCRIBING and args and not isinstance(result, torch.Tensor):
             self._described[id(args[0]), func, args[1:], tuple(kwargs.items())] = args[0]
         else:
-            self._read |= {key: item for key, item in _tensors((args, kwargs)).items() if key not in self._made}
+            self._read |= {key: item for key, item in _tensors(*args, *kwargs.values()).items() if key not in self._made}
             self._made |= _tensors(result)
         return result
 
@@ -54,8 +54,8 @@ class TensorWatch(TorchFunctionMode):
             checks.call(_Contents(), tensor)
 
 
-def _tensors(tree: Any) -> dict[int, torch.Tensor]:
-    return {id(leaf): leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)}
+def _tensors(*values: Any) -> dict[int, torch.Tensor]:
+    return {id(tensor): tensor for tensor in tensors_in(values)}
 
 
 def _description(method: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], tensor: torch.Tensor) -> Any:
