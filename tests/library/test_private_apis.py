@@ -131,7 +131,9 @@ def test_a_namespace_asks_for_an_op_that_it_lacks():
 
 
 def test_a_call_is_replaced_as_it_is_compiled(library):
-    dispatcher.when_functionalised(library, torch.ops.contract.f.default, lambda x: (torch.ops.aten.neg.default, [2 * x]))
+    dispatcher.when_functionalised(
+        library, torch.ops.contract.f.default, lambda x: (torch.ops.aten.neg.default, [2 * x])
+    )
     compiled = torch.compile(lambda x: torch.ops.contract.f(x), backend="aot_eager", fullgraph=True)
     with torch.inference_mode():
         assert compiled(torch.ones(1)) == -2
@@ -146,7 +148,11 @@ def test_dynamo_shows_its_graph_and_its_symbolic_floats():
         return x * rate, is_inside(), dynamo.is_symbolic_float(rate), dynamo.is_symbolic_float(0.5)
 
     assert function(1, 2.0)[1:] == (False, False, False)
-    assert torch.compile(function, backend="eager", dynamic=True, fullgraph=True)(torch.ones(1), 2.0)[1:] == (True, True, False)
+    assert torch.compile(function, backend="eager", dynamic=True, fullgraph=True)(torch.ones(1), 2.0)[1:] == (
+        True,
+        True,
+        False,
+    )
     for breaking in (dynamo.untraced(abs), lambda x: dynamo.graph_break("why")):
         with pytest.raises(torch._dynamo.exc.Unsupported):
             torch.compile(lambda x, breaking=breaking: breaking(x), backend="eager", fullgraph=True)(torch.ones(1))

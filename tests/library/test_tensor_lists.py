@@ -51,6 +51,19 @@ def test_each_element_of_each_tensor_is_reached_once(device):
         assert torch.equal(memory, expected)
 
 
+def test_nothing_is_read_past_a_tensor_at_an_address(device):
+    @tile_dsl.jit
+    def padded(Tensors: T.TensorList(T.float32)):
+        Y = T.empty((Tensors.count, 1024), T.float32)
+        with T.Kernel(Tensors.count, threads=128) as index:
+            Tensor = Tensors[index]
+            for i in T.Parallel(1024):
+                Y[index, i] = Tensor[i]
+        return Y
+
+    assert padded([torch.ones(0, device=device), torch.ones(3, device=device)]).sum(1).tolist() == [0, 3]
+
+
 def test_tensors_of_any_layout_are_updated_and_their_versions_advance(device):
     totals = [torch.randn(3, 5, device=device).T, torch.randn(8, device=device)[::2], torch.randn(2, device=device)]
     terms = [torch.randn(5, 3, device=device), torch.ones(1, device=device).expand(4), torch.randn(2, device=device)]

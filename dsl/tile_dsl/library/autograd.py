@@ -342,7 +342,10 @@ class _Call:
         if len(given) < len(grads) and rule.materialize_grads:
             taken = {at for slot in self.slots for at in as_list(slot) if grads[at] is None}
             likes = {at: like for at in taken if (like := self.output_likes[at])}
-            grads = [given[0].new_zeros(likes[at][0], dtype=likes[at][1]) if at in likes else grad for at, grad in enumerate(grads)]
+            grads = [
+                given[0].new_zeros(likes[at][0], dtype=likes[at][1]) if at in likes else grad
+                for at, grad in enumerate(grads)
+            ]
         leading = [grads[slot] if type(slot) is int else [grads[at] for at in slot] for slot in self.slots]
         result = rule(leading, values, self.wanted)
         if type(result) is tuple or not isinstance(result, Mapping):

@@ -115,7 +115,7 @@ class _Resolver:
                 flat = flat or self._flat(root, dtype, address)
                 origin = address.value * (address.alignment // dtype.bytes) if address else as_expr(0)
                 offset = self.layouts.get(alias) or offset_in(alias)
-                self.placements[alias] = Placement(alias, flat, offset, origin)
+                self.placements[alias] = Placement(alias, flat, offset, origin, address is not None)
             elif address is None:
                 self.views[alias] = View(alias, root)
             else:  # a leading axis steps through all of memory

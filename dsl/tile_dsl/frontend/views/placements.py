@@ -83,6 +83,7 @@ class Placement:
     storage: Buffer
     offset: Offset | None
     origin: Expr
+    is_absolute: bool = False  # whether the storage is all of memory, so that its own bounds protect nothing
 
     def pieces(self, indices: Indices) -> list[Indices]:
         """The elements of the storage that hold any of one element's bits."""
@@ -107,7 +108,10 @@ class Placement:
 
     def read(self, load: Load) -> Expr:
         dtype, stored = self.view.dtype, self.storage.dtype
-        parts: list[Expr] = [type(load)(self.storage, piece, load.location) for piece in self.pieces(load.indices)]
+        pieces, holds = self.pieces(load.indices), self._holds(load.indices)
+        if self.is_absolute:  # a back end may load before it tests a condition, so the index itself must be safe
+            pieces, holds = [(select(holds, first, as_expr(-1)),) for (first,) in pieces], TRUE
+        parts: list[Expr] = [type(load)(self.storage, piece, load.location) for piece in pieces]
         if dtype.bits == stored.bits:
             value = _reinterpreted(parts[0], dtype)
         elif dtype.bits > stored.bits:
@@ -115,7 +119,7 @@ class Placement:
         else:
             assert self.offset is not None
             value = _field(parts[0], self.offset(load.indices) % (stored.bits // dtype.bits), dtype)
-        return select(self._holds(load.indices), value, const(0, dtype))
+        return select(holds, value, const(0, dtype))
 
     def write(self, stmt: Store | Atomic) -> Iterator[Stmt]:
         pieces, holds, where = self.pieces(stmt.indices), self._holds(stmt.indices), stmt.location

@@ -41,7 +41,9 @@ class TensorWatch(TorchFunctionMode):
         if name in _DESCRIBING and args and not isinstance(result, torch.Tensor):
             self._described[id(args[0]), func, args[1:], tuple(kwargs.items())] = args[0]
         else:
-            self._read |= {key: item for key, item in _tensors(*args, *kwargs.values()).items() if key not in self._made}
+            self._read |= {
+                key: item for key, item in _tensors(*args, *kwargs.values()).items() if key not in self._made
+            }
             self._made |= _tensors(result)
         return result
 
