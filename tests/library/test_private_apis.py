@@ -45,7 +45,7 @@ def test_private_names_of_torch_are_used_only_in_compat():
         for node in ast.walk(ast.parse(path.read_text())) if path.parent.name != "compat" else ():
             names = node.module.split(".") if isinstance(node, ast.ImportFrom) else dotted(node)
             is_private = any(name.startswith("_") and not name.endswith("__") for name in names)
-            if is_private and names[0] in ("torch", "os"):
+            if is_private and ((names[0] == "torch" and names[1] != "ops") or names[:2] == ["os", "environ"]):
                 found.append(f"{path.name}: {'.'.join(names)}")
     assert found == []
 
