@@ -1,4 +1,4 @@
-"""Matrix products against cuBLAS, Triton and TileLang, with the goal for each."""
+"""Matmuls against cuBLAS, Triton and TileLang, with the goal for each."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from bench.rivals import example_programs, shipped_operators, triton_matmul_relu
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 RIVALS = ("torch", "cublaslt", "triton", "tilelang")
 
-_PRODUCTS = [*((size,) * 3 for size in (1024, 2048, 4096, 8192)), (2048, 14336, 4096), (2048, 4096, 14336)]
+_SHAPES = [*((size,) * 3 for size in (1024, 2048, 4096, 8192)), (2048, 14336, 4096), (2048, 4096, 14336)]
 _SKINNY = [(m, n, 4096) for n in (4096, 14336) for m in (1, 16, 128)]
 _ROTATED_BYTES = 300 * 2**20  # several times any L2 cache
 
@@ -26,11 +26,11 @@ _TILELANG_CONFIGURATIONS = [(128, 256, 64, 4, 256), (128, 128, 64, 3, 128)]
 
 
 def sections(dtypes: Sequence[str]) -> list[Section]:
-    products = [matmul_relu_case(shape, dtype) for dtype in dtypes for shape in _PRODUCTS]
+    matmuls = [matmul_relu_case(shape, dtype) for dtype in dtypes for shape in _SHAPES]
     skinny = [skinny_case(shape, dtype) for dtype in dtypes for shape in _SKINNY]
     training = [training_case((8192, 4096, 4096), dtype) for dtype in dtypes]
     return [
-        Section("matmul_relu", products, measuring.device_time, _matmul_relu_goals),
+        Section("matmul_relu", matmuls, measuring.device_time, _matmul_relu_goals),
         Section("linear", skinny, measuring.device_time, _skinny_goals),
         Section("gelu", training, measuring.device_time, _speed_goal("torch", 1.0)),
         Section("relu_gemm", [example_case((4096,) * 3)], measuring.device_time, _speed_goal("tilelang", 1.25)),
@@ -41,7 +41,7 @@ def sections(dtypes: Sequence[str]) -> list[Section]:
     ]
 
 
-def _relu_product(a: torch.Tensor, b: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+def _relu_matmul(a: torch.Tensor, b: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
     return torch.relu(a @ b)
 
 
@@ -54,18 +54,18 @@ def _our_gelu_layer(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -
 
 
 def _example(compiler: str, *tiles: int) -> Candidate:
-    return Candidate(lambda a, b, *_: example_programs(compiler).relu_gemm(a, b, *tiles), _relu_product, compiles=True)
+    return Candidate(lambda a, b, *_: example_programs(compiler).relu_gemm(a, b, *tiles), _relu_matmul, compiles=True)
 
 
 def _our_matmul_relu() -> Candidate:
-    return Candidate(lambda a, b, *_: shipped_operators().matmul_relu(a, b), _relu_product, compiles=True)
+    return Candidate(lambda a, b, *_: shipped_operators().matmul_relu(a, b), _relu_matmul, compiles=True)
 
 
 def _triton(configuration: tuple[int, int, int, int]) -> Candidate:
-    return Candidate(lambda a, b, _: triton_matmul_relu(a, b, configuration), _relu_product, compiles=True)
+    return Candidate(lambda a, b, _: triton_matmul_relu(a, b, configuration), _relu_matmul, compiles=True)
 
 
-def _plain_product(a: torch.Tensor, b: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+def _plain_matmul(a: torch.Tensor, b: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
     return torch.mm(a, b)
 
 
@@ -81,8 +81,8 @@ def matmul_relu_case(shape: tuple[int, ...], dtype: str) -> Case:
 
     candidates = {
         OURS: _our_matmul_relu(),
-        "torch": Candidate(_plain_product, _plain_product),
-        "cublaslt": Candidate(lambda a, b, zeros: torch._addmm_activation(zeros, a, b), _relu_product),
+        "torch": Candidate(_plain_matmul, _plain_matmul),
+        "cublaslt": Candidate(lambda a, b, zeros: torch._addmm_activation(zeros, a, b), _relu_matmul),
         **{f"triton/{label(tiles)}": _triton(tiles) for tiles in TRITON_CONFIGURATIONS},
     }
     if dtype == "fp16":  # the example's source says so
@@ -135,8 +135,8 @@ def example_case(shape: tuple[int, ...]) -> Case:
 def host_case() -> Case:
     """So small that the GPU keeps up. Every candidate is behind one Python call, as in a model's `forward`."""
     candidates = {
-        "kernel": Candidate(lambda a, b: example_programs("tile_dsl").relu_gemm(a, b), _relu_product, compiles=True),
-        "matmul_relu": Candidate(lambda a, b: shipped_operators().matmul_relu(a, b), _relu_product, compiles=True),
+        "kernel": Candidate(lambda a, b: example_programs("tile_dsl").relu_gemm(a, b), _relu_matmul, compiles=True),
+        "matmul_relu": Candidate(lambda a, b: shipped_operators().matmul_relu(a, b), _relu_matmul, compiles=True),
         "linear": Candidate(lambda a, b: shipped_operators().linear(a, b), F.linear, compiles=True),
         "torch": Candidate(lambda a, b: torch.mm(a, b), torch.mm),
         "tilelang": _example("tilelang"),
@@ -148,7 +148,7 @@ def memory_cases() -> list[Case]:
     size = 4096
     square = (size, size)
     gelu = {OURS: Candidate(_our_gelu_layer, _gelu_layer, compiles=True), "torch": Candidate(_gelu_layer, _gelu_layer)}
-    relu = {OURS: _our_matmul_relu(), "torch": Candidate(_relu_product, _relu_product)}
+    relu = {OURS: _our_matmul_relu(), "torch": Candidate(_relu_matmul, _relu_matmul)}
     return [
         Case("matmul_relu", random_inputs(torch.bfloat16, square, square), relu),
         Case("matmul_relu, gradient", random_inputs(torch.bfloat16, square, square, trained=2), relu),

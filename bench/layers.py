@@ -112,7 +112,7 @@ def training_cases(sizes: Sequence[int], dtype: str) -> list[Case]:
         def inputs(device: str) -> list[Tensor]:
             tensors = random_inputs(DTYPES[dtype], *shapes, trained=trained)(device)
             for weight in tensors[1:trained]:
-                weight.detach().mul_(x[1] ** -0.5)  # keeps products near 1
+                weight.detach().mul_(x[1] ** -0.5)  # keeps results near 1
             return tensors
 
         return Case(f"{theirs.__name__.lstrip('_')} {label(shapes[0], dtype)}", inputs, _candidates(theirs, call))

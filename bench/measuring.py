@@ -53,7 +53,7 @@ def synchronize(device: str) -> None:
 
 
 def interleave(samplers: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """Medians. A processor slows as it heats, so rivals take turns."""
+    """Medians. A device slows as it heats, so rivals alternate."""
     samples = [{name: sample() for name, sample in samplers.items()} for _ in range(rounds)]
     return {name: statistics.median(sample[name] for sample in samples) for name in samplers}
 

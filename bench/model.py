@@ -106,7 +106,7 @@ class Training:
 
 
 def _give_sdpa_no_mask(model: Any) -> None:
-    """Under torch.compile some versions of transformers spell the causal mask out, which halves SDPA's speed."""
+    """Under torch.compile some versions of transformers materialise the causal mask, which halves SDPA's speed."""
     from transformers import AttentionInterface
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -115,7 +115,7 @@ def _give_sdpa_no_mask(model: Any) -> None:
 
 
 def measure_training(device: str) -> Iterator[Row]:
-    """Four processes take their first steps at once, with empty caches. Then they take turns on the GPU."""
+    """Four processes take their first steps at once, with empty caches. Then they alternate on the GPU."""
     context = multiprocessing.get_context("fork")
     all_ready, gpu = context.Event(), context.Lock()
 

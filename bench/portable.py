@@ -1,4 +1,4 @@
-"""The routes for other cards, timed on this one: generated Triton, and the CUDA back end held to sm_80."""
+"""The routes for other GPUs, timed on this one: generated Triton, and the CUDA back end held to sm_80."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ _ATTENTION_CONFIGURATIONS = [(128, 128, 3, 8), (64, 64, 3, 4), (64, 128, 2, 4)] 
 
 
 def sections(dtypes: Sequence[str] = ()) -> list[Section]:
-    through_triton = [product_case("triton"), *(attention_case("triton", *case) for case in _ATTENTIONS)]
+    through_triton = [matmul_case("triton"), *(attention_case("triton", *case) for case in _ATTENTIONS)]
     middle = [attention_case("cuda:sm_80", *case) for case in _ATTENTIONS]
     return [
         Section("triton", through_triton, measuring.device_time, _each_at_least(0.9, "triton")),
-        Section("sm_80_gemm", [product_case("cuda:sm_80")], measuring.device_time, _each_at_least(0.6, "torch")),
+        Section("sm_80_gemm", [matmul_case("cuda:sm_80")], measuring.device_time, _each_at_least(0.6, "torch")),
         Section("sm_80_attention", middle, measuring.device_time, _each_at_least(0.95, "flash2")),
     ]
 
@@ -50,7 +50,7 @@ def on_target(target: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def product_case(target: str) -> Case:
+def matmul_case(target: str) -> Case:
     def reference(a: Tensor, b: Tensor) -> Tensor:
         return torch.relu(a @ b)
 

@@ -1,4 +1,4 @@
-"""Quantised layers against bfloat16, torch's int4 kernel and TileLang; FP8 products against `torch._scaled_mm`."""
+"""Quantised layers against bfloat16, torch's int4 kernel and TileLang; FP8 matmuls against `torch._scaled_mm`."""
 
 from __future__ import annotations
 
@@ -40,13 +40,13 @@ def sections(dtypes: Sequence[str]) -> list[Section]:
         bounds = {_label(*work, dtype): least for dtype in dtypes for work, least in goals.items()}
         return Section(name, cases, measuring.device_time, partial(_layer_goals, bounds))
 
-    products = [scaled_case(size, scaling) for size in (4096, 8192) for scaling in _SCALINGS]
+    matmuls = [scaled_case(size, scaling) for size in (4096, 8192) for scaling in _SCALINGS]
     memory = [memory_case(m, 8192, 8192) for m in (1, 256)]
     return [
         layers("int4", _INT4_GOALS),
         layers("formats", _FORMAT_GOALS),
         Section("int4_gemm", [example_case(16, 8192, 8192)], measuring.device_time, _example_goals),
-        Section("scaled_mm", products, measuring.device_time, _scaled_goals),
+        Section("scaled_mm", matmuls, measuring.device_time, _scaled_goals),
         Section("memory", memory, _resident_and_peak, _memory_goals),
     ]
 
@@ -88,15 +88,15 @@ _weights = lru_cache(maxsize=1)(_Weights)
 
 def layer_case(format: str, m: int, n: int, k: int, dtype: str, rotated_bytes: int = _ROTATED_BYTES) -> Case:
     copies = -(-rotated_bytes // (n * k // 2))
-    products: dict[str, Callable[[Tensor, Any], Tensor]] = {OURS: lambda x, layer: layer(x), "dense": F.linear}
+    matmuls: dict[str, Callable[[Tensor, Any], Tensor]] = {OURS: lambda x, layer: layer(x), "dense": F.linear}
     if format == "int4" and dtype == "bf16" and m <= 64:  # it takes only bfloat16, and milliseconds beyond that size
-        products["torch"] = lambda x, packed: torch._weight_int4pack_mm(x, packed[0], _GROUP, packed[1])
+        matmuls["torch"] = lambda x, packed: torch._weight_int4pack_mm(x, packed[0], _GROUP, packed[1])
 
     def weights(x: Tensor) -> _Weights:
         return _weights(format, n, k, DTYPES[dtype], x.device, copies)
 
     def rotate(rival: str, x: Tensor) -> list[Tensor]:
-        return [products[rival](x, weight) for weight in weights(x).of(rival)]
+        return [matmuls[rival](x, weight) for weight in weights(x).of(rival)]
 
     def reference(x: Tensor) -> list[Tensor]:
         return [F.linear(x, weights(x).dense.float())] * copies
@@ -104,7 +104,7 @@ def layer_case(format: str, m: int, n: int, k: int, dtype: str, rotated_bytes: i
     return Case(
         _label(format, m, n, k, dtype),
         lambda device: [torch.randn(m, k, dtype=DTYPES[dtype], device=device)],
-        {rival: Candidate(partial(rotate, rival), reference, compiles=rival == OURS) for rival in products},
+        {rival: Candidate(partial(rotate, rival), reference, compiles=rival == OURS) for rival in matmuls},
         repeats=copies,
     )
 
@@ -130,7 +130,7 @@ def example_case(m: int, n: int, k: int, rotated_bytes: int = _ROTATED_BYTES) ->
 
 
 def scaled_case(size: int, scaling: str) -> Case:
-    """Beside block scales stands torch's product with one scale for each tensor."""
+    """Beside block scales stands torch's matmul with one scale for each tensor."""
     granularity, fast = scaling.split()[0], scaling.endswith("fast")
     blocks = size // _GROUP
     shapes = {"tensor": [(1, 1)] * 2, "row": [(size, 1), (1, size)], "block": [(size, blocks), (blocks, blocks)]}

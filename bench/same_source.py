@@ -57,22 +57,22 @@ def _case(
     return Case(name, inputs, candidates)
 
 
-def _multiprocessors() -> int:
+def _sms() -> int:
     return torch.cuda.get_device_properties().multi_processor_count
 
 
 def _step(name: str) -> Case:
     def kernel(module: Any) -> Any:
-        return partial(module.STEPS[name], blocks=_multiprocessors()) if name == "persistent" else module.STEPS[name]
+        return partial(module.STEPS[name], blocks=_sms()) if name == "persistent" else module.STEPS[name]
 
     m, n, k = _LADDER_SHAPE
-    m = m // 32 if name == "scalar" else m  # it is that slow, and fills the card all the same
+    m = m // 32 if name == "scalar" else m  # it is that slow, and fills the GPU all the same
     return replace(_case(name, "gemm_ladder", kernel, (m, n, k)), flops=2 * m * n * k)
 
 
 def _examples() -> list[Case]:
     def stream_k(module: Any) -> Any:
-        return partial(module.stream_k_gemm, blocks=_multiprocessors())
+        return partial(module.stream_k_gemm, blocks=_sms())
 
     def with_roles(module: Any) -> Any:
         return module.gemm_with_roles(4096, 4096, 4096)

@@ -6,31 +6,31 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 DEPTH = 64
-BAND = 8
+GROUP_ROWS = 8
 
 
 @triton.jit
-def tile_origin(tile, tile_rows, tile_columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr):
-    """Tiles are walked in bands of rows, so that neighbours in time share operands in L2."""
-    first = tile // (BAND * tile_columns) * BAND
-    height = min(BAND, tile_rows - first)
-    within = tile % (BAND * tile_columns)
+def tile_origin(tile, tile_rows, tile_columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP_ROWS: tl.constexpr):
+    """Tiles are walked in groups of rows, so that neighbours in time share operands in L2."""
+    first = tile // (GROUP_ROWS * tile_columns) * GROUP_ROWS
+    height = min(GROUP_ROWS, tile_rows - first)
+    within = tile % (GROUP_ROWS * tile_columns)
     return (first + within % height) * ROWS, within // height * COLUMNS
 
 
 @triton.jit
-def kernel(a, b, c, m, n, k, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BAND: tl.constexpr):
+def kernel(a, b, c, m, n, k, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP_ROWS: tl.constexpr):
     tile_rows, tile_columns, steps = tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS), tl.cdiv(k, DEPTH)
     blocks = tl.num_programs(0)
     # The store counts tiles by itself, which lets Triton start the next tile's loads under it.
     finished = tl.program_id(0) - blocks
     for tile in tl.range(tl.program_id(0), tile_rows * tile_columns, blocks, flatten=True):
-        row, column = tile_origin(tile, tile_rows, tile_columns, ROWS, COLUMNS, BAND)
+        row, column = tile_origin(tile, tile_rows, tile_columns, ROWS, COLUMNS, GROUP_ROWS)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(steps):
             total = tl.dot(a.load([row, step * DEPTH]), b.load([step * DEPTH, column]), total)
         finished += blocks
-        top, left = tile_origin(finished, tile_rows, tile_columns, ROWS, COLUMNS, BAND)
+        top, left = tile_origin(finished, tile_rows, tile_columns, ROWS, COLUMNS, GROUP_ROWS)
         # Storing by halves leaves shared memory for one more stage.
         first, second = tl.maximum(total, 0.0).reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
         c.store([top, left], first.to(c.dtype))
@@ -44,5 +44,5 @@ def matmul_relu(a: torch.Tensor, b: torch.Tensor, rows: int, columns: int, stage
     descriptors = [TensorDescriptor.from_tensor(tensor, box) for tensor, box in boxes]
     tiles = triton.cdiv(m, rows) * triton.cdiv(n, columns)
     blocks = min(tiles, torch.cuda.get_device_properties(a.device).multi_processor_count)
-    kernel[(blocks,)](*descriptors, m, n, k, rows, columns, DEPTH, BAND, num_stages=stages, num_warps=warps)
+    kernel[(blocks,)](*descriptors, m, n, k, rows, columns, DEPTH, GROUP_ROWS, num_stages=stages, num_warps=warps)
     return c

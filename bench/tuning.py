@@ -26,7 +26,7 @@ LIMIT = 600
 _COMPILERS = {OURS: "tile_dsl", "tilelang": "tilelang"}
 _NAMES = ("tile_m", "tile_n", "tile_k", "stages", "threads")
 _GRID = itertools.product((64, 128, 256), (64, 128, 256), (32, 64), (2, 3, 4), (128, 256))
-# Without those whose sums need twice a thread's registers, and the two that need the most shared memory.
+# Without those whose accumulators need twice a thread's registers, and the two that need the most shared memory.
 _CONFIGS = [dict(zip(_NAMES, each, strict=True)) for each in _GRID if each[0] * each[1] < 512 * each[4]][:100]
 
 Config = dict[str, int]

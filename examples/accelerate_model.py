@@ -60,7 +60,7 @@ def check_logits(reference, model, inputs):
 
     counts = Counter(event.name for event in profile.events() if getattr(event.cpu_parent, "name", "") != event.name)
     print("The profiler saw:", {name: count for name, count in counts.items() if name.startswith("tile::")})
-    # Some versions of transformers make the rotary tables with one small product.
+    # Some versions of transformers make the rotary tables with one small matmul.
     assert sum(counts[f"aten::{name}"] for name in TORCH_OPERATORS) <= min(counts["aten::cos"], 1)
 
 

@@ -27,7 +27,7 @@ def plain_attention(batch, heads, length, dim, causal, rows=128, cols=128, threa
             weights = T.alloc_fragment((rows, cols), T.float16)
             out = T.alloc_fragment((rows, dim), T.float32)
             top = T.alloc_fragment((rows,), T.float32)
-            shrink = T.alloc_fragment((rows,), T.float32)
+            rescale = T.alloc_fragment((rows,), T.float32)
             part = T.alloc_fragment((rows,), T.float32)
             total = T.alloc_fragment((rows,), T.float32)
 
@@ -42,18 +42,18 @@ def plain_attention(batch, heads, length, dim, causal, rows=128, cols=128, threa
                 for i, j in T.Parallel(rows, cols):
                     last = T.min(block * rows + i, length - 1) if causal else length - 1
                     scores[i, j] = T.if_then_else(step * cols + j <= last, scores[i, j], -T.infinity(T.float32))
-                T.copy(top, shrink)
+                T.copy(top, rescale)
                 T.reduce_max(scores, top, dim=1, clear=False)
                 for i in T.Parallel(rows):
-                    shrink[i] = T.exp2(shrink[i] * scale - top[i] * scale)
+                    rescale[i] = T.exp2(rescale[i] * scale - top[i] * scale)
                 for i, j in T.Parallel(rows, cols):
                     scores[i, j] = T.exp2(scores[i, j] * scale - top[i] * scale)
                 T.reduce_sum(scores, part, dim=1)
                 for i in T.Parallel(rows):
-                    total[i] = total[i] * shrink[i] + part[i]
+                    total[i] = total[i] * rescale[i] + part[i]
                 T.copy(scores, weights)
                 for i, j in T.Parallel(rows, dim):
-                    out[i, j] *= shrink[i]
+                    out[i, j] *= rescale[i]
                 T.copy(V[b, h, step * cols : (step + 1) * cols, :], v)
                 T.gemm(weights, v, out, policy=T.GemmWarpPolicy.FullRow)
             for i, j in T.Parallel(rows, dim):

@@ -10,7 +10,7 @@ LOG2_E = 1.44269504
 
 
 def causal_attention(shape, window, logit, rows, cols, threads):
-    """`logit(product, head, distance)` is in units of log 2. A query sees its own key and `window` earlier ones."""
+    """`logit(score, head, distance)` is in units of log 2. A query sees its own key and `window` earlier ones."""
     batch, heads, length, dim = shape
 
     @T.prim_func
@@ -28,7 +28,7 @@ def causal_attention(shape, window, logit, rows, cols, threads):
             weights = T.alloc_fragment((rows, cols), T.float16)
             out = T.alloc_fragment((rows, dim), T.float32)
             top = T.alloc_fragment((rows,), T.float32)
-            shrink = T.alloc_fragment((rows,), T.float32)
+            rescale = T.alloc_fragment((rows,), T.float32)
             part = T.alloc_fragment((rows,), T.float32)
             total = T.alloc_fragment((rows,), T.float32)
 
@@ -44,18 +44,18 @@ def causal_attention(shape, window, logit, rows, cols, threads):
                     distance = block * rows + i - (step * cols + j)
                     seen = distance >= 0 if window is None else distance >= 0 and distance <= window
                     scores[i, j] = T.if_then_else(seen, logit(scores[i, j], h, distance), -T.infinity(T.float32))
-                T.copy(top, shrink)
+                T.copy(top, rescale)
                 T.reduce_max(scores, top, dim=1, clear=False)
                 for i in T.Parallel(rows):
-                    shrink[i] = T.exp2(shrink[i] - top[i])
+                    rescale[i] = T.exp2(rescale[i] - top[i])
                 for i, j in T.Parallel(rows, cols):
                     scores[i, j] = T.exp2(scores[i, j] - top[i])
                 T.reduce_sum(scores, part, dim=1)
                 for i in T.Parallel(rows):
-                    total[i] = total[i] * shrink[i] + part[i]
+                    total[i] = total[i] * rescale[i] + part[i]
                 T.copy(scores, weights)
                 for i, j in T.Parallel(rows, dim):
-                    out[i, j] *= shrink[i]
+                    out[i, j] *= rescale[i]
                 T.copy(V[b, h, step * cols : (step + 1) * cols, :], v)
                 T.gemm(weights, v, out, policy=T.GemmWarpPolicy.FullRow)
             for i, j in T.Parallel(rows, dim):
@@ -67,17 +67,17 @@ def causal_attention(shape, window, logit, rows, cols, threads):
 
 @tile_dsl.jit(out_idx=[3], pass_configs=FAST_MATH)
 def capped_window_attention(batch, heads, length, dim, cap, window, rows=128, cols=128, threads=256):
-    def logit(product, head, distance):
-        return T.tanh(product * (dim**-0.5 / cap)) * (cap * LOG2_E)
+    def logit(score, head, distance):
+        return T.tanh(score * (dim**-0.5 / cap)) * (cap * LOG2_E)
 
     return causal_attention((batch, heads, length, dim), window, logit, rows, cols, threads)
 
 
 @tile_dsl.jit(out_idx=[3], pass_configs=FAST_MATH)
 def alibi_attention(batch, heads, length, dim, rows=128, cols=128, threads=256):
-    def logit(product, head, distance):
+    def logit(score, head, distance):
         slope = T.exp2(T.cast(head + 1, T.float32) * (-8 / heads)) * LOG2_E
-        return product * (dim**-0.5 * LOG2_E) - slope * T.cast(distance, T.float32)
+        return score * (dim**-0.5 * LOG2_E) - slope * T.cast(distance, T.float32)
 
     return causal_attention((batch, heads, length, dim), None, logit, rows, cols, threads)
 

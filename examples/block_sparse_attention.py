@@ -29,7 +29,7 @@ def block_sparse_attention(Q, K, V, Lists, Counts):
         weights = T.alloc_fragment((BLOCK, BLOCK), T.float16)
         out = T.alloc_fragment((BLOCK, dim), T.float32)
         top = T.alloc_fragment((BLOCK,), T.float32)
-        shrink = T.alloc_fragment((BLOCK,), T.float32)
+        rescale = T.alloc_fragment((BLOCK,), T.float32)
         part = T.alloc_fragment((BLOCK,), T.float32)
         total = T.alloc_fragment((BLOCK,), T.float32)
 
@@ -45,17 +45,17 @@ def block_sparse_attention(Q, K, V, Lists, Counts):
             if col == row:
                 for i, j in T.Parallel(BLOCK, BLOCK):
                     scores[i, j] = T.if_then_else(j <= i, scores[i, j], -T.infinity(T.float32))
-            T.copy(top, shrink)
+            T.copy(top, rescale)
             T.reduce_max(scores, top, dim=1, clear=False)
             for i, j in T.Parallel(BLOCK, BLOCK):
                 scores[i, j] = T.exp2(scores[i, j] * scale - top[i] * scale)
             T.reduce_sum(scores, part, dim=1)
             T.copy(scores, weights)
             for i in T.Parallel(BLOCK):
-                shrink[i] = T.exp2((shrink[i] - top[i]) * scale)
-                total[i] = total[i] * shrink[i] + part[i]
+                rescale[i] = T.exp2((rescale[i] - top[i]) * scale)
+                total[i] = total[i] * rescale[i] + part[i]
             for i, j in T.Parallel(BLOCK, dim):
-                out[i, j] *= shrink[i]
+                out[i, j] *= rescale[i]
             T.copy(V[h, col * BLOCK, 0], v)
             T.gemm(weights, v, out, policy=T.GemmWarpPolicy.FullRow)
         for i, j in T.Parallel(BLOCK, dim):

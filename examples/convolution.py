@@ -1,4 +1,4 @@
-"""A convolution with its bias and SiLU in one kernel. It is a matrix product whose left tiles `T.im2col` gathers."""
+"""A convolution with its bias and SiLU in one kernel. It is a GEMM whose left tiles `T.im2col` gathers."""
 
 import torch
 import torch.nn.functional as F

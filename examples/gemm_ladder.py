@@ -1,4 +1,4 @@
-"""A matrix product, made faster one idea at a time. `python -m bench tilelang --only ladder` measures each step."""
+"""A GEMM, made faster one idea at a time. `python -m bench tilelang --only ladder` measures each step."""
 
 from functools import partial
 
@@ -38,15 +38,15 @@ def one_tile(X, W, Y, row, col, tile_m, tile_n, tile_k, stages):
 
 
 @tile_dsl.jit
-def tiled_gemm(X, W, tile_n: int = 128, threads: int = 128, stages: int = 0, panel: int = 0):
+def tiled_gemm(X, W, tile_n: int = 128, threads: int = 128, stages: int = 0, group: int = 0):
     """Each block makes one tile of the result on tensor cores, from tiles of X and W in shared memory."""
     M, N, K = T.const("M, N, K")
     X: T.Tensor((M, K), T.float16)
     W: T.Tensor((K, N), T.float16)
     Y = T.empty((M, N), T.float16)
     with T.Kernel(T.ceildiv(N, tile_n), T.ceildiv(M, 128), threads=threads) as (col, row):
-        if panel:
-            T.use_swizzle(panel)
+        if group:
+            T.use_swizzle(group)
         one_tile(X, W, Y, row, col, 128, tile_n, 64, stages)
     return Y
 
@@ -73,7 +73,7 @@ STEPS = {
     # A quarter fewer bytes for each multiplication.
     "wide tiles": partial(tiled_gemm, tile_n=256, threads=256, stages=4),
     # Blocks that run together read the same rows and columns, and find them in the L2 cache.
-    "block order": partial(tiled_gemm, tile_n=256, threads=256, stages=4, panel=8),
+    "block order": partial(tiled_gemm, tile_n=256, threads=256, stages=4, group=8),
     # A tile's first loads run under the previous tile's store.
     "persistent": persistent_gemm,
 }

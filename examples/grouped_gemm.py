@@ -1,4 +1,4 @@
-"""The products of a mixture of experts in one launch. The sizes of the groups never leave the device."""
+"""The GEMMs of a mixture of experts in one launch. The sizes of the groups never leave the device."""
 
 import torch
 

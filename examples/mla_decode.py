@@ -1,7 +1,7 @@
 """One decoding step of multi-head latent attention.
 
 All heads share one cache, whose latent part is both key and value. So heads take the place of query rows, and a tile
-of the cache is loaded once for both products.
+of the cache is loaded once for both matmuls.
 """
 
 import torch
@@ -30,7 +30,7 @@ def mla_decode(Q, QRotary, Latent, Rotary, Lengths, rows: int = 64, cols: int = 
         scores = T.alloc_fragment((rows, cols), T.float32)
         out = T.alloc_fragment((rows, dim), T.float32)
         top = T.alloc_fragment((rows,), T.float32)
-        shrink = T.alloc_fragment((rows,), T.float32)
+        rescale = T.alloc_fragment((rows,), T.float32)
         part = T.alloc_fragment((rows,), T.float32)
         total = T.alloc_fragment((rows,), T.float32)
 
@@ -48,17 +48,17 @@ def mla_decode(Q, QRotary, Latent, Rotary, Lengths, rows: int = 64, cols: int = 
             T.gemm(q_rotary, rotary, scores, transpose_B=True, policy=by_columns)
             for i, j in T.Parallel(rows, cols):
                 scores[i, j] = T.if_then_else(step * cols + j < length, scores[i, j] * scale, -T.infinity(T.float32))
-            T.copy(top, shrink)
+            T.copy(top, rescale)
             T.reduce_max(scores, top, dim=1, clear=False)
             for i, j in T.Parallel(rows, cols):
                 scores[i, j] = T.exp2(scores[i, j] - top[i])
             T.copy(scores, weights)
             T.reduce_sum(scores, part, dim=1)
             for i in T.Parallel(rows):
-                shrink[i] = T.exp2(shrink[i] - top[i])
-                total[i] = total[i] * shrink[i] + part[i]
+                rescale[i] = T.exp2(rescale[i] - top[i])
+                total[i] = total[i] * rescale[i] + part[i]
             for i, j in T.Parallel(rows, dim):
-                out[i, j] *= shrink[i]
+                out[i, j] *= rescale[i]
             T.gemm(weights, latent, out, policy=by_columns)
         for i, j in T.Parallel(rows, dim):
             Out[b, group * rows + i, j] = out[i, j] / total[i]

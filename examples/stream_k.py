@@ -1,7 +1,7 @@
-"""A matrix product that keeps every multiprocessor busy, however few tiles the result has.
+"""A GEMM that keeps every SM busy, however few tiles the result has.
 
 The steps along K of all tiles are laid end to end, and each block takes an equal stretch of them. A stretch may start
-or end inside a tile, so blocks add their sums to the result.
+or end inside a tile, so blocks add their accumulators to the result.
 """
 
 import torch
@@ -12,7 +12,7 @@ import tile_dsl.language as T
 
 @tile_dsl.jit
 def stream_k_gemm(X, W, blocks: int = 132, tile_m: int = 128, tile_n: int = 256, tile_k: int = 64):
-    """X @ W.T in float32. `blocks` should be the number of multiprocessors."""
+    """X @ W.T in float32. `blocks` should be the number of SMs."""
     M, N, K = T.const("M, N, K")
     X: T.Tensor((M, K), T.float16)
     W: T.Tensor((N, K), T.float16)

@@ -1,4 +1,4 @@
-"""A product whose schedule is written by hand: one warpgroup loads, and two multiply.
+"""A GEMM whose warp specialisation is written by hand: one warpgroup loads, and two multiply.
 
 `T.Pipelined` finds the same schedule by itself. This form is for schedules that it does not find.
 """
@@ -33,7 +33,7 @@ def gemm_with_roles(M, N, K, tile_m=128, tile_n=256, tile_k=64, stages=3):
                 T.set_max_nreg(40, 0)
                 for step in T.serial(T.ceildiv(K, tile_k)):
                     stage, top, left, near = step % stages, row * tile_m, col * tile_n, step * tile_k
-                    # On a fresh barrier parity 1 passes, so the first turns find their stages free.
+                    # On a fresh barrier parity 1 passes, so the first iterations find their stages free.
                     T.barrier_wait(consumed[stage], (step // stages + 1) % 2)
                     T.tma_copy(X[top : top + tile_m, near : near + tile_k], x[stage, :, :], barrier=loaded[stage])
                     T.tma_copy(W[near : near + tile_k, left : left + tile_n], w[stage, :, :], barrier=loaded[stage])

@@ -55,7 +55,9 @@ def test_causal_tiles_dealt_out_in_pairs(device, monkeypatch):
     """An odd number of tiles, so that pairs straddle heads; the first tile of each head starts before its first row."""
     monkeypatch.setattr(tiling, "workers", lambda problem, chosen, items: 2)
     ours, tensors = partial(scaled_dot_product_attention, is_causal=True), operands(device, HALF, 1, 3, 3, 300, 300, 64)
-    with tiling.forced(forward=tiling.Tiling(tiling.Tile(128, 64, stages=2, threads=256), persistent=True)):
+    with tiling.overrides["forward"].forced(
+        tiling.Tiling(tiling.Tile(128, 64, stages=2, threads=256), persistent=True)
+    ):
         assert_accurate(ours, partial(reference, window=(-1, 0)), tensors, gradients=False)
 
 
@@ -160,7 +162,7 @@ def test_empty_axes_give_zeros(device, sizes):
 
 
 @pytest.mark.backends("emulator:sm_86")
-def test_widest_heads_fit_a_card_with_little_shared_memory(device):
+def test_widest_heads_fit_a_gpu_with_little_shared_memory(device):
     assert_accurate(scaled_dot_product_attention, reference, operands(device, torch.float32, 1, 1, 1, 65, 20, 256))
 
 

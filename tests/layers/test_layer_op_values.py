@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 import tile_ops
 from tile_dsl import TileError
-from tile_ops.kernels.add_product import add_product as add_product_kernel
+from tile_ops.kernels.gemm import accumulating_gemm
+from tile_ops.kernels.tiles import Tile
 from tile_ops.ops.layers import cross_entropy
 from tile_ops.ops.layers.launch import add_matmul
 
@@ -139,7 +140,7 @@ def test_a_target_outside_the_classes_is_refused(device):
 
 @pytest.mark.backends("emulator", "cuda")
 @pytest.mark.parametrize(("dtype", "transpose_a"), [(BRAIN, False), (SINGLE, True)])
-def test_a_product_is_added_in_place_up_to_ragged_edges(device, dtype, transpose_a):
+def test_a_matmul_is_added_in_place_up_to_ragged_edges(device, dtype, transpose_a):
     a, b = (torch.randint(-1, 2, shape, device=device).to(BRAIN) for shape in ((200, 72), (72, 136)))
     total = torch.randint(-9, 9, (201, 136), device=device).to(dtype)
     expected = total + F.pad(a.float() @ b.float(), (0, 0, 0, 1)).to(dtype)
@@ -147,8 +148,8 @@ def test_a_product_is_added_in_place_up_to_ragged_edges(device, dtype, transpose
     assert torch.equal(total, expected)
 
 
-def test_sixteen_bit_products_are_added_by_tma_on_hopper(monkeypatch):
+def test_sixteen_bit_matmuls_are_added_by_tma_on_hopper(monkeypatch):
     monkeypatch.setenv("TILE_TARGET", "cuda:sm_90a")
     matrices = [torch.empty(1, 1, dtype=BRAIN, device="meta")] * 3
-    assembly = add_product_kernel.compile(*matrices, 1, False, 64, 64, 64, 4, 128).get_assembly()
+    assembly = accumulating_gemm.compile(*matrices, 1, Tile(64, 64, 64, 4, 128), False).get_assembly()
     assert "cp.reduce.async.bulk.tensor" in assembly and "atom." not in assembly

@@ -138,7 +138,7 @@ def test_float16_scales_serve_bfloat16_inputs(device):
 
 
 @pytest.mark.backends("emulator:sm_80")
-def test_a_card_without_wgmma(device):
+def test_a_gpu_without_wgmma(device):
     assert_multiplies_exactly(*gptq_layer(device, 328, shuffled=True), device, rows=19)
 
 

@@ -77,7 +77,7 @@ def eight_bit_product(A, B):
 
 @pytest.mark.backends("cpu", "emulator", "emulator:sm_80", "cuda")
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8], ids=str)
-def test_eight_bit_products_from_shared_memory_registers_and_across(device, dtype):
+def test_eight_bit_matmuls_from_shared_memory_registers_and_across(device, dtype):
     greatest = 127 if dtype == torch.int8 else 2
     a, b = (torch.randint(-greatest, greatest + 1, (rows, 144)) for rows in (61, 45))
     c = eight_bit_product(a.to(dtype).to(device), b.to(dtype).to(device))

@@ -53,7 +53,7 @@ def test_large_layers(device, format, rows, group_size):
 
 
 @pytest.mark.backends("emulator", "cuda")
-def test_seven_warps_scale_their_sums_over_several_steps(device):
+def test_seven_warps_scale_their_accumulators_over_several_iterations(device):
     with tiling.forced(tiling.Tiling(16, 224, 256, stages=2, threads=224, splits=2, slice_k=128)):
         check_format(device, "int4", torch.bfloat16, rows=13, inputs=1160, outputs=250)
 
@@ -129,7 +129,7 @@ def test_the_greatest_and_least_weights_stay_finite_and_alive(device, format):
     assert dense.isfinite().all()
 
 
-def test_sums_do_not_overflow_where_a_dense_layer_would_not(device):
+def test_accumulators_do_not_overflow_where_a_dense_layer_would_not(device):
     """Codes times inputs pass float16 before the scale, and partial sums pass it before they cancel."""
     weight = torch.ones(48, 256) * 15 / 1024
     weight[:, 128:] *= -1

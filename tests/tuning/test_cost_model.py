@@ -24,7 +24,7 @@ def estimated(kernel, architecture="sm_90a", **sizes):
     return result
 
 
-def product(size=4096, architecture="sm_90a", **tile):
+def gemm(size=4096, architecture="sm_90a", **tile):
     return estimated(relu_gemm.compile(M=size, N=size, K=size, **tile), architecture)
 
 
@@ -67,19 +67,19 @@ def test_a_launch_takes_as_long_as_its_greatest_limit_allows(work, cycles, bound
 
 
 @pytest.mark.parametrize("architecture", ["sm_90a", "sm_80"])
-def test_a_product_is_counted_exactly(architecture):
-    result = product(architecture=architecture, tile_m=128, tile_n=256, tile_k=64, threads=256)
+def test_a_matmul_is_counted_exactly(architecture):
+    result = gemm(architecture=architecture, tile_m=128, tile_n=256, tile_k=64, threads=256)
     assert (result.blocks, result.flops, result.memory_bytes) == (512, 2 * 4096**3, 3 * 2 * 4096**2)
     assert result.loaded_bytes == 512 * 2 * ((128 + 256) * 4096 + 128 * 256)
     assert result.bound == "matmuls" and result.matmul_seconds < result.seconds < 2 * result.matmul_seconds
 
 
-def test_small_tiles_missing_stages_spills_and_idle_processors_all_cost_time():
+def test_small_tiles_missing_stages_spills_and_idle_sms_all_cost_time():
     good = {"tile_m": 128, "tile_n": 256, "tile_k": 64, "stages": 3, "threads": 256}
     for change, bound in [({"tile_m": 64, "tile_n": 64}, "cache"), ({"tile_m": 256}, "spills"), ({"stages": 0}, None)]:
-        worse = product(**good | change)
-        assert worse.seconds > 1.3 * product(**good).seconds and bound in (None, worse.bound)
-    assert product(512, **good).seconds > 1.3 * product(512, **good | {"tile_m": 64, "tile_n": 64}).seconds
+        worse = gemm(**good | change)
+        assert worse.seconds > 1.3 * gemm(**good).seconds and bound in (None, worse.bound)
+    assert gemm(512, **good).seconds > 1.3 * gemm(512, **good | {"tile_m": 64, "tile_n": 64}).seconds
 
 
 def test_loop_lengths_may_depend_on_the_block_or_on_data():
@@ -107,7 +107,7 @@ def test_hopeless_candidates_are_never_compiled(backend, monkeypatch):
 
 
 @pytest.mark.backends("cuda:sm_90a")  # whose candidates the model prunes
-def test_a_product_is_tuned_on_a_gpu(device):
+def test_a_matmul_is_tuned_on_a_gpu(device):
     grid = itertools.product((64, 128), (64, 256), (32, 128), (0, 4), (128, 256))
     configs = [dict(zip(("tile_m", "tile_n", "tile_k", "stages", "threads"), each, strict=True)) for each in grid]
     x, w = torch.randn(2, 2048, 2048, device=device, dtype=torch.float16)

@@ -34,10 +34,10 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual.float(), expected.float(), rtol=0.02, atol=0.02 * expected.abs().max().item())
 
 
-def test_products_search_only_when_asked_and_follow_records(device, folder, monkeypatch):
+def test_matmuls_search_only_when_asked_and_follow_records(device, folder, monkeypatch):
     a, b, used = randn(100, 64, device=device), randn(64, 128, device=device), []
     make = launch.compiled
-    monkeypatch.setattr(launch, "compiled", lambda *kind, **tile: used.append(tile) or make(*kind, **tile))
+    monkeypatch.setattr(launch, "compiled", lambda *kind, **k: used.append(k["tile"]) or make(*kind, **k))
     for mode in ("off", "records"):
         with tile_ops.set_tuning(mode):
             tile_ops.matmul(a, b)
@@ -53,7 +53,7 @@ def test_products_search_only_when_asked_and_follow_records(device, folder, monk
 
     (path,) = folder.rglob("*.json")
     other, record = next(tile for tile in used if tile != modelled), json.loads(path.read_text())
-    record["config"] = {name: other.get(name, value) for name, value in record["config"].items()}
+    record["config"] |= dict(zip(("tile_m", "tile_n", "tile_k", "stages"), other, strict=False))
     path.write_text(json.dumps(record))
     monkeypatch.setenv("TILE_TUNING", "records")
     for mode, expected in (("records", other), ("off", modelled)):
@@ -75,7 +75,7 @@ def test_a_forced_tiling_and_bad_arguments_cause_no_search(folder):
         tile_ops.set_tuning("on")
 
 
-def test_quantised_products_search_unless_they_must_be_batch_invariant(device, folder):
+def test_quantised_matmuls_search_unless_they_must_be_batch_invariant(device, folder):
     dense, x = torch.nn.Linear(256, 128, bias=False), randn(4, 256, device=device)
     layer = tile_ops.nn.QuantLinear.from_linear(dense.to(x), "int4")
     expected = layer(x)
@@ -111,7 +111,7 @@ def test_attention_searches_in_both_directions(device, folder):
 
 
 @pytest.mark.backends("cuda")
-def test_scaled_products_search(device, folder):
+def test_scaled_matmuls_search(device, folder):
     a, b = torch.randint(-5, 5, (2, 256, 256), device=device, dtype=torch.int8)
     one = torch.ones(1, device=device)
     with tile_ops.set_tuning("search"):

@@ -19,30 +19,46 @@ def _normal_tail(distance):
     return T.exp2(exponent)
 
 
-@T.macro
-def activate(x, activation):
-    if activation == "relu":
-        return T.max(x, 0.0, nan_propagate=True)
-    if activation == "gelu":
-        distance = T.min(T.abs(x), _TAIL_END)
-        return T.max(x, 0.0, nan_propagate=True) - distance * _normal_tail(distance)
-    if activation == "gelu_tanh":
-        return x * T.sigmoid(x * (_LINEAR + _CUBIC * x * x))
-    if activation == "silu":
-        return x * T.sigmoid(x)
-    return x
+def relu(x):
+    return T.max(x, 0.0, nan_propagate=True)
+
+
+def relu_gradient(gradient, x):
+    """`x` may as well be the activation's result."""
+    return T.if_then_else(x <= 0.0, 0.0, gradient)
 
 
 @T.macro
-def pull_back(gradient, x, activation):
-    """`gradient` times the activation's slope at `x`. For ReLU, `x` may as well be the activation's result."""
-    if activation == "relu":
-        return T.if_then_else(x <= 0.0, 0.0, gradient)
-    if activation == "gelu":
-        tail = _normal_tail(T.min(T.abs(x), _TAIL_END))
-        return gradient * (T.if_then_else(x < 0.0, tail, 1.0 - tail) + x * _NORMAL_PEAK * T.exp(-0.5 * x * x))
-    if activation == "gelu_tanh":
-        gate = T.sigmoid(x * (_LINEAR + _CUBIC * x * x))
-        return gradient * (gate + x * gate * (1.0 - gate) * (_LINEAR + 3 * _CUBIC * x * x))
+def gelu(x):
+    distance = T.min(T.abs(x), _TAIL_END)
+    return relu(x) - distance * _normal_tail(distance)
+
+
+@T.macro
+def gelu_gradient(gradient, x):
+    tail = _normal_tail(T.min(T.abs(x), _TAIL_END))
+    return gradient * (T.if_then_else(x < 0.0, tail, 1.0 - tail) + x * _NORMAL_PEAK * T.exp(-0.5 * x * x))
+
+
+def gelu_tanh(x):
+    return x * T.sigmoid(x * (_LINEAR + _CUBIC * x * x))
+
+
+@T.macro
+def gelu_tanh_gradient(gradient, x):
+    gate = T.sigmoid(x * (_LINEAR + _CUBIC * x * x))
+    return gradient * (gate + x * gate * (1.0 - gate) * (_LINEAR + 3 * _CUBIC * x * x))
+
+
+def silu(x):
+    return x * T.sigmoid(x)
+
+
+@T.macro
+def silu_gradient(gradient, x):
     gate = T.sigmoid(x)
     return gradient * gate * (1.0 + x * (1.0 - gate))
+
+
+ACTIVATIONS = {"none": None, "relu": relu, "gelu": gelu, "gelu_tanh": gelu_tanh, "silu": silu}
+GRADIENTS = {None: None, relu: relu_gradient, gelu: gelu_gradient, gelu_tanh: gelu_tanh_gradient, silu: silu_gradient}

@@ -1,87 +1,64 @@
-"""The first half of a gated MLP: two products that share their input, and the activation that joins them."""
+"""The first half of a gated MLP: two GEMMs that share their input, and the activation that joins them."""
 
 import tile_dsl
 import tile_dsl.language as T
-from tile_ops.kernels.activations import activate, pull_back
+from tile_ops.kernels.activations import GRADIENTS
 from tile_ops.kernels.exponentials import FAST_MATH
 from tile_ops.kernels.rows import single
-from tile_ops.kernels.tile_order import banded
+from tile_ops.kernels.tiles import add_bias, rasterize
 
-_BAND = 16
+_GROUP_ROWS = 16
 _GRADIENT_ROWS, _GRADIENT_COLUMNS = 4, 512
 
 
-@T.macro
-def _add_bias(sums, Bias, left):
-    if Bias is not None:
-        for i, j in T.Parallel(*sums.shape):
-            sums[i, j] += single(Bias[left + j])
-
-
 # An exact division in the activation would branch for each element.
-@tile_dsl.jit(name="_gated_product", pass_configs=FAST_MATH)
-def gated_product(
-    X,
-    GateWeight,
-    UpWeight,
-    GateBias,
-    UpBias,
-    workers: T.int32,
-    activation: str,
-    keep: bool,
-    tile_m: int,
-    tile_n: int,
-    tile_k: int,
-    stages: int,
-    threads: int,
-):
+@tile_dsl.jit(name="_gated_gemm", pass_configs=FAST_MATH)
+def gated_gemm(X, GateWeight, UpWeight, GateBias, UpBias, workers: T.int32, tile, activation, keep: bool):
     """Returns activation(gate) * up; then, with `keep`, gate and up themselves."""
     M, N, K = T.dynamic("M, N, K")
     dtype = X.dtype
     X: T.Tensor((M, K), dtype)
     GateWeight: T.Tensor((N, K), dtype)
     UpWeight: T.Tensor((N, K), dtype)
-    if GateBias is not None:
-        GateBias: T.Tensor((N,), dtype)
-    if UpBias is not None:
-        UpBias: T.Tensor((N,), dtype)
+    GateBias: T.Tensor((N,), dtype)
+    UpBias: T.Tensor((N,), dtype)
     Y = T.empty((M, N), dtype)
     if keep:
         Gate = T.empty((M, N), dtype)
         Up = T.empty((M, N), dtype)
 
-    with T.Kernel(workers, threads=threads) as worker:
-        x = T.alloc_shared((tile_m, tile_k), dtype)
-        gate_weight = T.alloc_shared((tile_n, tile_k), dtype)
-        up_weight = T.alloc_shared((tile_n, tile_k), dtype)
-        gate = T.alloc_fragment((tile_m, tile_n), T.float32)
-        up = T.alloc_fragment((tile_m, tile_n), T.float32)
-        rows, columns = T.ceildiv(M, tile_m), T.ceildiv(N, tile_n)
-        for tile in T.serial(worker, rows * columns, workers):
-            row, column = banded(tile, rows, columns, _BAND)
-            top = row * tile_m
-            left = column * tile_n
+    with T.Kernel(workers, threads=tile.threads) as worker:
+        x = T.alloc_shared((tile.m, tile.k), dtype)
+        gate_weight = T.alloc_shared((tile.n, tile.k), dtype)
+        up_weight = T.alloc_shared((tile.n, tile.k), dtype)
+        gate = T.alloc_fragment((tile.m, tile.n), T.float32)
+        up = T.alloc_fragment((tile.m, tile.n), T.float32)
+        rows, columns = T.ceildiv(M, tile.m), T.ceildiv(N, tile.n)
+        for number in T.serial(worker, rows * columns, workers):
+            row, column = rasterize(number, rows, _GROUP_ROWS, _GROUP_ROWS * columns)
+            top = row * tile.m
+            left = column * tile.n
             T.clear(gate)
             T.clear(up)
-            for step in T.Pipelined(T.ceildiv(K, tile_k), num_stages=stages):
-                T.copy(X[top, step * tile_k], x)
-                T.copy(GateWeight[left, step * tile_k], gate_weight)
-                T.copy(UpWeight[left, step * tile_k], up_weight)
+            for iteration in T.Pipelined(T.ceildiv(K, tile.k), num_stages=tile.stages):
+                T.copy(X[top, iteration * tile.k], x)
+                T.copy(GateWeight[left, iteration * tile.k], gate_weight)
+                T.copy(UpWeight[left, iteration * tile.k], up_weight)
                 T.gemm(x, gate_weight, gate, transpose_B=True)
                 T.gemm(x, up_weight, up, transpose_B=True)
-            _add_bias(gate, GateBias, left)
-            _add_bias(up, UpBias, left)
+            add_bias(gate, GateBias, left)
+            add_bias(up, UpBias, left)
             if keep:
                 T.copy(gate, Gate[top, left])
                 T.copy(up, Up[top, left])
-            for i, j in T.Parallel(tile_m, tile_n):
-                up[i, j] *= activate(gate[i, j], activation)
+            for i, j in T.Parallel(tile.m, tile.n):
+                up[i, j] *= activation(gate[i, j])
             T.copy(up, Y[top, left])
     return (Y, Gate, Up) if keep else (Y,)
 
 
-@tile_dsl.jit(name="_gated_product_gradient", pass_configs=FAST_MATH)
-def gated_product_gradient(Gradient, Gate, Up, activation: str):
+@tile_dsl.jit(name="_gated_gemm_gradient", pass_configs=FAST_MATH)
+def gated_gemm_gradient(Gradient, Gate, Up, activation):
     """Returns the gradients of Gate and Up."""
     M, N = T.dynamic("M, N")
     dtype = Gate.dtype
@@ -97,6 +74,6 @@ def gated_product_gradient(Gradient, Gate, Up, activation: str):
         for i, j in T.Parallel(_GRADIENT_ROWS, _GRADIENT_COLUMNS):
             gradient = single(Gradient[top + i, left + j])
             gate = single(Gate[top + i, left + j])
-            GradGate[top + i, left + j] = pull_back(gradient * single(Up[top + i, left + j]), gate, activation)
-            GradUp[top + i, left + j] = gradient * activate(gate, activation)
+            GradGate[top + i, left + j] = GRADIENTS[activation](gradient * single(Up[top + i, left + j]), gate)
+            GradUp[top + i, left + j] = gradient * activation(gate)
     return GradGate, GradUp

@@ -90,12 +90,9 @@ def norm_rows(X, Residual, Weight, Bias, eps: T.float32, centre: bool, rows: int
     M, N = T.dynamic("M"), T.const("N")
     dtype = X.dtype
     X: T.Tensor((M, N), dtype)
-    if Residual is not None:
-        Residual: T.Tensor((M, N), dtype)
-    if Weight is not None:
-        Weight: T.Tensor((N,), Weight.dtype)
-    if Bias is not None:
-        Bias: T.Tensor((N,), Bias.dtype)
+    Residual: T.Tensor((M, N), dtype)
+    Weight: T.Tensor((N,), Weight.dtype)
+    Bias: T.Tensor((N,), Bias.dtype)
     Y = T.empty((M, N), dtype)
     results = [Y]
     if Residual is not None:
@@ -156,11 +153,9 @@ def norm_rows_gradient(
     M, N = T.dynamic("M"), T.const("N")
     dtype = X.dtype
     Gradient: T.Tensor((M, N), dtype)
-    if Passed is not None:
-        Passed: T.Tensor((M, N), dtype)
+    Passed: T.Tensor((M, N), dtype)
     X: T.Tensor((M, N), dtype)
-    if Weight is not None:
-        Weight: T.Tensor((N,), Weight.dtype)
+    Weight: T.Tensor((N,), Weight.dtype)
     GradX = T.empty((M, N), dtype)
     results = [GradX]
     if weight_dtype is not None:
@@ -187,7 +182,7 @@ def norm_rows_gradient(
         T.clear(for_weight)
         T.clear(for_bias)
         if width >= N:
-            # The sums for the weight leave registers for few blocks, so each reads a turn ahead to keep memory busy.
+            # The sums for the weight leave registers for few blocks, so each reads an iteration ahead.
             next_x = T.alloc_fragment((rows, width), dtype)
             next_gradient = T.alloc_fragment((rows, width), dtype)
             T.copy(X[block * rows, 0], next_x)

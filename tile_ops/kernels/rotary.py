@@ -3,6 +3,7 @@
 import tile_dsl
 import tile_dsl.language as T
 from tile_ops.kernels.rows import single
+from tile_ops.kernels.tensors import strided
 
 _PAIRS_PER_BLOCK = 1024
 _HEADS_PER_BLOCK = 4
@@ -13,7 +14,7 @@ def rotate_heads(X, Cos, Sin, transposed: T.bool):
     """There is a pair of tables for each sequence, or one for all. `transposed` gives the gradient."""
     B, L, H, tables = T.dynamic("B, L, H, tables")
     D = T.const("D")
-    X: T.StridedTensor((B, L, H, D), (*T.dynamic("batch_stride, token_stride, head_stride", dtype="int64"), 1), X.dtype)
+    X: strided("X", (B, L, H, D), X.dtype)
     Cos: T.Tensor((tables, L, D), Cos.dtype)
     Sin: T.Tensor((tables, L, D), Sin.dtype)
     Y = T.empty((B, L, H, D), X.dtype)

@@ -103,8 +103,7 @@ def cross_entropy_rows(Logits, Target, Scale, Loss, classes: T.int32, ignored: T
     M, N = T.dynamic("M, N")
     Logits: T.Tensor((M, N), Logits.dtype)
     Target: T.Tensor((M,), T.int64)
-    if Scale is not None:
-        Scale: T.Tensor((M,), T.float32)
+    Scale: T.Tensor((M,), T.float32)
     Loss: T.Tensor((M,), T.float32)
     with T.Kernel(M, threads=threads) as row:
         x = T.alloc_fragment((1, width), T.float32)
@@ -120,8 +119,8 @@ def cross_entropy_rows(Logits, Target, Scale, Loss, classes: T.int32, ignored: T
             scale = T.if_then_else(counts, Scale[row], 0.0)
             for i in T.Parallel(1):
                 total[i] = scale / total[i]
-            for turn in T.serial(T.ceildiv(N, width)):
-                left = (T.ceildiv(N, width) - 1 - turn) * width  # backwards: the row's end is likeliest to be cached
+            for from_last in T.serial(T.ceildiv(N, width)):
+                left = (T.ceildiv(N, width) - 1 - from_last) * width  # the row's end is likeliest to be cached
                 _read(Logits, x, row, left, classes)
                 for i, j in T.Parallel(1, width):
                     x[i, j] = _exp(x[i, j] - peak[i]) * total[i] - T.if_then_else(j == target - left, scale, 0.0)

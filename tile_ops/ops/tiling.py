@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from tile_dsl import cdiv
 from tile_dsl.targets import Architecture, Rates, Work, launch_cost
+from tile_ops.kernels.tiles import Tile
 from tile_ops.ops import tuning
 from tile_ops.ops.machine import CPU_RATES, Machine, fewest_workers
 
@@ -53,6 +54,11 @@ class Tiling:
     splits: int = 1
     workers: int = 0
     swap: bool = False
+
+    @property
+    def tile(self) -> Tile:
+        """The part that a kernel is compiled for."""
+        return Tile(self.tile_m, self.tile_n, self.tile_k, self.stages, self.threads, self.splits > 1, self.swap)
 
     def shared_bytes(self, element_bytes: int) -> int:
         return self.stages * (self.tile_m + self.tile_n) * self.tile_k * element_bytes

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tile_dsl.autotuner.candidates import Candidate
-from tile_dsl.autotuner.describing import card_name, described
+from tile_dsl.autotuner.describing import described, device_name
 from tile_dsl.autotuner.records import Record, Slot
 from tile_dsl.autotuner.results import Trial
 from tile_dsl.autotuner.search import can_measure, search
@@ -18,7 +18,7 @@ from tile_dsl.targets.selection import resolve_target
 
 
 class Choice:
-    """Which of `configs` is fastest for `problem`, on the card of `device`. Answers are positions in `configs`.
+    """Which of `configs` is fastest for `problem`, on this kind of `device`. Answers are positions in `configs`.
 
     `problem` is plain data, such as sizes and dtypes. `source` is any text that changes whenever the kernels do.
     """
@@ -28,7 +28,7 @@ class Choice:
     ) -> None:
         self._name, self._configs, self._device = name, listed(configs), device
         target = resolve_target(None, device)
-        self._slot = Slot(name, card_name(target, device), problem, [source, str(target)])
+        self._slot = Slot(name, device_name(target, device), problem, [source, str(target)])
 
     def recorded(self) -> int | None:
         """What a record says, if there is one."""

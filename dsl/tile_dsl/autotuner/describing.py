@@ -1,4 +1,4 @@
-"""Values and cards as text that is the same in every process, and under every version of Python."""
+"""Values and devices as text that is the same in every process, and under every version of Python."""
 
 from __future__ import annotations
 
@@ -45,14 +45,14 @@ def described(value: Any) -> Any:
     return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
-def card_name(target: Target, device: torch.device) -> str:
+def device_name(target: Target, device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return _processor_name() if target.kind == "cpu" else str(target)
+    return _cpu_name() if target.kind == "cpu" else str(target)
 
 
 @cache
-def _processor_name() -> str:
+def _cpu_name() -> str:
     with suppress(OSError):
         if match := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             return match[1]

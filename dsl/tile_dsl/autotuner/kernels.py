@@ -11,7 +11,7 @@ import torch
 
 from tile_dsl.analysis.effects import effects
 from tile_dsl.autotuner.candidates import Candidate, reason_for
-from tile_dsl.autotuner.describing import card_name, described
+from tile_dsl.autotuner.describing import described, device_name
 from tile_dsl.autotuner.inputs import Inputs
 from tile_dsl.autotuner.records import Record, Slot
 from tile_dsl.autotuner.results import AutotuneResult, Config, Trial
@@ -84,7 +84,7 @@ class Tuning:
         checks = reference, settings.manual_check_prog, settings.skip_check
         limits = settings.rtol, settings.atol, settings.max_mismatched_ratio, settings.prune, settings.backend
         source = self.function, kernel._text, self.configs, executable.options, checks, limits
-        return Slot(self.name, card_name(target, device), problem, source)
+        return Slot(self.name, device_name(target, device), problem, source)
 
     def _recorded(self, slot: Slot) -> AutotuneResult | None:
         for record in slot.read():

@@ -1,4 +1,4 @@
-"""Choices kept on disk: one small JSON file for each, in a folder for each card.
+"""Choices kept on disk: one small JSON file for each, in a folder for each kind of device.
 
 A file is named by a digest of all that the choice depends on, so an edit can only make it unused. It is written aside
 and renamed into place, so processes need no lock, and folders are merged by copying.
@@ -63,10 +63,10 @@ class Record:
 class Slot:
     """Where the record for one problem belongs. `problem` is also written out for readers; `source` is not."""
 
-    def __init__(self, name: str, card: str, problem: Any, source: Any) -> None:
-        self._heading = {"version": VERSION, "name": name, "card": card, "problem": described(problem)}
-        self.key = digest(_canonical([name, card, described(problem), described(source)]), 24)
-        self._path = Path(_slug(card), f"{_slug(name)}-{self.key}.json")
+    def __init__(self, name: str, device: str, problem: Any, source: Any) -> None:
+        self._heading = {"version": VERSION, "name": name, "card": device, "problem": described(problem)}
+        self.key = digest(_canonical([name, device, described(problem), described(source)]), 24)
+        self._path = Path(_slug(device), f"{_slug(name)}-{self.key}.json")
 
     def read(self) -> list[Record]:
         """The user's own record first, and then those that were added."""

@@ -1,4 +1,4 @@
-"""Times candidates: all of them briefly, and then the close ones in turns."""
+"""Times candidates: all of them briefly, and then the close ones alternately."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tile_dsl.autotuner.settings import Settings
 from tile_dsl.profiler.clocks import Clock
 from tile_dsl.profiler.comparing import copied
 
-_TURN = 5  # calls
+_ROUND = 5  # calls
 _CLOSE = 1.15
 _MOST_FINALISTS = 8
 _MOST_MILLISECONDS = 250  # for each finalist
@@ -32,11 +32,11 @@ def times_of(function: Callable[..., Any], candidate: Candidate, clock: Clock, c
 
 def time_briefly(function: Callable[..., Any], candidate: Candidate, clock: Clock) -> float:
     (first, *_) = times_of(function, candidate, clock, 1)
-    return min(first, *times_of(function, candidate, clock, 1 if first > _MOST_MILLISECONDS / _TURN else _TURN - 1))
+    return min(first, *times_of(function, candidate, clock, 1 if first > _MOST_MILLISECONDS / _ROUND else _ROUND - 1))
 
 
 def run_final(candidates: Sequence[Candidate], clock: Clock, settings: Settings) -> Candidate:
-    """The winner. A processor slows as it heats, so finalists take turns; each ends with its median as its latency."""
+    """The winner. A device slows as it heats, so finalists alternate; each ends with its median as its latency."""
     ranked = sorted(candidates, key=lambda candidate: candidate.trial.latency or 0)
     best = max(ranked[0].trial.latency or 0, 1e-6)
     finalists = [each for each in ranked[:_MOST_FINALISTS] if (each.trial.latency or 0) <= _CLOSE * best]
@@ -45,9 +45,9 @@ def run_final(candidates: Sequence[Candidate], clock: Clock, settings: Settings)
         times_of(finalists[0].function, finalists[0], clock, warmup)
     samples: dict[Candidate, list[float]] = {finalist: [] for finalist in finalists}
     count = max(1, min(int(settings.rep), affordable))
-    for done in range(0, count, _TURN):
+    for done in range(0, count, _ROUND):
         for finalist in finalists:
-            samples[finalist] += times_of(finalist.function, finalist, clock, min(_TURN, count - done))
+            samples[finalist] += times_of(finalist.function, finalist, clock, min(_ROUND, count - done))
     for finalist in finalists:
         finalist.trial.latency = statistics.median(samples[finalist])
     return min(finalists, key=lambda finalist: finalist.trial.latency or 0)

@@ -36,7 +36,7 @@ def is_amd(target: Target) -> bool:
 
 
 def parse_target(name: str | Target | None, origin: str = "target") -> Target | None:
-    """The target that `name` spells, or None when it leaves the choice to the tensors."""
+    """The target that `name` stands for, or None when it leaves the choice to the tensors."""
     if name is None or name in ("", "auto"):
         return None
     if match := re.fullmatch(
@@ -113,14 +113,14 @@ def gpu_ordinal(device: torch.device | None) -> int:
 @cache
 def gpu_target(ordinal: int) -> Target:
     if torch.version.hip:
-        # The name comes with the card's features, as in "gfx942:sramecc+:xnack-".
+        # The name comes with the GPU's features, as in "gfx942:sramecc+:xnack-".
         return Target("hip", torch.cuda.get_device_properties(ordinal).gcnArchName.split(":")[0])
     major, minor = torch.cuda.get_device_capability(ordinal)
     return Target("cuda", _architecture(10 * major + minor))
 
 
 def check_runs_on(target: Target, machine: Target) -> None:
-    """Code for an older architecture can be built for a newer card, except where it uses Hopper's own instructions."""
+    """Code for an older architecture can be built for a newer GPU, except where it uses Hopper's own instructions."""
     if machine.architecture in (INTERPRETER, target.architecture):
         return
     has_amd = is_amd(target) or is_amd(machine)

@@ -2,7 +2,7 @@
 
 import tile_dsl
 import tile_dsl.language as T
-from tile_ops.kernels.attention.places import strided
+from tile_ops.kernels.tensors import strided
 
 _HEADS = 8
 
@@ -20,14 +20,11 @@ def append_to_cache(NewK, NewV, K, V, Lengths, Entries, Table, dim: int, value_d
     dtype = K.dtype
     NewK: strided("NewK", (batch, count, heads, dim), dtype)
     K: strided("K", (entries, page, heads, dim), dtype)
-    if V is not None:
-        NewV: strided("NewV", (batch, count, heads, value_dim), dtype)
-        V: strided("V", (entries, page, heads, value_dim), dtype)
+    NewV: strided("NewV", (batch, count, heads, value_dim), dtype)
+    V: strided("V", (entries, page, heads, value_dim), dtype)
     Lengths: T.Tensor((batch,), T.int32)
-    if Entries is not None:
-        Entries: T.Tensor((batch,), T.int32)
-    if Table is not None:
-        Table: T.Tensor((batch, T.dynamic("pages")), T.int32)
+    Entries: T.Tensor((batch,), T.int32)
+    Table: T.Tensor((batch, T.dynamic("pages")), T.int32)
     capacity = page if Table is None else page * Table.shape[1]
 
     with T.Kernel(count, T.ceildiv(heads, _HEADS), batch, threads=128) as (number, chunk, sequence):

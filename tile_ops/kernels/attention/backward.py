@@ -5,43 +5,44 @@ from typing import Any
 
 import tile_dsl
 import tile_dsl.language as T
-from tile_ops.kernels.attention.places import first_tile, locate, span_of, strided, tile_count, work_item
+from tile_ops.kernels.attention.places import first_tile, locate, span_of, tile_count, work_item
 from tile_ops.kernels.attention.scores import Scores, mask_type, place_in_mask, slopes_type
 from tile_ops.kernels.exponentials import FAST_MATH, LOG2_E
+from tile_ops.kernels.tensors import strided
 
 _STREAMING_THREADS = 256
 
 
 @dataclass(frozen=True, eq=False)
 class _RowTerms:
-    """For each query: its log-sum-exp as an offset, the mean of its weights' gradients, and None or a correction."""
+    """For each query: its log-sum-exp as an offset, the mean of its weights' gradients, and None or its residual."""
 
     offset: Any
     mean: Any
-    lost: Any
+    residual: Any
 
     @staticmethod
     @T.macro
-    def allocated(allocate, shape, has_lost):
+    def allocated(allocate, shape, has_residual):
         offset = allocate(shape, T.float32)
         mean = allocate(shape, T.float32)
-        lost = allocate(shape, T.float32) if has_lost else None
-        return _RowTerms(offset, mean, lost)
+        residual = allocate(shape, T.float32) if has_residual else None
+        return _RowTerms(offset, mean, residual)
 
     def load(self, source, batch, head, row):
         T.copy(source.offset[batch, head, row], self.offset)
         T.copy(source.mean[batch, head, row], self.mean)
-        if self.lost is not None:
-            T.copy(source.lost[batch, head, row], self.lost)
+        if self.residual is not None:
+            T.copy(source.residual[batch, head, row], self.residual)
 
     def weight(self, rules, logit, row):
         exponent = rules.exponent(logit, self.offset[row])
-        return T.exp2(exponent if self.lost is None else exponent - self.lost[row])
+        return T.exp2(exponent if self.residual is None else exponent - self.residual[row])
 
 
 @T.macro
 def _pull_back(rules, terms, seed, scores, gradients, head, top, first_key, transposed, dMask=None):
-    """Turns products into the weights that met the values, and the weights' gradients into the scaled products'."""
+    """Replaces scores by the weights that met the values, and the weights' gradients by the scaled scores'."""
     # On its own, the first loop can run while the gradients are still being multiplied.
     is_separable = not rules.variant.capped and seed is None and dMask is None
     for i, j in T.Parallel(*scores.shape):
@@ -71,36 +72,13 @@ def _scale(fragment, factor):
 
 @tile_dsl.jit(name="_attention_backward_kernel", writes=["dQ", "dK", "dV", "dMask"], pass_configs=FAST_MATH)
 def attention_backward(
-    Q,
-    K,
-    V,
-    Out,
-    Lse,
-    dOut,
-    dQ,
-    dK,
-    dV,
-    dMask,
-    dLse,
-    Lost,
-    QueryStarts,
-    KeyStarts,
-    Mask,
-    Slopes,
-    Seed,
-    scale: T.float32,
-    cap: T.float32,
-    dropout: T.float32,
-    left: T.int32,
-    right: T.int32,
-    from_end: T.int32,
-    workers: T.int32,
-    together: T.int32,
-    variant,
-    tile,
-    query_tile,
-):
-    """Writes dQ, dK and dV, and adds to dMask. That and the tensors after it may be None; see `attention_forward`.
+    Q, K, V, Out, Lse, dOut, dQ, dK, dV,
+    dMask, dLse, Residual, QueryStarts, KeyStarts, Mask, Slopes, Seed,  # each may be None
+    scale: T.float32, cap: T.float32, dropout: T.float32, left: T.int32, right: T.int32, from_end: T.int32,
+    workers: T.int32, together: T.int32,
+    variant, tile, query_tile,
+):  # fmt: skip
+    """Writes dQ, dK and dV, and adds to dMask. The other arguments are as for `attention_forward`.
 
     Blocks hold keys, and add their shares of dQ with atomics. Given a `query_tile`, other blocks sum dQ in a
     fixed order instead.
@@ -117,37 +95,28 @@ def attention_backward(
     dQ: strided("dQ", Q.shape, dtype)
     dK: strided("dK", K.shape, dtype)
     dV: strided("dV", V.shape, dtype)
-    if dMask is not None:
-        dMask: mask_type(T.float32, "dmask")
-    if dLse is not None:
-        dLse: T.Tensor(Lse.shape, T.float32)
-    if Lost is not None:
-        Lost: T.Tensor(Lse.shape, T.float32)
-    if QueryStarts is not None:
-        boundaries = T.dynamic("boundaries")
-        QueryStarts: T.Tensor((boundaries,), T.int32)
-        KeyStarts: T.Tensor((boundaries,), T.int32)
-    if Mask is not None:
-        Mask: mask_type(Mask.dtype)
-    if Slopes is not None:
-        Slopes: slopes_type(heads)
-    if Seed is not None:
-        Seed: T.Tensor((1,), T.int64)
-    settings = variant, dtype, Mask, Slopes, Seed, scale, cap, dropout, left, right
+    dMask: mask_type(T.float32, "dmask")
+    dLse: T.Tensor(Lse.shape, T.float32)
+    Residual: T.Tensor(Lse.shape, T.float32)
+    QueryStarts: T.Tensor((T.dynamic("boundaries"),), T.int32)
+    KeyStarts: T.Tensor(QueryStarts.shape, T.int32)
+    Mask: mask_type(Mask.dtype)
+    Slopes: slopes_type(heads)
+    Seed: T.Tensor((1,), T.int64)
+    scoring = Scores(variant, dtype, Mask, Slopes, Seed, scale, cap, dropout, left, right, from_end)
 
     # In the scratch tensors every sequence fills whole tiles.
     query_tiles = tile_count(QueryStarts, query_length, rows)
-    Terms = _RowTerms.allocated(T.alloc_global, (batch, heads, query_tiles * rows), Lost is not None)
+    Terms = _RowTerms.allocated(T.alloc_global, (batch, heads, query_tiles * rows), Residual is not None)
     if query_tile is None:
-        Sums = T.alloc_global((batch, heads, query_tiles * rows, width), T.float32)
+        dQAccumulator = T.alloc_global((batch, heads, query_tiles * rows, width), T.float32)
 
     with T.Kernel(query_tiles, heads, batch, threads=_STREAMING_THREADS) as (number, head, entry):
         out = T.alloc_fragment((rows, value_width), dtype)
         dout = T.alloc_fragment((rows, value_width), dtype)
         products = T.alloc_fragment((rows, value_width), T.float32)
         mean = T.alloc_fragment((rows,), T.float32)
-        sequence, queries, top = locate(QueryStarts, entry, number, query_length, rows)
-        rules = Scores(*settings, sequence, queries.length, 0, 0)
+        _, queries, top = locate(QueryStarts, entry, number, query_length, rows)
         queries.load(Out, head, top, out)
         queries.load(dOut, head, top, dout)
         for i, j in T.Parallel(rows, value_width):
@@ -158,32 +127,34 @@ def attention_backward(
             lse = Lse[entry, head, row]
             # An infinite offset gives no weight to padding, or to a row that sees no key.
             counts = top + i < queries.length and lse != -T.infinity(T.float32)
-            pull = 0.0 if dLse is None else dLse[entry, head, row]
+            dlse = 0.0 if dLse is None else dLse[entry, head, row]
             place = entry, head, number * rows + i
-            Terms.offset[place] = T.if_then_else(counts, rules.offset_of_log_sum(lse), T.infinity(T.float32))
-            Terms.mean[place] = T.if_then_else(counts, mean[i] - pull, 0.0)
-            if Lost is not None:
-                Terms.lost[place] = Lost[entry, head, row] * LOG2_E
+            Terms.offset[place] = T.if_then_else(counts, scoring.offset_of_log_sum(lse), T.infinity(T.float32))
+            Terms.mean[place] = T.if_then_else(counts, mean[i] - dlse, 0.0)
+            if Residual is not None:
+                Terms.residual[place] = Residual[entry, head, row] * LOG2_E
         if query_tile is None:
-            T.clear(Sums[entry, head, number * rows : (number + 1) * rows, :])
+            T.clear(dQAccumulator[entry, head, number * rows : (number + 1) * rows, :])
 
-    # Scores are transposed here, so that they feed the products for dK and dV from registers.
+    # Scores are transposed here, so that they feed the matmuls for dK and dV from registers.
     with T.Kernel(workers, threads=tile.threads) as worker:
         k = T.alloc_shared((columns, width), dtype)
         v = T.alloc_shared((columns, value_width), dtype)
         q = T.alloc_shared((rows, width), dtype)
         dout = T.alloc_shared((rows, value_width), dtype)
-        terms = _RowTerms.allocated(T.alloc_shared, (rows,), Lost is not None)
+        terms = _RowTerms.allocated(T.alloc_shared, (rows,), Residual is not None)
         scores = T.alloc_fragment((columns, rows), T.float32)
         gradients = T.alloc_fragment((columns, rows), T.float32)
         # With fewer keys than 64 to a warpgroup, each one takes some columns of dK and dV, and reads all the weights.
         allocate = T.alloc_fragment if 2 * columns >= tile.threads else T.alloc_shared
         weights = allocate((columns, rows), dtype)
-        pulls = allocate((columns, rows), dtype)
+        rounded_gradients = allocate((columns, rows), dtype)
         dk = T.alloc_fragment((columns, width), T.float32)
         dv = T.alloc_fragment((columns, value_width), T.float32)
         if query_tile is None:
-            shared_pulls = pulls if allocate is T.alloc_shared else T.alloc_shared((columns, rows), dtype)
+            shared_gradients = (
+                rounded_gradients if allocate is T.alloc_shared else T.alloc_shared((columns, rows), dtype)
+            )
             dq = T.alloc_fragment((rows, width), T.float32)
         seed = None if Seed is None else Seed[0]
         tiles = tile_count(KeyStarts, key_length, columns)
@@ -193,9 +164,8 @@ def attention_backward(
             entry, key_head, number = work_item(item, batch, key_heads, tiles, together)
             sequence, keys, first_key = locate(KeyStarts, entry, number, key_length, columns)
             queries = span_of(QueryStarts, sequence, query_length)
-            shift = (keys.length - queries.length) * from_end
-            rules = Scores(*settings, sequence, queries.length, keys.length, shift)
-            start, stop = rules.query_steps(first_key, T.min(first_key + columns, keys.length) - 1, rows)
+            rules = scoring.of(sequence, queries.length, keys.length)
+            start, stop = rules.query_tiles(first_key, T.min(first_key + columns, keys.length) - 1, rows)
             end = T.if_then_else(first_key < keys.length, stop, 0) if keys.is_packed else stop
             base = first_tile(queries, sequence, rows)
 
@@ -204,23 +174,23 @@ def attention_backward(
             T.clear(dk)
             T.clear(dv)
             for head in T.serial(key_head * group, (key_head + 1) * group):
-                for step in T.Pipelined(start, end, num_stages=tile.stages):
-                    queries.load(Q, head, step * rows, q)
-                    queries.load(dOut, head, step * rows, dout)
-                    terms.load(Terms, entry, head, (base + step) * rows)
+                for iteration in T.Pipelined(start, end, num_stages=tile.stages):
+                    queries.load(Q, head, iteration * rows, q)
+                    queries.load(dOut, head, iteration * rows, dout)
+                    terms.load(Terms, entry, head, (base + iteration) * rows)
                     T.gemm(k, q, scores, transpose_B=True, clear_accum=True)
                     T.gemm(v, dout, gradients, transpose_B=True, clear_accum=True)
-                    _pull_back(rules, terms, seed, scores, gradients, head, step * rows, first_key, True, dMask)
+                    _pull_back(rules, terms, seed, scores, gradients, head, iteration * rows, first_key, True, dMask)
                     T.copy(scores, weights)
-                    T.copy(gradients, pulls)
-                    if query_tile is None and shared_pulls is not pulls:
-                        T.copy(pulls, shared_pulls)
+                    T.copy(gradients, rounded_gradients)
+                    if query_tile is None and shared_gradients is not rounded_gradients:
+                        T.copy(rounded_gradients, shared_gradients)
                     T.gemm(weights, dout, dv)
                     if query_tile is None:
-                        T.gemm(shared_pulls, k, dq, transpose_A=True, clear_accum=True)
-                    T.gemm(pulls, q, dk)
+                        T.gemm(shared_gradients, k, dq, transpose_A=True, clear_accum=True)
+                    T.gemm(rounded_gradients, q, dk)
                     if query_tile is None:
-                        T.atomic_add(Sums[entry, head, (base + step) * rows, 0], dq)
+                        T.atomic_add(dQAccumulator[entry, head, (base + iteration) * rows, 0], dq)
             _scale(dv, rules.boost)
             keys.store(dv, dV, key_head, first_key)
             _scale(dk, scale)
@@ -230,52 +200,51 @@ def attention_backward(
         with T.Kernel(query_tiles, heads, batch, threads=_STREAMING_THREADS) as (number, head, entry):
             dq = T.alloc_fragment((rows, width), T.float32)
             _, queries, top = locate(QueryStarts, entry, number, query_length, rows)
-            T.copy(Sums[entry, head, number * rows, 0], dq)
+            T.copy(dQAccumulator[entry, head, number * rows, 0], dq)
             _scale(dq, scale)
             queries.store(dq, dQ, head, top)
     else:
-        _query_gradient(Q, K, V, dOut, dQ, Terms, rows, QueryStarts, KeyStarts, settings, from_end, query_tile)
+        _query_gradient(Q, K, V, dOut, dQ, Terms, rows, QueryStarts, KeyStarts, scoring, query_tile)
 
 
 @T.macro
-def _query_gradient(Q, K, V, dOut, dQ, Terms, padding, QueryStarts, KeyStarts, settings, from_end, tile):
+def _query_gradient(Q, K, V, dOut, dQ, Terms, padding, QueryStarts, KeyStarts, scoring, tile):
     """In `Terms`, each sequence starts at a multiple of `padding`."""
-    variant, Seed = settings[0], settings[4]
+    variant, Seed = scoring.variant, scoring.Seed
     (batch, heads, query_length, _), (_, key_heads, key_length, _) = Q.shape, K.shape
     rows, columns, width, value_width = tile.rows, tile.columns, variant.width, variant.value_width
     tiles = tile_count(QueryStarts, query_length, rows)
 
-    with T.Kernel(tiles, heads, batch, threads=tile.threads) as (turn, head, entry):
+    with T.Kernel(tiles, heads, batch, threads=tile.threads) as (from_last, head, entry):
         q = T.alloc_shared((rows, width), Q.dtype)
         dout = T.alloc_shared((rows, value_width), Q.dtype)
         k = T.alloc_shared((columns, width), Q.dtype)
         v = T.alloc_shared((columns, value_width), Q.dtype)
-        terms = _RowTerms.allocated(T.alloc_fragment, (rows,), Terms.lost is not None)
+        terms = _RowTerms.allocated(T.alloc_fragment, (rows,), Terms.residual is not None)
         scores = T.alloc_fragment((rows, columns), T.float32)
         gradients = T.alloc_fragment((rows, columns), T.float32)
-        pulls = T.alloc_fragment((rows, columns), Q.dtype)
+        rounded_gradients = T.alloc_fragment((rows, columns), Q.dtype)
         dq = T.alloc_fragment((rows, width), T.float32)
         seed = None if Seed is None else Seed[0]
         key_head = head // (heads // key_heads)
-        number = tiles - 1 - turn
+        number = tiles - 1 - from_last
         sequence, queries, top = locate(QueryStarts, entry, number, query_length, rows)
         keys = span_of(KeyStarts, sequence, key_length)
-        shift = (keys.length - queries.length) * from_end
-        rules = Scores(*settings, sequence, queries.length, keys.length, shift)  # type: ignore[call-arg]
-        start, stop = rules.key_steps(top, T.min(top + rows, queries.length) - 1, columns)
+        rules = scoring.of(sequence, queries.length, keys.length)
+        start, stop = rules.key_tiles(top, T.min(top + rows, queries.length) - 1, columns)
         end = T.if_then_else(top < queries.length, stop, 0) if queries.is_packed else stop
 
         queries.load_past_end(Q, head, top, q)
         queries.load_past_end(dOut, head, top, dout)
         terms.load(Terms, entry, head, first_tile(queries, sequence, padding) * padding + top)
         T.clear(dq)
-        for step in T.Pipelined(start, end, num_stages=tile.stages):
-            keys.load(K, key_head, step * columns, k)
-            keys.load(V, key_head, step * columns, v)
+        for key_tile in T.Pipelined(start, end, num_stages=tile.stages):
+            keys.load(K, key_head, key_tile * columns, k)
+            keys.load(V, key_head, key_tile * columns, v)
             T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
             T.gemm(dout, v, gradients, transpose_B=True, clear_accum=True)
-            _pull_back(rules, terms, seed, scores, gradients, head, top, step * columns, False)
-            T.copy(gradients, pulls)
-            T.gemm(pulls, k, dq)
+            _pull_back(rules, terms, seed, scores, gradients, head, top, key_tile * columns, False)
+            T.copy(gradients, rounded_gradients)
+            T.gemm(rounded_gradients, k, dq)
         _scale(dq, rules.scale)
         queries.store(dq, dQ, head, top)

@@ -2,9 +2,9 @@
 
 import tile_dsl
 import tile_dsl.language as T
-from tile_ops.kernels.attention.places import strided
-from tile_ops.kernels.attention.scores import Scores, Softmax, mask_type, slopes_type
+from tile_ops.kernels.attention.scores import OnlineSoftmax, Scores, mask_type, slopes_type
 from tile_ops.kernels.exponentials import FAST_MATH
+from tile_ops.kernels.tensors import strided
 
 _MERGED_AT_ONCE = 16
 
@@ -32,30 +32,13 @@ def _load(Cache, Table, sequence, entry, head, first, end, tile):
 
 @tile_dsl.jit(name="_attention_decode_kernel", writes=["Out", "Lse"], pass_configs=FAST_MATH)
 def attention_decode(
-    Q,
-    K,
-    V,
-    Out,
-    Lse,
-    Lengths,
-    Entries,
-    Table,
-    Mask,
-    Slopes,
-    scale: T.float32,
-    cap: T.float32,
-    left: T.int32,
-    right: T.int32,
-    from_end: T.int32,
-    appended: T.int32,
-    splits: T.int32,
-    variant,
-    tile,
-    group: int,
-    page: int,
-    is_split: bool,
-):
-    """Writes Out and Lse. `Lengths` and the tensors after it may be None; the rest is as for `attention_forward`.
+    Q, K, V, Out, Lse,
+    Lengths, Entries, Table, Mask, Slopes,  # each may be None
+    scale: T.float32, cap: T.float32, left: T.int32, right: T.int32, from_end: T.int32,
+    appended: T.int32, splits: T.int32,
+    variant, tile, group: int, page: int, is_split: bool,
+):  # fmt: skip
+    """Writes Out and Lse, as `attention_forward` does.
 
     Sequence b has `Lengths[b] + appended` keys. They lie in batch entry `Entries[b]` of K and V, or in their entries
     `Table[b, :]`, which are pages of `page` keys. `group` heads of queries share each head of keys.
@@ -69,20 +52,16 @@ def attention_decode(
     V: strided("V", (entries, key_heads, key_length, variant.value_dim), dtype)
     Out: strided("Out", (batch, heads, query_length, variant.value_dim), dtype)
     Lse: T.Tensor((batch, heads, query_length), T.float32)
-    if Lengths is not None:
-        Lengths: T.Tensor((batch,), T.int32)
-    if Entries is not None:
-        Entries: T.Tensor((batch,), T.int32)
-    if Table is not None:
-        Table: T.Tensor((batch, T.dynamic("pages")), T.int32)
-    if Mask is not None:
-        Mask: mask_type(Mask.dtype)
-    if Slopes is not None:
-        Slopes: slopes_type(heads)
+    Lengths: T.Tensor((batch,), T.int32)
+    Entries: T.Tensor((batch,), T.int32)
+    Table: T.Tensor((batch, T.dynamic("pages")), T.int32)
+    Mask: mask_type(Mask.dtype)
+    Slopes: slopes_type(heads)
     if is_split:
         Parts = T.alloc_global((batch * key_heads, splits, query_length * group, value_width), T.float32)
         Peaks = T.alloc_global((batch * key_heads, query_length * group, splits), T.float32)
         Rests = T.alloc_global(Peaks.shape, T.float32)
+    scoring = Scores(variant, dtype, Mask, Slopes, None, scale, cap, 0.0, left, right, from_end)
     parts = splits if is_split else 1
     tiles = T.ceildiv(query_length * group, rows)
 
@@ -94,16 +73,14 @@ def attention_decode(
         scores = T.alloc_fragment((rows, columns), T.float32)
         weights = T.alloc_fragment((rows, columns), dtype)
         out = T.alloc_fragment((rows, value_width), T.float32)
-        softmax = Softmax(rows)
+        softmax = OnlineSoftmax(rows)
 
         part = piece // tiles if is_split else 0
         top = (tiles - 1 - (piece - part * tiles)) * rows
         entry = sequence if Entries is None else Entries[sequence]
         keys = _capacity(K, Table) if Lengths is None else T.clamp(Lengths[sequence] + appended, 0, _capacity(K, Table))
-        shift = (keys - query_length) * from_end
-        settings = variant, dtype, Mask, Slopes, None, scale, cap, 0.0, left, right
-        rules = Scores(*settings, sequence, query_length, keys, shift)
-        first, last = rules.key_steps(top // group, T.min((top + rows - 1) // group, query_length - 1), columns)
+        rules = scoring.of(sequence, query_length, keys)
+        first, last = rules.key_tiles(top // group, T.min((top + rows - 1) // group, query_length - 1), columns)
         share = T.ceildiv(T.max(last - first, 0), parts)
         start = first + part * share
         stop = T.min(start + share, last)
@@ -111,16 +88,16 @@ def attention_decode(
         for i, j in T.Parallel(rows, width):
             q[i, j] = Q[sequence, key_head * group + (top + i) % group, (top + i) // group, j]
         softmax.start(out)
-        for step in T.Pipelined(start, stop, num_stages=tile.stages):
-            _load(K, Table, sequence, entry, key_head, step * columns, None, k)
+        for key_tile in T.Pipelined(start, stop, num_stages=tile.stages):
+            _load(K, Table, sequence, entry, key_head, key_tile * columns, None, k)
             T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
             for i, j in T.Parallel(rows, columns):
                 head = key_head * group + (top + i) % group
-                scores[i, j] = rules.logit(scores[i, j], head, (top + i) // group, step * columns + j)
-            softmax.weigh(rules, scores)
+                scores[i, j] = rules.logit(scores[i, j], head, (top + i) // group, key_tile * columns + j)
+            softmax.exponentiate(rules, scores)
             T.copy(scores, weights)
             softmax.rescale(out)
-            _load(V, Table, sequence, entry, key_head, step * columns, None if Lengths is None else keys, v)
+            _load(V, Table, sequence, entry, key_head, key_tile * columns, None if Lengths is None else keys, v)
             T.gemm(weights, v, out)
 
         softmax.finish(rules, out)
@@ -149,7 +126,7 @@ def _merge(Parts, Peaks, Rests, Out, Lse, key_heads, group):
     with T.Kernel(rows, key_heads, Out.shape[0], threads=128) as (row, key_head, sequence):
         peaks = T.alloc_fragment((_MERGED_AT_ONCE,), T.float32)
         shares = T.alloc_fragment((_MERGED_AT_ONCE,), T.float32)
-        sums = T.alloc_fragment((_MERGED_AT_ONCE, width), T.float32)
+        accumulator = T.alloc_fragment((_MERGED_AT_ONCE, width), T.float32)
         peak = T.alloc_fragment((1,), T.float32)
         total = T.alloc_fragment((1,), T.float32)
         out = T.alloc_fragment((width,), T.float32)
@@ -162,16 +139,16 @@ def _merge(Parts, Peaks, Rests, Out, Lse, key_heads, group):
                 peaks[i] = T.max(peaks[i], T.if_then_else(first + i < splits, Peaks[layer, row, first + i], nothing))
         T.reduce_max(peaks, peak, dim=0)
         T.clear(shares)
-        T.clear(sums)
+        T.clear(accumulator)
         for first in T.serial(0, splits, _MERGED_AT_ONCE):
             for i in T.Parallel(_MERGED_AT_ONCE):
                 exponent = Peaks[layer, row, first + i] - peak[0] + Rests[layer, row, first + i]
                 peaks[i] = T.if_then_else(first + i < splits, T.exp(exponent), 0.0)
                 shares[i] += peaks[i]
             for i, j in T.Parallel(_MERGED_AT_ONCE, width):
-                sums[i, j] += peaks[i] * Parts[layer, first + i, row, j]
+                accumulator[i, j] += peaks[i] * Parts[layer, first + i, row, j]
         T.reduce_sum(shares, total, dim=0)
-        T.reduce_sum(sums, out, dim=0)
+        T.reduce_sum(accumulator, out, dim=0)
         head, query = key_head * group + row % group, row // group
         for j in T.Parallel(width):
             Out[sequence, head, query, j] = T.if_then_else(total[0] == 0, 0.0, out[j] / total[0])

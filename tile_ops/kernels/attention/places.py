@@ -1,14 +1,8 @@
-"""Where things are: the types of the tensors, the sequences in them, and the order of the work."""
+"""Where things are: the sequences in the tensors, and the order of the work."""
 
 from typing import Any, NamedTuple
 
 import tile_dsl.language as T
-
-
-def strided(name, shape, dtype, last_stride=1):
-    """The type of a tensor with any outer strides. A `last_stride` of None leaves that one free too."""
-    strides = [T.dynamic(f"{name}_stride_{axis}", dtype="int64") for axis in list(range(len(shape)))]
-    return T.StridedTensor(shape, (*strides[:-1], last_stride or strides[-1]), dtype)
 
 
 class Span(NamedTuple):
@@ -85,15 +79,15 @@ def work_item(item, batch, heads, tiles, together, backwards=False):
     first = item // (together * tiles) * together
     count = T.max(T.min(batch * heads - first, together), 1)
     place = item % (together * tiles)
-    turn = place // count
+    rank = place // count
     layer = first + place % count
     entry = layer // heads
     head = layer % heads
-    tile = T.max(tiles - 1 - turn if backwards else turn, 0)
+    tile = T.max(tiles - 1 - rank if backwards else rank, 0)
     return entry, head, tile
 
 
-def turn_count(worker, workers, items, paired):
+def item_count(worker, workers, items, paired):
     """How many items a block gets, when they are dealt out singly or in pairs."""
     if not paired:
         return T.ceildiv(items - worker, workers)
@@ -101,9 +95,9 @@ def turn_count(worker, workers, items, paired):
 
 
 @T.macro
-def paired_item(worker, workers, turn, heads, tiles):
-    """A head's tiles are taken from both ends in turn, so under a causal mask all pairs take the same time."""
-    item = (turn // 2 * workers + worker) * 2 + turn % 2
+def paired_item(worker, workers, iteration, heads, tiles):
+    """A head's tiles are taken from alternate ends, so under a causal mask all pairs take the same time."""
+    item = (iteration // 2 * workers + worker) * 2 + iteration % 2
     layer = item // tiles
     place = item % tiles
     tile = T.max(T.if_then_else(place % 2 == 0, tiles - 1 - place // 2, place // 2), 0)

@@ -1,12 +1,12 @@
-"""From the product of a query and a key to its weight: scale, cap, biases, masks, dropout and the running softmax."""
+"""From the score of a query and a key to its weight: scale, cap, biases, masks, dropout and the online softmax."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tile_dsl.language as T
 from tile_ops.kernels.attention.constants import Variant
-from tile_ops.kernels.attention.places import strided
 from tile_ops.kernels.exponentials import LOG2_E
+from tile_ops.kernels.tensors import strided
 
 _DROPOUT_LEVELS = 2**16
 _TANH_IS_ONE = 15.0
@@ -32,10 +32,10 @@ def is_additive(Mask):
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """The rules for one sequence of `queries` by `keys` scores. Query i stands at key i + `shift`.
+    """The rules for a call's scores, which are dot products. `of` adds what depends on the sequence.
 
-    A logit is what the softmax takes. Where only the scale lies between a product and its logit, the product stands for
-    it, and the scale is folded into the exponent.
+    A logit is what the softmax takes. Where only the scale lies between a score and its logit, the score stands for it,
+    and the scale is folded into the exponent.
     """
 
     variant: Variant
@@ -48,10 +48,17 @@ class Scores:
     dropout: Any
     left: Any
     right: Any
-    sequence: Any
-    queries: Any
-    keys: Any
-    shift: Any
+    from_end: Any  # with 1 the last query stands at the last key; with 0, the first at the first
+    sequence: Any = None
+    queries: Any = None
+    keys: Any = None
+    shift: Any = None  # query i stands at key i + shift
+
+    @T.macro
+    def of(self, sequence, queries, keys):
+        """For one sequence, which has `queries` by `keys` scores."""
+        shift = (keys - queries) * self.from_end
+        return replace(self, sequence=sequence, queries=queries, keys=keys, shift=shift)
 
     @property
     def folds_scale(self):
@@ -74,32 +81,32 @@ class Scores:
         """To base 2. A mask may hold the least finite number, so it is subtracted before anything multiplies it."""
         return logit * (self.scale * LOG2_E) - offset if self.folds_scale else (logit - offset) * LOG2_E
 
-    def key_steps(self, first_query, last_query, size):
+    def key_tiles(self, first_query, last_query, size):
         """The range of tiles of keys that some of these queries see."""
         start = T.max(first_query + self.shift - self.left, 0) // size if self.variant.looks_back else 0
         end = T.clamp(last_query + self.shift + self.right + 1, 0, self.keys) if self.variant.looks_ahead else self.keys
         return start, T.ceildiv(end, size)
 
-    def query_steps(self, first_key, last_key, size):
+    def query_tiles(self, first_key, last_key, size):
         """The range of tiles of queries that see some of these keys."""
         start = T.max(first_key - self.shift - self.right, 0) // size if self.variant.looks_ahead else 0
         looks_back = self.variant.looks_back
         end = T.clamp(last_key - self.shift + self.left + 1, 0, self.queries) if looks_back else self.queries
         return start, T.ceildiv(end, size)
 
-    def squashed(self, product):
+    def squashed(self, score):
         """The capped logit over the cap. The GPU's fast tanh has only the digits of a 16-bit float."""
-        x = product * (self.scale / self.cap)
+        x = score * (self.scale / self.cap)
         if self.dtype != T.float32:
             return T.tanh(x)
         grown = T.expm1(2 * T.min(x, _TANH_IS_ONE, nan_propagate=True))
         return grown / (grown + 2)
 
-    def logit(self, product, head, query, key):
+    def logit(self, score, head, query, key):
         """Minus infinity for a key that the query does not see."""
-        variant, logit, hidden = self.variant, product, -T.infinity(T.float32)
+        variant, logit, hidden = self.variant, score, -T.infinity(T.float32)
         if not self.folds_scale:
-            logit = self.squashed(product) * self.cap if variant.capped else product * self.scale
+            logit = self.squashed(score) * self.cap if variant.capped else score * self.scale
         if self.Slopes is not None:
             slope = self.Slopes[T.min(self.sequence, self.Slopes.shape[0] - 1), head]
             logit = logit - slope * T.cast(T.abs(query + self.shift - key), T.float32)
@@ -128,62 +135,58 @@ class Scores:
         return level >= T.cast(self.dropout * _DROPOUT_LEVELS + 0.5, T.uint32)
 
 
-class Softmax:
+class OnlineSoftmax:
     """A softmax over tiles of keys: for each row, the greatest logit so far, and the sum of the weights below it."""
 
     @T.macro
     def __init__(self, rows):
-        peak = T.alloc_fragment((rows,), T.float32)
+        maximum = T.alloc_fragment((rows,), T.float32)
         offset = T.alloc_fragment((rows,), T.float32)
-        shrink = T.alloc_fragment((rows,), T.float32)
-        part = T.alloc_fragment((rows,), T.float32)
+        rescale_factor = T.alloc_fragment((rows,), T.float32)
+        tile_sum = T.alloc_fragment((rows,), T.float32)
         total = T.alloc_fragment((rows,), T.float32)
-        self.fragments = peak, offset, shrink, part, total
+        self.maximum, self.offset, self.factor = maximum, offset, rescale_factor
+        self.tile_sum, self.total = tile_sum, total
 
     @T.macro
     def start(self, out):
-        peak, _, _, _, total = self.fragments
         T.clear(out)
-        T.clear(total)
-        T.fill(peak, -T.infinity(T.float32))
+        T.clear(self.total)
+        T.fill(self.maximum, -T.infinity(T.float32))
 
     @T.macro
-    def weigh(self, rules, scores):
-        """Turns logits into weights, in place."""
-        peak, offset, shrink, part, total = self.fragments
-        rows, columns = scores.shape
-        T.copy(peak, shrink)
-        T.reduce_max(scores, peak, dim=1, clear=False)
+    def exponentiate(self, rules, scores):
+        """Replaces logits by weights, and sets the factor by which the new maximum lowers all earlier weights."""
+        (rows, columns), maximum = scores.shape, self.maximum
+        T.copy(maximum, self.factor)
+        T.reduce_max(scores, maximum, dim=1, clear=False)
         for i in T.Parallel(rows):
             # A row that has seen no key yet must not subtract infinities.
-            offset[i] = T.if_then_else(peak[i] == -T.infinity(T.float32), 0.0, rules.offset(peak[i]))
-            shrink[i] = T.exp2(rules.exponent(shrink[i], offset[i]))
+            self.offset[i] = T.if_then_else(maximum[i] == -T.infinity(T.float32), 0.0, rules.offset(maximum[i]))
+            self.factor[i] = T.exp2(rules.exponent(self.factor[i], self.offset[i]))
         for i, j in T.Parallel(rows, columns):
-            scores[i, j] = T.exp2(rules.exponent(scores[i, j], offset[i]))
-        T.reduce_sum(scores, part, dim=1)
+            scores[i, j] = T.exp2(rules.exponent(scores[i, j], self.offset[i]))
+        T.reduce_sum(scores, self.tile_sum, dim=1)
         for i in T.Parallel(rows):
-            total[i] = total[i] * shrink[i] + part[i]
+            self.total[i] = self.total[i] * self.factor[i] + self.tile_sum[i]
 
     @T.macro
     def rescale(self, out):
-        _, _, shrink, _, _ = self.fragments
         for i, j in T.Parallel(*out.shape):
-            out[i, j] *= shrink[i]
+            out[i, j] *= self.factor[i]
 
     @T.macro
     def finish(self, rules, out):
         """Divides by the sum. A row that saw no key stays zero."""
-        _, _, shrink, _, total = self.fragments
         for i in T.Parallel(out.shape[0]):
-            shrink[i] = T.if_then_else(total[i] == 0, 0.0, rules.boost / total[i])
+            self.factor[i] = T.if_then_else(self.total[i] == 0, 0.0, rules.boost / self.total[i])
         self.rescale(out)
 
     def log_sum(self, rules, row):
         """A row's log-sum-exp as two terms: the greatest logit, and the rest."""
-        peak, _, _, _, total = self.fragments
-        return peak[row] * rules.unit, T.log(total[row])
+        return self.maximum[row] * rules.unit, T.log(self.total[row])
 
 
-def lost_in_sum(peak, rest):
+def log_sum_residual(peak, rest):
     """What rounding takes from `peak + rest`: all of `rest`, where a mask has put a whole row far below zero."""
     return T.if_then_else(T.isfinite(peak), rest - (peak + rest - peak), 0.0)

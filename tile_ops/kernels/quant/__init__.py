@@ -1,1 +1,1 @@
-"""Programs for quantised weights and 8-bit products."""
+"""Programs for quantised weights and 8-bit GEMMs."""

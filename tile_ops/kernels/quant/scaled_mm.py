@@ -1,22 +1,19 @@
-"""The product of 8-bit matrices with scales, and the kernel that brings a matrix into that form."""
+"""The GEMM of 8-bit matrices with scales, and the kernel that brings a matrix into that form."""
 
 import tile_dsl
 import tile_dsl.language as T
+from tile_ops.kernels.tensors import strided
+from tile_ops.kernels.tiles import add_bias, rasterize
 
 BLOCK = 128  # elements of K, or of N, that share a block scale
-_BAND = 8  # tiles run down bands of this many rows, so that the blocks of one wave share operands in the cache
+_GROUP_ROWS = 8
 _GREATEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
 _LEAST_SCALE = 2.0**-126
 
 
-def _rows(name, rows, columns, dtype):
-    return T.StridedTensor((rows, columns), (T.dynamic(f"{name}_row_stride", dtype="int64"), 1), dtype)
-
-
 def _scales(name):
     """Any shape and strides: the operator has checked them."""
-    strides = T.dynamic(f"{name}_row_stride, {name}_column_stride", dtype="int64")
-    return T.StridedTensor(T.dynamic(f"{name}_rows, {name}_columns"), strides, T.float32)
+    return strided(name, T.dynamic(f"{name}_rows, {name}_columns"), T.float32, last_stride=None)
 
 
 def _position(index, span):
@@ -24,98 +21,81 @@ def _position(index, span):
     return index // span if span else 0
 
 
-@tile_dsl.jit(name="_scaled_product")
-def scaled_product(
-    A,
-    B,
-    ScaleA,
-    ScaleB,
-    Bias,
-    workers: T.int32,
-    dtype: str = "bfloat16",
-    spans_a: tuple[int, int] = (0, 0),
-    spans_b: tuple[int, int] = (0, 0),
-    one_sum: bool = False,
-    tile_m: int = 128,
-    tile_n: int = 128,
-    tile_k: int = 128,
-    stages: int = 4,
-    threads: int = 256,
-):
+@tile_dsl.jit(name="_scaled_gemm")
+def scaled_gemm(A, B, ScaleA, ScaleB, Bias, workers: T.int32, tile, dtype: str, spans_a, spans_b, promote: bool):
     """C = (A * ScaleA) @ (B.T * ScaleB) + Bias. The spans say how many elements share a scale, along (M, K) and (K, N).
 
-    Tensor cores keep few digits of a sum of FP8 products, so unless `one_sum` is set, each step's sum is added to the
-    total outside them, a `BLOCK` of columns at a time. Scales that change along K are applied there, and need a
-    `tile_k` of `BLOCK`.
+    Tensor cores keep few digits of an FP8 accumulator. With `promote`, each iteration's is added to a float32 total
+    outside them, `BLOCK` columns at a time. Scales that change along K are applied there, so `tile.k` is `BLOCK`.
     """
     M, N, K = T.dynamic("M, N, K")
-    A: _rows("A", M, K, A.dtype)
-    B: _rows("B", N, K, A.dtype)
+    A: strided("A", (M, K), A.dtype)
+    B: strided("B", (N, K), A.dtype)
     ScaleA: _scales("ScaleA")
     ScaleB: _scales("ScaleB")
-    if Bias is not None:
-        Bias: T.Tensor((N,), Bias.dtype)
+    Bias: T.Tensor((N,), Bias.dtype)
     C = T.empty((M, N), dtype)
-    sum_dtype = T.int32 if A.dtype == T.int8 else T.float32
-    by_step = bool(spans_a[1] or spans_b[0])
+    accumulator_dtype = T.int32 if A.dtype == T.int8 else T.float32
+    scales_along_k = bool(spans_a[1] or spans_b[0])
 
-    def scale_a(row, step):
-        return ScaleA[_position(row, spans_a[0]), step if spans_a[1] else 0]
+    def scale_a(row, iteration):
+        return ScaleA[_position(row, spans_a[0]), iteration if spans_a[1] else 0]
 
-    def scale_b(step, column):
-        return ScaleB[step if spans_b[0] else 0, _position(column, spans_b[1])]
+    def scale_b(iteration, column):
+        return ScaleB[iteration if spans_b[0] else 0, _position(column, spans_b[1])]
 
-    piece = tile_n if one_sum else min(tile_n, BLOCK)
-    # A scale of B that is the same across a piece joins the rows' scales, which saves a product for each element.
-    joined = spans_b[1] % (piece if by_step else tile_n) == 0
+    piece = min(tile.n, BLOCK) if promote else tile.n
+    # A scale of B that is the same across a piece joins the rows' scales, which saves a multiply for each element.
+    joined = spans_b[1] % (piece if scales_along_k else tile.n) == 0
 
-    with T.Kernel(workers, threads=threads) as worker:
-        a = T.alloc_shared((tile_m, tile_k), A.dtype)
-        b = T.alloc_shared((tile_n, tile_k), A.dtype)
-        sums = T.alloc_fragment((tile_m, piece), sum_dtype)
-        c = sums if one_sum and sum_dtype == T.float32 else T.alloc_fragment((tile_m, tile_n), T.float32)
-        factors = T.alloc_fragment((tile_m,), T.float32)
-        arriving = T.alloc_fragment((tile_n,), T.float32)
-        column_factors = T.alloc_shared((tile_n,), T.float32)
-        rows = T.ceildiv(M, tile_m)
-        columns = T.ceildiv(N, tile_n)
-        for tile in T.serial(worker, rows * columns, workers):
-            band = tile // (_BAND * columns) * _BAND
-            height = T.max(T.min(rows - band, _BAND), 1)
-            top = (tile % (_BAND * columns) % height + band) * tile_m
-            left = tile % (_BAND * columns) // height * tile_n
+    with T.Kernel(workers, threads=tile.threads) as worker:
+        a = T.alloc_shared((tile.m, tile.k), A.dtype)
+        b = T.alloc_shared((tile.n, tile.k), A.dtype)
+        accumulator = T.alloc_fragment((tile.m, piece), accumulator_dtype)
+        c = (
+            accumulator
+            if not promote and accumulator_dtype == T.float32
+            else T.alloc_fragment((tile.m, tile.n), T.float32)
+        )
+        factors = T.alloc_fragment((tile.m,), T.float32)
+        arriving = T.alloc_fragment((tile.n,), T.float32)
+        column_factors = T.alloc_shared((tile.n,), T.float32)
+        rows = T.ceildiv(M, tile.m)
+        columns = T.ceildiv(N, tile.n)
+        for number in T.serial(worker, rows * columns, workers):
+            place = rasterize(number, rows, _GROUP_ROWS, _GROUP_ROWS * columns)
+            top = place.row * tile.m
+            left = place.column * tile.n
 
-            if not by_step:  # loaded now, so that they have arrived by the end
-                for i in T.Parallel(tile_m):
+            if not scales_along_k:  # loaded now, so that they have arrived by the end
+                for i in T.Parallel(tile.m):
                     factors[i] = scale_a(top + i, 0) * scale_b(0, left) if joined else scale_a(top + i, 0)
                 if not joined:
-                    for j in T.Parallel(tile_n):
+                    for j in T.Parallel(tile.n):
                         arriving[j] = scale_b(0, left + j)
-            T.clear(sums if one_sum else c)
-            for step in T.Pipelined(T.ceildiv(K, tile_k), num_stages=stages):
-                T.copy(A[top, step * tile_k], a)
-                T.copy(B[left, step * tile_k], b)
-                for first in list(range(0, tile_n, piece)):
-                    T.gemm(a, b[first : first + piece, :], sums, transpose_B=True, clear_accum=not one_sum)
-                    if by_step:
-                        for i in T.Parallel(tile_m):
-                            factor = scale_a(top + i, step)
-                            factors[i] = factor * scale_b(step, left + first) if joined else factor
-                        for i, j in T.Parallel(tile_m, piece):
-                            factor = factors[i] if joined else factors[i] * scale_b(step, left + first + j)
-                            c[i, first + j] = T.fma(T.cast(sums[i, j], T.float32), factor, c[i, first + j])
-                    elif not one_sum:
-                        for i, j in T.Parallel(tile_m, piece):
-                            c[i, first + j] += T.cast(sums[i, j], T.float32)
-            if not by_step:
+            T.clear(c if promote else accumulator)
+            for iteration in T.Pipelined(T.ceildiv(K, tile.k), num_stages=tile.stages):
+                T.copy(A[top, iteration * tile.k], a)
+                T.copy(B[left, iteration * tile.k], b)
+                for first in list(range(0, tile.n, piece)):
+                    T.gemm(a, b[first : first + piece, :], accumulator, transpose_B=True, clear_accum=promote)
+                    if scales_along_k:
+                        for i in T.Parallel(tile.m):
+                            factor = scale_a(top + i, iteration)
+                            factors[i] = factor * scale_b(iteration, left + first) if joined else factor
+                        for i, j in T.Parallel(tile.m, piece):
+                            factor = factors[i] if joined else factors[i] * scale_b(iteration, left + first + j)
+                            c[i, first + j] = T.fma(T.cast(accumulator[i, j], T.float32), factor, c[i, first + j])
+                    elif promote:
+                        for i, j in T.Parallel(tile.m, piece):
+                            c[i, first + j] += T.cast(accumulator[i, j], T.float32)
+            if not scales_along_k:
                 if not joined:
                     T.copy(arriving, column_factors)
-                for i, j in T.Parallel(tile_m, tile_n):
-                    total = T.cast(sums[i, j] if one_sum else c[i, j], T.float32)
+                for i, j in T.Parallel(tile.m, tile.n):
+                    total = T.cast(c[i, j] if promote else accumulator[i, j], T.float32)
                     c[i, j] = total * (factors[i] if joined else factors[i] * column_factors[j])
-            if Bias is not None:
-                for i, j in T.Parallel(tile_m, tile_n):
-                    c[i, j] += T.cast(Bias[left + j], T.float32)
+            add_bias(c, Bias, left)
             T.copy(c, C[top, left])
 
     return C
@@ -145,7 +125,7 @@ def quantize_matrix(X, workers: T.int32, dtype: str, granularity: str):
     For a whole tensor, `workers` blocks first find the greatest magnitude.
     """
     M, K = T.dynamic("M, K")
-    X: _rows("X", M, K, X.dtype)
+    X: strided("X", (M, K), X.dtype)
     by_block = granularity in ("1x128", "128x128")
     rows, columns = (BLOCK if granularity == "128x128" else 32, BLOCK) if by_block else (4, 1024)
     down, across = T.ceildiv(M, rows), T.ceildiv(K, columns)

@@ -16,6 +16,7 @@ from tile_ops.kernels.quant.codes import (
     scale_words,
     tile_scale,
 )
+from tile_ops.kernels.tensors import strided
 
 _ROWS = 16
 _GREATEST_LEVELS = {"int8": 127, "nf4": 1, "fp8": 448}
@@ -111,8 +112,7 @@ def dequantize_weight(Codes, Scales, Zeros, K: T.int32, group_size: T.int32, for
     bits = BITS[format]
     Codes: T.Tensor((N, width), T.uint8)
     Scales: T.Tensor((N, groups), Scales.dtype)
-    if Zeros is not None:
-        Zeros: T.Tensor((N, groups), T.uint8)
+    Zeros: T.Tensor((N, groups), T.uint8)
     W = T.empty((N, K), dtype)
     with T.Kernel(T.ceildiv(N, _ROWS), T.ceildiv(K, 256), threads=128) as (block, column):
         table = T.alloc_shared((16,), T.float32) if format in TABLES else None
@@ -138,10 +138,8 @@ def dequantize_tiles(
     scale_width, scale_storage = scale_words(scale_dtype)
     Codes: T.Tensor((blocks, chunks, TILE_ROWS, words), T.int32)
     Scales: T.Tensor((blocks, chunks * spans, scale_width), scale_storage)
-    if Zeros is not None:
-        Zeros: T.Tensor((blocks, chunks * spans, TILE_ROWS), T.uint8)
-    if Order is not None:
-        Order: T.Tensor((chunks * TILE_COLUMNS,), T.int32)
+    Zeros: T.Tensor((blocks, chunks * spans, TILE_ROWS), T.uint8)
+    Order: T.Tensor((chunks * TILE_COLUMNS,), T.int32)
     W = T.empty((N, K), dtype)
     with T.Kernel(blocks, chunks, threads=256) as (block, chunk):
         codes = T.alloc_shared((TILE_ROWS, words), T.int32)
@@ -165,7 +163,7 @@ def dequantize_tiles(
 def gather_columns(X, Order):
     """`X[:, Order]`, with zeros where `Order` points past the end."""
     M, K, width = T.dynamic("M, K, width")
-    X: T.StridedTensor((M, K), (T.dynamic("X_row_stride", dtype="int64"), 1), X.dtype)
+    X: strided("X", (M, K), X.dtype)
     Order: T.Tensor((width,), T.int32)
     Y = T.empty((M, width), X.dtype)
     with T.Kernel(T.ceildiv(M, 4), T.ceildiv(width, 256), threads=128) as (row, column):

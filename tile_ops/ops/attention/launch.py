@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from tile_dsl import cdiv
+from tile_dsl.library import target_override
 from tile_ops.kernels.attention.append import append_to_cache
 from tile_ops.kernels.attention.backward import attention_backward
 from tile_ops.kernels.attention.constants import Variant
@@ -44,7 +44,7 @@ tuning.on_change(_plans.clear)
 
 def _remembered(make: Callable[[], Made], tensors: Tensors, *settings: Hashable) -> Made:
     kinds = [tensor if tensor is None else (tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
-    key = (*settings, *kinds, os.environ.get("TILE_TARGET"), *tiling.overrides.items())
+    key = (*settings, *kinds, target_override())
     try:
         return _plans[key]  # type: ignore[no-any-return]
     except KeyError:
@@ -77,10 +77,11 @@ def _problem(call: Call, cache: Cache = _NO_CACHE) -> tiling.Problem | None:
 
 
 def _tuning_key(stage: str, call: Call, problem: tiling.Problem, *details: Hashable) -> tuning.Key:
-    """What rounding took from the log-sum-exp differs between tilings, and so is not compared."""
+    """The log-sum-exp residual differs between tilings, and so is not compared."""
     sizes = map(tuning.rounded, (problem.batch, problem.queries, problem.keys, max(call.left, 0), max(call.right, 0)))
     kind = problem.heads, problem.key_heads, problem.variant, call.query.dtype, problem.is_packed, problem.is_heavy
-    return tuning.Key(f"attention_{stage}", call.query.device, (*sizes, *kind, *details), 2 * (stage == "forward"))
+    compared = 2 if stage == "forward" else 0
+    return tuning.Key(f"attention_{stage}", call.query.device, (*sizes, *kind, *details), compared)
 
 
 def _scale(call: Call) -> float:
@@ -122,25 +123,25 @@ def _fill_as_unseen(results: list[Tensor]) -> list[Tensor]:
 
 
 @tuning.searchable
-def forward(call: Call, keeps_lost: bool = False) -> list[Tensor]:
-    """The output and the log-sum-exp; with `keeps_lost`, also what rounding took from that."""
+def forward(call: Call, keeps_residual: bool = False) -> list[Tensor]:
+    """The output and the log-sum-exp; with `keeps_residual`, also what rounding took from that."""
     problem = _describe(call)
-    results = arguments.new_results(call, 2 + keeps_lost)
+    results = arguments.new_results(call, 3 if keeps_residual else 2)
     if problem is None or problem.is_packed:
         _fill_as_unseen(results)  # packed rows may belong to no sequence
     if problem is None:
         return results
     has_few_queries = problem.queries * problem.group <= tiling.DECODE_ROWS
-    if has_few_queries and not (problem.is_packed or keeps_lost or call.seed is not None):
+    if has_few_queries and not (problem.is_packed or keeps_residual or call.seed is not None):
         return _decode(call, _NO_CACHE, problem, results, appended=0, splits=0)
-    lost = results[2] if keeps_lost else None
-    tensors = (*call[:3], *results[:2], lost, call.query_starts, call.key_starts, *_modifiers(call), call.seed)
+    residual = results[2] if keeps_residual else None
+    tensors = (*call[:3], *results[:2], residual, call.query_starts, call.key_starts, *_modifiers(call), call.seed)
 
     def make() -> _Plan:
         chosen = tiling.forward(problem, _tuning_key("forward", call, problem))
         items = problem.batch * problem.heads * _tiles(problem.queries, chosen.tile.rows, call.query_starts)
         paired = chosen.persistent and problem.is_triangle
-        grid = tiling.workers(problem, chosen, cdiv(items, 1 + paired)), chosen.together
+        grid = tiling.workers(problem, chosen, cdiv(items, 2) if paired else items), chosen.together
         scalars = _scale(call), call.softcap, call.dropout, *_window(call), *grid
         return _plan(attention_forward, tensors, scalars, variant=problem.variant, tile=chosen.tile, paired=paired)
 
@@ -153,7 +154,7 @@ def backward(
     call: Call,
     out: Tensor,
     lse: Tensor,
-    lost: Tensor | None,
+    residual: Tensor | None,
     grad_out: Tensor,
     grad_lse: Tensor | None,
     trains_mask: bool,
@@ -165,7 +166,7 @@ def backward(
     if problem is None:
         return gradients
     grad_mask = gradients[3].zero_() if trains_mask else None
-    optional = grad_mask, grad_lse, lost, call.query_starts, call.key_starts, *_modifiers(call), call.seed
+    optional = grad_mask, grad_lse, residual, call.query_starts, call.key_starts, *_modifiers(call), call.seed
     tensors = (*call[:3], out, lse, grad_out, *gradients[:3], *optional)
     in_order = call.deterministic or torch.are_deterministic_algorithms_enabled()
     if in_order and grad_mask is not None and grad_mask.shape[:3] != lse.shape:

@@ -2,15 +2,13 @@
 
 To try another choice:
 
-    with tiling.forced(forward=Tiling(Tile(rows=128, columns=128, stages=2, threads=256), persistent=True)):
+    with tiling.overrides["forward"].forced(Tiling(Tile(rows=128, columns=128, stages=2, threads=256))):
         tile_ops.scaled_dot_product_attention(query, key, value)
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -100,19 +98,7 @@ class Problem(NamedTuple):
         return self.variant.looks_ahead and not (self.variant.looks_back or self.is_packed)
 
 
-overrides: dict[str, Tiling] = {}
-
-
-@contextmanager
-def forced(**tilings: Tiling) -> Iterator[None]:
-    """Fixes the tiling of `forward`, `backward` or `decode` in the whole process, for experiments and tests."""
-    previous = dict(overrides)
-    overrides.update(tilings)
-    try:
-        yield
-    finally:
-        overrides.clear()
-        overrides.update(previous)
+overrides = {stage: tuning.Override[Tiling]() for stage in ("forward", "backward", "decode")}
 
 
 def width(dim: int) -> int:
@@ -120,7 +106,7 @@ def width(dim: int) -> int:
 
 
 def _settled(stage: str, modelled: Tiling, problem: Problem, key: tuning.Key | None) -> Tiling:
-    return overrides.get(stage) or tuning.choice(key, lambda: _neighbours(stage, modelled, problem)) or modelled
+    return overrides[stage].tiling or tuning.choice(key, lambda: _neighbours(stage, modelled, problem)) or modelled
 
 
 def _neighbours(stage: str, modelled: Tiling, problem: Problem) -> list[Tiling]:

@@ -11,7 +11,8 @@ import torch
 import tile_dsl
 from tile_dsl.library import target_override
 from tile_ops.kernels.activation_gradient import TILE_COLUMNS, TILE_ROWS, fused_activation_gradient
-from tile_ops.kernels.gemm import fused_product
+from tile_ops.kernels.activations import ACTIVATIONS
+from tile_ops.kernels.gemm import fused_gemm
 from tile_ops.ops import tiling, tuning
 from tile_ops.ops.compiling import Launch, compiled, run
 from tile_ops.ops.gemm.arguments import Shape, Signature, check, check_kind, result_shape
@@ -36,7 +37,7 @@ class _Plan(NamedTuple):
 
 
 @tuning.searchable
-def product(
+def gemm(
     signature: Signature, a: Tensor, b: Tensor, bias: Tensor | None, activation: str, keep_preactivation: bool = False
 ) -> list[Tensor]:
     """The result, and after it the pre-activation if that is kept."""
@@ -54,7 +55,7 @@ def product(
         target_override(),
     )
     if launch is None:
-        return [a.new_empty(check(signature, a, b, bias, activation)) for _ in range(1 + keep_preactivation)]
+        return [a.new_empty(check(signature, a, b, bias, activation)) for _ in range(2 if keep_preactivation else 1)]
     left, right = prepare_a(a) if prepare_a else a, prepare_b(b) if prepare_b else b
     try:
         results = launch(left, right, workers, splits) if bias is None else launch(left, right, bias, workers, splits)
@@ -82,7 +83,9 @@ def activation_backward(
     blocks = machine_of(gradient).sms * _BLOCKS_PER_SM
     chunks = min(tile_dsl.cdiv(rows, TILE_ROWS), tile_dsl.cdiv(blocks, tile_dsl.cdiv(columns, TILE_COLUMNS)))
     tensors = gradient.reshape(rows, columns), None if kept is None else kept.reshape(rows, columns)
-    results = run(fused_activation_gradient, tensors, (chunks,), activation=activation, sum_columns=sum_rows)
+    results = run(
+        fused_activation_gradient, tensors, (chunks,), activation=ACTIVATIONS[activation], sum_columns=sum_rows
+    )
     pulled = results[0].resize_(gradient.shape) if pulls else gradient.new_empty(0)
     return pulled, results[-1] if sum_rows else gradient.new_empty(0)
 
@@ -124,20 +127,13 @@ def _plan(
     key = tuning.Key("matmul", device, (*map(tuning.rounded, (count, m, n, problem.k)), *kind))
     chosen = tiling.choose(problem, machine_for(device), key)
     launch = compiled(
-        fused_product,
-        ((2 + left.batched, dtype), (2 + right.batched, dtype), (1, dtype) if has_bias else None),
+        fused_gemm,
+        (*((3 if each.batched else 2, dtype) for each in (left, right)), (1, dtype) if has_bias else None),
         scalars=2,
-        transpose_a=left.transposed,
-        transpose_b=right.transposed,
-        activation=activation,
+        tile=chosen.tile,
+        transposed=(left.transposed, right.transposed),
+        activation=ACTIVATIONS[activation],
         keep_preactivation=keep_preactivation,
-        split_k=chosen.splits > 1,
-        swap=chosen.swap,
-        tile_m=chosen.tile_m,
-        tile_n=chosen.tile_n,
-        tile_k=chosen.tile_k,
-        stages=chosen.stages,
-        threads=chosen.threads,
     )
     produced = (count, m, n) if count > 1 else (m, n)
     return _Plan(

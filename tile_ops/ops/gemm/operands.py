@@ -19,7 +19,7 @@ class Axis(NamedTuple):
 
 
 class Matrices(NamedTuple):
-    """A tensor's axes by their part in a product."""
+    """A tensor's axes by their part in a matmul."""
 
     batch: tuple[Axis, ...]
     rows: Axis
@@ -67,18 +67,18 @@ def operand(given: Sequence[Axis], matrices: Matrices, batch: Shape, batched: bo
     """Copies only if neither matrix axis has stride 1, or the broadcast batch is not evenly spaced."""
     rows, columns = matrices.rows, matrices.columns
     pairs = zip(batch, (UNIT,) * (len(batch) - len(matrices.batch)) + matrices.batch, strict=True) if batched else ()
-    leading = [Axis(size, axis.stride * (axis.size > 1)) for size, axis in pairs]
+    leading = [Axis(size, axis.stride if axis.size > 1 else 0) for size, axis in pairs]
     merged, transposed = merge(leading), _is_transposed(rows, columns)
     outer, inner = (columns, rows) if transposed else (rows, columns)
 
     if merged is None or transposed is None or (batched and merged.stride == 0):
         sizes, strides = zip(*leading, outer, inner, strict=True)
-        shape = (math.prod(batch),) * batched + (outer.size, inner.size)
+        shape = (math.prod(batch), outer.size, inner.size) if batched else (outer.size, inner.size)
         return Operand(
             lambda tensor: tensor.as_strided(sizes, strides).contiguous().view(shape), batched, bool(transposed)
         )
 
-    axes = (merged,) * batched + (outer, Axis(inner.size, 1))
+    axes = (merged, outer, Axis(inner.size, 1)) if batched else (outer, Axis(inner.size, 1))
     if tuple(given) == axes:
         return Operand(None, batched, transposed)
     sizes, strides = zip(*axes, strict=True)

@@ -12,19 +12,19 @@ from torch import Tensor
 from tile_dsl import custom_op
 from tile_ops.ops.gemm import launch
 from tile_ops.ops.gemm.arguments import LINEAR, MATMUL, MATMUL_RELU, TORCH_ACTIVATIONS, check
-from tile_ops.ops.gemm.launch import product
+from tile_ops.ops.gemm.launch import gemm
 
 Saved = dict[str, Any]
 
 
 @custom_op(name="matmul", reference=torch.matmul, autocast=True, reserved=True)
 def matmul_op(a: Tensor, b: Tensor) -> Tensor:
-    return product(MATMUL, a, b, None, "none")[0]
+    return gemm(MATMUL, a, b, None, "none")[0]
 
 
 @custom_op(name="matmul_relu", reference=lambda a, b: matmul_op(a, b).relu(), autocast=True, reserved=True)
 def _matmul_relu(a: Tensor, b: Tensor) -> Tensor:
-    return product(MATMUL_RELU, a, b, None, "relu")[0]
+    return gemm(MATMUL_RELU, a, b, None, "relu")[0]
 
 
 matmul_op.fake(lambda a, b: a.new_empty(check(MATMUL, a, b, None, "none")))
@@ -68,7 +68,7 @@ def _unfused_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: 
 
 @custom_op(name="linear", reference=_unfused_linear, autocast=True, reserved=True)
 def linear_op(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
-    return product(LINEAR, x, weight, bias, activation)[0]
+    return gemm(LINEAR, x, weight, bias, activation)[0]
 
 
 @linear_op.fake
@@ -107,7 +107,7 @@ def _linear_backward(
 def _linear_with_preactivation(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor]:
-    result, preactivation = product(LINEAR, x, weight, bias, activation, True)
+    result, preactivation = gemm(LINEAR, x, weight, bias, activation, True)
     return result, preactivation
 
 

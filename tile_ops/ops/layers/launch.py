@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from tile_dsl import cdiv
-from tile_ops.kernels.add_product import add_product
-from tile_ops.kernels.gated import gated_product, gated_product_gradient
+from tile_ops.kernels import gated
+from tile_ops.kernels.activations import ACTIVATIONS
+from tile_ops.kernels.gemm import accumulating_gemm
 from tile_ops.ops import tuning
 from tile_ops.ops.compiling import Launch, compiled
 from tile_ops.ops.gemm.operators import matmul
@@ -34,7 +35,7 @@ def gated_gemm(shape: tuple[int, ...], given: Sequence[Any], keep: bool) -> tupl
 
 
 def gated_gradient(gradient: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, ...]:
-    launch = compiled(gated_product_gradient, ((2, gate.dtype),) * 3, 0, activation=activation)
+    launch = compiled(gated.gated_gemm_gradient, ((2, gate.dtype),) * 3, 0, activation=ACTIVATIONS[activation])
     return tuple(result.resize_(gate.shape) for result in launch(as_rows(gradient), as_rows(gate), as_rows(up)))
 
 
@@ -60,7 +61,7 @@ def _gated_plan(
     tiling = _gated_tiling(m, n, dtype.itemsize, machine)
     tiles = cdiv(m, tiling.tile_m) * cdiv(n, tiling.tile_n)
     kinds = (2, dtype), (2, dtype), (2, dtype), *(bias and (1, bias) for bias in biases)
-    launch = compiled(gated_product, kinds, 1, activation=activation, keep=keep, **_sizes(tiling))
+    launch = compiled(gated.gated_gemm, kinds, 1, activation=ACTIVATIONS[activation], keep=keep, tile=tiling.tile)
     return launch, tiles if machine.gpu is None else fewest_workers(tiles, machine.sms)
 
 
@@ -70,7 +71,7 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor, transpose_a: bool = False) -
     is_aligned = a.shape[1] % 8 == 0 and b.shape[1] % 8 == 0 and total.numel() > 0
     if is_aligned and (tiling := _accumulating_tiling(problem, machine_of(total))):
         kinds = (2, a.dtype), (2, a.dtype), (2, total.dtype)
-        compiled(add_product, kinds, 1, transpose_a=transpose_a, **_sizes(tiling))(a, b, total, tiling.workers)
+        compiled(accumulating_gemm, kinds, 1, transpose_a=transpose_a, tile=tiling.tile)(a, b, total, tiling.workers)
     else:
         total += matmul(a.mT if transpose_a else a, b)
 
@@ -85,7 +86,3 @@ def _accumulating_tiling(problem: Problem, machine: Machine) -> Tiling | None:
 
 
 tuning.on_change(_accumulating_tiling.cache_clear)
-
-
-def _sizes(t: Tiling) -> dict[str, int]:
-    return {"tile_m": t.tile_m, "tile_n": t.tile_n, "tile_k": t.tile_k, "stages": t.stages, "threads": t.threads}

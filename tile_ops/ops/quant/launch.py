@@ -10,12 +10,13 @@ import torch
 
 from tile_dsl import TileError, cdiv
 from tile_dsl.library import target_override
+from tile_ops.kernels.quant import scaled_mm
 from tile_ops.kernels.quant.codes import TILE_COLUMNS
-from tile_ops.kernels.quant.matmul import dequantizing_product
-from tile_ops.kernels.quant.scaled_mm import BLOCK, scaled_product
+from tile_ops.kernels.quant.matmul import Unpacking, dequantizing_gemm
+from tile_ops.kernels.quant.scaled_mm import BLOCK
 from tile_ops.kernels.quant.weights import dequantize_tiles, gather_columns
 from tile_ops.ops import tuning
-from tile_ops.ops.compiling import Kind, Launch, compiled, dtype_name, kind, present, run
+from tile_ops.ops.compiling import Launch, compiled, dtype_name, kind, present, run
 from tile_ops.ops.machine import fewest_workers, machine_for
 from tile_ops.ops.quant import tiling
 from tile_ops.ops.quant.arguments import Spans, check_dequant_matmul, check_input, check_scaled_mm
@@ -60,23 +61,12 @@ def _plan(
         (1, torch.uint8) if has_shifts else None,
         bias_dtype and (1, bias_dtype),
     )
-    launch = compiled(
-        dequantizing_product,
-        kinds,
-        scalars=2,
-        format=layout.format,
-        span=layout.span,
-        scale_dtype=layout.scale_dtype,
-        use_pairs=machine.gpu is not None and not machine.uses_triton and dtype != torch.float32,
-        scale_sums=chosen.scales_sums(layout.span) and not has_shifts,
-        split_k=chosen.splits > 1,
-        tile_m=chosen.tile_m,
-        tile_n=chosen.tile_n,
-        tile_k=chosen.tile_k,
-        slice_k=chosen.slice_k or chosen.tile_k,
-        stages=chosen.stages,
-        threads=chosen.threads,
-    )
+    slice_k = chosen.slice_k or chosen.tile_k
+    use_pairs = machine.gpu is not None and not machine.uses_triton and dtype != torch.float32
+    # Scaling the accumulator after each span then takes fewer operations than scaling pairs of weights.
+    scale_accumulator = slice_k == layout.span and 2 * chosen.tile_m < layout.span and not has_shifts
+    unpacking = Unpacking(layout.format, layout.span, layout.scale_dtype, slice_k, use_pairs, scale_accumulator)
+    launch = compiled(dequantizing_gemm, kinds, 2, tile=chosen.tile, unpacking=unpacking)
     return launch, n, chosen.splits
 
 
@@ -142,31 +132,22 @@ def _scaled_plan(
     m: int,
     n: int,
     k: int,
-    kinds: tuple[Kind | None, ...],
+    kinds: tuple[Any, ...],
     spans_a: Spans,
     spans_b: Spans,
     dtype: torch.dtype,
-    one_sum: bool,
+    use_fast_accum: bool,
     device: torch.device,
     target: bytes | None,  # only a key: the tiling depends on it
 ) -> tuple[Launch, int]:
-    machine = machine_for(device)
-    problem = *map(tuning.rounded, (m, n, k)), kinds, spans_a, spans_b, dtype, one_sum
+    machine, scales_along_k = machine_for(device), bool(spans_a[1] or spans_b[0])
+    is_int8 = kinds[0][1] == torch.int8  # whose accumulator is exact until it overflows
+    one_accumulator = not scales_along_k and (k * 128**2 < 2**31 if is_int8 else use_fast_accum)
+    problem = *map(tuning.rounded, (m, n, k)), kinds, spans_a, spans_b, dtype, one_accumulator
     chosen = tiling.for_scaled(m, n, machine, tuning.Key("scaled_mm", device, problem))
-    launch = compiled(
-        scaled_product,
-        kinds,
-        scalars=1,
-        dtype=dtype_name(dtype),
-        spans_a=spans_a,
-        spans_b=spans_b,
-        one_sum=one_sum,
-        tile_m=chosen.tile_m,
-        tile_n=chosen.tile_n,
-        tile_k=BLOCK if spans_a[1] or spans_b[0] else chosen.tile_k,
-        stages=chosen.stages,
-        threads=chosen.threads,
-    )
+    tile = chosen.tile._replace(k=BLOCK) if scales_along_k else chosen.tile
+    scaling = {"spans_a": spans_a, "spans_b": spans_b, "promote": not one_accumulator}
+    launch = compiled(scaled_mm.scaled_gemm, kinds, 1, tile=tile, dtype=dtype_name(dtype), **scaling)
     tiles = cdiv(m, chosen.tile_m) * cdiv(n, chosen.tile_n)
     return launch, fewest_workers(tiles, machine.sms) if machine.has_wgmma else tiles
 
@@ -190,10 +171,6 @@ def scaled_gemm(
         return a.new_empty((m, n), dtype=dtype)
     scales = [scale if scale.dim() == 2 else scale.view(1, 1) for scale in (scale_a, scale_b)]
     tensors = a, b.T, *scales, bias
-    is_exact = a.dtype == torch.int8 and k * 128**2 < 2**31
-    one_sum = not (spans_a[1] or spans_b[0]) and (is_exact if a.dtype == torch.int8 else use_fast_accum)
-    target = target_override()
-    launch, workers = _scaled_plan(
-        m, n, k, tuple(map(kind, tensors)), spans_a, spans_b, dtype, one_sum, a.device, target
-    )
+    kinds = tuple(map(kind, tensors))
+    launch, workers = _scaled_plan(m, n, k, kinds, spans_a, spans_b, dtype, use_fast_accum, a.device, target_override())
     return launch(*present(*tensors), workers)[0]

@@ -18,6 +18,7 @@ from tile_dsl import cdiv
 from tile_dsl.targets import Architecture, Work, launch_cost
 from tile_ops.kernels.quant.codes import BITS, TABLE_COPIES, TABLES, TILE_COLUMNS
 from tile_ops.kernels.quant.matmul import FEW_TOKENS
+from tile_ops.kernels.tiles import Tile
 from tile_ops.ops import tuning
 from tile_ops.ops.machine import Machine
 from tile_ops.quant.tiles import Layout
@@ -35,9 +36,9 @@ class Tiling:
     splits: int = 1
     slice_k: int = 0
 
-    def scales_sums(self, span: int) -> bool:
-        """Whether scaling the sums of each `span` inputs takes fewer operations than scaling pairs of weights."""
-        return (self.slice_k or self.tile_k) == span and 2 * self.tile_m < span
+    @property
+    def tile(self) -> Tile:
+        return Tile(self.tile_m, self.tile_n, self.tile_k, self.stages, self.threads, self.splits > 1)
 
 
 # Outputs, inputs, stages and threads. Seven warps suit the many layers whose width is a multiple of 7.

@@ -46,7 +46,7 @@ def test_each_kind_of_scale_on_ragged_sizes(device, kinds):
 @pytest.mark.backends("cuda")
 @pytest.mark.parametrize("kinds", KINDS, ids=lambda kinds: kinds[0])
 @pytest.mark.parametrize("fast", [False, True])
-def test_large_products(device, kinds, fast):
+def test_large_matmuls(device, kinds, fast):
     check_product(device, (2100, 2056, 528), kinds, use_fast_accum=fast, out_dtype=torch.float32)
 
 
@@ -58,7 +58,7 @@ def test_a_wide_tile_is_summed_in_two_pieces(device, kinds):
 
 
 @pytest.mark.backends("emulator:sm_80")
-def test_a_card_without_fp8_products(device):
+def test_a_gpu_without_fp8_matmuls(device):
     check_product(device, (19, 40, 144), KINDS[2])
 
 
@@ -111,7 +111,7 @@ def test_activations_of_other_dtypes_and_of_no_rows(device):
 
 
 @pytest.mark.backends("cpu", "cuda")
-def test_nan_and_infinity_reach_only_their_own_rows_of_the_product(device):
+def test_nan_and_infinity_reach_only_their_own_rows_of_the_matmul(device):
     x = torch.ones(4, 272, dtype=torch.float16, device=device)
     x[1, 5], x[2, 200] = torch.nan, torch.inf
     (a, scale_a), bias = tile_ops.quantize_activations(x), torch.zeros(2, dtype=torch.bfloat16, device=device)

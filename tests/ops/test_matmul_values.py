@@ -24,7 +24,7 @@ def integers(*shape, device, dtype=torch.float16):
     return torch.randint(-2, 3, shape, device=device).to(dtype)
 
 
-def assert_product(a, b):
+def assert_matmul(a, b):
     actual, expected = tile_ops.matmul(a, b), (a.cpu().double() @ b.cpu().double()).to(a.dtype)
     assert actual.is_contiguous() and actual.dtype == a.dtype
     assert torch.equal(actual.cpu(), expected), (a.shape, a.stride(), b.shape, b.stride())
@@ -42,7 +42,7 @@ def test_odd_sizes_never_read_their_neighbours(device, small_tiles):
         return inside.copy_(integers(rows, columns, device=device))
 
     for m, n, k in itertools.product((1, 17, 129), repeat=3):
-        assert_product(amid_nan(m, k), amid_nan(k, n))
+        assert_matmul(amid_nan(m, k), amid_nan(k, n))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
@@ -54,12 +54,12 @@ def test_each_dtype_with_the_tiles_that_the_model_picks(device, dtype):
 def test_transposed_misaligned_and_expanded_operands(device, small_tiles):
     a, b = integers(72, 72, device=device), integers(72, 72, device=device)
     for left, right in itertools.product((a, a.T), (b, b.T)):
-        assert_product(left, right)
-    assert_product(a.flatten()[1:-71].view(71, 72), b)
-    assert_product(a[::2], b[:, ::3])
-    assert_product(a[:1].expand(5, 72), b[:, :1].expand(72, 9))
-    assert_product(a.as_strided((1, 72), (7, 1)), b)
-    assert_product(torch._neg_view(a), b)
+        assert_matmul(left, right)
+    assert_matmul(a.flatten()[1:-71].view(71, 72), b)
+    assert_matmul(a[::2], b[:, ::3])
+    assert_matmul(a[:1].expand(5, 72), b[:, :1].expand(72, 9))
+    assert_matmul(a.as_strided((1, 72), (7, 1)), b)
+    assert_matmul(torch._neg_view(a), b)
 
 
 def test_batches_broadcast_as_in_torch(device, small_tiles):
@@ -73,24 +73,24 @@ def test_batches_broadcast_as_in_torch(device, small_tiles):
         ((2, 5, 8), (8,)),
         ((8,), (8,)),
     ]:
-        assert_product(integers(*a, device=device), integers(*b, device=device))
+        assert_matmul(integers(*a, device=device), integers(*b, device=device))
     a, b = integers(4, 6, 8, device=device), integers(8, 16, device=device)
-    assert_product(a[:, :5], b)
-    assert_product(a[0], b.expand(3, 8, 16))
-    assert_product(a[0].expand(3, 6, 8), b.expand(3, 8, 16))
-    assert_product(a.view(2, 2, 6, 8).transpose(0, 1), b)
+    assert_matmul(a[:, :5], b)
+    assert_matmul(a[0], b.expand(3, 8, 16))
+    assert_matmul(a[0].expand(3, 6, 8), b.expand(3, 8, 16))
+    assert_matmul(a.view(2, 2, 6, 8).transpose(0, 1), b)
 
 
 def test_empty_sizes(device, small_tiles):
     for a, b in [((0, 8), (8, 16)), ((5, 8), (8, 0)), ((5, 0), (0, 16)), ((0, 5, 8), (8, 16)), ((2, 5, 0), (0, 16))]:
-        assert_product(integers(*a, device=device), integers(*b, device=device))
+        assert_matmul(integers(*a, device=device), integers(*b, device=device))
     x, weight, bias = (integers(*shape, device=device) for shape in [(3, 0), (8, 0), (8,)])
     assert torch.equal(tile_ops.linear(x, weight, bias, "relu"), bias.relu().expand(3, 8))
 
 
 @pytest.mark.backends("cpu", "cuda")
 def test_more_matrices_than_a_grid_axis_holds(device):
-    assert_product(integers(65538, 2, 8, device=device), integers(65538, 8, 8, device=device))
+    assert_matmul(integers(65538, 2, 8, device=device), integers(65538, 8, 8, device=device))
 
 
 def test_relu_lets_nan_and_infinity_through(device):
@@ -101,7 +101,7 @@ def test_relu_lets_nan_and_infinity_through(device):
 
 def test_few_workers_visit_every_tile_once(device):
     with tiling.forced(tiling.Tiling(64, 64, 32, stages=2, threads=128, workers=4)):
-        assert_product(integers(11 * 64 - 5, 72, device=device), integers(72, 3 * 64, device=device))
+        assert_matmul(integers(11 * 64 - 5, 72, device=device), integers(72, 3 * 64, device=device))
 
 
 def test_a_thin_tile_is_multiplied_as_its_transpose(device):
@@ -109,12 +109,12 @@ def test_a_thin_tile_is_multiplied_as_its_transpose(device):
         x, weight, bias = (integers(*shape, device=device) for shape in [(19, 72), (136, 72), (136,)])
         expected = F.relu(F.linear(x.float(), weight.float(), bias.float()))
         assert torch.equal(tile_ops.linear(x, weight, bias, "relu").float(), expected)
-        assert_product(x, weight.T.contiguous())
+        assert_matmul(x, weight.T.contiguous())
 
 
 def test_split_k_is_exact_and_repeats_bit_for_bit(device):
     with tiling.forced(tiling.Tiling(64, 64, 32, stages=2, threads=128, splits=3, workers=5)):
-        assert_product(integers(2, 70, 200, device=device), integers(2, 200, 136, device=device))
+        assert_matmul(integers(2, 70, 200, device=device), integers(2, 200, 136, device=device))
         x, weight, bias = (torch.randn(shape, device=device).half() for shape in [(5, 200), (136, 200), (136,)])
         first = tile_ops.linear(x, weight, bias, "silu")
         assert all(torch.equal(tile_ops.linear(x, weight, bias, "silu"), first) for _ in range(5))
