@@ -3,6 +3,7 @@
 import io
 import math
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -101,6 +102,34 @@ def test_an_output_without_a_gradient_takes_none(make):
     op.backward(lambda grad, output, rate: grad * output[1] * rate)
     assert [output.requires_grad for output in op(leaf(), 2.0)] == [True, False]
     assert gradcheck(lambda x: op(x, 2.0)[0], leaf())
+
+
+def test_fp8_codes_have_no_gradient_and_may_serve_the_rule():
+    @tile_dsl.jit(nondifferentiable="Codes")
+    def rounded_square(X: T.Tensor(4)):
+        Codes = T.empty(4, T.float8_e4m3fn)
+        Y = T.empty(4)
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                Codes[i], Y[i] = X[i], X[i] * X[i]
+        return Codes, Y
+
+    rounded_square.backward(lambda grad, output: 2 * grad * output[0].float())
+    x = leaf(dtype=torch.float32)
+    for function in (rounded_square, torch.compile(rounded_square, backend="aot_eager", fullgraph=True)):
+        codes, y = function(x)
+        assert not codes.requires_grad
+        assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * x.detach().to(codes.dtype).float())
+
+
+def test_the_graph_holds_only_what_the_rule_names():
+    op = STYLES["eager"](saved="Cos")
+    op.backward(lambda grad, Cos: grad * Cos)
+    argument = leaf() * 2
+    y, held = op(argument), weakref.ref(argument.untyped_storage())
+    total, returned = y.sum(), weakref.ref(y.untyped_storage())
+    del argument, y
+    assert (held(), returned()) == (None, None) and total.requires_grad
 
 
 @pytest.mark.parametrize(("materialize", "unused"), [(True, [0, 0, 0, 0]), (False, None)])
@@ -234,6 +263,15 @@ def test_a_forward_function_runs_only_when_a_gradient_is_needed():
     cube.forward(lambda x: x**3)
     with pytest.raises(TileError, match="must return the op's result and a dict"):
         cube(x)
+
+
+def test_a_forward_function_follows_an_edit_under_torch_compile():
+    op = STYLES["function"]()
+    op.backward(lambda of_sin, of_cos, slope: of_sin * slope)
+    compiled, x = torch.compile(lambda x: op(x)[0], backend="aot_eager", fullgraph=True), leaf()
+    for slope in (2, 3):
+        op.forward(lambda X, slope=slope: (plain_sines(X), {"slope": torch.full_like(X, slope)}))
+        assert torch.autograd.grad(compiled(x).sum(), x)[0].tolist() == [slope] * 4
 
 
 def test_a_custom_op_has_a_schema_and_counts_its_writes():

@@ -88,6 +88,16 @@ def test_a_list_has_gradients_and_may_size_an_output():
         assert_close(torch.autograd.grad(norms.sum(), tensors), [2 * tensor for tensor in tensors])
 
 
+def test_gradients_pass_through_a_written_list():
+    def function(a, b, c):
+        totals = [a * 2, (b * 3)[1:]]
+        add_(totals, [c, c[:2]])
+        return totals
+
+    add_.backward(lambda of_totals: (of_totals, of_totals))
+    assert torch.autograd.gradcheck(function, [torch.randn(3, dtype=torch.float64, requires_grad=True) for _ in "abc"])
+
+
 def test_tensors_of_a_declared_shape_are_copied_as_tiles(device):
     unaligned = torch.randn(16 * 32 + 1, device=device).half()[1:].view(16, 32)
     matrices = [torch.randn(16, 32, device=device).half(), unaligned]

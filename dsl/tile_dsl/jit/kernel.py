@@ -30,6 +30,7 @@ from tile_dsl.jit.options import Settings, read_settings
 from tile_dsl.jit.pointers import taking_pointers
 from tile_dsl.jit.reads import Recording
 from tile_dsl.jit.shapes import bind_sizes, fake_outputs
+from tile_dsl.library.casts import AutocastRule
 from tile_dsl.library.fingerprints import digest
 from tile_dsl.library.gradients import Gradient
 from tile_dsl.library.operator import PLAIN_TENSORS, Operator
@@ -106,20 +107,14 @@ class JITKernel(CallableOp):
             else Operand(item.name, scalar_type(item.dtype), location=program.location)
             for item in self._inputs
         )
-        stem, schema = (
-            legal(origin.name),
-            Schema(operands, tuple(program.parameters[at].name for at in program.outputs)),
-        )
+        stem = legal(origin.name)
+        schema = Schema(operands, tuple(program.parameters[position].name for position in program.outputs))
 
         @functools.cache
         def names() -> list[str]:
             return [origin.op_name or f"{stem}_{digest(self._text + repr(settings.options), 10)}"]
 
-        autocast = settings.autocast
-        if origin.gradient.order and isinstance(
-            autocast, Mapping
-        ):  # a variant lacks the parameters that it does not use
-            autocast = {name: cast for name, cast in autocast.items() if name in self._names}
+        autocast = _casts_of(program, settings) if origin.gradient.order else settings.autocast
         self._adopt(Operator(self, schema, origin.gradient, autocast, stem, names))
         self._is_single, self._casts = len(program.outputs) == 1 and not self._saved_count, autocast is not False
 
@@ -155,11 +150,9 @@ class JITKernel(CallableOp):
         return self._derived[absent]
 
     def _derive(self, key: Any, program: Program) -> None:
-        gradient, casts = Gradient(saved=self._gradient.saved), self._settings.autocast
-        if isinstance(casts, Mapping):
-            casts = {item.name: casts[item.name] for item in program.operands if item.name in casts}
-        settings = replace(self._settings, out_idx=None, autocast=casts)
-        self._derived[key] = JITKernel._of(program, settings, Origin(self._operator.stem, gradient))
+        settings = replace(self._settings, out_idx=None, autocast=_casts_of(program, self._settings))
+        origin = Origin(self._operator.stem, Gradient(saved=self._gradient.saved))
+        self._derived[key] = JITKernel._of(program, settings, origin)
 
     def _bind(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
         rest = self._names[len(arguments) :]
@@ -288,6 +281,12 @@ class JITKernel(CallableOp):
 
     def __repr__(self) -> str:
         return f"<JITKernel {self._operator.stem}({', '.join(self._names)})>"
+
+
+def _casts_of(program: Program, settings: Settings) -> AutocastRule:
+    """For a program that may lack some of its function's parameters."""
+    casts, names = settings.autocast, {item.name for item in program.operands}
+    return {name: casts[name] for name in casts.keys() & names} if isinstance(casts, Mapping) else casts
 
 
 def _unpickled(version: int, name: str, call: tuple[bytes | None, str, str], stored: bytes) -> JITKernel:

@@ -152,8 +152,9 @@ class _Call:
     depends on, so the rule cannot be differentiated in turn.
     """
 
-    is_opaque = False
-    slots: Sequence[Any]
+    is_opaque = False  # whether the rule reads such a tensor
+    has_arguments: bool  # whether there is a reference, and all that it takes is saved
+    slots: Sequence[Any]  # for each gradient that the rule takes, the output of the node that it is for, or a list
     groups: Sequence[tuple[str, Any, int]] = ()  # the saved lists and tuples: name, type and length
 
     def __init__(self, op: Derivatives, dirty: Sequence[Place]) -> None:
@@ -187,14 +188,7 @@ class _Call:
         # Only a call that was sent on by the dispatcher can have tensors that a finished transform left wrapped.
         new_node: Any = TileOp.apply if type(run) is Redispatch else _new_node
         outputs = new_node(self, (run, arguments, values), *tensors)
-        results = self.op.schema.results
-        return (
-            list(outputs[: self.count])
-            if results is None
-            else outputs[0]
-            if self.count == 1
-            else outputs[: self.count] or None
-        )
+        return self.op.schema.pack(outputs[: self.count])
 
     def forward(self, ctx: Any, run: Run, arguments: tuple[Any, ...], values: Values) -> tuple[Any, ...]:
         op, rule = self.op, self.rule
@@ -236,7 +230,7 @@ class _Call:
         raise TileError(message, location_of(hook.function), 'End it with `return result, {"name": tensor}`.')
 
     def _marked(self, ctx: Any, results: list[Any], values: Values) -> list[Any]:
-        """The node's outputs. `slots` says which of them each gradient of the rule is for: one, or a list."""
+        """The node's outputs, of which autograd is told which are written and which have no gradient."""
         constant, outputs = self.op.constant_outputs, [*results, *(_at(values, place) for place in self.dirty)]
         keys = [*range(len(results)), *(name for name, _ in self.dirty)]
         ctx.mark_dirty(*outputs[len(results) :])
@@ -348,7 +342,7 @@ class _Call:
             ]
         leading = [grads[slot] if type(slot) is int else [grads[at] for at in slot] for slot in self.slots]
         result = rule(leading, values, self.wanted)
-        if type(result) is tuple or not isinstance(result, Mapping):
+        if type(result) is not dict and (type(result) is tuple or not isinstance(result, Mapping)):
             names = op.tensor_parameters
             is_sequence = isinstance(result, tuple) or (isinstance(result, list) and not op.takes_one_list)
             items = result if is_sequence else (result,)
@@ -384,22 +378,20 @@ class _Call:
             values |= {name: map_tensors(torch.clone, values[name]) for name in op.written}
             outputs = dict(enumerate(op.by_reference(values)))
             outputs |= {at: _at(values, place) for at, place in enumerate(self.dirty, self.count)}
-            pairs = [(outputs.get(at), grad) for at, grad in enumerate(grads) if grad is not None]
-            if any(getattr(output, "shape", None) != grad.shape for output, grad in pairs):
-                message = f"The reference of `{op.name}` does not return tensors of the op's shapes."
-                raise TileError(message, location, f"Return {', '.join(str(tuple(grad.shape)) for _, grad in pairs)}.")
-            if not any(output.requires_grad for output in tensors_in(outputs.values())):
-                message = f"The reference of `{op.name}` is not differentiable in {', '.join(sorted(needed))}."
-                raise TileError(message, location, "Write it with differentiable torch functions.")
-            used = [
-                (output, grad.to(output.dtype)) for output, grad in pairs if output is not None and output.requires_grad
-            ]
-            ends, seeds = [output for output, _ in used], [grad for _, grad in used]
-            return (
-                list(torch.autograd.grad(ends, inputs, seeds, create_graph=is_higher_order, allow_unused=True))
-                if used
-                else []
-            )
+            ends, seeds = [], []
+            for at, grad in enumerate(grads):
+                if grad is not None and outputs[at].shape != grad.shape:
+                    message = f"The reference of `{op.name}` gives output {at} the shape {tuple(outputs[at].shape)}."
+                    raise TileError(message, location, f"Return the op's shape, {tuple(grad.shape)}.")
+                if grad is not None and outputs[at].requires_grad:
+                    ends.append(outputs[at])
+                    seeds.append(grad.to(outputs[at].dtype))
+            if ends:
+                return list(torch.autograd.grad(ends, inputs, seeds, create_graph=is_higher_order, allow_unused=True))
+        if not any(output.requires_grad for output in tensors_in(outputs.values())):
+            message = f"The reference of `{op.name}` is not differentiable in {', '.join(sorted(needed))}."
+            raise TileError(message, location, "Write it with differentiable torch functions.")
+        return []
 
 
 class TileOp(torch.autograd.Function):

@@ -150,9 +150,11 @@ class Schema:
             message = f"Argument `{name}` of `{kernel}` must be {wanted}, not {given}."
             raise TileError(message, operand.location, remedy)
 
-    def pack(self, outputs: list[Any]) -> Any:
+    def pack(self, outputs: Sequence[Any]) -> Any:
         """A list of outputs as the op returns them."""
-        return outputs if self.results is None else outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+        if self.results is None:
+            return list(outputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
 
 def inferred_schema(function: Callable[..., Any], written: Collection[str]) -> Schema:
