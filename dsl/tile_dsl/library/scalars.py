@@ -33,7 +33,7 @@ def has_dynamic_float(floats: Sequence[int], arguments: Sequence[Any]) -> bool:
     """`floats` are the positions of the float operands. Dynamo traces this and `split`."""
     for position in floats:
         value = arguments[position]
-        if type(value) is float and not is_dynamo_compiling():
+        if not is_dynamo_compiling() and type(value) is float:  # Dynamo cannot take the type of a default
             continue
         if isinstance(value, torch.Tensor) or dynamo.is_symbolic_float(value):
             return True
