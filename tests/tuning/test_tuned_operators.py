@@ -1,6 +1,7 @@
 """The shipped ops measure their tiles when asked, and only then."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -117,3 +118,17 @@ def test_scaled_matmuls_search(device, folder):
     with tile_ops.set_tuning("search"):
         assert_close(tile_ops.scaled_mm(a, b.T, one, one), a.float() @ b.float().T)
     assert records(folder) == ["scaled_mm"]
+
+
+@pytest.mark.backends("cpu")
+def test_a_record_of_an_earlier_release_still_chooses_the_tile(monkeypatch):
+    monkeypatch.setenv("TILE_TARGET", "emulator:sm_90a")
+    monkeypatch.setenv("TILE_TUNING_DIR", str(Path(__file__).parent / "version_1"))
+    used = []
+    monkeypatch.setattr(
+        launch, "compiled", lambda *kind, tile, **rest: used.append(tile.k) or (lambda x, *_: [x.clone()])
+    )
+    for mode in ("off", "records"):
+        with tile_ops.set_tuning(mode):
+            tile_ops.linear(randn(100, 256).half(), randn(512, 256).half(), activation="gelu")
+    assert used == [128, 256]
