@@ -192,8 +192,9 @@ class _Call:
 
     def forward(self, ctx: Any, run: Run, arguments: tuple[Any, ...], values: Values) -> tuple[Any, ...]:
         op, rule = self.op, self.rule
-        if self.hook is not None:
-            results, extra = self._run_hook(self.hook, values)
+        returned = None if self.hook is None else self.hook((), values, self.hook.wanted(0, values))
+        if returned is not None:
+            results, extra = self._unpacked(returned)
             visible = results
         else:
             visible = results = as_list(run(*arguments))
@@ -220,14 +221,16 @@ class _Call:
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
-    def _run_hook(self, hook: Hook, available: Values) -> tuple[list[Any], Values]:
-        returned, results = hook((), available, hook.wanted(0, available)), self.op.schema.results
+    def _unpacked(self, returned: Any) -> tuple[list[Any], Values]:
+        """What the forward function returned."""
+        assert self.hook is not None
+        results = self.op.schema.results
         if type(returned) is tuple and len(returned) == 2 and isinstance(returned[1], dict):
             outputs = as_list(returned[0])
             if results is None or len(outputs) == len(results):
                 return outputs, returned[1]
         message = f"The forward function of `{self.op.name}` must return the op's result and a dict."
-        raise TileError(message, location_of(hook.function), 'End it with `return result, {"name": tensor}`.')
+        raise TileError(message, location_of(self.hook.function), 'End it with `return result, {"name": tensor}`.')
 
     def _marked(self, ctx: Any, results: list[Any], values: Values) -> list[Any]:
         """The node's outputs, of which autograd is told which are written and which have no gradient."""

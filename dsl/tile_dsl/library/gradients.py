@@ -122,7 +122,7 @@ class Differentiable:
         """Registers what runs in place of the op when a gradient is needed.
 
         By name it may ask for any parameter and for `needs_grad`. It returns the op's result, and a dict of further
-        values that the gradient rule may ask for.
+        values that the gradient rule may ask for; or None, to have the op run as usual.
         """
         if self._gradient.saved:
             remedy = "Drop `saved=`, and return those tensors in the function's dict."

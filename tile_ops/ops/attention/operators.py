@@ -40,11 +40,11 @@ _attention_with_remainder.fake(lambda *given: _fake_attention(*given, count=3))
 
 
 @attention.forward
-def _forward(needs_grad: set[str], **given: Any) -> tuple[Any, dict[str, Tensor | None]]:
+def _forward(needs_grad: set[str], **given: Any) -> tuple[Any, dict[str, Tensor]] | None:
     if "slopes" in needs_grad:
         raise refuse("`alibi_slopes` requires a gradient", "detach it; to train a bias, pass that as `attn_mask`")
     if given["mask"] is None or given["mask"].dtype == torch.bool:
-        return attention(*given.values()), {"residual": None}
+        return None
     out, lse, residual = _attention_with_remainder(*given.values())
     return (out, lse), {"residual": residual}
 
@@ -54,8 +54,8 @@ def _gradients(
     grad_out: Tensor | None,
     grad_lse: Tensor | None,
     output: tuple[Tensor, Tensor],
-    residual: Tensor | None,
     needs_grad: set[str],
+    residual: Tensor | None = None,
     **given: Any,
 ) -> dict[str, Tensor]:
     grad_out = torch.zeros_like(output[0]) if grad_out is None else grad_out

@@ -79,7 +79,9 @@ def _fake_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str
 @linear_op.forward
 def _linear_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, needs_grad: set[str]
-) -> tuple[Tensor, Saved]:
+) -> tuple[Tensor, Saved] | None:
+    if activation == "none" and "x" in needs_grad and "weight" in needs_grad:
+        return None
     if activation not in ("none", "relu"):
         result, kept = _linear_with_preactivation(x, weight, bias, activation)
         return result, {"kept": kept}
@@ -93,7 +95,7 @@ def _linear_forward(
 
 @linear_op.backward
 def _linear_backward(
-    gradient: Tensor, x: Tensor, weight: Tensor, kept: Tensor | None, activation: str, needs_grad: set[str]
+    gradient: Tensor, x: Tensor, weight: Tensor, activation: str, needs_grad: set[str], kept: Tensor | None = None
 ) -> tuple[Tensor | None, ...]:
     grad_bias = None
     if kept is not None or "bias" in needs_grad:

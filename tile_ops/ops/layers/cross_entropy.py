@@ -52,13 +52,13 @@ def _fake(x: Tensor, weight: Tensor, target: Tensor, ignored: int, reduction: st
 @_loss.forward
 def _forward(
     x: Tensor, weight: Tensor, target: Tensor, ignore_index: int, reduction: str, needs_grad: set[str]
-) -> tuple[Tensor, dict[str, Any]]:
+) -> tuple[Tensor, dict[str, Any]] | None:
     """The gradients are found while the logits are at hand, if all that is unknown is one harmless factor.
 
     In float16 that factor is the loss scale, without which they would underflow.
     """
     if reduction == "none" or x.dtype == torch.float16:
-        return _loss(x, weight, target, ignore_index, reduction), {"unscaled": None}
+        return None
     _check(x, weight, target, ignore_index, reduction)
     scale = _row_scale(x.new_ones((), dtype=torch.float32), target, ignore_index, reduction)
     losses, *unscaled = _chunked(x, weight, target, scale, ignore_index, "x" in needs_grad, "weight" in needs_grad)
@@ -68,13 +68,13 @@ def _forward(
 @_loss.backward
 def _gradients(
     gradient: Tensor,
-    unscaled: list[Tensor] | None,
     x: Tensor,
     weight: Tensor,
     target: Tensor,
     ignore_index: int,
     reduction: str,
     needs_grad: set[str],
+    unscaled: list[Tensor] | None = None,
 ) -> dict[str, Tensor]:
     if unscaled is not None:
         pairs = zip(("x", "weight"), unscaled, strict=True)
