@@ -1,6 +1,8 @@
 """The code in the README and the manual runs as a reader's script would."""
 
+import re
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,3 +48,10 @@ def test_the_example_of_matmuls_runs(tmp_path):
 def test_the_example_of_attention_appends_to_its_cache(tmp_path):
     names = run_page("attention.md", tmp_path)
     assert torch.equal(names["k_cache"][1, 900], names["k"][1, 0])
+
+
+def test_the_architecture_names_only_files_that_exist():
+    root = Path(__file__).parents[1]
+    paths = re.findall(r"`([\w/]+(?:/|\.py))`", (root / "docs/architecture.md").read_text())
+    bases = [root / base for base in ("", "dsl/tile_dsl", "dsl/tile_dsl/backends/cuda", "tile_ops")]
+    assert len(paths) > 50 and [path for path in paths if not any((base / path).exists() for base in bases)] == []
