@@ -14,7 +14,7 @@ CPU_TORCH ?= torch==2.13.0+cpu
 OLDEST_PYTHON := 3.10
 OLDEST_TORCH := 2.11.0
 OLDEST_VENV := .venv-oldest
-OLDEST_TESTS := tests/language tests/library tests/runtime tests/ops/test_product_operators.py \
+OLDEST_TESTS := tests/language tests/library tests/runtime tests/ops/test_matmul_operators.py \
 	tests/tuning/test_tuned_operators.py tests/tools/test_doctor_and_cache.py tests/test_layering.py
 
 INSTALLED := $(VENV)/installed

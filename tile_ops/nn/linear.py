@@ -7,9 +7,7 @@ from torch import Tensor, nn
 
 from tile_ops.nn.fallback import reason_to_fall_back
 from tile_ops.ops.gemm.arguments import LINEAR, TORCH_ACTIVATIONS, check_kind
-from tile_ops.ops.gemm.operators import linear
-
-_linear = linear.default
+from tile_ops.ops.gemm.operators import linear_op
 
 
 class Linear(nn.Linear):
@@ -37,7 +35,7 @@ class Linear(nn.Linear):
         if reason := reason_to_fall_back(input, weight):
             self.fallback = reason
             return TORCH_ACTIVATIONS[self.activation](nn.functional.linear(input, weight, self.bias))
-        result: Tensor = _linear(input, weight, self.bias, self.activation)
+        result: Tensor = linear_op(input, weight, self.bias, self.activation)
         return result
 
     def extra_repr(self) -> str:

@@ -11,6 +11,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad, profiler
 
+TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")
 _AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
 

@@ -118,7 +118,8 @@ class Operator:
         qualified = f"{namespace.NAMESPACE}::{overload}"
         torch.library.register_fake(qualified, lambda *given: self._fake(read(given, False)), lib=library)
         if self.gradient.reference is not None and not self.implementation._loops_under_vmap:
-            library.impl(overload, lambda *given: self._by_reference(read(given, False)), "FuncTorchBatched")
+            # Above torch.func's interpreters, so that the reference may itself hold an autograd.Function.
+            library.impl(overload, lambda *given: self._by_reference(read(given, False)), dispatcher.TRANSFORMS_KEY)
         for key in dispatcher.AUTOCAST_KEYS if self.cast else ():
             library.impl(overload, lambda *given: self._under_autocast(read(given, False)), key)
         name, _, variant = overload.partition(".")

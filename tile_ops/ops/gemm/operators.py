@@ -17,7 +17,42 @@ from tile_ops.ops.gemm.launch import gemm
 Saved = dict[str, Any]
 
 
-@custom_op(name="matmul", reference=torch.matmul, autocast=True, reserved=True)
+class _Bilinear(torch.autograd.Function):
+    """`matmul` of matrices or batches under any of torch's transforms. Its derivatives are again our GEMMs."""
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor) -> Any:
+        return matmul_op(a, b)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (a, b), (needs_a, needs_b) = ctx.saved_tensors, ctx.needs_input_grad
+        return _matmul_backward(gradient, a if needs_b else None, b if needs_a else None, None, a.shape, b.shape)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent_a: Tensor, tangent_b: Tensor) -> Any:
+        a, b = ctx.saved_tensors
+        return matmul_op(tangent_a, b) + matmul_op(a, tangent_b)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, int | None], a: Tensor, b: Tensor) -> tuple[Tensor, int]:
+        a, b = (x.unsqueeze(0) if dim is None else x.movedim(dim, 0) for x, dim in zip((a, b), in_dims, strict=True))
+        a, b = (x[(slice(None), *[None] * (max(a.dim(), b.dim()) - x.dim()))] for x in (a, b))
+        return matmul_op(a, b), 0
+
+
+def _transformable_matmul(a: Tensor, b: Tensor) -> Tensor:
+    result: Tensor = _Bilinear.apply(a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b)  # type: ignore[no-untyped-call]
+    result = result.squeeze(-2) if a.dim() == 1 else result
+    return result.squeeze(-1) if b.dim() == 1 else result
+
+
+@custom_op(name="matmul", reference=_transformable_matmul, autocast=True, reserved=True)
 def matmul_op(a: Tensor, b: Tensor) -> Tensor:
     return gemm(MATMUL, a, b, None, "none")[0]
 

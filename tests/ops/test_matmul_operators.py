@@ -148,7 +148,10 @@ def test_function_transforms_and_forward_mode(device):
         dual,
         many_gradients,
     ]:
-        assert_close(transform(ours), transform(theirs), rtol=1e-4, atol=1e-4)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            result = transform(ours)
+        assert_close(result, transform(theirs), rtol=1e-4, atol=1e-4)
+        assert not {event.name for event in profile.events()} & {"aten::mm", "aten::bmm", "aten::mv", "aten::addmm"}
 
 
 def test_opcheck(device):
