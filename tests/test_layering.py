@@ -1,6 +1,7 @@
 """Imports point one way, and the shipped ops use only public names."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import tile_dsl
@@ -25,6 +26,24 @@ def test_no_layer_imports_one_above_it():
         files = list((PACKAGE / layer).rglob("*.py"))
         names = [(path.name, name) for path in files for name in imports(path) if name.startswith("tile_")]
         assert files and [(file, name) for file, name in names if not f"{name}.".startswith(allowed)] == []
+
+
+def test_no_folder_is_a_heap():
+    folders = [folder for root in (PACKAGE, OPS) for folder in (root, *root.rglob("*/"))]
+    assert [folder.name for folder in folders if len(list(folder.glob("[!_]*.py"))) > 20] == []
+
+
+def test_no_files_import_each_other():
+    files = {
+        path: path.relative_to(root.parent).with_suffix("") for root in (PACKAGE, OPS) for path in root.rglob("*.py")
+    }
+    modules = {".".join(name.parts).removesuffix(".__init__"): path for path, name in files.items()}
+    owners = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports(path)}
+        for module, path in modules.items()
+    }
+    order = list(graphlib.TopologicalSorter(owners).static_order())  # it raises on a cycle, and names the files
+    assert set(modules) <= set(order)
 
 
 def test_shipped_ops_import_only_public_names():

@@ -52,3 +52,9 @@ def test_a_tile_of_a_run_time_size_starts_inside_it_but_may_end_outside():
     assert ranges.decide(binary("<", block * 64, size)) is True
     assert ranges.decide(binary("<", block * 64 + row, size)) is None
     assert ranges.divisor(block * 64 + row * 8) == 8
+
+
+def test_what_is_below_a_minimum_is_below_both():
+    ranges, (index, size, limit, other) = Ranges(), map(Var, "isno")
+    with ranges.assuming(binary("<", index, binary("min", size, limit))):
+        assert [ranges.decide(binary("<", index, end)) for end in (size, limit, other)] == [True, True, None]

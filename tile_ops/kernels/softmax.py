@@ -112,7 +112,7 @@ def cross_entropy_rows(Logits, Target, Scale, Loss, classes: T.int32, ignored: T
         counts = Target[row] != ignored
         T.device_assert(not counts or 0 <= Target[row] < classes, "a target is neither a class nor `ignore_index`")
         target = T.cast(Target[row], T.int32)
-        _measure_wide(Logits, x, row, classes, peak, total)
+        _measure_wide(Logits, x, row, T.min(classes, N), peak, total)
         for i in T.Parallel(1):
             Loss[row] = T.if_then_else(counts, peak[i] - single(Logits[row, target]) + T.log(total[i]), 0.0)
         if Scale is not None:

@@ -218,7 +218,9 @@ class Ranges:
             case Binary(op="and"):
                 return self._inequalities(condition.left) + self._inequalities(condition.right)
             case Binary(op="<" | "<=") if condition.left.dtype.is_integer and not loads(condition):
-                return [self._exact(condition.right) - self._exact(condition.left) - (condition.op == "<")]
+                end = self._definitions.get(condition.right, condition.right)
+                ends = (condition.right, *(end.operands if isinstance(end, Binary) and end.op == "min" else ()))
+                return [self._exact(each) - self._exact(condition.left) - (condition.op == "<") for each in ends]
         return []
 
     def _is_sized(self, expr: Expr) -> bool:
