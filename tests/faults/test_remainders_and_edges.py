@@ -6,7 +6,7 @@ import torch
 import tile_dsl
 import tile_dsl.language as T
 
-from .tensors import assert_exact, guarded, integers, product, surrounded
+from .tensors import assert_exact, guarded, integers, matmul, surrounded
 
 
 @tile_dsl.jit
@@ -38,13 +38,13 @@ def test_tiles_that_instructions_do_not_divide_lose_no_term(device, rows, column
     a, b = integers(rows, depth, device=device), integers(depth, columns, device=device)
     for left, right in ((torch.ones_like(a), torch.ones_like(b)), (a, b)):
         kernel(left, right, c := guarded(rows, columns, dtype=torch.float16, device=device))
-        assert_exact(c, product(left, right))
+        assert_exact(c, matmul(left, right))
 
 
 def check_matmul(kernel, m, n, k, device):
     a, b = surrounded(integers(m, k, device=device)), surrounded(integers(k, n, device=device))
     kernel(a, b, c := guarded(m, n, dtype=torch.float16, device=device))
-    assert_exact(c, product(a, b))
+    assert_exact(c, matmul(a, b))
 
 
 def test_ragged_run_time_sizes_are_exact_and_touch_no_neighbour(device):
