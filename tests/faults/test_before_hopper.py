@@ -30,7 +30,7 @@ def test_tiles_that_instructions_do_not_divide_lose_no_term(device, tile):
 
 
 def test_ragged_sizes_are_exact_and_touch_no_neighbour(device):
-    edges.check_matmul(edges.matmul(129, 72, 40), 129, 72, 40, device)
+    edges.check_matmul(edges.gemm(129, 72, 40), 129, 72, 40, device)
 
 
 @pytest.mark.parametrize("threads", [128, 256])
@@ -39,7 +39,7 @@ def test_a_result_feeds_the_next_matmul(device, threads):
 
 
 def test_inner_iterations_go_unchecked_and_edge_iterations_do_not(device):
-    kernel = edges.matmul("m", 136, "k")
+    kernel = edges.gemm("m", 136, "k")
     for depth in (8, 64, 200, 256):
         edges.check_matmul(kernel, 129, 136, depth, device)
 

@@ -10,7 +10,7 @@ from .tensors import assert_exact, guarded, integers, matmul, surrounded
 
 
 @tile_dsl.jit
-def matmul(m, n, k, rows=64, columns=64, depth=32, threads=128):
+def gemm(m, n, k, rows=64, columns=64, depth=32, threads=128):
     m, n, k = (T.dynamic(size) if isinstance(size, str) else size for size in (m, n, k))
 
     @T.prim_func
@@ -34,7 +34,7 @@ def matmul(m, n, k, rows=64, columns=64, depth=32, threads=128):
     [(64, 64, 24, 128), (192, 104, 32, 384), (64, 104, 32, 384), (64, 40, 32, 128)],
 )
 def test_tiles_that_instructions_do_not_divide_lose_no_term(device, rows, columns, depth, threads):
-    kernel = matmul(rows, columns, depth, rows, columns, depth, threads)
+    kernel = gemm(rows, columns, depth, rows, columns, depth, threads)
     a, b = integers(rows, depth, device=device), integers(depth, columns, device=device)
     for left, right in ((torch.ones_like(a), torch.ones_like(b)), (a, b)):
         kernel(left, right, c := guarded(rows, columns, dtype=torch.float16, device=device))
@@ -48,14 +48,14 @@ def check_matmul(kernel, m, n, k, device):
 
 
 def test_ragged_run_time_sizes_are_exact_and_touch_no_neighbour(device):
-    kernel = matmul("m", "n", "k")
+    kernel = gemm("m", "n", "k")
     for m, n, k in [*itertools.product([1, 17, 129], repeat=3), (17, 72, 40), (129, 8, 8)]:
         check_matmul(kernel, m, n, k, device)
 
 
 @pytest.mark.parametrize("sizes", [(1, 17, 129), (17, 129, 1), (129, 1, 17), (129, 72, 40)])
 def test_ragged_constant_sizes_are_exact_and_touch_no_neighbour(device, sizes):
-    check_matmul(matmul(*sizes), *sizes, device)
+    check_matmul(gemm(*sizes), *sizes, device)
 
 
 @pytest.mark.parametrize("threads", [128, 96])

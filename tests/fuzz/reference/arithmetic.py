@@ -104,7 +104,10 @@ def binary(op, left, right, live):
     if left.dtype in EXACT or right.dtype in EXACT:
         return float_binary(op, left, right, live)
     require(op != "Div", "needs a float")
-    dtype, (a, b) = unified((left, right), live, sources, integer_type(op, left, right))
+    dtype = integer_type(op, left, right)
+    if op in BITWISE and dtype in NARROW and any(not v.sources and v.data > limits(dtype)[1] for v in (left, right)):
+        dtype, sources = "int32", sources | WIDENED  # an int8 & 0xFF is not negative
+    dtype, (a, b) = unified((left, right), live, sources, dtype)
     if op in ("LShift", "RShift"):
         require((right.data >= 0) | ~live, "a negative shift")
         require(not is_exact(dtype, sources) or (right.data < 32) | ~live, "may be exact")
