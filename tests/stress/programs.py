@@ -6,6 +6,7 @@ import torch
 
 import tile_dsl
 from examples import (
+    adamw,
     attention,
     attention_variants,
     block_sparse_attention,
@@ -99,6 +100,19 @@ def counted_bytes(bench):
     return Trial(run, lambda: torch.bincount(data, minlength=256))
 
 
+def optimizer_step(bench):
+    sizes = bench.size((1 << 22, 5, 0, 70_000) * 8, (4480, 5, 0, 2048))
+    params, grads = ([bench.integers(size, dtype=torch.float32) for size in sizes] for _ in range(2))
+
+    def run():
+        updated = [param.clone() for param in params]
+        means, squares = ([torch.zeros_like(param) for param in params] for _ in range(2))
+        adamw.adamw(updated, grads, means, squares, 0.1, 1.0)
+        return torch.cat(updated), torch.cat(means), torch.cat(squares)
+
+    return Trial(run)
+
+
 def summed_runs(x):
     return x.unflatten(1, (-1, 64)).sum(1).flip(1)
 
@@ -130,6 +144,7 @@ CASES = {
         )
         for way in refills.HAND_OVERS
     },
+    "example adamw": optimizer_step,
     "example gemm relu_gemm": partial(matmul, function=gemm.relu_gemm, then=torch.relu),
     "example gemm elementwise_fed_gemm": partial(
         sized_matmul, factory=lambda *sizes: tile_dsl.compile(gemm.elementwise_fed_gemm(*sizes), out_idx=[2])
