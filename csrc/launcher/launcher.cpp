@@ -19,7 +19,7 @@ struct Placement {
 };
 
 // While this is set, a thread's calls are checked and their builds asked for, but nothing is launched.
-thread_local bool rehearsing = false;
+thread_local bool precompiling = false;
 
 class Launcher {
  public:
@@ -32,7 +32,7 @@ class Launcher {
     if (!signature_.check.is_none()) signature_.check(*call.integers());
     call.allocate(placement.allocate);
     const Build* build = call.has_blocks() ? build_for(placement, call) : nullptr;
-    if (build && !rehearsing) build->run(signature_, call);
+    if (build && !precompiling) build->run(signature_, call);
     return call.finish();
   }
 
@@ -60,7 +60,7 @@ class Launcher {
     return placements_.emplace_back(std::move(placement));
   }
 
-  // Null only in a rehearsal, which does not wait for a build.
+  // Null only while precompiling, which does not wait for a build.
   const Build* build_for(Placement& placement, const Call& call) {
     const bool wide = call.is_wide(placement.counts_bytes);
     const bool tf32 = !placement.allows_tf32.is_none() && placement.allows_tf32().cast<bool>();
@@ -93,7 +93,7 @@ class Launcher {
 PYBIND11_MODULE(_launcher, module) {
   using namespace tile;
   Torch::get();
-  module.def("set_rehearsing", [](bool value) { rehearsing = value; });
+  module.def("set_precompiling", [](bool value) { precompiling = value; });
   py::class_<HostLibrary>(module, "HostLibrary").def(py::init<const std::string&>());
   py::class_<CudaModule>(module, "CudaModule").def(py::init([](const std::string& image, int ordinal) {
     const cuda::RelaxedCaptureScope relaxed;

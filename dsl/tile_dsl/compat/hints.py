@@ -9,7 +9,7 @@ V = TypeVar("V")
 
 
 def disable_warp_group_reg_alloc() -> None:
-    """A hint: registers are shared out among warp roles as the schedule needs."""
+    """A hint: registers are shared out among thread groups as the schedule needs."""
 
 
 def annotate_l2_hit_ratio(l2_hit_ratio_map: Mapping[Any, float]) -> None:
@@ -42,7 +42,7 @@ def likely(condition: V) -> V:
 
 
 def set_max_nreg(reg_count: int, is_inc: int) -> None:
-    """A hint. Registers are shared among the roles by what their fragments need."""
+    """A hint. Registers are shared among thread groups by what their fragments need."""
 
 
 def inc_max_nreg(reg_count: int) -> None:

@@ -67,13 +67,13 @@ current = _Current()
 def precompiling(listener: Callable[[Need], object]) -> Iterator[None]:
     """In this block the thread's kernel calls launch nothing, and tell `listener` of each build that is not loaded."""
     current.listener = listener
-    _launcher.set_rehearsing(True)
+    _launcher.set_precompiling(True)
     try:
         # Otherwise a GPU's backward pass runs on a thread of its own.
         with torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
-        _launcher.set_rehearsing(False)
+        _launcher.set_precompiling(False)
         current.listener = None
 
 

@@ -39,14 +39,14 @@ class Analyzer:
         return self
 
     def calculate(self) -> AnalysisResult:
-        card = local_datasheet(self._target)
-        launches = estimate(self._subject.program, self._target, self._subject.assumptions(self._target), {}, card)
+        datasheet = local_datasheet(self._target)
+        launches = estimate(self._subject.program, self._target, self._subject.assumptions(self._target), {}, datasheet)
         return AnalysisResult(
             total_flops=round(sum(launch.flops for launch in launches)),
             total_global_bytes=round(sum(launch.loaded_bytes for launch in launches)),
             estimated_time=sum(launch.seconds for launch in launches),
-            expected_tflops=round(card.peak_flops / 1e12, 1),
-            expected_bandwidth_GBps=card.memory_bandwidth / 1e9,
+            expected_tflops=round(datasheet.peak_flops / 1e12, 1),
+            expected_bandwidth_GBps=datasheet.memory_bandwidth / 1e9,
         )
 
     @classmethod

@@ -124,10 +124,10 @@ def _cpu() -> str:
 
 
 def _gpu(ordinal: int) -> str:
-    card, target = torch.cuda.get_device_properties(ordinal), gpu_target(ordinal)
+    gpu, target = torch.cuda.get_device_properties(ordinal), gpu_target(ordinal)
     _run_on(str(target), f"cuda:{ordinal}")
-    size = f"{card.multi_processor_count} SMs, {card.total_memory / 2**30:.0f} GiB"
-    return f"{card.name} ({target.architecture}, {size}): built a kernel, and ran it"
+    size = f"{gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB"
+    return f"{gpu.name} ({target.architecture}, {size}): built a kernel, and ran it"
 
 
 def _no_gpu() -> Finding:

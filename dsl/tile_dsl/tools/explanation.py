@@ -90,7 +90,7 @@ def local_datasheet(target: Target) -> Datasheet:
 
 
 def _explain(subject: Subject, target: Target) -> Explanation:
-    program, assumptions, card = subject.program, subject.assumptions(target), local_datasheet(target)
+    program, assumptions, datasheet = subject.program, subject.assumptions(target), local_datasheet(target)
     integers = [item for item in (*program.parameters, *program.symbols) if isinstance(item, Var)]
     assumed = {var: ASSUMED_SIZE for var in integers if var.dtype.is_integer and var not in subject.sizes}
     sizes = {**assumed, **subject.sizes}
@@ -104,12 +104,12 @@ def _explain(subject: Subject, target: Target) -> Explanation:
         accesses = find_accesses(lowered, plan.threads, grid, sizes)
         notes = take_notes(scheduled, lowered, accesses)
         registers, spilled = used.get(plan.symbol, (None, None))
-        estimate = estimate_launch(scheduled, sizes, card)
+        estimate = estimate_launch(scheduled, sizes, datasheet)
         report = LaunchReport(
             tuple(notes), tuple(accesses), plan.threads, plan.shared_bytes, registers, spilled, estimate
         )
         reports.append(report)
-        lines += [*_listing(launch, notes), "", *_table(_totals(report, scheduled, lowered, sizes, card))]
+        lines += [*_listing(launch, notes), "", *_table(_totals(report, scheduled, lowered, sizes, datasheet))]
     if assumed:
         remarks.append(f"Not given, and taken as {ASSUMED_SIZE}: {', '.join(var.name for var in assumed)}.")
     lines += _table([("remark", text) for text in remarks])
@@ -176,7 +176,7 @@ def _table(rows: list[tuple[str, str]]) -> list[str]:
 
 
 def _totals(
-    report: LaunchReport, scheduled: Schedule, lowered: Block, sizes: Mapping[Var, int], card: Datasheet
+    report: LaunchReport, scheduled: Schedule, lowered: Block, sizes: Mapping[Var, int], datasheet: Datasheet
 ) -> list[tuple[str, str]]:
     context, estimate = scheduled.context, report.estimate
     added = report.threads - context.launch.threads
@@ -191,7 +191,7 @@ def _totals(
     registers = f"{report.registers or f'about {estimate.registers}'} a thread"
     calls = (stmt for stmt in walk(lowered) if isinstance(stmt, Intrinsic))
     if shares := sorted({int(c.template[0]) for c in calls if c.function in ("grow_registers", "shrink_registers")}):
-        registers += f" at the start; the roles then trade them, to {' and '.join(map(str, shares))}"
+        registers += f" at the start; the thread groups then trade them, to {' and '.join(map(str, shares))}"
     spills = {None: "unknown", 0: "none"}.get(report.spilled_bytes, f"{report.spilled_bytes} bytes a thread")
     return [
         ("grid", f"{blocks} of {threads}; {estimate.resident} an SM, in {counted(estimate.waves, 'wave')}"),
@@ -199,7 +199,7 @@ def _totals(
         ("registers", registers),
         ("spills", spills),
         ("bank conflicts", _conflicts(report)),
-        *_roofline(estimate, card),
+        *_roofline(estimate, datasheet),
     ]
 
 
@@ -213,7 +213,7 @@ def _conflicts(report: LaunchReport) -> str:
     return ", ".join(parts + [f"unknown on {where}" for where in dict.fromkeys(unknown)]) or "none"
 
 
-def _roofline(estimate: Estimate, card: Datasheet) -> list[tuple[str, str]]:
+def _roofline(estimate: Estimate, datasheet: Datasheet) -> list[tuple[str, str]]:
     def micro(seconds: float) -> str:
         return f"{rounded(seconds * 1e6, 3)} us"
 
@@ -222,6 +222,6 @@ def _roofline(estimate: Estimate, card: Datasheet) -> list[tuple[str, str]]:
     rate = f" ({rounded(estimate.flops / estimate.seconds / 1e12, 3)} TFLOP/s)" if estimate.flops > 0 else ""
     guess = "; the length of a loop is guessed" if estimate.is_guess else ""
     return [
-        ("roofline", f"{card.name}: {matmuls * (estimate.flops > 0)}{memory}"),
+        ("roofline", f"{datasheet.name}: {matmuls * (estimate.flops > 0)}{memory}"),
         ("estimate", f"{micro(estimate.seconds)}{rate}, bound by {estimate.bound}{guess}"),
     ]
