@@ -7,8 +7,10 @@ from expecttest import assert_expected_inline
 from inspected_kernels import column_read, double, matmul, strided, two_launches
 
 import tile_dsl
+import tile_dsl.language as T
 from tile_dsl import TileError
 from tile_dsl.backends.cuda.codegen import nvrtc
+from tile_dsl.targets import architecture_named
 from tile_dsl.tools import Analyzer, explain
 
 HOPPER = "cuda:sm_90a"
@@ -236,6 +238,39 @@ def test_spills_are_those_of_ptxas():
     (launch,) = explanation.launches
     assert launch.spilled_bytes > 0 and launch.registers == 255
     assert f"spills          {launch.spilled_bytes} bytes a thread" in str(explanation)
+
+
+@tile_dsl.jit
+def streamed(X, width):
+    """Its fragment is larger than the register file, but ptxas stores each element before it makes the next."""
+    X: T.Tensor((1,), T.float32)
+    Y = T.empty((width,), T.float32)
+    with T.Kernel(1, threads=32):
+        values = T.alloc_fragment((width,), T.float32)
+        T.fill(values, X[0])
+        T.copy(values, Y)
+    return Y
+
+
+def test_the_estimate_takes_spills_and_registers_from_ptxas():
+    (launch,) = explain(streamed, width=32 * 320, target=HOPPER).launches
+    assert launch.spilled_bytes == 0 and launch.estimate.bound != "spills"
+    assert launch.estimate.registers == launch.registers <= 64 and launch.estimate.resident == 32
+
+
+@pytest.mark.parametrize(
+    "name, threads, registers, shared_bytes, blocks",
+    [
+        ("sm_80", 288, 40, 32728, 4),
+        ("sm_87", 96, 141, 14746, 4),
+        ("sm_89", 160, 192, 0, 1),
+        ("sm_103", 48, 42, 18280, 12),
+        ("sm_110", 96, 82, 21431, 6),
+        ("sm_121", 32, 205, 0, 8),
+    ],
+)
+def test_resident_blocks_are_those_of_nvidias_occupancy_calculator(name, threads, registers, shared_bytes, blocks):
+    assert architecture_named(name).resident_blocks(threads, registers, shared_bytes) == blocks
 
 
 @pytest.mark.backends("cpu", "cuda")

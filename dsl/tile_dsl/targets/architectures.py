@@ -57,6 +57,8 @@ class Architecture:
     sms: int  # of a typical GPU, for compiling with no device; AMD calls them CUs
     wave: int = 32  # threads that run in step
     registers: int = 255  # of 32 bits, that a thread can have
+    sm_threads: int = 2048  # the most threads, and blocks, that one of NVIDIA's SMs runs at a time
+    sm_blocks: int = 32
     matrix_shape: tuple[int, int, int] = (16, 8, 16)  # M, N and K of the instruction for 16-bit floats
     operand_copies: int = 1  # RDNA keeps an operand in both halves of a wave
     float8_types: tuple[str, ...] = ()  # those that the hardware converts and multiplies; others are kept as bytes
@@ -85,6 +87,14 @@ class Architecture:
     def has_warpgroups(self) -> bool:
         return self.matrix_shape[0] == 64
 
+    def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """On one of NVIDIA's SMs. Each quarter of it deals its registers to whole warps, by eights for a thread."""
+        warps = -(-threads // WARP)
+        warps_by_registers = 4 * (REGISTER_FILE // 4 // (-(-registers // 8) * 8 * WARP))
+        taken = -(-(shared_bytes + RESERVED_SHARED_BYTES) // 128) * 128
+        by_memory = (self.shared_bytes + RESERVED_SHARED_BYTES) // taken
+        return min(by_memory, min(warps_by_registers, self.sm_threads // WARP) // warps, self.sm_blocks)
+
 
 _cdna = partial(
     Architecture,
@@ -96,6 +106,8 @@ _cdna = partial(
     waves_per_eu=2,
     has_float32_matrices=True,
 )
+
+_small_sm = partial(Architecture, sm_threads=1536, sm_blocks=24)
 
 _ARCHITECTURES = {
     architecture.name: architecture
@@ -114,9 +126,9 @@ _ARCHITECTURES = {
             stages=2,
         ),
         Architecture("sm_80", 163 * _KIB, 108, stages=4),
-        Architecture("sm_86", 99 * _KIB, 82, datasheet=_A10),
-        Architecture("sm_87", 163 * _KIB, 16),
-        Architecture("sm_89", 99 * _KIB, 128, float8_types=_OCP_FLOAT8, datasheet=_L40S),
+        _small_sm("sm_86", 99 * _KIB, 82, sm_blocks=16, datasheet=_A10),
+        _small_sm("sm_87", 163 * _KIB, 16, sm_blocks=16),
+        _small_sm("sm_89", 99 * _KIB, 128, float8_types=_OCP_FLOAT8, datasheet=_L40S),
         Architecture(
             "sm_90a",
             227 * _KIB,
@@ -134,9 +146,9 @@ _ARCHITECTURES = {
         ),
         Architecture("sm_100", 227 * _KIB, 148, matrix_shape=(64, 8, 16), float8_types=_OCP_FLOAT8, stages=4),
         Architecture("sm_103", 227 * _KIB, 148, matrix_shape=(64, 8, 16), float8_types=_OCP_FLOAT8, stages=4),
-        Architecture("sm_110", 227 * _KIB, 20, matrix_shape=(64, 8, 16), float8_types=_OCP_FLOAT8, stages=4),
-        Architecture("sm_120", 99 * _KIB, 170, float8_types=_OCP_FLOAT8, datasheet=_L40S),
-        Architecture("sm_121", 99 * _KIB, 48, float8_types=_OCP_FLOAT8, datasheet=_L40S),
+        _small_sm("sm_110", 227 * _KIB, 20, matrix_shape=(64, 8, 16), float8_types=_OCP_FLOAT8, stages=4),
+        _small_sm("sm_120", 99 * _KIB, 170, float8_types=_OCP_FLOAT8, datasheet=_L40S),
+        _small_sm("sm_121", 99 * _KIB, 48, float8_types=_OCP_FLOAT8, datasheet=_L40S),
         Architecture(INTERPRETER, 227 * _KIB, 4, float8_types=_OCP_FLOAT8),
     )
 }

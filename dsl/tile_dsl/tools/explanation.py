@@ -104,7 +104,7 @@ def _explain(subject: Subject, target: Target) -> Explanation:
         accesses = find_accesses(lowered, plan.threads, grid, sizes)
         notes = take_notes(scheduled, lowered, accesses)
         registers, spilled = used.get(plan.symbol, (None, None))
-        estimate = estimate_launch(scheduled, sizes, datasheet)
+        estimate = estimate_launch(scheduled, sizes, datasheet, used.get(plan.symbol))
         report = LaunchReport(
             tuple(notes), tuple(accesses), plan.threads, plan.shared_bytes, registers, spilled, estimate
         )

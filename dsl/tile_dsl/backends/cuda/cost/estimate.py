@@ -16,7 +16,7 @@ from tile_dsl.ir.evaluate import NotEvaluable, evaluate
 from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.stmt import Gemm, Program
 from tile_dsl.ir.visit import walk
-from tile_dsl.targets.architectures import REGISTER_FILE, RESERVED_SHARED_BYTES, Datasheet, architecture_named
+from tile_dsl.targets.architectures import Datasheet, architecture_named
 from tile_dsl.targets.cost import Rates, Work, launch_cost
 from tile_dsl.targets.selection import Target
 
@@ -26,7 +26,6 @@ ASSUMED_SIZE = 4096
 _SHARED_BYTES = 128
 _MMA_SYNC_MULTIPLIES = 1280  # the most without wgmma
 _LOAD_DELAY = 700
-_MOST_THREADS, _MOST_BLOCKS = 2048, 32
 _OTHER_REGISTERS = 32
 _SPILL_COST = 24  # how many times longer the work on a spilled value takes
 
@@ -70,20 +69,33 @@ def estimate(
     return tuple(estimate_launch(each, sizes or {}, gpu) for each in schedules)
 
 
-def estimate_launch(scheduled: Schedule, sizes: Mapping[Var, int], gpu: Datasheet) -> Estimate:
-    """Run-time sizes that are not given count as `ASSUMED_SIZE`."""
+def estimate_launch(
+    scheduled: Schedule, sizes: Mapping[Var, int], gpu: Datasheet, compiled: tuple[int, int] | None = None
+) -> Estimate:
+    """Run-time sizes that are not given count as `ASSUMED_SIZE`.
+
+    `compiled` has ptxas's registers and spilled bytes of a thread. Without it, both are guessed from the fragments.
+    """
     context = scheduled.context
     sizes = {**dict.fromkeys(context.program.symbols, ASSUMED_SIZE), **sizes}
     counts = count_work(context.launch, sizes)
-    fragments, room = live_registers(context, scheduled.body), most_fragment_registers(context.threads)
-    registers = min(fragments, room) + _OTHER_REGISTERS
-    resident = _resident(scheduled, registers)
+    if compiled:
+        registers, spilled_bytes = compiled
+        spilled_share = spilled_bytes / (4 * registers + spilled_bytes)
+    else:
+        fragments, room = live_registers(context, scheduled.body), most_fragment_registers(context.threads)
+        registers, spilled_share = min(fragments, room) + _OTHER_REGISTERS, max(0, 1 - room / max(1, fragments))
+    resident = max(
+        1, context.architecture.resident_blocks(scheduled.occupancy.threads, registers, scheduled.shared_bytes)
+    )
+    if context.pipelines and not compiled:
+        resident = scheduled.occupancy.blocks  # ptxas will be held to it
     rates = context.architecture.mma_rates._replace(
         multiplies=gpu.multiplies, cache_bytes=gpu.cache_bytes, memory_bytes=gpu.memory_bandwidth / gpu.hertz / gpu.sms
     )
 
     multiplying, computing = _matmul_cycles(scheduled, counts, rates), counts.operations / rates.operations
-    spilling = (multiplying + computing) * _SPILL_COST * max(0, 1 - room / max(1, fragments))
+    spilling = (multiplying + computing) * _SPILL_COST * spilled_share
     idle_lanes = max(0, rates.operations / context.threads - 1)  # for each that a small block fills
     moved = counts.moved_bytes
     work = Work(
@@ -114,14 +126,6 @@ def estimate_launch(scheduled: Schedule, sizes: Mapping[Var, int], gpu: Datashee
         bound="spills" if cost.bound == "arithmetic" and spilling > computing else cost.bound,
         is_guess=counts.is_guess,
     )
-
-
-def _resident(scheduled: Schedule, registers: int) -> int:
-    if scheduled.context.pipelines:
-        return scheduled.occupancy.blocks
-    threads, reserved = scheduled.occupancy.threads, RESERVED_SHARED_BYTES
-    by_memory = (scheduled.context.architecture.shared_bytes + reserved) // (scheduled.shared_bytes + reserved)
-    return max(1, min(by_memory, REGISTER_FILE // (registers * threads), _MOST_THREADS // threads, _MOST_BLOCKS))
 
 
 def _matmul_cycles(scheduled: Schedule, counts: Counts, rates: Rates) -> float:
