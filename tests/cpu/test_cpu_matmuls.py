@@ -1,4 +1,4 @@
-"""The register-blocked product: every dtype, transpose, remainder and vector width."""
+"""The register-blocked matmul: every dtype, transpose, remainder and vector width."""
 
 import ctypes
 import itertools
@@ -60,7 +60,7 @@ def every_transpose(m, n, k, dtype, sum_dtype):
         (5, 40, 9, "float64", "float64"),
     ],
 )
-def test_products_of_slices_are_exact_and_leave_the_rest_alone(m, n, k, dtype, sum_dtype):
+def test_matmuls_of_slices_are_exact_and_leave_the_rest_alone(m, n, k, dtype, sum_dtype):
     x = torch.randint(-3, 4, (2, 96, 96))
     expected = torch.ones(4, m + 2, n + 3, dtype=torch.int64)
     for case, (transpose_a, transpose_b) in enumerate(TRANSPOSES):
@@ -72,18 +72,22 @@ def test_products_of_slices_are_exact_and_leave_the_rest_alone(m, n, k, dtype, s
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
-@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
-def test_narrower_vectors_give_the_same_product(flag, tmp_path):
-    source = """
+@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx", "-D__AVX512F__"])
+@pytest.mark.parametrize("k", [19, 32])  # the second is summed as dot products
+def test_other_vector_widths_give_the_same_result(flag, k, tmp_path):
+    source = (
+        f"#define DEPTH {k}"
+        + """
         #include "cpu/gemm.h"
         extern "C" __attribute__((visibility("default"))) void product(float* a, float* b, float* c) {
           static tile::u8 scratch[1 << 16];
-          tile::gemm<float, 13, 27, 19, false, true>(tile::matrix<19>(a), tile::matrix<19>(b), tile::matrix<27>(c),
-                                                     true, scratch);
+          tile::gemm<float, 13, 27, DEPTH, false, true>(tile::matrix<DEPTH>(a), tile::matrix<DEPTH>(b),
+                                                        tile::matrix<27>(c), true, scratch);
         }
     """
+    )
     library = tmp_path / "product.so"
     library.write_bytes(host_compiler.build_library(source, flags=["-O3", flag]))
-    a, b, c = (torch.randint(-3, 4, shape).float() for shape in [(13, 19), (27, 19), (13, 27)])
+    a, b, c = (torch.randint(-3, 4, shape).float() for shape in [(13, k), (27, k), (13, 27)])
     ctypes.CDLL(str(library)).product(*(ctypes.c_void_p(tensor.data_ptr()) for tensor in (a, b, c)))
     assert torch.equal(c, a @ b.T)

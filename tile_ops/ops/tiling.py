@@ -64,12 +64,17 @@ class Tiling:
         return self.stages * (self.tile_m + self.tile_n) * self.tile_k * element_bytes
 
 
+# For few rows on a CPU, whose prefetcher keeps up only with long runs of a row. A tile's padding is free there.
+CPU_STREAMING = Tiling(16, 64, 4096, stages=0, threads=128)
+
+
 class Problem(NamedTuple):
     batch: int
     m: int
     n: int
     k: int
     element_bytes: int
+    is_k_major: bool = False  # both operands' rows run along K, as in a linear layer
 
     def tiles(self, tiling: Tiling) -> int:
         per_matrix: int = cdiv(self.m, tiling.tile_m) * cdiv(self.n, tiling.tile_n)
@@ -86,11 +91,15 @@ def choose(problem: Problem, machine: Machine, key: tuning.Key | None = None) ->
     rates = CPU_RATES if gpu is None else gpu.mma_rates if uses_mma else gpu.fma_rates
     slots = machine.sms * (1 if gpu is None or uses_mma else _RESIDENT_FMA_BLOCKS)
 
-    def ranked() -> list[Tiling]:
-        candidates = _with_splits(problem, _shapes(machine, uses_mma), slots)
+    def ranked(shapes: list[Tiling]) -> list[Tiling]:
+        candidates = _with_splits(problem, shapes, slots)
         return sorted(candidates, key=lambda tiling: _cycles(problem, tiling, rates, machine.sms))
 
-    best = _override.tiling or tuning.choice(key, lambda: _with_variants(ranked())) or ranked()[0]
+    shapes = _shapes(machine, uses_mma)
+    streams = gpu is None and problem.is_k_major and problem.m <= CPU_STREAMING.tile_m
+    streaming = ranked([CPU_STREAMING])[:1] if streams else []
+    tuned = _override.tiling or tuning.choice(key, lambda: streaming + _with_variants(ranked(shapes)))
+    best = tuned or (streaming or ranked(shapes))[0]
     tiles = problem.tiles(best)
     # A CPU's threads draw blocks from a queue, which balances them better than a fixed share of the tiles would.
     # So does a GPU's scheduler, where Triton decides how many blocks fit on an SM.
@@ -147,7 +156,7 @@ def _with_variants(ranked: list[Tiling]) -> list[Tiling]:
 
 
 def _cycles(problem: Problem, tiling: Tiling, rates: Rates, sms: int) -> float:
-    batch, m, n, k, element_bytes = problem
+    batch, m, n, k, element_bytes, _ = problem
     iterations = cdiv(k, tiling.tile_k * tiling.splits)
     depth = iterations * tiling.tile_k
     work = Work(

@@ -122,7 +122,7 @@ def _plan(
     right = operand(b_axes, b, batch, batched=batched_b)
 
     m, n = a.rows.size, b.columns.size
-    problem = tiling.Problem(count, m, n, a.columns.size, dtype.itemsize)
+    problem = tiling.Problem(count, m, n, a.columns.size, dtype.itemsize, right.transposed and not left.transposed)
     kind = dtype, left.batched, right.batched, left.transposed, right.transposed, activation, keep_preactivation
     key = tuning.Key("matmul", device, (*map(tuning.rounded, (count, m, n, problem.k)), *kind))
     chosen = tiling.choose(problem, machine_for(device), key)

@@ -18,7 +18,7 @@ from tile_ops.ops.compiling import Launch, compiled
 from tile_ops.ops.gemm.operators import matmul
 from tile_ops.ops.layers.rows import as_rows, dtype_of
 from tile_ops.ops.machine import Machine, fewest_workers, machine_of
-from tile_ops.ops.tiling import Problem, Tiling, choose
+from tile_ops.ops.tiling import CPU_STREAMING, Problem, Tiling, choose
 
 Tensor = torch.Tensor
 
@@ -42,7 +42,7 @@ def gated_gradient(gradient: Tensor, gate: Tensor, up: Tensor, activation: str) 
 def _gated_tiling(m: int, n: int, element_bytes: int, machine: Machine) -> Tiling:
     """Each tile has two accumulators, so it is half as wide as that of a plain GEMM."""
     if machine.gpu is None:
-        return Tiling(16 if m <= 16 else 128, 128, 128, stages=0, threads=128)
+        return CPU_STREAMING if m <= CPU_STREAMING.tile_m else Tiling(128, 128, 128, stages=0, threads=128)
     if element_bytes == 4:
         return Tiling(64, 64, 16, stages=2, threads=128)
     if machine.copies_operands:

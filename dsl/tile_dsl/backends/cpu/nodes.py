@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tile_dsl.ir.explicit import NamedBarrier
 from tile_dsl.ir.expr import Expr, Load, Var
-from tile_dsl.ir.stmt import Allocate, Block, Stmt, Store, no_effects
+from tile_dsl.ir.stmt import Allocate, Block, Copy, Gemm, Stmt, Store, no_effects
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +22,20 @@ class UncheckedStore(Store):
 @dataclass(frozen=True, eq=False)
 class AllocatePerThread(Allocate):
     """One copy of a local buffer for each thread. An access means the copy of the launch's `thread`."""
+
+
+@dataclass(frozen=True, eq=False)
+class OperandCopy(Copy):
+    """Loads an operand of a `LoadedGemm`. With `in_place` only those read the tile, so it need not be filled."""
+
+    in_place: bool
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedGemm(Gemm):
+    """`loaded` says for A and for B whether it is what the latest `OperandCopy` to its tile gave."""
+
+    loaded: tuple[bool, bool]
 
 
 @dataclass(frozen=True, eq=False)

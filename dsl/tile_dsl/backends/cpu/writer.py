@@ -12,7 +12,9 @@ from tile_dsl.backends.cpu.nodes import (
     AllocatePerThread,
     Coroutines,
     Gather,
+    LoadedGemm,
     NamedBarrierAs,
+    OperandCopy,
     Pause,
     UncheckedLoad,
     UncheckedStore,
@@ -55,6 +57,7 @@ class HostWriter(CppWriter):
         self._clashes: set[str] = set()
         self._members: dict[Buffer, tuple[str, str]] = {}  # name and declaration
         self._per_thread: dict[Buffer, Var] = {}
+        self._operands: dict[Buffer, str] = {}  # the latest `OperandCopy` to each tile
         self._packing_bytes = 0
         self._meetings: dict[range | int, int] | None = None  # within coroutines: the numbers of their named barriers
         self._launch: Launch
@@ -145,6 +148,13 @@ class HostWriter(CppWriter):
                 self.line(f"{element} = {self.expr(stmt.value)};")
             case Atomic():
                 self._atomic(stmt)
+            case OperandCopy():
+                name = self._operands[stmt.destination.buffer] = self.fresh_name("operand")
+                self._call_statement(
+                    f"const auto {name} = tile::load_operand<{_boolean(stmt.in_place)}>",
+                    self._window(stmt.source, stmt.location),
+                    self._subscript(stmt.destination.buffer, ()),
+                )
             case Copy():
                 windows = [self._window(region, stmt.location) for region in (stmt.source, stmt.destination)]
                 self._call_statement("tile::copy", *windows, _braced(stmt.destination.shape or (1,)))
@@ -309,7 +319,11 @@ class HostWriter(CppWriter):
         wide_n, wide_k = (-(-size // lanes) * lanes for size in (n, k))
         self._packing_bytes = max(self._packing_bytes, kind.bytes * ((wide_k + m) * wide_n + (lanes + m) * wide_k))
         form = [type_name(kind), m, n, k, _boolean(stmt.transpose_a), _boolean(stmt.transpose_b)]
-        matrices = [self._matrix(region, stmt.location) for region in (stmt.a, stmt.b, stmt.c)]
+        loaded = stmt.loaded if isinstance(stmt, LoadedGemm) else (False, False)
+        matrices = [
+            self._operands[region.buffer] if is_loaded else self._matrix(region, stmt.location)
+            for region, is_loaded in zip((stmt.a, stmt.b, stmt.c), (*loaded, False), strict=True)
+        ]
         self._call_statement(
             f"tile::gemm<{', '.join(map(str, form))}>", *matrices, self.expr(stmt.clear), "tiles.packing"
         )

@@ -1,0 +1,60 @@
+"""Tells a matmul where its operands' padding begins, and lets it read rows that run along K where they lie."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from tile_dsl.backends.cpu.nodes import LoadedGemm, OperandCopy
+from tile_dsl.ir.expr import Buffer
+from tile_dsl.ir.stmt import Block, Copy, Gemm, Launch, Let, Stmt
+from tile_dsl.ir.visit import expressions, loads, map_blocks, walk
+
+
+def mark_operand_copies(launch: Launch) -> Launch:
+    """Pairs copies from tensors with the matmuls that take those whole tiles, where nothing else comes between."""
+    reads = Counter(buffer for stmt in walk(launch.body) for buffer in _read_by(stmt))
+
+    def mark(block: Block) -> Block:
+        marked = [map_blocks(stmt, mark) for stmt in block]
+        loaded: dict[Buffer, tuple[int, Copy]] = {}
+        users: dict[tuple[int, Copy], list[Gemm]] = defaultdict(list)
+        for position, stmt in enumerate(block):
+            if isinstance(stmt, Copy) and _loads_matrix(stmt):
+                loaded[stmt.destination.buffer] = position, stmt
+            elif isinstance(stmt, Gemm):
+                operands = stmt.a, stmt.b
+                tiles = {each.buffer for each in operands} - {each.buffer for each in operands if not each.is_whole}
+                for tile in tiles & loaded.keys():
+                    users[loaded[tile]].append(stmt)
+                a, b = (each.buffer in tiles & loaded.keys() for each in operands)
+                marked[position] = LoadedGemm(**vars(stmt), loaded=(a, b)) if a or b else stmt
+                loaded.pop(stmt.c.buffer, None)
+            elif not isinstance(stmt, Let):
+                loaded.clear()
+        for (position, copy), gemms in users.items():
+            tile = copy.destination.buffer
+            in_place = reads[tile] == len(gemms) and all(_runs_along_k(tile, gemm) for gemm in gemms)
+            marked[position] = OperandCopy(**vars(copy), in_place=in_place and tile.dtype == copy.source.buffer.dtype)
+        return tuple(marked)
+
+    return replace(launch, body=mark(launch.body))
+
+
+def _read_by(stmt: Stmt) -> set[Buffer]:
+    own = stmt.effects()
+    return {*own.reads, *own.updates, *(load.buffer for expr in expressions(stmt) for load in loads(expr))}
+
+
+def _loads_matrix(copy: Copy) -> bool:
+    tile = copy.destination
+    return (
+        copy.source.buffer.scope == "global"
+        and tile.is_whole
+        and len(tile.extents) == len(tile.shape) == 2
+        and tile.buffer.scope != "global"
+    )
+
+
+def _runs_along_k(tile: Buffer, gemm: Gemm) -> bool:
+    return not (gemm.a.buffer is tile and gemm.transpose_a) and (gemm.b.buffer is not tile or gemm.transpose_b)
