@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from bench import attention, gemm, layers, measuring, model, portable, quant, report, same_source, tuning
+from bench import attention, cpu_model, gemm, layers, measuring, model, portable, quant, report, same_source, tuning
 from bench.cases import Case, Row, Section, family
 from bench.processes import Child, ChildFailed, run_in_parallel
 
@@ -27,6 +27,7 @@ SUITES = {
     "layers": layers,
     "portable": portable,
     "model": model,
+    "cpu": cpu_model,
     "tilelang": same_source,
     "tuning": tuning,
 }
