@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from tile_dsl.analysis.effects import own_effects
 from tile_dsl.backends.cpu.nodes import LoadedGemm, OperandCopy
 from tile_dsl.ir.expr import Buffer
-from tile_dsl.ir.stmt import Block, Copy, Gemm, Launch, Let, Stmt
-from tile_dsl.ir.visit import expressions, loads, map_blocks, walk
+from tile_dsl.ir.stmt import Block, Copy, Gemm, Launch, Let
+from tile_dsl.ir.visit import map_blocks, walk
 
 
 def mark_operand_copies(launch: Launch) -> Launch:
     """Pairs copies from tensors with the matmuls that take those whole tiles, where nothing else comes between."""
-    reads = Counter(buffer for stmt in walk(launch.body) for buffer in _read_by(stmt))
+    reads = Counter(buffer for own in map(own_effects, walk(launch.body)) for buffer in own.reads | own.updates)
 
     def mark(block: Block) -> Block:
         marked = [map_blocks(stmt, mark) for stmt in block]
@@ -39,11 +40,6 @@ def mark_operand_copies(launch: Launch) -> Launch:
         return tuple(marked)
 
     return replace(launch, body=mark(launch.body))
-
-
-def _read_by(stmt: Stmt) -> set[Buffer]:
-    own = stmt.effects()
-    return {*own.reads, *own.updates, *(load.buffer for expr in expressions(stmt) for load in loads(expr))}
 
 
 def _loads_matrix(copy: Copy) -> bool:
