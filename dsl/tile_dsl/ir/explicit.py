@@ -1,4 +1,4 @@
-"""Statements for programs that give their threads thread groups, order them by hand, or call imported source.
+"""Statements for programs that split their threads into groups, order them by hand, or call imported source.
 
 Each may be run more synchronously than it is written: a copy or a matmul that ends at once is always right.
 """

@@ -299,19 +299,19 @@ class _Consumers:
                     "mbarrier_wait", full, Load(pipeline.phase, ()), site(stmt, pipeline.buffers[0])
                 )
             case PingPong():
-                return self._iteration(stmt)
+                return self._ping_pong(stmt)
             case Release():
                 return self._release(stmt)
         return (map_blocks(self._whole_fragments(stmt), self.block),)
 
-    def _iteration(self, iteration: PingPong) -> Block:
+    def _ping_pong(self, stmt: PingPong) -> Block:
         """Each warpgroup has a named barrier, where it meets the one before it."""
         groups, group = self.context.threads // WARPGROUP, self.context.warp // (WARPGROUP // WARP)
-        first, *_ = [self.context.barrier_number(("iteration", number), iteration) for number in range(groups)]
-        if iteration.action == "take":
-            return (call("sync", group + first, 2 * WARPGROUP, site(iteration)),)
-        give = call("arrive", (group + 1) % groups + first, 2 * WARPGROUP, site(iteration))
-        return self.context.when(binary("==", group, groups - 1), [give]) if iteration.action == "start" else (give,)
+        first, *_ = [self.context.barrier_number(("ping-pong", number), stmt) for number in range(groups)]
+        if stmt.action == "take":
+            return (call("sync", group + first, 2 * WARPGROUP, site(stmt)),)
+        give = call("arrive", (group + 1) % groups + first, 2 * WARPGROUP, site(stmt))
+        return self.context.when(binary("==", group, groups - 1), [give]) if stmt.action == "start" else (give,)
 
     def _release(self, release: Release) -> Iterator[Stmt]:
         """One lane speaks for its warp. Waiting for a matmul has already brought the lanes together."""

@@ -146,7 +146,7 @@ class _Finder:
     def _obstacle(self, copy: Copy, known: bool) -> str | None:
         threads = self.context.threads
         if self.context.is_in_thread_group or self.context.is_ordered_by_hand:
-            return "the program gives out the thread groups of its threads itself"
+            return "the program specialises its warps itself"
         if threads % WARP or threads + WARP > MOST_THREADS:
             return f"{threads} threads leave no whole warp for a producer"
         if not copy.destination.is_whole:

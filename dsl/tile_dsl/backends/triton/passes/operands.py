@@ -116,7 +116,7 @@ def _matmul(stmt: Gemm, staging: _Staging) -> Stmt:
     operand, result = stmt.a.buffer.dtype, stmt.c.buffer.dtype
     has_instruction = (operand.is_float and operand != float64) or operand == int8
     if not has_instruction or _summed_in(result) != (float32 if operand.is_float else int32):
-        return _outer_matmuls(stmt, staging)
+        return _outer_products(stmt, staging)
     m, n, k = stmt.sizes
     m, n, k = max(m, _SMALLEST_SIDE), max(n, _SMALLEST_SIDE), max(padded(k), least_depth(operand))
 
@@ -128,7 +128,7 @@ def _matmul(stmt: Gemm, staging: _Staging) -> Stmt:
     return replace(stmt, a=a, b=b, c=matrix(stmt.c, m, n, _summed_in(result), read=stmt.clear != TRUE, written=True))
 
 
-def _outer_matmuls(stmt: Gemm, staging: _Staging) -> Stmt:
+def _outer_products(stmt: Gemm, staging: _Staging) -> Stmt:
     """For the types that `tl.dot` does not take."""
     (m, n, depth), dtype, result = stmt.sizes, stmt.accum_dtype, stmt.c.buffer.dtype
     shape = stmt.c.extents
