@@ -132,3 +132,23 @@ def test_a_wrong_list_is_named(call, message):
     with pytest.raises(TileError, match=message):
         call()
     assert X.tolist() == [1] * 4
+
+
+@tile_dsl.jit
+def increment(Values):
+    Values: T.TensorList(T.float32)
+    with T.Kernel(Values.chunks(64), threads=64) as block:
+        index, start = Values.locate(block, 64)
+        Value = Values[index]
+        for i in T.Parallel(64):
+            Value[start + i] += 1
+
+
+def test_written_views_may_interleave_but_not_overlap():
+    x = torch.zeros(4, 6)
+    increment([x[:, :3], x[:, 3:]])
+    assert torch.equal(x, torch.ones(4, 6))
+    for views in ([x[:, :4], x[:, 3:]], [x[2], x[:, 1:3]]):
+        with pytest.raises(tile_dsl.TileError, match="share memory"):
+            increment(views)
+    assert torch.equal(x, torch.ones(4, 6))

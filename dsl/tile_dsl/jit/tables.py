@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -100,16 +101,43 @@ def _check(
 def _check_apart(specs: Mapping[int, ListSpec], arguments: Sequence[Any]) -> None:
     """Blocks run in any order, so a written tensor must not meet another. Tied weights are the usual case."""
     spans = sorted(
-        (tensor.data_ptr(), tensor.nbytes if tensor.is_contiguous() else 1, position, at)
+        (tensor.data_ptr(), _extent(tensor), position, at)
         for position in specs
         for at, tensor in enumerate(arguments[position])
         if tensor.numel()
     )
-    furthest = {False: (0, 0, 0), True: (0, 0, 0)}  # the end, list and index of a read tensor, and of a written one
-    for start, size, position, at in spans:
-        spec = specs[position]
-        end, other, index = max(furthest.values()) if spec.is_written else furthest[True]
-        if start < end:
-            message = f"`{specs[other].name}[{index}]` and `{spec.name}[{at}]` share memory, and one is written."
-            raise TileError(message, spec.location, "Pass each tensor once.")
-        furthest[spec.is_written] = max(furthest[spec.is_written], (start + size, position, at))
+    for number, (start, size, position, at) in enumerate(spans):
+        for later in range(number + 1, len(spans)):
+            other_start, other_size, other, index = spans[later]
+            if other_start >= start + size:
+                break
+            if not (specs[position].is_written or specs[other].is_written):
+                continue
+            pair = arguments[position][at], arguments[other][index]
+            offset, layouts = other_start - start, ((item.shape, item.stride(), item.itemsize) for item in pair)
+            if all(item.is_contiguous() for item in pair) or _meet(offset, max(size, offset + other_size), *layouts):
+                names = f"`{specs[position].name}[{at}]` and `{specs[other].name}[{index}]`"
+                raise TileError(
+                    f"{names} share memory, and one is written.", specs[other].location, "Pass each tensor once."
+                )
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    """In bytes, from its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return (
+        1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    ) * tensor.itemsize
+
+
+@lru_cache(maxsize=1024)
+def _meet(offset: int, extent: int, *layouts: tuple[Sequence[int], Sequence[int], int]) -> bool:
+    """Whether two views share a byte, the second starting `offset` bytes on. Those that interleave do not."""
+    marks = torch.zeros(extent, dtype=torch.bool, device="cpu")
+    first, second = (
+        marks.as_strided((*shape, width), (*(step * width for step in strides), 1), start)
+        for (shape, strides, width), start in zip(layouts, (0, offset), strict=True)
+    )
+    first.fill_(True)
+    return bool(second.any())
