@@ -15,6 +15,7 @@ from tile_dsl.backends.interface import Assumptions, Backend, Built, Lowered, Op
 from tile_dsl.ir.errors import Location, Remark
 from tile_dsl.ir.printer import format_program
 from tile_dsl.ir.stmt import Program
+from tile_dsl.runtime.backend_choice import choose_backend, placed
 from tile_dsl.runtime.plan import PlanEncoder
 from tile_dsl.runtime.stack import call_with_room
 from tile_dsl.targets.selection import Target
@@ -23,7 +24,10 @@ from tile_dsl.transforms.integers import IntegerArithmetic
 
 @dataclass(frozen=True)
 class Artifact:
-    """One finished build. `identity` is the same for two artifacts only if their binaries are interchangeable."""
+    """One finished build. `identity` is the same for two artifacts only if their binaries are interchangeable.
+
+    `machine` is what it was built for, which under "auto" also says which back end was chosen.
+    """
 
     identity: str
     binary: bytes
@@ -31,6 +35,7 @@ class Artifact:
     kernels: list[dict[str, Any]]
     sites: tuple[Site, ...]
     remarks: tuple[Remark, ...]
+    machine: Target
 
 
 def backend_for(target: Target) -> Backend:
@@ -53,6 +58,12 @@ class Compiler:
         self.received: dict[tuple[Target, Assumptions, Target], Artifact] = {}  # built by other processes
         self._lowered: dict[tuple[Target, Assumptions], Lowered] = {}
         self._started: dict[tuple[Target, Assumptions, Target], Future[Artifact]] = {}
+
+    def choose(self, target: Target, assumptions: Assumptions) -> tuple[Target, tuple[Remark, ...]]:
+        """A target that has a back end, and remarks on that choice. For "auto" this may run Triton's compiler."""
+        if target.kind != "auto":
+            return target, ()
+        return choose_backend(self.program, self.options, target, assumptions, self.lower)
 
     def lower(self, target: Target, assumptions: Assumptions) -> Lowered:
         if (target, assumptions) not in self._lowered:
@@ -88,19 +99,25 @@ class Compiler:
         """The artifact from the cache, or else the function that builds it."""
         if received := self.received.get((target, assumptions, machine)):
             return received
-        tools = (machine, self.options, backend_for(machine).toolchain(machine))
+        is_open = target.kind == "auto"
+        candidates = [placed(Target(kind), machine)[1] for kind in ("cuda", "triton")] if is_open else [machine]
+        tools = [(each, self.options, backend_for(each).toolchain(each)) for each in candidates]
         name = cache.make_key(self._text, target, assumptions, tools) + ".plan"
         if stored := cache.read(name):
             plan = json.loads(stored)
             if built := _read_binary(plan["binary"]):
                 return _artifact(plan, built)
+        target, remarks = self.choose(target, assumptions)
+        if is_open:
+            target, machine = placed(target, machine)
         lowered = self.lower(target, assumptions)
         plan = {
-            "binary": cache.make_key(lowered.source, lowered.headers, tools) + ".binary",
+            "binary": cache.make_key(lowered.source, lowered.headers, tools[candidates.index(machine)]) + ".binary",
+            "machine": asdict(machine),
             "source": lowered.source,
             "kernels": [self.encoder.kernel(kernel) for kernel in lowered.kernels],
             "sites": [asdict(site) for site in lowered.sites],
-            "remarks": [asdict(remark) for remark in lowered.remarks],
+            "remarks": [asdict(remark) for remark in (*remarks, *lowered.remarks)],
         }
 
         def build() -> Artifact:
@@ -135,7 +152,9 @@ def _read_binary(name: str) -> Built | None:
 def _artifact(plan: dict[str, Any], built: Built) -> Artifact:
     sites = tuple(Site(_location(site["location"]), site["buffer"]) for site in plan["sites"])
     remarks = _remarks(plan["remarks"]) + built.remarks
-    return Artifact(plan["binary"], built.binary, plan["source"], plan["kernels"], sites, remarks)
+    return Artifact(
+        plan["binary"], built.binary, plan["source"], plan["kernels"], sites, remarks, Target(**plan["machine"])
+    )
 
 
 def _remarks(stored: list[dict[str, Any]]) -> tuple[Remark, ...]:

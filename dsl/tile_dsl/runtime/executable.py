@@ -36,15 +36,19 @@ class Executable:
         return self.launch(*arguments)
 
     def source(self) -> str:
-        return self._compiler.lower(*self._usual_build()).source
+        return self._compiler.lower(*self._chosen_build()).source
 
     def assembly(self, form: str | None = None) -> str:
-        target, assumptions = self._usual_build()
+        target, assumptions = self._chosen_build()
         return backend_for(target).assembly(self._compiler.lower(target, assumptions), target, self.options, form)
 
     def remarks(self) -> tuple[Remark, ...]:
         target, assumptions = self._usual_build()
         return self._compiler.compile(target, assumptions, target).remarks
+
+    def _chosen_build(self) -> tuple[Target, Assumptions]:
+        target, assumptions = self._usual_build()
+        return self._compiler.choose(target, assumptions)[0], assumptions
 
     def _usual_build(self) -> tuple[Target, Assumptions]:
         target = resolve_target(self._target)

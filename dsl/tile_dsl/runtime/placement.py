@@ -20,6 +20,7 @@ from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Gemm, Program
 from tile_dsl.ir.visit import walk
 from tile_dsl.runtime import _launcher, precompilation
+from tile_dsl.runtime.backend_choice import multiplies
 from tile_dsl.runtime.compilation import Artifact, Compiler
 from tile_dsl.runtime.waiting import blocks_may_wait
 from tile_dsl.targets import selection
@@ -52,9 +53,11 @@ class Placement:
         self.ordinal = -1
         if selection.device_type(self._target, device) == "cuda":
             self.ordinal = selection.gpu_ordinal(device)
-        if self._target.kind in ("cuda", "hip", "triton"):
+        if self._target.kind in ("auto", "cuda", "hip", "triton"):
             self._machine = selection.machine_for(self._target, device)
             selection.check_runs_on(self._target, self._machine)
+        if self._target.kind == "auto" and not multiplies(program):  # so that the tuner can estimate it
+            self._target = Target(self._machine.kind, self._target.architecture)
         self.allocate = _allocator(self.ordinal)
         self.allows_tf32 = torch_allows_tf32 if can_use_tf32(program, self._target) else None
         self.counts_bytes = is_amd(self._target)
@@ -73,17 +76,17 @@ class Placement:
             listener(precompilation.Need(self._compiler, *wanted))
             return None
         artifact = self._compiler.compile(*wanted)
-        program = self._compiler.program
+        program, machine = self._compiler.program, artifact.machine
         launches = zip(artifact.kernels, program.launches, strict=True)
         waiting = {kernel["symbol"] for kernel, launch in launches if self.ordinal >= 0 and blocks_may_wait(launch)}
-        if self._target.kind in ("hip", "triton"):
-            run = triton.load(artifact.binary, self._machine, self.ordinal, artifact.sites)
-            if waiting and not is_amd(self._machine):
+        if machine.kind in ("hip", "triton"):
+            run = triton.load(artifact.binary, machine, self.ordinal, artifact.sites)
+            if waiting and not is_amd(machine):
                 run = partial(_run_if_room, run, waiting, program, self.ordinal)
             return _launcher.PythonBuild(artifact.kernels, run)
-        if self._target.kind != "cuda":
+        if machine.kind != "cuda":
             report = partial(_report_fault, program, artifact.sites)
-            return _launcher.HostBuild(_host_library(artifact), artifact.kernels, self._target.kind != "cpu", report)
+            return _launcher.HostBuild(_host_library(artifact), artifact.kernels, machine.kind != "cpu", report)
         key = artifact.identity, self.ordinal
         if key not in _cuda_modules:
             _cuda_modules.setdefault(key, _launcher.CudaModule(artifact.binary, self.ordinal))

@@ -23,6 +23,7 @@ _OCP_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 # These rank tilings, and promise no times. Only Hopper's were fitted, to an H200.
 _MMA = Rates(1024, 32, 10, iteration_delay=60, block_delay=2000, launch_delay=4000, exposed=0.1)
 _WGMMA = Rates(2048, 56, 18, iteration_delay=30, block_delay=600, launch_delay=4000, exposed=0.1)
+_TCGEN05 = _WGMMA._replace(multiplies=4096, block_delay=2000)
 _FMA = Rates(64, 16, 10, iteration_delay=200, block_delay=600, launch_delay=4000, exposed=0.1)
 _UNPACKING = Rates(2600, 56, 14, operations=33, launch_delay=740)
 
@@ -50,7 +51,7 @@ _H100 = Datasheet("H100 SXM", 132, 1.83e9, 2048, 56, 3.35e12)
 
 @dataclass(frozen=True, eq=False)
 class Architecture:
-    """A `has_` flag says that our back ends use the feature there, which is less than Blackwell offers."""
+    """A `has_` flag says that our back ends use the feature there. On Blackwell only Triton's uses TMA and tcgen05."""
 
     name: str
     shared_bytes: int  # the most that one block can have; AMD calls it LDS
@@ -69,13 +70,16 @@ class Architecture:
     has_stmatrix: bool = False
     has_setmaxnreg: bool = False
     has_dependent_launch: bool = False
+    tensor_columns: int = 0  # of tensor memory, where tcgen05 accumulates: each holds 128 rows of 32 bits
+    has_int8_tcgen05: bool = False  # elsewhere Triton multiplies int8 by mma.sync
     stages: int = 3  # through Triton, a deeper pipeline only takes shared memory from other blocks
     k_pack: int = 1  # matrix instructions fed by one read of shared memory
     waves_per_eu: int = 1  # the waves that should share `registers`, so that one computes while another waits
     dies: int = 1  # XCDs: consecutive blocks go to different ones, and each has its own L2 cache
     has_float32_matrices: bool = False  # matrix instructions that keep all the digits of float32
     mma_rates: Rates = _MMA  # of a GEMM on tensor cores
-    fma_rates: Rates = _FMA  # of one without them
+    tcgen05_rates: Rates = _TCGEN05  # of one through Triton, where there is tensor memory
+    fma_rates: Rates = _FMA  # of one without tensor cores
     unpacking_rates: Rates = _UNPACKING  # of one that unpacks an operand in registers, 4 bits in each operation
     datasheet: Datasheet = _A100  # of a GPU of this architecture, or of the nearest one that is listed
 
@@ -86,6 +90,14 @@ class Architecture:
     @property
     def has_warpgroups(self) -> bool:
         return self.matrix_shape[0] == 64
+
+    @property
+    def has_tcgen05(self) -> bool:
+        return self.tensor_columns > 0
+
+    @property
+    def has_triton_tma(self) -> bool:
+        return self.has_tma or self.has_tcgen05
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """On one of NVIDIA's SMs. Each quarter of it deals its registers to whole warps, by eights for a thread."""
@@ -108,6 +120,7 @@ _cdna = partial(
 )
 
 _small_sm = partial(Architecture, sm_threads=1536, sm_blocks=24)
+_blackwell = partial(Architecture, matrix_shape=(64, 8, 16), float8_types=_OCP_FLOAT8, stages=8, tensor_columns=512)
 
 _ARCHITECTURES = {
     architecture.name: architecture
@@ -144,14 +157,19 @@ _ARCHITECTURES = {
             mma_rates=_WGMMA,
             datasheet=_H100,
         ),
-        Architecture("sm_100", 227 * _KIB, 148, matrix_shape=(64, 8, 16), float8_types=_OCP_FLOAT8, stages=4),
-        Architecture("sm_103", 227 * _KIB, 148, matrix_shape=(64, 8, 16), float8_types=_OCP_FLOAT8, stages=4),
-        _small_sm("sm_110", 227 * _KIB, 20, matrix_shape=(64, 8, 16), float8_types=_OCP_FLOAT8, stages=4),
+        _blackwell("sm_100", 227 * _KIB, 148, has_int8_tcgen05=True),
+        _blackwell("sm_103", 227 * _KIB, 148),
+        _blackwell("sm_110", 227 * _KIB, 20, sm_threads=1536, sm_blocks=24),
         _small_sm("sm_120", 99 * _KIB, 170, float8_types=_OCP_FLOAT8, datasheet=_L40S),
         _small_sm("sm_121", 99 * _KIB, 48, float8_types=_OCP_FLOAT8, datasheet=_L40S),
         Architecture(INTERPRETER, 227 * _KIB, 4, float8_types=_OCP_FLOAT8),
     )
 }
+
+
+def has_tcgen05(name: str) -> bool:
+    """False also for a GPU that is not described here."""
+    return name in _ARCHITECTURES and _ARCHITECTURES[name].has_tcgen05
 
 
 def architecture_named(name: str) -> Architecture:

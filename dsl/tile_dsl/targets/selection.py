@@ -10,19 +10,23 @@ from functools import cache
 import torch
 
 from tile_dsl.ir.errors import TileError, UnsupportedError
-from tile_dsl.targets.architectures import INTERPRETER, Architecture, architecture_named
+from tile_dsl.targets.architectures import INTERPRETER, Architecture, architecture_named, has_tcgen05
+from tile_dsl.targets.triton_support import triton_shortfall
 
 _OLDEST_CAPABILITY = 80
 _EMULATED_BY_DEFAULT = "sm_90a"
 _CHOICES = (
     'use "auto", "cpu", "cuda", "emulator", "hip" or "triton"; '
-    'the last four may name an architecture, as in "cuda:sm_90a" or "hip:gfx942"'
+    'all but "cpu" may name an architecture, as in "cuda:sm_90a" or "hip:gfx942"'
 )
 
 
 @dataclass(frozen=True)
 class Target:
-    """`kind` names a back end, or is "hip"; `architecture` is such as "sm_90a" or "gfx942", and empty for "cpu"."""
+    """`kind` names a back end, or is "hip"; `architecture` is such as "sm_90a" or "gfx942", and empty for "cpu".
+
+    The kind "auto" is a GPU's default. It survives `resolve_target` only where each build chooses its own back end.
+    """
 
     kind: str
     architecture: str = ""
@@ -43,7 +47,7 @@ def parse_target(name: str | Target | None, origin: str = "target") -> Target | 
         rf"(hip|triton)(?::(gfx[0-9a-f]+)(?::\w+[+-])*)?|triton:({INTERPRETER})", str(name).strip()
     ):
         return Target(match[1] or "triton", match[2] or match[3] or "")
-    match = re.fullmatch(r"cpu|(cuda|emulator|triton)(?::sm_(\d{2,3})a?)?", str(name).strip())
+    match = re.fullmatch(r"cpu|(auto|cuda|emulator|triton)(?::sm_(\d{2,3})a?)?", str(name).strip())
     if not match:
         raise TileError(f"{origin} is {name!r}, which is not a known target", remedy=_CHOICES)
     return Target(match[1] or "cpu", _architecture(int(match[2])) if match[2] else "")
@@ -55,12 +59,14 @@ def requested_target(explicit: str | Target | None) -> Target | None:
     if target is not None and target not in (Target("cuda"), Target("hip")):
         return target
     override = parse_target(os.environ.get("TILE_TARGET"), "TILE_TARGET")
+    if target and override and override.kind == "auto":
+        return Target("cuda", override.architecture)
     return target if target and (override is None or override.kind == "cpu") else override
 
 
 def device_type(target: Target, device: torch.device | None = None) -> str:
-    """The kind of torch device whose tensors `target` takes. Triton takes both kinds, and follows `device`."""
-    if target.kind == "triton" and target.architecture != INTERPRETER:
+    """The kind of torch device whose tensors `target` takes. Triton and "auto" take both, and follow `device`."""
+    if target.kind in ("triton", "auto") and target.architecture != INTERPRETER:
         return "cuda" if (torch.cuda.is_available() if device is None else device.type != "cpu") else "cpu"
     return "cuda" if target.kind in ("cuda", "hip") else "cpu"  # a ROCm build of torch calls its GPUs "cuda" too
 
@@ -72,7 +78,10 @@ def resolve_target(explicit: str | Target | None, device: torch.device | None = 
         kind = device.type if device is not None else "cuda" if torch.cuda.is_available() else "cpu"
         if kind not in ("cpu", "cuda"):
             raise UnsupportedError(f"there is no back end for {kind} tensors", remedy="use a CPU or a CUDA device")
-        target = Target(kind)
+        target = Target(kind) if kind == "cpu" else gpu_target(gpu_ordinal(device))
+        target = Target("auto", target.architecture) if target.kind == "cuda" else target
+    if target.kind == "auto" and (not has_tcgen05(target.architecture) or triton_shortfall(target.architecture)):
+        return Target("emulator" if device is not None and device.type == "cpu" else "cuda", target.architecture)
     if target.architecture or target.kind == "cpu":
         return target
     if target.kind == "emulator":
@@ -81,9 +90,9 @@ def resolve_target(explicit: str | Target | None, device: torch.device | None = 
 
 
 def machine_for(target: Target, device: torch.device | None) -> Target:
-    """What would run the code of a CUDA, HIP or Triton `target`, for tensors on `device`."""
+    """What would run the code of a CUDA, HIP, Triton or "auto" `target`, for tensors on `device`."""
     if device_type(target, device) == "cpu":
-        return Target("triton", INTERPRETER)
+        return Target("emulator", target.architecture) if target.kind == "auto" else Target("triton", INTERPRETER)
     machine = gpu_target(gpu_ordinal(device))
     if target.kind == "hip" and machine.kind != "hip":
         raise TileError(

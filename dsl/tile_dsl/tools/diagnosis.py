@@ -9,8 +9,8 @@ import platform
 import shutil
 import tempfile
 import textwrap
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -24,7 +24,9 @@ from tile_dsl.backends.eviction import size_limit
 from tile_dsl.backends.interface import Options
 from tile_dsl.ir.errors import TileError
 from tile_dsl.runtime.executable import Executable
+from tile_dsl.targets.architectures import has_tcgen05
 from tile_dsl.targets.selection import gpu_target, parse_target, resolve_target
+from tile_dsl.targets.triton_support import triton_shortfall
 from tile_dsl.tools.disk_cache import cache_size
 from tile_dsl.tools.wording import in_bytes
 
@@ -76,6 +78,7 @@ def doctor() -> Diagnosis:
         _check("NVRTC", _nvrtc, is_needed=bool(gpus) and not is_amd),
         _check("nvdisasm", nvrtc.disassembler, is_needed=False),
         _check("Triton", partial(_package, "triton", "the triton and hip targets", "triton"), bool(gpus) and is_amd),
+        *_tcgen05({gpu_target(ordinal).architecture: ordinal for ordinal in gpus if _is_blackwell(ordinal)}),
         _check("transformers", partial(_package, "transformers", "whole models", "models"), is_needed=False),
         _check("safetensors", partial(_package, "safetensors", "checkpoints", "models"), is_needed=False),
         _check("cache", _cache),
@@ -128,6 +131,47 @@ def _gpu(ordinal: int) -> str:
     _run_on(str(target), f"cuda:{ordinal}")
     size = f"{gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB"
     return f"{gpu.name} ({target.architecture}, {size}): built a kernel, and ran it"
+
+
+def _is_blackwell(ordinal: int) -> bool:
+    try:
+        return has_tcgen05(gpu_target(ordinal).architecture)
+    except (TileError, RuntimeError):  # the GPU's own finding says why
+        return False
+
+
+def _tcgen05(ordinals: dict[str, int]) -> Iterator[Finding]:
+    for architecture, ordinal in ordinals.items():
+        if shortfall := triton_shortfall(architecture):
+            fix = "install a C compiler, Python's headers, and this package with its `triton` extra"
+            yield Finding("tcgen05", "absent", f"{shortfall}, so matmuls on {architecture} use mma.sync", fix)
+        else:
+            finding = _check("tcgen05", partial(_multiply_on, f"triton:{architecture}", f"cuda:{ordinal}"))
+            yield finding if finding.status == "ok" else replace(finding, fix="set TILE_TARGET=cuda, and report this")
+
+
+def _multiply_on(target: str, device: str) -> str:
+    side = 128
+    operand: Any = T.Tensor((side, _SIZE), T.float16)
+    result: Any = T.Tensor((side, side), T.float32)
+
+    def multiply(A: operand, B: operand, C: result) -> None:
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((side, 64), T.float16), T.alloc_shared((side, 64), T.float16)
+            c = T.alloc_fragment((side, side), T.float32)
+            T.clear(c)
+            for step in T.Pipelined(_SIZE // 64, num_stages=2):  # type: ignore[var-annotated]
+                T.copy(A[0, step * 64], a)
+                T.copy(B[0, step * 64], b)
+                T.gemm(a, b, c, transpose_B=True)
+            T.copy(c, C)
+
+    a, b = (torch.arange(side * _SIZE).view(side, _SIZE) % period for period in (5, 7))
+    c = torch.zeros(side, side, dtype=torch.float32, device=device)
+    Executable(T.prim_func(multiply).program, Options(), target)(a.half().to(device), b.half().to(device), c)
+    if not torch.equal(c.cpu().long(), a @ b.T):
+        raise TileError("a small matmul gave a wrong result")
+    return f"built a matmul for {target}, and ran it"
 
 
 def _no_gpu() -> Finding:

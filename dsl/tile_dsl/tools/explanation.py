@@ -1,4 +1,4 @@
-"""`explain`: the user's source beside what the CUDA back end made of it."""
+"""`explain`: the user's source beside what the compiler made of it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tile_dsl.backends import cuda
+from tile_dsl.backends import cuda, triton
 from tile_dsl.backends.cuda.codegen import nvrtc
 from tile_dsl.backends.cuda.cost.estimate import ASSUMED_SIZE, Estimate, datasheet_for, estimate_launch
 from tile_dsl.backends.cuda.lower.warp_specialization import specialise_warps
@@ -21,13 +21,13 @@ from tile_dsl.backends.cuda.nodes import Intrinsic
 from tile_dsl.backends.cuda.pipeline import Schedule, schedule
 from tile_dsl.backends.cuda.schedule.grid import place_blocks
 from tile_dsl.backends.interface import Lowered, Options
-from tile_dsl.ir.errors import Location, TileError
+from tile_dsl.ir.errors import Location, Remark, TileError
 from tile_dsl.ir.evaluate import evaluate
 from tile_dsl.ir.expr import Var
 from tile_dsl.ir.stmt import Block, Launch
 from tile_dsl.ir.visit import walk
 from tile_dsl.runtime.stack import call_with_room
-from tile_dsl.targets.architectures import Datasheet
+from tile_dsl.targets.architectures import Datasheet, architecture_named
 from tile_dsl.targets.selection import Target, gpu_target
 from tile_dsl.tools.accesses import Access, find_accesses
 from tile_dsl.tools.notes import Note, take_notes
@@ -40,7 +40,10 @@ _LONGEST_GAP = 8  # lines with no statement of the program, beyond which they ar
 
 @dataclass(frozen=True)
 class LaunchReport:
-    """One launch. `registers` and `spilled_bytes` are a thread's, from ptxas; None where it could not be asked."""
+    """One launch. `registers` and `spilled_bytes` are a thread's, from ptxas; None where it could not be asked.
+
+    One that goes through Triton has no `accesses` and no `estimate`.
+    """
 
     notes: tuple[Note, ...]
     accesses: tuple[Access, ...]
@@ -48,7 +51,7 @@ class LaunchReport:
     shared_bytes: int
     registers: int | None
     spilled_bytes: int | None
-    estimate: Estimate
+    estimate: Estimate | None
 
     @property
     def bank_conflicts(self) -> tuple[Access, ...]:
@@ -75,10 +78,16 @@ def explain(kernel: Any, /, *arguments: Any, target: str | None = None, **keywor
     Args:
         kernel: A function under `jit`, a compiled kernel, `kernel[grid, block]`, or a @T.prim_func.
         arguments: Those of a call. Only the shapes and dtypes of tensors count, and sizes by name may stand for them.
-        target: Such as "cuda:sm_80". By default this machine's GPU, or Hopper if it has none.
+        target: Such as "cuda:sm_80". By default this machine's GPU, or Hopper if it has none. Where
+            Blackwell's default, as in "auto:sm_100", is Triton, this shows what the kernel uses, with no estimate.
     """
     subject = find_subject(kernel, arguments, keywords)
-    return call_with_room(_explain, subject, subject.cuda_target(target))
+    objections: tuple[Remark, ...] = ()
+    if undecided := subject.open_target(target):
+        chosen, objections = subject.kernel._executable._compiler.choose(undecided, subject.assumptions(undecided))
+        if chosen.kind == "triton":
+            return _explain_triton(subject, chosen)
+    return call_with_room(_explain, subject, subject.cuda_target(target), objections)
 
 
 def local_datasheet(target: Target) -> Datasheet:
@@ -89,13 +98,14 @@ def local_datasheet(target: Target) -> Datasheet:
     )
 
 
-def _explain(subject: Subject, target: Target) -> Explanation:
+def _explain(subject: Subject, target: Target, objections: tuple[Remark, ...]) -> Explanation:
     program, assumptions, datasheet = subject.program, subject.assumptions(target), local_datasheet(target)
     integers = [item for item in (*program.parameters, *program.symbols) if isinstance(item, Var)]
     assumed = {var: ASSUMED_SIZE for var in integers if var.dtype.is_integer and var not in subject.sizes}
     sizes = {**assumed, **subject.sizes}
     source = cuda.generate(program, target, assumptions, subject.options)
     used, remarks = _ask_ptxas(source, target, subject.options)
+    remarks += map(str, objections)
     lines, reports = [f"{subject.name} on {target}"], []
     for launch, plan in zip(program.launches, source.kernels, strict=True):
         scheduled = schedule(program, launch, target, assumptions)
@@ -112,6 +122,30 @@ def _explain(subject: Subject, target: Target) -> Explanation:
         lines += [*_listing(launch, notes), "", *_table(_totals(report, scheduled, lowered, sizes, datasheet))]
     if assumed:
         remarks.append(f"Not given, and taken as {ASSUMED_SIZE}: {', '.join(var.name for var in assumed)}.")
+    lines += _table([("remark", text) for text in remarks])
+    return Explanation(str(target), tuple(reports), "\n".join(lines))
+
+
+def _explain_triton(subject: Subject, target: Target) -> Explanation:
+    compiler, assumptions = subject.kernel._executable._compiler, subject.assumptions(target)
+    lowered, architecture = compiler.lower(target, assumptions), architecture_named(target.architecture)
+    usages, lines, reports = triton.usage(lowered, target), [f"{subject.name} on {target}"], []
+    for launch, plan in zip(subject.program.launches, lowered.kernels, strict=True):
+        used = usages[plan.symbol]
+        notes = [Note(launch.location, "instruction", name) for name in sorted(used.instructions)]
+        notes += [Note(launch.location, "pipeline", counted(used.stages, "stage"))] * (used.stages > 0)
+        figures = used.shared_bytes, used.registers, used.spilled_bytes
+        reports.append(LaunchReport(tuple(notes), (), plan.threads, *figures, estimate=None))
+        totals = [
+            ("block", f"{plan.threads} threads"),
+            ("shared memory", f"{in_bytes(used.shared_bytes)} of {in_bytes(architecture.shared_bytes)}"),
+            ("tensor memory", f"{used.tensor_columns} of {architecture.tensor_columns} columns"),
+            ("registers", f"{used.registers} a thread"),
+            ("spills", f"{used.spilled_bytes} bytes a thread" if used.spilled_bytes else "none"),
+        ]
+        lines += [*_listing(launch, notes), "", *_table(totals)]
+    remarks = [remark.message for remark in compiler.compile(target, assumptions, target).remarks]
+    remarks.append(f'Triton chooses the layouts. For the CUDA back end\'s, use the target "cuda:{architecture.name}".')
     lines += _table([("remark", text) for text in remarks])
     return Explanation(str(target), tuple(reports), "\n".join(lines))
 
@@ -179,6 +213,7 @@ def _totals(
     report: LaunchReport, scheduled: Schedule, lowered: Block, sizes: Mapping[Var, int], datasheet: Datasheet
 ) -> list[tuple[str, str]]:
     context, estimate = scheduled.context, report.estimate
+    assert estimate is not None
     added = report.threads - context.launch.threads
     threads = f"{report.threads} threads" + (f" ({added} added for the producer)" if added > 0 else "")
     grid = by(max(0, evaluate(size, sizes)) for size in context.launch.grid)

@@ -29,7 +29,7 @@ from tile_dsl.jit.per_thread import ConfiguredKernel, ThreadKernel
 from tile_dsl.jit.shapes import bind_sizes
 from tile_dsl.runtime.executable import Executable
 from tile_dsl.targets.architectures import architecture_named
-from tile_dsl.targets.selection import Target, gpu_target, parse_target, requested_target
+from tile_dsl.targets.selection import Target, gpu_target, parse_target, requested_target, resolve_target
 
 _WITHOUT_A_GPU = "sm_90a"
 _WHAT_IS_TAKEN = (
@@ -60,7 +60,7 @@ class Subject:
     def cuda_target(self, asked: str | None) -> Target:
         """What is asked for; else the kernel's or TILE_TARGET's architecture, this machine's, or Hopper's."""
         target = parse_target(f"cuda:{asked}" if str(asked).startswith("sm_") else asked)
-        if target is not None and target.kind not in ("cuda", "emulator"):
+        if target is not None and target.kind not in ("auto", "cuda", "emulator"):
             remedy = 'Name an NVIDIA architecture, as in "cuda:sm_80". No GPU is needed.'
             raise TileError(f"This shows what the CUDA back end does, and cannot for {target}.", remedy=remedy)
         choices = [target, requested_target(self.kernel._target)]
@@ -68,6 +68,14 @@ class Subject:
             choices.append(gpu_target(torch.cuda.current_device()))
         names = (choice.architecture for choice in choices if choice and choice.architecture.startswith("sm_"))
         return Target("cuda", architecture_named(next(names, _WITHOUT_A_GPU)).name)
+
+    def open_target(self, asked: str | None) -> Target | None:
+        """The target "auto", if a call would leave the choice of back end to the build."""
+        if str(asked).startswith("sm_"):
+            return None
+        requested = requested_target(asked or self.kernel._target)
+        target = resolve_target(requested) if requested is None or requested.kind == "auto" else requested
+        return target if target.kind == "auto" else None
 
     def assumptions(self, target: Target) -> Assumptions:
         """Those of the usual build, but for tensors whose known strides rule it out."""

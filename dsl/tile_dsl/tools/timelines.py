@@ -192,6 +192,9 @@ def timeline(
 def _where_to_run(subject: Subject, asked: str | None) -> tuple[Target, str]:
     tensors = [value for value in subject.given.values() if isinstance(value, torch.Tensor) and not value.is_meta]
     target = resolve_target(asked or subject.kernel._target, tensors[0].device if tensors else None)
+    if target.kind == "auto":  # only the CUDA back end can keep time
+        is_emulated = device_type(target, tensors[0].device if tensors else None) == "cpu"
+        target = Target("emulator" if is_emulated else "cuda", target.architecture)
     if target.kind not in ("cuda", "emulator") or (target.kind == "cuda" and not torch.cuda.is_available()):
         why = "torch sees none" if target.kind == "cuda" else f"this call would run on {target}"
         raise TileError(

@@ -1,5 +1,5 @@
-"""The Triton back end: AMD GPUs, NVIDIA GPUs on request, and Triton's interpreter for CPU tensors."""
+"""The Triton back end: AMD GPUs, Blackwell's matmuls, other NVIDIA GPUs on request, and Triton's interpreter."""
 
-from tile_dsl.backends.triton.backend import assembly, build, generate, load, toolchain
+from tile_dsl.backends.triton.backend import assembly, build, generate, load, toolchain, usage
 
-__all__ = ["assembly", "build", "load", "generate", "toolchain"]
+__all__ = ["assembly", "build", "load", "generate", "toolchain", "usage"]

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tile_dsl.backends.interface import Assumptions, Built, Lowered, Options, Site
+from tile_dsl.backends.triton.resources import Usage
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.stmt import Program
 from tile_dsl.targets.architectures import INTERPRETER, architecture_named
@@ -59,6 +60,14 @@ def assembly(lowered: Lowered, target: Target, options: Options, form: str | Non
 
     module = Module(lowered.source, architecture, lowered.sites[0].location)
     return "\n".join(module.compiled(name).asm[form or forms[0]] for name in module.kernels)
+
+
+def usage(lowered: Lowered, target: Target) -> dict[str, Usage]:
+    """Of each kernel, on an NVIDIA GPU."""
+    from tile_dsl.backends.triton.compiling import Module
+
+    module = Module(lowered.source, architecture_named(target.architecture), lowered.sites[0].location)
+    return {name: module.usage(name) for name in module.kernels}
 
 
 def toolchain(target: Target) -> str:

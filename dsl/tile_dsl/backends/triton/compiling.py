@@ -24,8 +24,9 @@ from tile_dsl.backends import eviction
 from tile_dsl.backends.cache import cache_directory, note_use
 from tile_dsl.backends.temporary import check_log, needing_room, temporary_folder
 from tile_dsl.backends.triton.hazards import keeps_operand_across_iterations
+from tile_dsl.backends.triton.resources import Usage, telling_instructions
 from tile_dsl.ir.errors import InternalError, Location, Remark, TileError, UnsupportedError
-from tile_dsl.targets.architectures import Architecture
+from tile_dsl.targets.architectures import REGISTER_FILE, Architecture
 
 # The interpreter replaces functions of `triton.language` while it runs, so nothing may compile meanwhile.
 LANGUAGE_LOCK = threading.RLock()
@@ -95,6 +96,20 @@ def _reported(kernel: Any, figure: str) -> int:
     return int(found[1]) if found else 0
 
 
+def _registers_and_stack(kernel: Any) -> tuple[int, int]:
+    with temporary_folder("cubin") as folder:
+        (file := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", str(file)]
+        with LANGUAGE_LOCK:  # or `_warpgroups_off` might change the environment as the process starts
+            report = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    found = re.search(r"REG:(\d+) STACK:(\d+)", report)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+def _tensor_columns(kernel: Any) -> int:
+    return getattr(kernel.metadata, "tmem_size", None) or 0
+
+
 class Module:
     def __init__(self, source: str, architecture: Architecture, location: Location | None) -> None:
         self._names = execute(source, triton.JITFunction)
@@ -107,6 +122,7 @@ class Module:
     def compiled(self, name: str, uneven: frozenset[str] = frozenset()) -> Any:
         """The kernel with as many of its stages as fit. `uneven` are the likely multiples that turned out not to be."""
         stages, limit = self.kernels[name]["stages"], self._architecture.shared_bytes
+        columns = self._architecture.tensor_columns
         for most in range(max(stages.values(), default=1), 0, -1):
             if most > 1 and name in self._not_pipelined:
                 continue
@@ -120,8 +136,11 @@ class Module:
                 continue
             # On AMD the stage that is arriving waits in registers.
             is_crowded = most > 1 and self._architecture.is_amd and self._spilled_bytes(kernel)
-            if kernel.metadata.shared <= limit and not is_crowded:
+            if kernel.metadata.shared <= limit and _tensor_columns(kernel) <= columns and not is_crowded:
                 return self._with_more_waves(kernel, build) if self._architecture.waves_per_eu > 1 else kernel
+        if _tensor_columns(kernel) > columns:
+            message = f"{name} needs {_tensor_columns(kernel)} columns of tensor memory, and there are {columns}"
+            raise UnsupportedError(message, self._location, "use smaller accumulators")
         raise UnsupportedError(
             f"{name} needs {kernel.metadata.shared} bytes of shared memory, and a block on {self._architecture.name} "
             f"can have {limit} ({limit // 1024} KiB)",
@@ -159,16 +178,21 @@ class Module:
         if spilled := self._spilled_bytes(kernel):
             yield Remark(f"{name} spills {spilled} bytes of registers for each thread", self._location)
 
+    def usage(self, name: str) -> Usage:
+        kernel = self.compiled(name)
+        return Usage(
+            max(kernel.src.constants.values(), default=0),
+            name in self._not_pipelined,
+            kernel.metadata.shared,
+            _tensor_columns(kernel),
+            *_registers_and_stack(kernel),
+            telling_instructions(kernel.asm["ptx"]),
+        )
+
     def _spilled_bytes(self, kernel: Any) -> int:
         if self._architecture.is_amd:
             return 4 * _reported(kernel, "vgpr_spill_count")
-        with temporary_folder("cubin") as folder:
-            (file := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", str(file)]
-            with LANGUAGE_LOCK:  # or `_warpgroups_off` might change the environment as the process starts
-                report = subprocess.run(command, capture_output=True, text=True, check=False).stdout
-        found = re.search(r"STACK:(\d+)", report)
-        return int(found[1]) if found else 0
+        return _registers_and_stack(kernel)[1]
 
     def _compile(
         self, name: str, uneven: frozenset[str], stages: dict[str, int], waves_per_eu: int, small_tensors: list[str]
@@ -199,6 +223,12 @@ class Module:
                     self._without_warpgroups.add(name)
                     with _warpgroups_off():
                         kernel = _compiled(source, target, options)
+                if architecture.has_tcgen05:
+                    # Left alone, ptxas spills to fit one more block, for which tensor memory seldom has room.
+                    most = min(architecture.registers, REGISTER_FILE // (settings["num_warps"] * architecture.wave))
+                    registers, spilled = _registers_and_stack(kernel)
+                    if spilled and registers < most:
+                        kernel = _compiled(source, target, options | {"maxnreg": most})
                 return kernel
         except (triton.TritonError, RuntimeError) as error:
             raise InternalError(

@@ -10,6 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tile_dsl.backends.triton.compiling import Module, own_cache
 from tile_dsl.compat.dispatcher import stream_getter
+from tile_dsl.compat.triton_tensor_maps import mend_tensor_maps
 from tile_dsl.ir.errors import Location, UnsupportedError
 from tile_dsl.targets.architectures import Architecture
 
@@ -64,7 +65,7 @@ class GpuModule:
             raise UnsupportedError(message, self._location, "give each block more work")
         with torch.cuda.device(self._ordinal):
             kernel = self._loaded.get((name, uneven)) or self._load(name, uneven)
-            if self._architecture.has_tma:
+            if self._architecture.has_triton_tma:
                 # Triton encodes descriptors before it gives a new thread its CUDA context. Any query gives it one.
                 torch.cuda.is_current_stream_capturing()
             stream = stream_getter()(self._ordinal)
@@ -74,5 +75,7 @@ class GpuModule:
         kernel = self._module.compiled(name, uneven)
         with own_cache():  # Triton builds its launcher with the host's C compiler
             kernel[1, 1, 1]  # loads the binary on the current device, and launches nothing
+            if self._architecture.has_tcgen05:
+                mend_tensor_maps()
         self._loaded[name, uneven] = kernel
         return kernel

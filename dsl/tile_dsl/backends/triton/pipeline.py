@@ -91,7 +91,7 @@ def _schedule(
     pipelined = (loop for loop in walk(body) if isinstance(loop, For) and loop.stages)
     if architecture.has_warpgroups and not any(map(_resists_branches, pipelined)):
         body = run(peel_masks, body, ranges, Uniformity(replace(launch, body=body)))
-    described = described_copies(program, body, ranges, assumptions) if architecture.has_tma else set()
+    described = described_copies(program, body, ranges, assumptions) if architecture.has_triton_tma else set()
     launch = replace(launch, body=run(_as_loops, run(isolate_operands, body), ranges, described))
     launch = run(bound_parallel_loops, launch, ranges, remarks)
     launch = run(remove_jumps, launch)  # its flags and counters are local buffers

@@ -11,6 +11,7 @@ from tile_dsl.backends.triton.codegen.accesses import Accessor, all_hold
 from tile_dsl.backends.triton.codegen.expressions import COMPARISON, UNARY, Value
 from tile_dsl.backends.triton.lanes import Lanes, block_shape, padded
 from tile_dsl.backends.triton.passes.deep_matmuls import RolledLoop
+from tile_dsl.backends.triton.passes.recurrences import has_matmul_recurrence
 from tile_dsl.ir.dtypes import float16, float32, int32, int64
 from tile_dsl.ir.errors import Remark
 from tile_dsl.ir.expr import FALSE, TRUE, Buffer, Expr, Var, cast, conjuncts, const, known_int
@@ -37,6 +38,7 @@ from tile_dsl.ir.stmt import (
     Store,
     While,
 )
+from tile_dsl.ir.visit import walk
 from tile_dsl.targets.architectures import Architecture
 
 _LONGEST_UNROLLED = 16
@@ -172,6 +174,9 @@ class StatementWriter(Accessor):
         self.synchronize(Effects(reads=memory.reads - memory.changed))  # once, and not in every iteration
         if loop.stages > 1 and memory.changed & memory.reads:
             self.remarks.append(Remark("this loop writes memory that it reads, so it is not pipelined", loop.location))
+        elif loop.stages > 1 and self.architecture.has_tcgen05 and has_matmul_recurrence(loop):
+            message = "this loop is not pipelined, since an accumulator that it carries also feeds a second matmul"
+            self.remarks.append(Remark(message, loop.location))
         elif loop.stages > 1:
             self.stages[name := self.fresh_name("STAGES")] = min(loop.stages, self.architecture.stages)
             bounds.append(f"num_stages={name}")
@@ -184,6 +189,8 @@ class StatementWriter(Accessor):
         if loop.var in self.reloading:
             bounds.append("disable_licm=True")  # which in Triton 3.6 binds only LLVM's passes
             self.anchors = [Value(f"{counter} != {dtype.limits[loop.step > 0]}", precedence=COMPARISON)]
+        elif self.architecture.has_tcgen05 and any(isinstance(s, For) and s.stages for s in walk(loop.body)):
+            bounds.append("disable_licm=True")  # or the epilogue's offsets would hold registers through the mainloop
         with self._repeating(f"for {counter} in tl.range({', '.join(bounds)})", memory):
             self.values[loop.var] = self.convert(counter, dtype, loop.var.dtype)
             self.statements(loop.body)

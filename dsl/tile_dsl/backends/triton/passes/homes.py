@@ -64,7 +64,7 @@ def sink_allocations(block: Block) -> Block:
     for allocation in (stmt for stmt in block if isinstance(stmt, Allocate)):
         tile = allocation.buffer
         users = [position for position, stmt in enumerate(result) if tile in touched[stmt]]
-        if len(users) == 1 and isinstance(user := result[users[0]], For | While) and _is_private(user, tile):
+        if len(users) == 1 and isinstance(user := result[users[0]], For | While) and is_private(user, tile):
             result[users[0]] = moved = map_blocks(user, lambda body, first=allocation: (first, *body) if body else ())  # type: ignore[misc]
             touched[moved] = touched[user]
             result.remove(allocation)
@@ -73,12 +73,12 @@ def sink_allocations(block: Block) -> Block:
     return tuple(map_blocks(stmt, sink_allocations) for stmt in result)
 
 
-def _is_private(loop: For | While, tile: Buffer) -> bool:
+def is_private(loop: For | While, tile: Buffer) -> bool:
     """Whether no iteration of the loop sees what an earlier one left in the tile."""
     if tile in own_effects(loop).touched:
         return False
     first, *others = (stmt for stmt in loop.body if tile in effects([stmt]).touched)
-    return _overwrites(first, tile) or (not others and isinstance(first, For | While) and _is_private(first, tile))
+    return _overwrites(first, tile) or (not others and isinstance(first, For | While) and is_private(first, tile))
 
 
 def _overwrites(stmt: Stmt, tile: Buffer) -> bool:
