@@ -45,11 +45,12 @@ def packed_attention():
     both_passes(lambda *qkv: tile_ops.flash_attn_varlen_func(*qkv, starts, starts, 1048, 1048, causal=True), *tensors)
 
 
-def decode(paged):
+def decode(paged, queries=1):
     caches = [empty(*((64, 256) if paged else (2, 8192)), 8, 128) for _ in range(2)]
     table = torch.arange(64, dtype=torch.int32).view(2, 32) if paged else None
-    new, lengths = [empty(2, 1, 8, 128) for _ in range(2)], torch.tensor([100, 8000], dtype=torch.int32)
-    tile_ops.flash_attn_with_kvcache(empty(2, 1, 32, 128), *caches, *new, cache_seqlens=lengths, block_table=table)
+    new, lengths = [empty(2, queries, 8, 128) for _ in range(2)], torch.tensor([100, 8000], dtype=torch.int32)
+    query = empty(2, queries, 32, 128)
+    tile_ops.flash_attn_with_kvcache(query, *caches, *new, cache_seqlens=lengths, block_table=table)
 
 
 def quantised(format, rows, dtype=torch.bfloat16):
@@ -114,9 +115,11 @@ CASES = {
     "attention packed": packed_attention,
     "decode": partial(decode, paged=False),
     "decode paged": partial(decode, paged=True),
+    "decode chunk": partial(decode, paged=False, queries=64),
+    "decode paged chunk": partial(decode, paged=True, queries=64),
     "quant int4 skinny": partial(quantised, "int4", 1, torch.float16),
     **{f"quant {format}": partial(quantised, format, 64) for format in ("int4", "int8", "nf4", "mxfp4", "fp8")},
-    "quant int4 large": partial(quantised, "int4", 2048),
+    **{f"quant {name} large": partial(quantised, name, 2048) for name in ("int4", "int8", "nf4", "mxfp4", "fp8")},
     "quant int4 reordered": reordered,
     "quant conversions": conversions,
     "scaled_mm e4m3": partial(scaled, torch.float8_e4m3fn, "row"),

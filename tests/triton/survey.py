@@ -4,7 +4,8 @@
 
 Each operator is called on CPU tensors of a realistic size, so that it chooses its tiles for the target as it would on
 the GPU. Nothing is launched. Every kernel must fit, multiply on matrix instructions, load 16 bytes at a time, and not
-spill. A case named "wide" may spill, and one named "fp32" may use plain multiplications.
+spill. A case named "wide" may spill, and one named "fp32" may use plain multiplications. Under "auto", a matmul must
+have tcgen05 and TMA, unless `WITHOUT_TCGEN05` names its case.
 """
 
 import argparse
@@ -23,12 +24,15 @@ from tile_dsl.ir.visit import walk
 from tile_dsl.runtime import _launcher
 from tile_dsl.runtime.compilation import backend_for
 from tile_dsl.runtime.placement import Placement, _with_views
+from tile_dsl.targets import architecture_named
 from tile_dsl.targets.selection import parse_target
 
 from .shipped_cases import CASES
 
 AMD = ["hip:gfx90a", "hip:gfx942", "hip:gfx950", "hip:gfx1100"]
 NVIDIA = ["cuda:sm_80", "cuda:sm_86", "cuda:sm_89", "cuda:sm_90a", "cuda:sm_100", "cuda:sm_120"]
+NVIDIA += ["auto:sm_100", "auto:sm_103"]
+WITHOUT_TCGEN05 = re.compile(r"fp32|skinny|reordered|^decode( paged)?$|^quant (nf4|mxfp4)$")
 MATRIX_INSTRUCTION = re.compile(r"v_mfma|v_wmma|mma\.sync|wgmma\.mma|tcgen05\.mma")
 _SIXTEEN_BYTES = r"(v4\.[bufs]32|v2\.[bufs]64|v8\.[bufs]32|v4\.[bufs]64)"
 WIDE_LOAD = re.compile(
@@ -50,7 +54,7 @@ def builds_for(target, call):
         builds.append((placement._compiler, _with_views(placement._compiler.program, Assumptions(*assumptions))))
         return _launcher.PythonBuild([], None)
 
-    on_cpu = f"{'emulator' if target.kind == 'cuda' else 'triton'}:{target.architecture}"
+    on_cpu = f"{dict(cuda='emulator', hip='triton').get(target.kind, target.kind)}:{target.architecture}"
     with mock.patch.dict(os.environ, TILE_TARGET=on_cpu), mock.patch.object(Placement, "load", record):
         call()
     return builds
@@ -59,11 +63,17 @@ def builds_for(target, call):
 def faults_of(case, compiler, assumptions, target):
     try:
         remarks = [remark.message for remark in compiler.compile(target, assumptions, target).remarks]
-        assembly = backend_for(target).assembly(compiler.lower(target, assumptions), target, compiler.options)
+        chosen, _ = compiler.choose(target, assumptions)
+        assembly = backend_for(chosen).assembly(compiler.lower(chosen, assumptions), chosen, compiler.options)
     except TileError as error:
         return [error.message[:300]]
     pattern = "kept in global memory|failed to|does without" + "|spill" * ("wide" not in case)
-    faults = [remark for remark in remarks if re.search(pattern, remark)]
+    objections = [remark for remark in remarks if "without tcgen05" in remark]
+    faults = [remark for remark in remarks if re.search(pattern, remark) and remark not in objections]
+    lacks_int8 = case == "scaled_mm int8" and not architecture_named(target.architecture).has_int8_tcgen05
+    faults += objections * (not (lacks_int8 or WITHOUT_TCGEN05.search(case)))
+    if target.kind == "auto" and chosen.kind == "triton" and "cp.async.bulk.tensor" not in assembly:
+        faults.append("no TMA")
     multiplies = any(isinstance(stmt, Gemm) for stmt in walk(compiler.program.launches))
     if multiplies and "fp32" not in case and not MATRIX_INSTRUCTION.search(assembly):
         faults.append("no matrix instruction")

@@ -294,6 +294,7 @@ def test_a_slice_of_the_shipped_kernels_is_in_order_on_absent_cards(backend):
         ("cuda:sm_80", "attention 128"),
         ("hip:gfx1100", "attention fp32 128"),
         ("hip:gfx942", "attention 64 boolean mask"),
+        ("auto:sm_100", "attention 128"),
     ],
 )
 def test_the_kernels_that_are_hardest_to_compile_are_in_order(backend, target, case):

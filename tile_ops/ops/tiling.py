@@ -34,6 +34,13 @@ _MMA_TILES = (  # and stages, and threads
     (64, 64, 64, 4, 128),
     (16, 64, 64, 4, 128),
 )
+_TCGEN05_TILES = (  # the smaller ones leave room for a second block, whose mainloop hides this one's epilogue
+    (128, 256, 64, 4, 256),
+    (128, 128, 64, 3, 256),
+    (128, 64, 64, 4, 128),
+    (64, 64, 64, 6, 128),
+    (16, 64, 64, 4, 128),  # too few rows for tcgen05
+)
 _FMA_TILES = ((128, 128, 16, 256), (64, 64, 16, 128), (16, 64, 32, 128))
 _AMD_TILES = ((256, 128, 64, 8), (128, 128, 64, 4), (128, 128, 32, 8), (64, 64, 64, 4), (16, 64, 128, 4))  # and waves
 _CPU_TILES = ((128, 128, 128), (16, 128, 128))
@@ -75,6 +82,7 @@ class Problem(NamedTuple):
     k: int
     element_bytes: int
     is_k_major: bool = False  # both operands' rows run along K, as in a linear layer
+    has_long_epilogue: bool = False  # an activation that takes many registers
 
     def tiles(self, tiling: Tiling) -> int:
         per_matrix: int = cdiv(self.m, tiling.tile_m) * cdiv(self.n, tiling.tile_n)
@@ -89,6 +97,8 @@ def choose(problem: Problem, machine: Machine, key: tuning.Key | None = None) ->
     """The cheapest legal tiling, with its number of workers. The problem's result is not empty."""
     gpu, uses_mma = machine.gpu, problem.element_bytes == 2
     rates = CPU_RATES if gpu is None else gpu.mma_rates if uses_mma else gpu.fma_rates
+    if gpu and uses_mma and machine.has_tcgen05:
+        machine, rates = machine.for_tcgen05(), gpu.tcgen05_rates
     slots = machine.sms * (1 if gpu is None or uses_mma else _RESIDENT_FMA_BLOCKS)
 
     def ranked(shapes: list[Tiling]) -> list[Tiling]:
@@ -96,6 +106,8 @@ def choose(problem: Problem, machine: Machine, key: tuning.Key | None = None) ->
         return sorted(candidates, key=lambda tiling: _cycles(problem, tiling, rates, machine.sms))
 
     shapes = _shapes(machine, uses_mma)
+    if machine.has_tcgen05 and problem.has_long_epilogue:  # Triton reads the whole accumulator into registers first
+        shapes = [shape for shape in shapes if shape.tile_m * shape.tile_n <= 64 * shape.threads]
     streams = gpu is None and problem.is_k_major and problem.m <= CPU_STREAMING.tile_m
     streaming = ranked([CPU_STREAMING])[:1] if streams else []
     tuned = _override.tiling or tuning.choice(key, lambda: streaming + _with_variants(ranked(shapes)))
@@ -118,6 +130,8 @@ def _shapes(machine: Machine, uses_mma: bool) -> list[Tiling]:
         return [Tiling(m, n, k, 2, threads) for m, n, k, threads in _FMA_TILES if m * n // threads <= accumulators]
     if gpu.is_amd:
         return _amd_shapes(gpu)
+    if machine.has_tcgen05:
+        return [Tiling(*tile) for tile in _TCGEN05_TILES]
     if not gpu.has_wgmma:
         tilings = [Tiling(*tile) for tile in _MMA_TILES]
         return [tiling for tiling in tilings if tiling.shared_bytes(2) <= machine.shared_bytes]
@@ -156,7 +170,7 @@ def _with_variants(ranked: list[Tiling]) -> list[Tiling]:
 
 
 def _cycles(problem: Problem, tiling: Tiling, rates: Rates, sms: int) -> float:
-    batch, m, n, k, element_bytes, _ = problem
+    batch, m, n, k, element_bytes, *_ = problem
     iterations = cdiv(k, tiling.tile_k * tiling.splits)
     depth = iterations * tiling.tile_k
     work = Work(

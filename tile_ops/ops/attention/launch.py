@@ -76,6 +76,12 @@ def _problem(call: Call, cache: Cache = _NO_CACHE) -> tiling.Problem | None:
     return tiling.Problem(variant, call.query.element_size(), *sizes, is_packed, is_heavy, has_slopes, machine)
 
 
+def _for_tcgen05(problem: tiling.Problem) -> tiling.Problem:
+    if not problem.machine.has_tcgen05 or problem.element_bytes != 2:
+        return problem
+    return problem._replace(variant=triton_tiles.padded(problem.variant), machine=problem.machine.for_tcgen05())
+
+
 def _tuning_key(stage: str, call: Call, problem: tiling.Problem, *details: Hashable) -> tuning.Key:
     """The log-sum-exp residual differs between tilings, and so is not compared."""
     sizes = map(tuning.rounded, (problem.batch, problem.queries, problem.keys, max(call.left, 0), max(call.right, 0)))
@@ -134,7 +140,7 @@ def forward(call: Call, keeps_residual: bool = False) -> list[Tensor]:
     has_few_queries = problem.queries * problem.group <= tiling.DECODE_ROWS
     if has_few_queries and not (problem.is_packed or keeps_residual or call.seed is not None):
         return _decode(call, _NO_CACHE, problem, results, appended=0, splits=0)
-    residual = results[2] if keeps_residual else None
+    problem, residual = _for_tcgen05(problem), results[2] if keeps_residual else None
     tensors = (*call[:3], *results[:2], residual, call.query_starts, call.key_starts, *_modifiers(call), call.seed)
 
     def make() -> _Plan:
@@ -165,7 +171,7 @@ def backward(
             gradient.zero_()
     if problem is None:
         return gradients
-    grad_mask = gradients[3].zero_() if trains_mask else None
+    problem, grad_mask = _for_tcgen05(problem), gradients[3].zero_() if trains_mask else None
     optional = grad_mask, grad_lse, residual, call.query_starts, call.key_starts, *_modifiers(call), call.seed
     tensors = (*call[:3], out, lse, grad_out, *gradients[:3], *optional)
     in_order = call.deterministic or torch.are_deterministic_algorithms_enabled()
@@ -198,6 +204,8 @@ def _decode(
     optional = (*cache, *_modifiers(call))
     tensors = (*call[:3], *results, *optional)
     page = 0 if cache.table is None else call.key.shape[2]
+    if problem.queries * problem.group > tiling.DECODE_ROWS:
+        problem = _for_tcgen05(problem)
 
     def make() -> _Plan:
         chosen = tiling.decode(problem, page, splits, _tuning_key("decode", call, problem, page))

@@ -137,7 +137,8 @@ def forward(problem: Problem, key: tuning.Key | None = None) -> Tiling:
 
 def _forward_tile(problem: Problem) -> Tile:
     if gpu := problem.triton_gpu:
-        return triton_tiles.forward(gpu, problem.widest, problem.element_bytes, problem.is_heavy)
+        is_plain = not (problem.bends_scores or problem.is_packed)
+        return triton_tiles.forward(gpu, problem.widest, problem.element_bytes, problem.is_heavy, is_plain)
     if problem.has_mma and problem.widest <= 128:
         return _mma_forward_tile(problem)
     if problem.has_mma:
@@ -220,7 +221,7 @@ def decode(problem: Problem, page: int, splits: int, key: tuning.Key | None = No
 
 def _decode_tile(problem: Problem, page: int) -> Tile:
     if gpu := problem.triton_gpu:
-        tile = triton_tiles.decode(gpu, problem.widest, problem.element_bytes)
+        tile = triton_tiles.decode(gpu, problem.widest, problem.element_bytes, problem.queries * problem.group)
     elif problem.has_wgmma and problem.queries * problem.group > DECODE_ROWS:
         tile = Tile(2 * DECODE_ROWS, 64, stages=2, threads=256)
     elif problem.has_wgmma:

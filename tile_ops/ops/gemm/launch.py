@@ -123,6 +123,7 @@ def _plan(
 
     m, n = a.rows.size, b.columns.size
     problem = tiling.Problem(count, m, n, a.columns.size, dtype.itemsize, right.transposed and not left.transposed)
+    problem = problem._replace(has_long_epilogue=activation not in ("none", "relu"))
     kind = dtype, left.batched, right.batched, left.transposed, right.transposed, activation, keep_preactivation
     key = tuning.Key("matmul", device, (*map(tuning.rounded, (count, m, n, problem.k)), *kind))
     chosen = tiling.choose(problem, machine_for(device), key)

@@ -47,9 +47,10 @@ def _gated_tiling(m: int, n: int, element_bytes: int, machine: Machine) -> Tilin
         return Tiling(64, 64, 16, stages=2, threads=128)
     if machine.copies_operands:
         return Tiling(128 if m > 64 else 64, 64, 32, stages=2, threads=256)
+    is_deep = machine.has_wgmma or machine.has_tcgen05
     if m > 64 and 2 * cdiv(m, 128) * cdiv(n, 128) > machine.sms:
-        return Tiling(128, 128, 64, 4, threads=256) if machine.has_wgmma else Tiling(128, 128, 32, 3, threads=256)
-    return Tiling(64, 64, 64, stages=8 if machine.has_wgmma else 3, threads=128)
+        return Tiling(128, 128, 64, 4, threads=256) if is_deep else Tiling(128, 128, 32, 3, threads=256)
+    return Tiling(64, 64, 64, stages=8 if is_deep else 3, threads=128)
 
 
 @lru_cache(maxsize=4096)

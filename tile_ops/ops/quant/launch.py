@@ -12,7 +12,7 @@ from tile_dsl import TileError, cdiv
 from tile_dsl.library import target_override
 from tile_ops.kernels.quant import scaled_mm
 from tile_ops.kernels.quant.codes import TILE_COLUMNS
-from tile_ops.kernels.quant.matmul import Unpacking, dequantizing_gemm
+from tile_ops.kernels.quant.matmul import FEW_TOKENS, Unpacking, dequantizing_gemm
 from tile_ops.kernels.quant.scaled_mm import BLOCK
 from tile_ops.kernels.quant.weights import dequantize_tiles, gather_columns
 from tile_ops.ops import tuning
@@ -51,6 +51,8 @@ def _plan(
         raise TileError(f"`bias` is {bias_dtype}", remedy="use float16, bfloat16 or float32")
     if m == 0:
         return None, n, 0
+    if m > FEW_TOKENS and dtype.itemsize == 2 and not batch_invariant:
+        machine = machine.for_tcgen05()
     key = tuning.Key("dequant_matmul", device, (tuning.rounded(m), text, dtype, has_zeros, has_shifts))
     chosen = tiling.for_weights(m, codes_shape[1] * TILE_COLUMNS, layout, machine, batch_invariant, key)
     kinds = (

@@ -66,6 +66,12 @@ _MMA = (
     Tiling(64, 64, 128, stages=2, threads=128),
     Tiling(128, 128, 128, stages=2, threads=256, slice_k=64),
 )
+_TCGEN05 = (  # with no slices, since Triton cannot pipeline two matmuls into one accumulator there
+    *_MMA[:2],
+    Tiling(128, 128, 128, stages=3, threads=256),
+    Tiling(256, 128, 128, stages=2, threads=256),
+)
+_TCGEN05_SCALED = (Tiling(128, 128, 128, stages=4, threads=256), Tiling(64, 64, 128, stages=6, threads=128))
 _RDNA = (
     Tiling(16, 64, 128, stages=2, threads=128),
     Tiling(64, 64, 128, stages=2, threads=256, slice_k=64),
@@ -129,7 +135,7 @@ def _shapes(format: str, span: int, scale_dtype: str, machine: Machine) -> Seque
     if machine.gpu is None:
         return _CPU
     if machine.uses_triton:
-        return _RDNA if machine.copies_operands else _MMA
+        return _TCGEN05 if machine.has_tcgen05 else _RDNA if machine.copies_operands else _MMA
     bits, has_table, shapes = BITS[format], format in TABLES, []
     weight_bytes = bits / 8 + (getattr(torch, scale_dtype).itemsize + 1) / span
     room = machine.shared_bytes - _SPARE_SHARED_BYTES - (1024 * TABLE_COPIES if has_table else 0)
@@ -175,6 +181,10 @@ def for_scaled(m: int, n: int, machine: Machine, key: tuning.Key | None = None) 
         best = Tiling(128, 128, 128, stages=0, threads=128)
     elif machine.copies_operands:
         best = Tiling(32, 64, 128, stages=2, threads=256)
+    elif machine.has_tcgen05:
+        shapes += _TCGEN05_SCALED
+        rates = gpu.tcgen05_rates._replace(block_delay=0, launch_delay=0)
+        best = min(shapes, key=lambda tiling: launch_cost(_steady_work(m, n, tiling), rates, machine.sms).cycles)
     elif not gpu.has_wgmma:
         best = Tiling(64, 64, 128, stages=2, threads=128)
     else:
