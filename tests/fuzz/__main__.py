@@ -26,7 +26,7 @@ def kind_of(outcome):
 
 def parse_options():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
-    parser.add_argument("--target", default="emulator", help="cpu, emulator, cuda or triton; may name an architecture")
+    parser.add_argument("--target", default="emulator", help="cpu, emulator, cuda, triton, or such as auto:sm_100")
     parser.add_argument("--seeds", default="0:100", help="seeds and ranges, as in 0:100,250")
     parser.add_argument("--theme", choices=sorted(set(THEMES)), help="only those of the seeds that have this theme")
     parser.add_argument("--file", type=Path, help="run this saved program under each seed, in place of a generated one")

@@ -49,7 +49,7 @@ class Worker:
             if self.connection.poll(self.timeout):
                 outcome = self.connection.recv()
                 # A fault on a GPU spoils the process's context.
-                on_gpu = self.target.startswith(("cuda", "hip", "triton")) and not self.compile_only
+                on_gpu = self.target.startswith(("auto", "cuda", "hip", "triton")) and not self.compile_only
                 if outcome.verdict in ("right", "refused", "accepted", "oversized") or not on_gpu:
                     return outcome
             else:

@@ -95,6 +95,7 @@ def test_triton_is_not_chosen_where_it_could_not_build_its_launcher(monkeypatch)
 def test_a_plain_kernel_gets_tcgen05_and_tma_unless_cuda_is_named():
     kernel = matmul()
     assert "UTCHMMA" in (sass := kernel.get_assembly("sass")) and "UTMALDG" in sass and not kernel.remarks()
+    assert "tensormap.replace" not in kernel.get_assembly()  # which would need Triton's allocator, even in a CUDA graph
     for named in ("cuda", "cuda:sm_100"):
         assert "TILE_KERNEL" in matmul(target=named).get_kernel_source()
     report = explain(kernel)
@@ -119,6 +120,23 @@ def test_what_does_not_suit_triton_stays_with_the_cuda_back_end_and_says_why(opt
     pytest.importorskip("nvidia")
     kernel = matmul(**options)
     assert "TILE_KERNEL" in kernel.get_kernel_source() and reason in kernel.remarks()[0].message
+
+
+def test_a_matmul_that_triton_misplaces_in_tensor_memory_does_without_it():
+    @T.prim_func
+    def program(A: T.Tensor((64, 16)), B: T.Tensor((16, 512), T.float16), C: T.Tensor((64, 512))):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_fragment((64, 16), T.float16), T.alloc_shared((16, 512), T.float16)
+            c = T.alloc_fragment((64, 512))
+            for i, j in T.Parallel(64, 16):
+                a[i, j] = T.exp2(A[i, j])
+            T.copy(B, b)
+            T.gemm(a, b, c, clear_accum=True)
+            T.copy(c, C)
+
+    named = tile_dsl.compile(program, target="triton:sm_100")
+    assert "tcgen05.mma" not in named.get_assembly() and "over 256 columns" in named.remarks()[0].message
+    assert "TILE_KERNEL" in tile_dsl.compile(program).get_kernel_source()
 
 
 def test_accumulators_beyond_tensor_memory_are_refused():

@@ -88,10 +88,14 @@ def _as_built(target: Target, assumptions: Assumptions, lower: Lower) -> Remark 
     except (UnsupportedError, InternalError) as error:
         return Remark(error.message.splitlines()[0].rstrip("."), error.location)
     for symbol, usage in usages.items():
+        if usage.does_without:
+            return Remark(f"through Triton, {symbol} does without {usage.does_without}")
         if usage.spilled_bytes > _MOST_SPILLED_BYTES:
             return Remark(f"through Triton, {symbol} spills {usage.spilled_bytes} bytes of registers for each thread")
         if usage.failed_to_pipeline:
             return Remark(f"Triton fails to pipeline {symbol}")
-    if not any("tcgen05.mma" in usage.instructions for usage in usages.values()):
-        return Remark("Triton uses none for these matmuls; it needs 128 or 256 threads, and a sum of 32 bits")
+        if usage.has_tcgen05 and usage.stages > 1 and not usage.loads_ahead:
+            return Remark(f"Triton cannot load the operands of {symbol} ahead, 16 aligned bytes at a time")
+    if not any(usage.has_tcgen05 for usage in usages.values()):
+        return Remark("this Triton has none for these types, or for other than 128 or 256 threads")
     return None

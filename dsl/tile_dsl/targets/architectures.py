@@ -15,6 +15,7 @@ WARP = 32
 WARPGROUP = 128
 MOST_THREADS = 1024
 REGISTER_FILE = 65536
+TENSOR_ROWS = 128  # of tensor memory
 RESERVED_SHARED_BYTES = 1024  # what NVIDIA's driver keeps for each resident block
 
 _KIB = 1024
@@ -70,7 +71,7 @@ class Architecture:
     has_stmatrix: bool = False
     has_setmaxnreg: bool = False
     has_dependent_launch: bool = False
-    tensor_columns: int = 0  # of tensor memory, where tcgen05 accumulates: each holds 128 rows of 32 bits
+    tensor_columns: int = 0  # of tensor memory, where tcgen05 accumulates: each is 32 bits wide
     has_int8_tcgen05: bool = False  # elsewhere Triton multiplies int8 by mma.sync
     stages: int = 3  # through Triton, a deeper pipeline only takes shared memory from other blocks
     k_pack: int = 1  # matrix instructions fed by one read of shared memory

@@ -77,9 +77,11 @@ def _problem(call: Call, cache: Cache = _NO_CACHE) -> tiling.Problem | None:
 
 
 def _for_tcgen05(problem: tiling.Problem) -> tiling.Problem:
-    if not problem.machine.has_tcgen05 or problem.element_bytes != 2:
+    """TMA needs rows of whole 16 bytes."""
+    variant = problem.variant
+    if not problem.machine.has_tcgen05 or problem.element_bytes != 2 or variant.dim % 8 or variant.value_dim % 8:
         return problem
-    return problem._replace(variant=triton_tiles.padded(problem.variant), machine=problem.machine.for_tcgen05())
+    return problem._replace(variant=triton_tiles.padded(variant), machine=problem.machine.for_tcgen05())
 
 
 def _tuning_key(stage: str, call: Call, problem: tiling.Problem, *details: Hashable) -> tuning.Key:

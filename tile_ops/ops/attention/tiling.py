@@ -176,7 +176,8 @@ def backward(problem: Problem, key: tuning.Key | None = None) -> Tiling:
 
 def _backward_tile(problem: Problem) -> Tile:
     if gpu := problem.triton_gpu:
-        return triton_tiles.backward(gpu, problem.widest, problem.element_bytes, problem.is_heavy)
+        is_heavy = problem.is_heavy or (gpu.has_tcgen05 and problem.variant.capped)
+        return triton_tiles.backward(gpu, problem.widest, problem.element_bytes, is_heavy)
     if problem.has_mma and problem.widest <= 128:
         return Tile(32, 128 if problem.widest <= 64 else 64, stages=2, threads=256)  # the largest that never spill
     if not problem.has_wgmma:

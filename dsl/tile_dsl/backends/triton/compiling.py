@@ -23,7 +23,7 @@ from triton.compiler import ASTSource
 from tile_dsl.backends import eviction
 from tile_dsl.backends.cache import cache_directory, note_use
 from tile_dsl.backends.temporary import check_log, needing_room, temporary_folder
-from tile_dsl.backends.triton.hazards import keeps_operand_across_iterations
+from tile_dsl.backends.triton.hazards import keeps_operand_across_iterations, splits_rows_of_tensor_memory
 from tile_dsl.backends.triton.resources import Usage, telling_instructions
 from tile_dsl.ir.errors import InternalError, Location, Remark, TileError, UnsupportedError
 from tile_dsl.targets.architectures import REGISTER_FILE, Architecture
@@ -82,13 +82,22 @@ def _compiled(source: Any, target: Any, options: dict[str, Any]) -> Any:
 
 
 @contextmanager
-def _warpgroups_off() -> Iterator[None]:
-    """Triton has no option for it, only this variable, which its cache keys on."""
-    os.environ["DISABLE_MMA_V3"] = "1"
+def _with_mma_sync(architecture: Architecture) -> Iterator[None]:
+    """Triton has no option for it, only these variables, which its cache keys on."""
+    variable = "DISABLE_MMA_V5" if architecture.has_tcgen05 else "DISABLE_MMA_V3"
+    os.environ[variable] = "1"
     try:
         yield
     finally:
-        del os.environ["DISABLE_MMA_V3"]
+        del os.environ[variable]
+
+
+def _hazard(ttgir: str) -> str | None:
+    if keeps_operand_across_iterations(ttgir):
+        return "wgmma, which ptxas gets wrong where a loop multiplies by a left operand that was computed before it"
+    if splits_rows_of_tensor_memory(ttgir):
+        return "tcgen05, which Triton gets wrong for a computed left operand of 64 rows and over 256 columns of result"
+    return None
 
 
 def _reported(kernel: Any, figure: str) -> int:
@@ -100,7 +109,7 @@ def _registers_and_stack(kernel: Any) -> tuple[int, int]:
     with temporary_folder("cubin") as folder:
         (file := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", str(file)]
-        with LANGUAGE_LOCK:  # or `_warpgroups_off` might change the environment as the process starts
+        with LANGUAGE_LOCK:  # or `_with_mma_sync` might change the environment as the process starts
             report = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     found = re.search(r"REG:(\d+) STACK:(\d+)", report)
     return (int(found[1]), int(found[2])) if found else (0, 0)
@@ -116,7 +125,7 @@ class Module:
         self._architecture = architecture
         self._location = location
         self._not_pipelined: set[str] = set()
-        self._without_warpgroups: set[str] = set()
+        self._hazards: dict[str, str] = {}  # why a kernel falls back to mma.sync
         self.kernels: dict[str, dict[str, Any]] = self._names["KERNELS"]
 
     def compiled(self, name: str, uneven: frozenset[str] = frozenset()) -> Any:
@@ -172,9 +181,8 @@ class Module:
             yield Remark(f"Triton {triton.__version__} failed to pipeline {name}", self._location)
         elif (stages := max(kernel.src.constants.values(), default=1)) < asked:
             yield Remark(f"there is room for only {stages} of the {asked} stages of {name}", self._location)
-        if name in self._without_warpgroups:
-            cause = "a loop multiplies by a left operand that was computed before it"
-            yield Remark(f"{name} does without wgmma, which ptxas gets wrong where {cause}", self._location)
+        if name in self._hazards:
+            yield Remark(f"{name} does without {self._hazards[name]}", self._location)
         if spilled := self._spilled_bytes(kernel):
             yield Remark(f"{name} spills {spilled} bytes of registers for each thread", self._location)
 
@@ -183,6 +191,7 @@ class Module:
         return Usage(
             max(kernel.src.constants.values(), default=0),
             name in self._not_pipelined,
+            self._hazards.get(name),
             kernel.metadata.shared,
             _tensor_columns(kernel),
             *_registers_and_stack(kernel),
@@ -219,11 +228,11 @@ class Module:
         try:
             with LANGUAGE_LOCK:
                 kernel = _compiled(source, target, options)
-                if architecture.has_warpgroups and keeps_operand_across_iterations(kernel.asm["ttgir"]):
-                    self._without_warpgroups.add(name)
-                    with _warpgroups_off():
+                if architecture.has_warpgroups and (hazard := _hazard(kernel.asm["ttgir"])):
+                    self._hazards[name] = hazard
+                    with _with_mma_sync(architecture):
                         kernel = _compiled(source, target, options)
-                if architecture.has_tcgen05:
+                elif architecture.has_tcgen05:
                     # Left alone, ptxas spills to fit one more block, for which tensor memory seldom has room.
                     most = min(architecture.registers, REGISTER_FILE // (settings["num_warps"] * architecture.wave))
                     registers, spilled = _registers_and_stack(kernel)

@@ -46,7 +46,7 @@ from tile_dsl.ir.passes import PassRunner
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Allocate, Assert, Block, Copy, Fill, For, Gemm, Launch, Parallel, Program, Stmt
 from tile_dsl.ir.visit import transform, walk
-from tile_dsl.targets.architectures import Architecture, architecture_named
+from tile_dsl.targets.architectures import TENSOR_ROWS, Architecture, architecture_named
 from tile_dsl.targets.selection import Target
 from tile_dsl.transforms.elementwise import as_parallel, gather_patches
 from tile_dsl.transforms.masks import peel_masks
@@ -107,6 +107,8 @@ def _schedule(
         remarks.append(Remark(message, location))
     launch = replace(launch, body=run(sink_allocations, launch.body))
     _check_sizes(launch, in_memory)
+    if architecture.has_tcgen05:
+        _check_accumulators(launch, architecture.tensor_columns)
     return launch, in_memory, reloading, remarks
 
 
@@ -166,6 +168,14 @@ def _check_sizes(launch: Launch, in_memory: dict[Buffer, Location | None]) -> No
         if math.prod(shape) > _LARGEST_BLOCK:
             message = f"this makes a Triton block of shape {shape}; the limit is {_LARGEST_BLOCK} elements"
             raise UnsupportedError(message, stmt.location or launch.location, "use smaller tiles")
+
+
+def _check_accumulators(launch: Launch, most: int) -> None:
+    """Triton 3.6 fails an assertion on one that is too large by itself. Their sum is checked after compiling."""
+    for matmul in (stmt for stmt in walk(launch.body) if isinstance(stmt, Gemm)):
+        if (columns := math.prod(block_shape(matmul.c.buffer)) // TENSOR_ROWS) > most:
+            message = f"`{matmul.c.buffer.name}` needs {columns} columns of tensor memory, and there are {most}"
+            raise UnsupportedError(message, matmul.location, "use a smaller accumulator")
 
 
 class _Kernel:
