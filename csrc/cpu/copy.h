@@ -1,6 +1,6 @@
 // Copies and fills of boxes that may cross the edge of their buffer.
 #pragma once
-#include "common/scalar.h"
+#include "cpu/vectors.h"
 
 namespace tile {
 
@@ -32,13 +32,6 @@ TILE_INLINE Window<T, Rank> window(T* origin, const Axis (&axes)[Rank]) {
   return result;
 }
 
-template <class To, class From>
-TILE_INLINE To convert(From value) {
-  if constexpr (same<To, From>) return value;
-  else if constexpr (is_narrow_float<From> || is_narrow_float<To>) return To(float(value));
-  else return To(value);
-}
-
 namespace detail {
 
 struct Span {
@@ -49,6 +42,69 @@ struct Span {
 TILE_INLINE Span clip(Axis axis, Span within) {
   const i64 begin = min(max(-axis.start, within.begin), within.end);
   return {begin, max(min(axis.end - axis.start, within.end), begin)};
+}
+
+// Converts adjacent elements.
+template <class From, class To>
+TILE_INLINE void convert_run(const From* __restrict from, To* __restrict to, i64 count) {
+  constexpr int lanes = 8;
+  i64 i = 0;
+  if constexpr (is_narrow_float<From> && same<To, float>) {
+    for (; i + lanes <= count; i += lanes) store_vector(to + i, load_as<To, lanes>(from + i));
+  } else if constexpr (same<From, float> && same<To, half>) {
+    for (; i + lanes <= count; i += lanes) {
+      const auto bits = narrow<half, lanes>(load_as<float, lanes>(from + i));
+      store_vector(to + i, __builtin_convertvector(bits, Vector<u16, lanes>));
+    }
+  }
+#pragma GCC unroll 1
+  for (; i < count; ++i) to[i] = convert<To>(from[i]);
+}
+
+// With no call, which takes longer than a short row.
+template <i64 Bytes>
+TILE_INLINE void move_bytes(const void* from, void* to) {
+  constexpr i64 step = vector_bytes;
+  if constexpr (Bytes > 1024) {
+    __builtin_memmove(to, from, Bytes);
+  } else {
+    constexpr i64 whole = Bytes / step * step;
+    const u8* const source = static_cast<const u8*>(from);
+    u8* const target = static_cast<u8*>(to);
+#pragma GCC unroll 4
+    for (i64 i = 0; i < whole; i += step) store_vector(target + i, load_vector<Vector<u8, step>>(source + i));
+    __builtin_memcpy(target + whole, source + whole, Bytes - whole);
+  }
+}
+
+// The box's first element, if all of it holds data and its rows are dense. Otherwise null.
+template <i64... Extents, class T, int Rank>
+TILE_INLINE T* dense_corner(const Window<T, Rank>& box) {
+  constexpr i64 extents[] = {Extents...};
+  bool is_dense = box.present && box.axes[Rank - 1].stride == 1;
+  i64 offset = 0;
+#pragma GCC unroll 16
+  for (int i = 0; i < Rank; ++i) {
+    const Axis axis = box.axes[i];
+    is_dense &= axis.start >= 0 && axis.start <= axis.end - extents[i];
+    offset += axis.start * axis.stride;
+  }
+  return is_dense ? box.origin + offset : nullptr;
+}
+
+template <i64 Extent, i64... Inner, class From, class To>
+TILE_INLINE void copy_dense(const From* from, const Axis* from_axes, To* to, const Axis* to_axes) {
+  if constexpr (sizeof...(Inner) > 0) {
+    const i64 from_stride = from_axes->stride, to_stride = to_axes->stride;
+#pragma GCC unroll 1
+    for (i64 i = 0; i < Extent; ++i) {
+      copy_dense<Inner...>(from + i * from_stride, from_axes + 1, to + i * to_stride, to_axes + 1);
+    }
+  } else if constexpr (same<From, To>) {
+    move_bytes<Extent * sizeof(To)>(from, to);
+  } else {
+    convert_run(from, to, Extent);
+  }
 }
 
 template <int Rank, class T>
@@ -85,8 +141,15 @@ inline void copy_axes(const From* from, const Axis* from_axes, To* to, const Axi
   } else if constexpr (same<From, To>) {
     __builtin_memmove(to, from, count * sizeof(To));
   } else {
-    for (i64 i = 0; i < count; ++i) to[i] = convert<To>(from[i]);
+    convert_run(from, to, count);
   }
+}
+
+template <class From, class To, int Rank>
+__attribute__((noinline)) void copy_clipped(Window<From, Rank> from, const Window<To, Rank>& to,
+                                            const i64 (&extents)[Rank]) {
+  if (!from.present) from.axes[0].end = 0;
+  if (to.present) copy_axes<Rank>(from.origin, from.axes, to.origin, to.axes, extents);
 }
 
 }  // namespace detail
@@ -98,10 +161,12 @@ __attribute__((noinline)) void fill(const Window<T, Rank>& to, const i64 (&exten
 }
 
 // What is outside the source reads as 0; what is outside the destination is dropped.
-template <class From, class To, int Rank>
-__attribute__((noinline)) void copy(Window<From, Rank> from, const Window<To, Rank>& to, const i64 (&extents)[Rank]) {
-  if (!from.present) from.axes[0].end = 0;
-  if (to.present) detail::copy_axes<Rank>(from.origin, from.axes, to.origin, to.axes, extents);
+template <i64... Extents, class From, class To, int Rank>
+__attribute__((noinline)) void copy(const Window<From, Rank>& from, const Window<To, Rank>& to) {
+  const From* const source = detail::dense_corner<Extents...>(from);
+  To* const target = detail::dense_corner<Extents...>(to);
+  if (source && target) detail::copy_dense<Extents...>(source, from.axes, target, to.axes);
+  else detail::copy_clipped(from, to, {Extents...});
 }
 
 }  // namespace tile

@@ -5,14 +5,10 @@
 namespace tile::detail {
 
 // A block of sums takes three quarters of the registers, which leaves room for a row of B and an element of A.
-#if defined(__AVX512F__)
-constexpr int vector_bytes = 64, block_vectors = 4;
-#elif defined(__AVX__)
-constexpr int vector_bytes = 32, block_vectors = 2;
-#elif defined(__aarch64__)
-constexpr int vector_bytes = 16, block_vectors = 4;
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int block_vectors = 4;
 #else
-constexpr int vector_bytes = 16, block_vectors = 2;
+constexpr int block_vectors = 2;
 #endif
 constexpr int block_rows = 6;
 // With up to this many rows in A, transposing B would take longer than the dot products' sums across lanes.
@@ -21,7 +17,33 @@ constexpr int few_rows = 16;
 template <class T>
 struct Lanes {
   static constexpr int count = vector_bytes / sizeof(T);
-  typedef T Vector __attribute__((vector_size(vector_bytes), aligned(alignof(T))));
+  using Vector = tile::Vector<T, count>;
+};
+
+// The rows of A: element (i, k) is at `data + i * pitch + k * Step`. A `Pitch` other than 0 is a constant one.
+template <class T, int Pitch, int Step>
+struct Left {
+  const T* data;
+  i64 run_time_pitch = Pitch;
+
+  TILE_INLINE i64 pitch() const { return Pitch ? Pitch : run_time_pitch; }
+  TILE_INLINE Left from_row(i64 row) const { return {data + row * pitch(), run_time_pitch}; }
+};
+
+// Rows that are needed soon. A few at a time arrive while the arithmetic goes on; all at once would stall it.
+struct Upcoming {
+  static constexpr int line_bytes = 64;
+  const void* row = nullptr;
+  i64 pitch_bytes = 0;
+  int row_bytes = 0, rows = 0, at_a_time = 0;
+
+  TILE_INLINE void fetch_some() {
+    for (int count = min(at_a_time, rows); count > 0; --count, --rows) {
+#pragma GCC unroll 1
+      for (int at = 0; at < row_bytes; at += line_bytes) __builtin_prefetch(static_cast<const u8*>(row) + at);
+      row = static_cast<const u8*>(row) + pitch_bytes;
+    }
+  }
 };
 
 // Matmuls are the one place where a multiplication may fuse with an addition.
@@ -31,43 +53,41 @@ struct Lanes {
 #define TILE_FUSING __attribute__((noinline, optimize("fp-contract=fast")))
 #endif
 
-template <int Rows, int Vectors, int ARow, int AStep, class T>
-TILE_FUSING void multiply_block(const T* a, const T* b, i64 b_pitch, T* c, i64 c_pitch, int depth, bool clear) {
+template <int Rows, int Vectors, int APitch, int AStep, class T>
+TILE_FUSING void multiply_block(Left<T, APitch, AStep> left, const T* b, i64 b_pitch, T* c, i64 c_pitch, int depth,
+                                bool clear) {
 #ifdef __clang__
 #pragma clang fp contract(fast)
 #endif
   using Vector = typename Lanes<T>::Vector;
+  constexpr int lanes = Lanes<T>::count;
+  const T* a = left.data;
+  const i64 a_pitch = left.pitch();
   Vector accumulator[Rows][Vectors];
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
     for (int j = 0; j < Vectors; ++j)
-      accumulator[i][j] = clear ? Vector{} : reinterpret_cast<Vector*>(c + i * c_pitch)[j];
+      accumulator[i][j] = clear ? Vector{} : load_vector<Vector>(c + i * c_pitch + j * lanes);
   }
+#pragma GCC unroll 2
   for (int k = 0; k < depth; ++k, a += AStep, b += b_pitch) {
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) accumulator[i][j] += a[i * ARow] * reinterpret_cast<const Vector*>(b)[j];
+      for (int j = 0; j < Vectors; ++j) accumulator[i][j] += a[i * a_pitch] * load_vector<Vector>(b + j * lanes);
     }
   }
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) reinterpret_cast<Vector*>(c + i * c_pitch)[j] = accumulator[i][j];
+    for (int j = 0; j < Vectors; ++j) store_vector(c + i * c_pitch + j * lanes, accumulator[i][j]);
   }
 }
 
-template <int First, class Vector, int... Lane>
-TILE_INLINE Vector interleave(Vector even, Vector odd) {
-  constexpr int lanes = sizeof(Vector) / sizeof(even[0]);
-  if constexpr (sizeof...(Lane) < lanes) return interleave<First, Vector, Lane..., sizeof...(Lane)>(even, odd);
-  else return Vector{(Lane % 2 ? odd[First + Lane / 2] : even[First + Lane / 2])...};
-}
-
 // Dot products of rows of A with four rows of B. A sum's order depends neither on `Rows` nor on its place.
-template <int Rows, int APitch, int CPitch, class T>
-TILE_FUSING void dot_block(const T* a, const T* b, i64 b_pitch, T* c, int depth, bool clear) {
+template <int Rows, int APitch, int CPitch, class T, class B>
+TILE_FUSING void dot_block(const T* a, const B* b, i64 b_pitch, T* c, int depth, bool clear) {
 #ifdef __clang__
 #pragma clang fp contract(fast)
 #endif
@@ -77,47 +97,84 @@ TILE_FUSING void dot_block(const T* a, const T* b, i64 b_pitch, T* c, int depth,
   for (int k = 0; k < depth; k += lanes) {
 #pragma GCC unroll 4
     for (int j = 0; j < 4; ++j) {
-      const Vector right = *reinterpret_cast<const Vector*>(b + j * b_pitch + k);
-      if constexpr (Rows > 1) __builtin_prefetch(b + (j + 4) * b_pitch + k);  // one row keeps memory busy by itself
+      const Vector right = load_as<T, lanes>(b + j * b_pitch + k);
+      __builtin_prefetch(b + (j + 4) * b_pitch + k);
 #pragma GCC unroll 4
-      for (int i = 0; i < Rows; ++i) sums[i][j] += *reinterpret_cast<const Vector*>(a + i * APitch + k) * right;
+      for (int i = 0; i < Rows; ++i) sums[i][j] += load_vector<Vector>(a + i * APitch + k) * right;
     }
   }
 #pragma GCC unroll 4
   for (int i = 0; i < Rows; ++i, c += CPitch) {
-    const Vector* const row = sums[i];
-    const Vector even = interleave<0>(row[0], row[2]) + interleave<lanes / 2>(row[0], row[2]);
-    const Vector odd = interleave<0>(row[1], row[3]) + interleave<lanes / 2>(row[1], row[3]);
-    const Vector parts = interleave<0>(even, odd) + interleave<lanes / 2>(even, odd);  // lane j is of column j % 4
-    typedef T Four __attribute__((vector_size(4 * sizeof(T)), aligned(alignof(T))));
-    Four total = clear ? Four{} : *reinterpret_cast<Four*>(c);
+    const Vector parts = totals_of_fours(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
+    using Four = tile::Vector<T, 4>;
+    Four total = clear ? Four{} : load_vector<Four>(c);
 #pragma GCC unroll 4
-    for (int j = 0; j < lanes; j += 4) total += Four{parts[j], parts[j + 1], parts[j + 2], parts[j + 3]};
-    *reinterpret_cast<Four*>(c) = total;
+    for (int j = 0; j < lanes; j += 4) total += four_from<T>(parts, j);
+    store_vector(c, total);
+  }
+}
+
+// Adds `Depth` rows of B, each times its element of `a`, to one row of sums. They are in `multiply_block`'s order.
+template <int Depth, int N, class T, class B>
+TILE_FUSING void add_rows(const T* __restrict a, const B* b, i64 b_pitch, T* __restrict c, bool clear) {
+#ifdef __clang__
+#pragma clang fp contract(fast)
+#endif
+  using Vector = typename Lanes<T>::Vector;
+  constexpr int lanes = Lanes<T>::count;
+#pragma GCC unroll 1
+  for (int j = 0; j < N; j += lanes) {
+    Vector sum = clear ? Vector{} : load_vector<Vector>(c + j);
+#pragma GCC unroll 8
+    for (int k = 0; k < Depth; ++k) {
+      __builtin_prefetch(b + (k + 2 * Depth) * b_pitch + j);
+      sum += a[k] * load_as<T, lanes>(b + k * b_pitch + j);
+    }
+    store_vector(c + j, sum);
   }
 }
 
 #undef TILE_FUSING
 
+// For very few rows of A: reads B in the order in which it is stored.
+template <int N, int APitch, int CPitch, class T, class B>
+TILE_INLINE void stream_rows(const T* a, const B* b, i64 b_pitch, T* c, Span rows, int depth, bool clear) {
+  for (int k = 0, step; k < depth; k += step, clear = false) {
+    step = k + 8 <= depth ? 8 : 1;
+    for (i64 i = rows.begin; i < rows.end; ++i) {
+      const auto add = step == 8 ? add_rows<8, N, T, B> : add_rows<1, N, T, B>;
+      add(a + i * APitch + k, b + k * b_pitch, b_pitch, c + i * CPitch, clear);
+    }
+  }
+}
+
 // Some rows of a few columns, so that those columns of B stay in the first cache. `rows` starts at a whole block.
-template <int M, int Vectors, int ARow, int AStep, class T>
-TILE_INLINE void multiply_panel(const T* a, const T* b, i64 b_pitch, T* c, i64 c_pitch, Span rows, int depth,
-                                bool clear) {
+template <int M, int Vectors, class A, class T>
+TILE_INLINE void multiply_panel(A a, const T* b, i64 b_pitch, T* c, i64 c_pitch, Span rows, int depth, bool clear,
+                                Upcoming& upcoming) {
   constexpr int rest = M % block_rows;
-  a += rows.begin * ARow, c += rows.begin * c_pitch;
 #pragma GCC unroll 1
-  for (i64 i = rows.begin; i < rows.end; i += block_rows, a += block_rows * ARow, c += block_rows * c_pitch) {
+  for (i64 i = rows.begin; i < rows.end; i += block_rows) {
+    upcoming.fetch_some();
+    if constexpr (rest == 2 && M > block_rows) {
+      if (i == M - 8 && rows.end == M) {  // two rows alone are too few sums to hide a multiply-add's latency
+        for (; i < M; i += 4) {
+          multiply_block<4, Vectors>(a.from_row(i), b, b_pitch, c + i * c_pitch, c_pitch, depth, clear);
+        }
+        return;
+      }
+    }
     if (rest == 0 || i < M - rest) {
-      multiply_block<block_rows, Vectors, ARow, AStep>(a, b, b_pitch, c, c_pitch, depth, clear);
+      multiply_block<block_rows, Vectors>(a.from_row(i), b, b_pitch, c + i * c_pitch, c_pitch, depth, clear);
     } else if constexpr (rest > 0) {
-      multiply_block<rest, Vectors, ARow, AStep>(a, b, b_pitch, c, c_pitch, depth, clear);
+      multiply_block<rest, Vectors>(a.from_row(i), b, b_pitch, c + i * c_pitch, c_pitch, depth, clear);
     }
   }
 }
 
 // Some rows of four columns.
-template <int APitch, int CPitch, class T>
-TILE_INLINE void dot_panel(const T* a, const T* b, i64 b_pitch, T* c, Span rows, int depth, bool clear) {
+template <int APitch, int CPitch, class T, class B>
+TILE_INLINE void dot_panel(const T* a, const B* b, i64 b_pitch, T* c, Span rows, int depth, bool clear) {
   i64 i = rows.begin;
   for (; i + 3 <= rows.end; i += 3) {
     dot_block<3, APitch, CPitch>(a + i * APitch, b, b_pitch, c + i * CPitch, depth, clear);
@@ -130,17 +187,18 @@ template <class From, class To>
 __attribute__((noinline)) void pack(const From* __restrict from, i64 from_pitch, To* __restrict to, i64 to_pitch,
                                     int rows, int columns, int padded) {
   for (int i = 0; i < rows; ++i, from += from_pitch, to += to_pitch) {
-#pragma GCC unroll 1
-    for (int j = 0; j < columns; ++j) to[j] = convert<To>(from[j]);
+    convert_run(from, to, columns);
     for (int j = columns; j < padded; ++j) to[j] = convert<To>(0);
   }
 }
 
 template <int Columns, class From, class To>
 __attribute__((noinline)) void pack_panel(const From* __restrict from, i64 from_pitch, To* __restrict to, int rows) {
+  constexpr int lanes = Lanes<To>::count;
 #pragma GCC unroll 1
   for (int i = 0; i < rows; ++i, from += from_pitch, to += Columns) {
-    for (int j = 0; j < Columns; ++j) to[j] = convert<To>(from[j]);
+#pragma GCC unroll 4
+    for (int j = 0; j < Columns; j += lanes) store_vector(to + j, load_as<To, lanes>(from + j));
   }
 }
 
@@ -151,26 +209,32 @@ TILE_INLINE bool is_finite(const T* values, i64 step, int count) {
   return result;
 }
 
-// Transposes a square of vectors: each round of interleaving moves one bit of the row into the column.
-template <class T>
-__attribute__((noinline)) void transpose_square(const T* from, i64 from_pitch, T* to, i64 to_pitch) {
-  using Vector = typename Lanes<T>::Vector;
+// Transposes a vector's worth of rows, as far as the whole vector that holds `columns`. Fours are turned in registers.
+template <int ToPitch, class From, class T>
+__attribute__((noinline)) void transpose_strip(const From* from, i64 from_pitch, T* to, int columns) {
+  using Row = typename Lanes<T>::Vector;
   constexpr int lanes = Lanes<T>::count;
-  Vector rows[lanes], mixed[lanes];
-#pragma GCC unroll 16
-  for (int i = 0; i < lanes; ++i) rows[i] = *reinterpret_cast<const Vector*>(from + i * from_pitch);
 #pragma GCC unroll 1
-  for (int bit = 1; bit < lanes; bit *= 2) {
-#pragma GCC unroll 8
-    for (int i = 0; i < lanes / 2; ++i) {
-      mixed[2 * i] = interleave<0>(rows[i], rows[i + lanes / 2]);
-      mixed[2 * i + 1] = interleave<lanes / 2>(rows[i], rows[i + lanes / 2]);
+  for (int k = 0; k < columns; k += lanes, from += lanes, to += lanes * ToPitch) {
+    if constexpr (lanes < 4) {
+      for (int i = 0; i < lanes; ++i) {
+        for (int j = 0; j < lanes; ++j) to[j * ToPitch + i] = convert<T>(from[i * from_pitch + j]);
+      }
+    } else {
+#pragma GCC unroll 4
+      for (int top = 0; top < lanes; top += 4) {
+        Row rows[4];
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) rows[i] = load_as<T, lanes>(from + (top + i) * from_pitch);
+        const Row a = mix_fours<0, 4, 1, 5>(rows[0], rows[1]), b = mix_fours<0, 4, 1, 5>(rows[2], rows[3]);
+        const Row c = mix_fours<2, 6, 3, 7>(rows[0], rows[1]), d = mix_fours<2, 6, 3, 7>(rows[2], rows[3]);
+        const Row turned[] = {mix_fours<0, 1, 4, 5>(a, b), mix_fours<2, 3, 6, 7>(a, b), mix_fours<0, 1, 4, 5>(c, d),
+                              mix_fours<2, 3, 6, 7>(c, d)};
+#pragma GCC unroll 16
+        for (int j = 0; j < lanes; ++j) store_vector(to + j * ToPitch + top, four_from<T>(turned[j % 4], j / 4 * 4));
+      }
     }
-#pragma GCC unroll 16
-    for (int i = 0; i < lanes; ++i) rows[i] = mixed[i];
   }
-#pragma GCC unroll 16
-  for (int i = 0; i < lanes; ++i) *reinterpret_cast<Vector*>(to + i * to_pitch) = rows[i];
 }
 
 constexpr int round_up(int size, int multiple) { return (size + multiple - 1) / multiple * multiple; }

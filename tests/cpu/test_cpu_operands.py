@@ -80,6 +80,11 @@ def test_other_types_of_dot_product(dtype):
     check(5, 20, 32, dtype, False, True)
 
 
+def test_a_last_block_of_two_rows():
+    check(14, 32, 16, "float16", False, False)
+    check(26, 32, 16, "float32", False, True)
+
+
 def test_a_tile_that_is_read_again_is_filled():
     a, b = torch.ones(2, 32), torch.arange(5.0 * 32).view(5, 32)
     assert tile_matmul(4, 8, 32, "float32").get_kernel_source().count("load_operand<true>") == 2

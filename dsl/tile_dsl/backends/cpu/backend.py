@@ -9,10 +9,13 @@ from tile_dsl.backends import host_compiler
 from tile_dsl.backends.cpu.bounds import drop_needless_checks
 from tile_dsl.backends.cpu.folds import expand_folds
 from tile_dsl.backends.cpu.operands import mark_operand_copies
+from tile_dsl.backends.cpu.prefetch import prefetch_tiles
 from tile_dsl.backends.cpu.thread_groups import serialise_coroutines
 from tile_dsl.backends.cpu.threads import serialise_threads
+from tile_dsl.backends.cpu.vector_loops import vectorise_loops
 from tile_dsl.backends.cpu.waiting import mark_waiting_loops
 from tile_dsl.backends.cpu.warps import expand_warp_operations
+from tile_dsl.backends.cpu.widening import widen_operands
 from tile_dsl.backends.cpu.writer import HostWriter
 from tile_dsl.backends.interface import Assumptions, Built, Lowered, Options
 from tile_dsl.ir.errors import TileError
@@ -35,9 +38,10 @@ def generate(program: Program, target: Target, assumptions: Assumptions, options
         is_ordered_by_hand = has_signals(launch.body)
         run = PassRunner("cpu", program, launch)
         body = run(gather_patches, transform(run(expand_warp_operations, launch).body, at_once))
-        launch = replace(launch, body=run(expand_folds, run(mark_waiting_loops, body)))
+        launch = replace(launch, body=run(expand_folds, run(mark_waiting_loops, run(widen_operands, body))))
         # Ranges are known for variables, and the next pass turns some of them into arrays.
         launch = run(drop_needless_checks, program, launch)
+        launch = run(prefetch_tiles, run(vectorise_loops, program, launch))
         has_coroutines = any(isinstance(stmt, ThreadGroup | Signal | AllocateBarriers) for stmt in walk(launch.body))
         serial = (
             run(serialise_coroutines, launch, is_ordered_by_hand) if has_coroutines else run(serialise_threads, launch)
@@ -63,4 +67,4 @@ def toolchain(target: Target) -> str:
 def _flags(lowered: Lowered, options: Options) -> list[str]:
     """`compile_flags` are written for the CUDA compiler, so they are left out."""
     level = ["-O3"] if lowered.source.count("for (") <= _MOST_LOOPS_UNROLLED else ["-O2", "-ftree-vectorize"]
-    return [*level, "-fwrapv"] + (["-ffp-contract=fast"] if options.fast_math else [])
+    return [*level, "-fwrapv", "-Wno-psabi"] + (["-ffp-contract=fast"] if options.fast_math else [])

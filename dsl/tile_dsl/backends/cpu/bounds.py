@@ -11,7 +11,17 @@ from tile_dsl.ir.expr import FALSE, TRUE, Buffer, Expr, Load, Var, all_of, binar
 from tile_dsl.ir.linear import INDEX_DTYPES, Linear
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Block, If, Launch, Let, Parallel, Program, Stmt, Store
-from tile_dsl.ir.visit import inner_variables, loads, map_blocks, map_expressions, rewrite, substitute, variables
+from tile_dsl.ir.visit import (
+    expressions,
+    inner_variables,
+    loads,
+    map_blocks,
+    map_expressions,
+    rewrite,
+    substitute,
+    variables,
+    walk,
+)
 
 # A term with a wider range than this, such as an index read from memory, is better checked where it is used.
 _WIDEST_TERM = 1 << 24
@@ -22,7 +32,7 @@ def drop_needless_checks(program: Program, launch: Launch) -> Launch:
     """Marks the accesses that are provably inside their buffer.
 
     A `Parallel` whose global accesses are all inside when its corners are gets a second, unchecked copy, which runs
-    for every tile but those on the edge.
+    for every tile but those on the edge. There, a loop that only stores in tensors stops where they end.
     """
     return replace(launch, body=_Prover(program, launch).block(launch.body))
 
@@ -58,13 +68,59 @@ class _Prover:
         return map_blocks(marked, self.block)
 
     def _parallel(self, loop: Parallel) -> Stmt:
+        interior, premises = self._interior(loop)
+        if not premises and _is_unchecked(interior):
+            return interior
+        ends = self._ends(loop) if _is_unchecked(interior, but_in_tensors=True) else {}
+        edge = self._clipped(loop, ends) if ends else map_blocks(loop, self.block)
+        if ends and not _is_unchecked(interior):
+            return edge  # no tile is wholly inside
+        return If(all_of(premises), (interior,), (edge,), location=loop.location) if premises else interior
+
+    def _interior(self, loop: Parallel) -> tuple[Parallel, list[Expr]]:
         self._loop, self._premises = loop, {}
         self._bound = inner_variables(loop.body)
         interior = map_blocks(loop, self.block)
         self._loop, self._definitions = None, {}
-        if not self._premises:
-            return interior
-        return If(all_of(self._premises), (interior,), (map_blocks(loop, self.block),), location=loop.location)
+        return interior, list(self._premises)
+
+    def _clipped(self, loop: Parallel, ends: dict[Var, Expr]) -> Stmt:
+        extents = tuple(
+            cast(binary("max", binary("min", ends[var], extent), 0), var.dtype) if var in ends else extent
+            for var, extent in zip(loop.vars, loop.extents, strict=True)
+        )
+        loop = replace(loop, extents=extents)
+        interior, premises = self._interior(loop)
+        checked = map_blocks(loop, self.block)
+        return If(all_of(premises), (interior,), (checked,), location=loop.location) if premises else interior
+
+    def _ends(self, loop: Parallel) -> dict[Var, Expr]:
+        """For some of the loop's variables, the value from which on an iteration does nothing."""
+        values: dict[Var, Expr] = {}
+        found = []
+        for stmt in loop.body:
+            if isinstance(stmt, Store) and stmt.buffer.scope == "global":
+                found.append(self._store_ends(stmt.buffer, [substitute(at, values) for at in stmt.indices], loop))
+            elif not isinstance(stmt, Let):
+                return {}
+            elif (value := substitute(stmt.value, values)).weight <= _HEAVIEST_DEFINITION:
+                values[stmt.var] = value
+        if not found or self._uniformity.from_threads(loop):  # the extents decide which thread runs an iteration
+            return {}
+        return {var: end for var, end in found[0].items() if all(other.get(var) == end for other in found)}
+
+    def _store_ends(self, tensor: Buffer, indices: list[Expr], loop: Parallel) -> dict[Var, Expr]:
+        ends = {}
+        for index, size in zip(indices, tensor.shape, strict=True):
+            if index.dtype not in INDEX_DTYPES or not self._ranges.is_exact(index):
+                continue
+            linear = Linear.of(index)
+            for var in loop.vars:
+                start = linear.without(var).expr(int64)
+                is_known = not (loads(start) or self._uniformity.differs(start) or variables(start) & self._bound)
+                if linear.terms.get(var) == 1 and is_known and not self._ranges.proves(binary("<", index, size)):
+                    ends[var] = size - start
+        return ends
 
     def _load(self, node: Expr) -> Expr:
         if isinstance(node, Load) and (indices := self._inside(node.buffer, node.indices)) is not None:
@@ -113,3 +169,12 @@ class _Prover:
                     return None
                 bound += (high if upwards else low) * factor
         return bound.expr(int64)
+
+
+def _is_unchecked(loop: Parallel, but_in_tensors: bool = False) -> bool:
+    for stmt in walk(loop.body):
+        accesses: list[Load | Store] = [*loads(*expressions(stmt)), *([stmt] if isinstance(stmt, Store) else [])]
+        checked = (access for access in accesses if not isinstance(access, UncheckedLoad | UncheckedStore))
+        if not all(but_in_tensors and access.buffer.scope == "global" for access in checked):
+            return False
+    return True

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tile_dsl.ir.expr import Call, Expr, Load, Var, as_expr, cast, tile_buffer
+from tile_dsl.backends.cpu.lanes import LANES, call
+from tile_dsl.ir.dtypes import float32
+from tile_dsl.ir.expr import Call, Expr, Load, Var, as_expr, cast, known_int, tile_buffer
 from tile_dsl.ir.reductions import combine, identity
 from tile_dsl.ir.stmt import Allocate, Block, Cumsum, For, Reduce, Region, Stmt, Store
 from tile_dsl.ir.visit import transform
 
 # A compiler may not reorder a float sum, so a long fold keeps this many partial results, which fill a vector.
-_LANES = 16
+_PARTIALS = 16
 
 
 def expand_folds(block: Block) -> Block:
@@ -36,24 +38,35 @@ def _reduce(stmt: Reduce) -> Block:
 
     neutral = identity(stmt.op, dtype)
     start = _nest(source, kept, Store(destination.buffer, place, neutral, location=location)) if stmt.clear else ()
-    if length < 2 * _LANES or stmt.axis != source.axes[-1]:
+    if dtype == float32 and length >= LANES and _is_run_of_floats(source, stmt.axis):
+        first = Load(source.buffer, _indices(source, dict(kept)), location)
+        form = f"tile::Update::{stmt.op.removeprefix('abs').replace('sum', 'add')}", stmt.op.startswith("abs"), length
+        return (*start, *_nest(source, kept, fold(result, call("fold", dtype, first, neutral, template=form))))
+    if length < 2 * _PARTIALS or stmt.axis != source.axes[-1]:
         # With the folded axis outermost, the loop over the kept axes is the one that vectorises.
         return (*start, _loop("k", length, lambda k: _nest(source, kept, fold(result, element(k)))))
 
-    partial = tile_buffer("partial", [_LANES], dtype, "local", location)
-    whole, rest = divmod(length, _LANES)
+    partial = tile_buffer("partial", [_PARTIALS], dtype, "local", location)
+    whole, rest = divmod(length, _PARTIALS)
 
     def fold_lanes(first: Expr, count: int) -> For:
         return _loop("lane", count, lambda lane: [fold(Load(partial, (lane,)), element(first + lane))])
 
     row = (
         Allocate(partial),
-        _loop("lane", _LANES, lambda lane: [Store(partial, (lane,), neutral)]),
-        _loop("k", whole, lambda k: [fold_lanes(k * _LANES, _LANES)]),
-        *([fold_lanes(as_expr(whole * _LANES), rest)] if rest else []),
-        _loop("lane", _LANES, lambda lane: [fold(result, Load(partial, (lane,)))]),
+        _loop("lane", _PARTIALS, lambda lane: [Store(partial, (lane,), neutral)]),
+        _loop("k", whole, lambda k: [fold_lanes(k * _PARTIALS, _PARTIALS)]),
+        *([fold_lanes(as_expr(whole * _PARTIALS), rest)] if rest else []),
+        _loop("lane", _PARTIALS, lambda lane: [fold(result, Load(partial, (lane,)))]),
     )
     return (*start, *_nest(source, kept, *row))
+
+
+def _is_run_of_floats(source: Region, axis: int) -> bool:
+    """Whether the folded elements are adjacent floats, and known to be inside the tile."""
+    buffer, first = source.buffer, known_int(source.starts[axis])
+    is_inside = first is not None and 0 <= first <= buffer.static_shape[axis] - source.extents[axis]
+    return is_inside and axis == len(buffer.shape) - 1 and buffer.dtype.is_float and buffer.dtype.bits <= 32
 
 
 def _cumsum(stmt: Cumsum) -> Block:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tile_dsl.ir.explicit import NamedBarrier
-from tile_dsl.ir.expr import Expr, Load, Var
-from tile_dsl.ir.stmt import Allocate, Block, Copy, Gemm, Stmt, Store, no_effects
+from tile_dsl.ir.expr import Buffer, Expr, Load, Var
+from tile_dsl.ir.stmt import Allocate, Block, Copy, Effects, Gemm, Let, Stmt, Store, no_effects
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +17,38 @@ class UncheckedLoad(Load):
 @dataclass(frozen=True, eq=False)
 class UncheckedStore(Store):
     """A store that is known to be inside its buffer."""
+
+
+@dataclass(frozen=True, eq=False)
+class VectorLet(Let):
+    """Binds a vector, each of whose lanes has the variable's dtype."""
+
+
+@dataclass(frozen=True, eq=False)
+class VectorStore(Store):
+    """Stores a vector's lanes in adjacent elements, which are inside the buffer. The vector is `value`'s operand."""
+
+
+@dataclass(frozen=True, eq=False)
+class AddTotals(Stmt):
+    """`c = (0 if clear else c) + sums.sum(-1)`, where the last axis of `sums` is one vector."""
+
+    sums: Buffer
+    c: Buffer
+    clear: Expr
+
+    def effects(self) -> Effects:
+        return Effects.of([self.sums, self.c], [self.c])
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch(Stmt):
+    """Asks for an element of a tensor to be cached. It may lie outside."""
+
+    tensor: Buffer
+    indices: tuple[Expr, ...]
+
+    effects = no_effects
 
 
 @dataclass(frozen=True, eq=False)

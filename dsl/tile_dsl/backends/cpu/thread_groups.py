@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tile_dsl.analysis.effects import effects, own_effects
-from tile_dsl.backends.cpu.nodes import Coroutines, Gather, NamedBarrierAs, Yield
+from tile_dsl.backends.cpu.nodes import AddTotals, Coroutines, Gather, NamedBarrierAs, Yield
 from tile_dsl.backends.cpu.threads import Serialiser
 from tile_dsl.ir.explicit import Arrive, Await, NamedBarrier, ThreadGroup
 from tile_dsl.ir.expr import Var, as_expr, binary
@@ -72,10 +72,11 @@ class _CoroutineSerialiser(Serialiser):
                 test = Let(Var("test", stmt.condition.dtype), stmt.condition, location=stmt.location)
                 return *self.statement(test), *self.statement(replace(stmt, condition=test.var))
         result = super().statement(stmt)
+        is_together = isinstance(stmt, (*TILE_STATEMENTS, AddTotals))
         happens_once = isinstance(stmt, Print) or (isinstance(stmt, Store) and stmt.buffer.scope != "local")
-        if isinstance(stmt, TILE_STATEMENTS) or (happens_once and not self.differs(stmt)):
+        if is_together or (happens_once and not self.differs(stmt)):
             result = (If(binary("==", self.first, self.members.start), result),)
-        if isinstance(stmt, TILE_STATEMENTS) or (in_memory and not is_branch and not _waits(stmt)):
+        if is_together or (in_memory and not is_branch and not _waits(stmt)):
             return *self._gather(stmt), *result, *self._gather(stmt)
         return result
 

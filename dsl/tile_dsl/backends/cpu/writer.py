@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterable
 
 from tile_dsl.analysis.effects import effects
-from tile_dsl.backends.cpp import CppWriter, Emitted, identifier, string_literal, type_name
+from tile_dsl.backends.cpp import CppWriter, Emitted, identifier, instantiated, string_literal, type_name
 from tile_dsl.backends.cpu.nodes import (
+    AddTotals,
     AllocatePerThread,
     Coroutines,
     Gather,
@@ -16,15 +17,32 @@ from tile_dsl.backends.cpu.nodes import (
     NamedBarrierAs,
     OperandCopy,
     Pause,
+    Prefetch,
     UncheckedLoad,
     UncheckedStore,
+    VectorLet,
+    VectorStore,
     Yield,
 )
 from tile_dsl.backends.interface import Argument, KernelPlan, PointerArgument, ScalarArgument
 from tile_dsl.ir.dtypes import float32, int32, int64
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.explicit import AllocateBarriers, Arrive, Await
-from tile_dsl.ir.expr import Binary, Buffer, Cast, Expr, Load, Var, as_expr, binary, cast, known_int, negate, total
+from tile_dsl.ir.expr import (
+    Binary,
+    Buffer,
+    Call,
+    Cast,
+    Expr,
+    Load,
+    Var,
+    as_expr,
+    binary,
+    cast,
+    known_int,
+    negate,
+    total,
+)
 from tile_dsl.ir.linear import INDEX_DTYPES
 from tile_dsl.ir.stmt import (
     Allocate,
@@ -139,6 +157,18 @@ class HostWriter(CppWriter):
                 self.line("coroutines.pause();")
             case Allocate():
                 self._allocate(stmt)
+            case VectorLet():
+                value = self.expr(stmt.value)
+                self.line(f"const auto {self.declare(stmt.var)} = {value};")
+            case VectorStore():
+                element, value = self._element(stmt.buffer, stmt.indices), self.expr(stmt.value.operands[0])
+                self.line(f"tile::lanes::store({element}, {value});")
+            case AddTotals():
+                self.line(
+                    f"tile::lanes::add_totals({self.name(stmt.sums)}, {self.name(stmt.c)}, {self.expr(stmt.clear)});"
+                )
+            case Prefetch():
+                self.line(f"__builtin_prefetch(&{self._element(stmt.tensor, stmt.indices)});")
             case UncheckedStore():
                 self.line(f"{self._element(stmt.buffer, stmt.indices)} = {self.expr(stmt.value)};")
             case Store() if stmt.buffer.scope == "global":
@@ -157,7 +187,7 @@ class HostWriter(CppWriter):
                 )
             case Copy():
                 windows = [self._window(region, stmt.location) for region in (stmt.source, stmt.destination)]
-                self._call_statement("tile::copy", *windows, _braced(stmt.destination.shape or (1,)))
+                self._call_statement(instantiated("tile::copy", stmt.destination.shape or (1,)), *windows)
             case Fill():
                 window = self._window(stmt.destination, stmt.location)
                 self._call_statement(
@@ -224,13 +254,19 @@ class HostWriter(CppWriter):
         return self._checked_element(load.buffer, load.indices, load.location)
 
     def emit(self, expr: Expr) -> Emitted:
-        """Leaves out a widening that C++ does by itself, since every offset has some."""
+        if isinstance(expr, Call) and expr.function.startswith("lanes::"):
+            self._headers.add("folds" if expr.function == "lanes::fold" else "lanes")
+            return self._call(expr)
+        # Leaves out a widening that C++ does by itself, since every offset has some.
         if isinstance(expr, Binary) and expr.op in ("+", "-", "*", "<", "<=") and expr.left.dtype == int64:
             if _is_widened(expr.right):
                 expr = Binary(expr.op, expr.left, expr.right.operands[0], expr.dtype)
             elif _is_widened(expr.left):
                 expr = Binary(expr.op, expr.left.operands[0], expr.right, expr.dtype)
         return super().emit(expr)
+
+    def function_name(self, call: Call) -> str:
+        return instantiated(super().function_name(call), call.template)
 
     def _allocate(self, stmt: Allocate) -> None:
         buffer, shape = stmt.buffer, stmt.buffer.static_shape
