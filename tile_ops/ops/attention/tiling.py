@@ -20,6 +20,7 @@ from tile_ops.ops.attention import triton_tiles
 from tile_ops.ops.machine import Machine
 
 DECODE_ROWS = 64
+_FEW_ROWS = 16
 _WIDTH_STEP = 32
 _FULL_ENOUGH = 0.92
 _SHORT_KEYS = 1536
@@ -115,7 +116,9 @@ def _neighbours(stage: str, modelled: Tiling, problem: Problem) -> list[Tiling]:
     tiles = [tile, tile._replace(stages=tile.stages + (tile.stages > 0))]
     if stage == "decode":
         counts = [count for count in (1, 2, 4, 8, 16, 32, 64) if count <= cdiv(problem.keys, tile.columns)]
-        return [*map(Tiling, tiles), *(Tiling(tile, splits=count) for count in counts)]
+        padded = [tile._replace(rows=_FEW_ROWS)] if problem.machine.gpu is None and tile.rows < _FEW_ROWS else []
+        splits = (Tiling(each, splits=count) for each in (tile, *padded) for count in counts)
+        return [*map(Tiling, tiles + padded), *splits]
     if stage == "forward" and problem.has_wgmma:  # a warpgroup for each 64 rows
         sizes = ((128, 128), (128, 64), (192, 128), (192, 64), (256, 64), (64, 128), (64, 64))
         tiles += [Tile(rows, columns, stages=2, threads=2 * rows) for rows, columns in sizes]
@@ -229,7 +232,8 @@ def _decode_tile(problem: Problem, page: int) -> Tile:
         tile = Tile(DECODE_ROWS, 64, stages=2, threads=128)
     else:
         tile = _small_tile(problem, score_tiles=2)
-        tile = tile._replace(rows=min(tile.rows, 16))
+        is_exact = problem.machine.gpu is None and problem.queries == 1  # a CPU pays for every row, used or not
+        tile = tile._replace(rows=min(tile.rows, _FEW_ROWS, problem.group if is_exact else _FEW_ROWS))
     # A tile that lies within one page is one copy.
     columns = next((size for size in _PAGE_COLUMNS if size <= tile.columns and page % size == 0), tile.columns)
     return tile._replace(columns=columns, stages=tile.stages * tile.columns // columns)

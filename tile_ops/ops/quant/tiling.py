@@ -16,7 +16,7 @@ import torch
 
 from tile_dsl import cdiv
 from tile_dsl.targets import Architecture, Work, launch_cost
-from tile_ops.kernels.quant.codes import BITS, TABLE_COPIES, TABLES, TILE_COLUMNS
+from tile_ops.kernels.quant.codes import BITS, TABLE_COPIES, TABLES, TILE_COLUMNS, TILE_ROWS
 from tile_ops.kernels.quant.matmul import FEW_TOKENS
 from tile_ops.kernels.tiles import Tile
 from tile_ops.ops import tuning
@@ -77,12 +77,14 @@ _RDNA = (
     Tiling(64, 64, 128, stages=2, threads=256, slice_k=64),
     Tiling(128, 64, 128, stages=2, threads=256, slice_k=64),
 )
-_CPU = (Tiling(16, 64, 128, stages=0, threads=128), Tiling(128, 64, 128, stages=0, threads=128))
+# With up to four tokens a CPU unpacks straight into dot products, and one tile of rows keeps its reads in order.
+_CPU_FEW_TOKENS = tuple(Tiling(tokens, TILE_ROWS, 128, stages=0, threads=128) for tokens in (1, 2, 4))
+_CPU = tuple(Tiling(tokens, outputs, 128, stages=0, threads=128) for outputs in (96, 64) for tokens in (8, 16, 32, 128))
 _SPLITS = (1, 2, 4, 8)
 _BUSY_ENOUGH = 0.8
 _LEAST_DEEP_ITERATIONS = 8
 _LEAST_DEPTH_PER_SPLIT = 512
-_INVARIANT_TOKENS = 64
+_INVARIANT_TOKENS, _CPU_INVARIANT_TOKENS = 64, 16
 _SPARE_SHARED_BYTES = 4096  # for barriers and alignment
 _FIRST_ITERATION_WEIGHTS = 150  # loaded and unpacked in a cycle, before the pipeline is full
 _THREADS_TO_HIDE_LATENCY = 240
@@ -105,7 +107,8 @@ def for_weights(
         return sorted(tilings, key=lambda tiling: _cycles(m, n, k, BITS[layout.format], tiling, machine))
 
     if machine.gpu is None:
-        best = _CPU[m > _CPU[0].tile_m and not batch_invariant]
+        tokens = _CPU_INVARIANT_TOKENS if batch_invariant else min(m, _CPU[-1].tile_m)
+        best = next(shape for shape in shapes if shape.tile_m >= tokens)
     elif m <= FEW_TOKENS and machine.has_wgmma and not machine.uses_triton:
         tokens = min(shape.tile_m for shape in shapes if shape.tile_m >= m)
         best = _streaming(n, k, [shape for shape in shapes if shape.tile_m == tokens], splits, machine.sms)
@@ -133,7 +136,7 @@ def _streaming(n: int, k: int, shapes: list[Tiling], splits: list[int], sms: int
 @cache
 def _shapes(format: str, span: int, scale_dtype: str, machine: Machine) -> Sequence[Tiling]:
     if machine.gpu is None:
-        return _CPU
+        return [*(replace(shape, slice_k=span) for shape in _CPU_FEW_TOKENS), *_CPU]
     if machine.uses_triton:
         return _TCGEN05 if machine.has_tcgen05 else _RDNA if machine.copies_operands else _MMA
     bits, has_table, shapes = BITS[format], format in TABLES, []
