@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tile_dsl import TileError
 from tile_ops.nn.linear import Linear
 from tile_ops.ops.quant import quantize
-from tile_ops.ops.quant.matmul import dense_weight
+from tile_ops.ops.quant.matmul import dense_weight, dequant_matmul_op
 from tile_ops.quant.checkpoints import read_awq, read_gptq
 from tile_ops.quant.formats import (
     FLOAT_DTYPES,
@@ -139,8 +139,9 @@ class QuantLinear(nn.Module):
         return cls._of(read_awq(qweight, qzeros, scales, group_size), bias, scales.dtype, batch_invariant)
 
     def forward(self, x: Tensor) -> Tensor:
-        tiles = self._codes, self._scales, self._zeros, self._order, self._shifts
-        y: Tensor = torch.ops.tile.dequant_matmul.default(x, *tiles, self._layout, self.bias, self.batch_invariant)
+        held = self._buffers  # each attribute would go through `Module.__getattr__`
+        tiles = held["_codes"], held["_scales"], held["_zeros"], held["_order"], held["_shifts"]
+        y: Tensor = dequant_matmul_op(x, *tiles, self._layout, self.bias, self.batch_invariant)
         return y
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:

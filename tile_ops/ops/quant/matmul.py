@@ -39,7 +39,7 @@ def _reference(x: Tensor, *arguments: Any) -> Any:
     return linear_op(x.to(weight.dtype), weight, bias if bias is None else bias.to(weight))
 
 
-_dequant_matmul = custom_op(
+dequant_matmul_op = custom_op(
     dequant_gemm,
     name="dequant_matmul",
     schema=f"(Tensor x, {_TILES}, Tensor? bias=None, bool batch_invariant=False) -> Tensor",
@@ -49,13 +49,13 @@ _dequant_matmul = custom_op(
 )
 
 
-@_dequant_matmul.fake
+@dequant_matmul_op.fake
 def _fake_dequant_matmul(x: Tensor, *arguments: Any) -> Tensor:
     *tiles, layout, bias, _ = arguments
     return x.new_empty(check_dequant_matmul(x, Tiles(*tiles), layout, bias))
 
 
-@_dequant_matmul.backward
+@dequant_matmul_op.backward
 def _gradients(
     gradient: Tensor,
     codes: Tensor,
