@@ -112,17 +112,23 @@ struct Product {
     if constexpr (may_stream) {
       if (streams) return stream_rows<N, a_pitch, c_pitch>(dense_a, b.data, b.pitch, accumulator, rows, depth, clear);
     }
-    for (int j = columns.begin; j < columns.end; j += dots ? lanes : panel) {
-      if constexpr (dots) by_dot_products(rows, j);
-      else by_panel(rows, j);
+    if constexpr (dots) {
+      by_dot_products(rows, columns);
+    } else {
+      for (int j = columns.begin; j < columns.end; j += panel) by_panel(rows, j);
     }
   }
 
-  TILE_INLINE void by_dot_products(Span rows, int j) const {
-    const auto from = strip_at(j);
-    for (int part = 0; part < lanes; part += 4) {
-      dot_panel<a_pitch, c_pitch>(dense_a, from.data + part * from.pitch, from.pitch, accumulator + j + part, rows,
-                                  wide_depth, clear);
+  // Each quarter of B's rows is read in order. Four long runs come from memory faster than four adjacent rows do.
+  TILE_INLINE void by_dot_products(Span rows, Span columns) const {
+    for (int j = columns.begin, count; j < columns.end; j += count) {
+      const auto from = strip_at(j);
+      const bool is_stored = is_strip_stored(j);
+      count = is_stored ? (min<i64>(n, columns.end) - j) / lanes * lanes : lanes;
+      for (int row = 0; row < count / 4; ++row) {
+        dot_panel<a_pitch, c_pitch>(dense_a, from.data + row * from.pitch, from.pitch, count / 4, accumulator + j + row,
+                                    rows, is_stored ? b_depth : wide_depth, clear);
+      }
     }
   }
 
@@ -147,12 +153,16 @@ struct Product {
     }
   }
 
+  TILE_INLINE bool is_strip_stored(int j) const {
+    return same<Strip, Element> && j + lanes <= n && (dots ? round_up(b_depth, lanes) : b_depth) == wide_depth;
+  }
+
   // `lanes` rows of a transposed B, with their padding.
   TILE_INLINE Matrix<const Strip, wide_k> strip_at(int j) const {
     const int rows = max(0, min(lanes, n - j));
     const Element* const first = b.data + min(j, n) * b.pitch;
     if constexpr (same<Strip, Element>) {
-      if (rows == lanes && b_depth == wide_depth) return {first, b.pitch};
+      if (is_strip_stored(j)) return {first, b.pitch};
     }
     Strip* const padded = reinterpret_cast<Strip*>(strip);
     if (rows < lanes) __builtin_memset(strip, 0, sizeof(Strip) * lanes * wide_k);

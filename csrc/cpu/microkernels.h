@@ -46,6 +46,16 @@ struct Upcoming {
   }
 };
 
+// Converts `columns` of each row, and pads it with zeros to `padded`.
+template <class From, class To>
+__attribute__((noinline)) void pack(const From* __restrict from, i64 from_pitch, To* __restrict to, i64 to_pitch,
+                                    int rows, int columns, int padded) {
+  for (int i = 0; i < rows; ++i, from += from_pitch, to += to_pitch) {
+    convert_run(from, to, columns);
+    for (int j = columns; j < padded; ++j) to[j] = convert<To>(0);
+  }
+}
+
 // Matmuls are the one place where a multiplication may fuse with an addition.
 #ifdef __clang__
 #define TILE_FUSING __attribute__((noinline))
@@ -85,32 +95,43 @@ TILE_FUSING void multiply_block(Left<T, APitch, AStep> left, const T* b, i64 b_p
   }
 }
 
-// Dot products of rows of A with four rows of B. A sum's order depends neither on `Rows` nor on its place.
+// Dot products of rows of A with four rows of B, `apart` from each other. A sum's order depends on nothing but `depth`.
 template <int Rows, int APitch, int CPitch, class T, class B>
-TILE_FUSING void dot_block(const T* a, const B* b, i64 b_pitch, T* c, int depth, bool clear) {
+TILE_FUSING void dot_block(const T* a, const B* b, i64 b_pitch, int apart, T* c, int depth, bool clear) {
 #ifdef __clang__
 #pragma clang fp contract(fast)
 #endif
   using Vector = typename Lanes<T>::Vector;
   constexpr int lanes = Lanes<T>::count;
   Vector sums[Rows][4] = {};
-  for (int k = 0; k < depth; k += lanes) {
+  int k = 0;
+  for (; k + lanes <= depth; k += lanes) {
 #pragma GCC unroll 4
     for (int j = 0; j < 4; ++j) {
-      const Vector right = load_as<T, lanes>(b + j * b_pitch + k);
-      __builtin_prefetch(b + (j + 4) * b_pitch + k);
+      const Vector right = load_as<T, lanes>(b + j * apart * b_pitch + k);
+      // With one row of A, the processor's own prefetcher does better.
+      if constexpr (Rows > 1) __builtin_prefetch(b + (j * apart + 1) * b_pitch + k);
 #pragma GCC unroll 4
       for (int i = 0; i < Rows; ++i) sums[i][j] += load_vector<Vector>(a + i * APitch + k) * right;
+    }
+  }
+  if (k < depth) {  // A is padded to whole vectors, and B is not
+    T ends[4][lanes];
+    pack(b + k, apart * b_pitch, ends[0], lanes, 4, depth - k, lanes);
+#pragma GCC unroll 16
+    for (int at = 0; at < 4 * Rows; ++at) {
+      sums[at / 4][at % 4] += load_vector<Vector>(a + at / 4 * APitch + k) * load_vector<Vector>(ends[at % 4]);
     }
   }
 #pragma GCC unroll 4
   for (int i = 0; i < Rows; ++i, c += CPitch) {
     const Vector parts = totals_of_fours(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
     using Four = tile::Vector<T, 4>;
-    Four total = clear ? Four{} : load_vector<Four>(c);
+    Four total = clear ? Four{} : Four{c[0], c[apart], c[2 * apart], c[3 * apart]};
 #pragma GCC unroll 4
     for (int j = 0; j < lanes; j += 4) total += four_from<T>(parts, j);
-    store_vector(c, total);
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j) c[j * apart] = total[j];
   }
 }
 
@@ -126,10 +147,7 @@ TILE_FUSING void add_rows(const T* __restrict a, const B* b, i64 b_pitch, T* __r
   for (int j = 0; j < N; j += lanes) {
     Vector sum = clear ? Vector{} : load_vector<Vector>(c + j);
 #pragma GCC unroll 8
-    for (int k = 0; k < Depth; ++k) {
-      __builtin_prefetch(b + (k + 2 * Depth) * b_pitch + j);
-      sum += a[k] * load_as<T, lanes>(b + k * b_pitch + j);
-    }
+    for (int k = 0; k < Depth; ++k) sum += a[k] * load_as<T, lanes>(b + k * b_pitch + j);
     store_vector(c + j, sum);
   }
 }
@@ -174,21 +192,13 @@ TILE_INLINE void multiply_panel(A a, const T* b, i64 b_pitch, T* c, i64 c_pitch,
 
 // Some rows of four columns.
 template <int APitch, int CPitch, class T, class B>
-TILE_INLINE void dot_panel(const T* a, const B* b, i64 b_pitch, T* c, Span rows, int depth, bool clear) {
+TILE_INLINE void dot_panel(const T* a, const B* b, i64 b_pitch, int apart, T* c, Span rows, int depth, bool clear) {
   i64 i = rows.begin;
   for (; i + 3 <= rows.end; i += 3) {
-    dot_block<3, APitch, CPitch>(a + i * APitch, b, b_pitch, c + i * CPitch, depth, clear);
+    dot_block<3, APitch, CPitch>(a + i * APitch, b, b_pitch, apart, c + i * CPitch, depth, clear);
   }
-  for (; i < rows.end; ++i) dot_block<1, APitch, CPitch>(a + i * APitch, b, b_pitch, c + i * CPitch, depth, clear);
-}
-
-// Converts `columns` of each row, and pads it with zeros to `padded`.
-template <class From, class To>
-__attribute__((noinline)) void pack(const From* __restrict from, i64 from_pitch, To* __restrict to, i64 to_pitch,
-                                    int rows, int columns, int padded) {
-  for (int i = 0; i < rows; ++i, from += from_pitch, to += to_pitch) {
-    convert_run(from, to, columns);
-    for (int j = columns; j < padded; ++j) to[j] = convert<To>(0);
+  for (; i < rows.end; ++i) {
+    dot_block<1, APitch, CPitch>(a + i * APitch, b, b_pitch, apart, c + i * CPitch, depth, clear);
   }
 }
 

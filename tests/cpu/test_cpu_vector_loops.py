@@ -148,3 +148,23 @@ def test_a_loop_on_the_edge_stores_only_inside():
         ]
         kernel(x, y, start)
         assert_same(y, expected[8 : 8 + shape[0], 8 : 8 + shape[1]])
+
+
+@pytest.mark.parametrize("length, dtype", [(13, "float16"), (77, "float32")])
+def test_a_row_of_any_length_is_reduced(length, dtype):
+    @T.prim_func
+    def program(X: T.Tensor((3, length), dtype), Y: T.Tensor((3, 3), "float32")):
+        with T.Kernel(1):
+            x, y = T.alloc_fragment((3, length), dtype), T.alloc_fragment((3,), "float32")
+            T.copy(X, x)
+            T.reduce_abssum(x, y, dim=1)
+            T.copy(y, Y[0, :])
+            T.reduce_max(x, y, dim=1)
+            T.copy(y, Y[1, :])
+            T.reduce_min(x, y, dim=1, nan_propagate=True)
+            T.copy(y, Y[2, :])
+
+    x = torch.randint(-99, 0, (3, length)).float()
+    x[1, 0] = x[2, -1] = torch.nan
+    found = tile_dsl.compile(program, out_idx=[1], target="cpu")(x.to(getattr(torch, dtype)))
+    assert_same(found, torch.stack((x.abs().sum(1), x.nan_to_num(-torch.inf).amax(1), x.amin(1))))
