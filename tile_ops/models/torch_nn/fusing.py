@@ -14,9 +14,9 @@ from tile_ops.models.swapping import Rewritten, Status
 from tile_ops.models.torch_nn.layers import dense_weight
 from tile_ops.nn.fallback import reason_to_fall_back
 from tile_ops.ops.gemm.operators import linear
-from tile_ops.ops.layers import gated_linear
+from tile_ops.ops.layers.gated import gated_linear_op
 
-_linear, _gated_linear = linear.default, gated_linear.default
+_linear = linear.default
 
 # By name, so that transformers need not be imported.
 _TRANSFORMERS_ACTIVATIONS = {
@@ -90,7 +90,7 @@ class GatedMLP(Rewritten):
         operands = self._tile_operands(x)
         if operands is None:
             return self._tile_original.forward(self, x)
-        return getattr(self, self._tile_form.down)(_gated_linear(x, *operands))
+        return getattr(self, self._tile_form.down)(gated_linear_op(x, *operands))
 
     def _tile_parts(self) -> list[Any]:
         return [getattr(self, part) if isinstance(part, str) else part for part in self._tile_form[:3]]

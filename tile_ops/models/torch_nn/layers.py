@@ -13,9 +13,9 @@ from tile_ops.models.patterns import ADD, CAST, Form, Match, has_form, require
 from tile_ops.models.swapping import Rewritten, Swapped
 from tile_ops.nn.fallback import reason_to_fall_back
 from tile_ops.ops.gemm.operators import linear
-from tile_ops.ops.layers import rms_norm
+from tile_ops.ops.layers.norm import rms_norm_op
 
-_linear, _rms_norm = linear.default, rms_norm.default
+_linear = linear.default
 
 _ATTRIBUTE = Form((getattr,), "holder name")
 
@@ -85,8 +85,9 @@ class WrittenRMSNorm(Rewritten):
             self.fallback = reason
             return self._tile_original.forward(self, x)
         eps, adds_one, promotes = self._tile_form
-        result = _rms_norm(x, 1.0 + weight.float() if adds_one else weight, getattr(self, eps))
-        return result.to(torch.promote_types(x.dtype, weight.dtype) if promotes else x.dtype)
+        result = rms_norm_op(x, 1.0 + weight.float() if adds_one else weight, getattr(self, eps))
+        dtype = torch.promote_types(x.dtype, weight.dtype) if promotes else x.dtype
+        return result if result.dtype == dtype else result.to(dtype)
 
 
 def _reason_not_to_scale(x: Tensor, weight: Tensor) -> str | None:

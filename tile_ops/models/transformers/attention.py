@@ -21,13 +21,11 @@ from tile_ops.models.transformers.masks import Pattern, make_mask, pattern_of, u
 from tile_ops.nn.fallback import reason_to_fall_back
 from tile_ops.ops.attention.arguments import LARGEST_HEAD
 from tile_ops.ops.attention.operators import append_to_cache, attention, attention_with_cache, seed_for
-from tile_ops.ops.layers import rotary
+from tile_ops.ops.layers.rotary import rotary_op
 
 NAME = "tile"  # means "sdpa"
 # Globals of each model's file. The rotary embedding has no other hook.
 _FUNCTIONS, _ROTARY = "ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb"
-
-_rotary = rotary.default
 
 
 class Attention(Swapped):
@@ -147,7 +145,7 @@ def _rotary_for(theirs: Any) -> Callable[..., Any]:
         if named or len(args) != 4 or not _can_rotate(*args):
             return theirs(*args, **named)
         q, k, cos, sin = args
-        return tuple(_rotary(x.transpose(1, 2), cos, sin).transpose(1, 2) for x in (q, k))
+        return tuple(rotary_op(x.transpose(1, 2), cos, sin).transpose(1, 2) for x in (q, k))
 
     return apply
 

@@ -22,7 +22,7 @@ def _reference(
 
 
 @custom_op(name="gated_linear", reference=_reference, autocast=True, reserved=True)
-def _gated_linear(
+def gated_linear_op(
     x: Tensor,
     gate_weight: Tensor,
     up_weight: Tensor,
@@ -34,13 +34,13 @@ def _gated_linear(
     return gated_gemm(_check(*given), given, False)[0]
 
 
-@_gated_linear.forward
+@gated_linear_op.forward
 def _forward(needs_grad: set[str], **arguments: Any) -> tuple[Tensor, dict[str, Tensor]]:
     result, gate, up = _gated_linear_with_factors(*arguments.values())
     return result, {"gate": gate, "up": up}
 
 
-@_gated_linear.backward
+@gated_linear_op.backward
 def _gradients(
     gradient: Tensor,
     x: Tensor,
@@ -83,7 +83,7 @@ def _gated_linear_input_gradient(grad_gate: Tensor, grad_up: Tensor, gate_weight
     return total
 
 
-_gated_linear.fake(lambda x, *rest: x.new_empty(_check(x, *rest)))
+gated_linear_op.fake(lambda x, *rest: x.new_empty(_check(x, *rest)))
 _gated_linear_with_factors.fake(lambda x, *rest: [x.new_empty(_check(x, *rest)) for _ in range(3)])
 _gated_linear_backward.fake(lambda _, gate, *rest: (gate.new_empty(gate.shape), gate.new_empty(gate.shape)))
 _gated_linear_input_gradient.fake(lambda grad, _, weight, __: grad.new_empty(*grad.shape[:-1], weight.shape[1]))

@@ -106,35 +106,38 @@ def _gradients(
 
 def _norm(centre: bool, adds: bool) -> Callable[[Callable[..., Any]], Any]:
     def define(function: Callable[..., Any]) -> Any:
+        name = function.__name__.removesuffix("_op")
         autocast = autocast_like((torch.ops.aten.layer_norm if centre else torch.ops.aten.rms_norm).default)
-        op = custom_op(function, reference=partial(_reference, centre), autocast=autocast, reserved=True)
-        op.fake(partial(_fake, function.__name__))
+        op = custom_op(function, name=name, reference=partial(_reference, centre), autocast=autocast, reserved=True)
+        op.fake(partial(_fake, name))
         op.backward(partial(_gradients, centre), materialize_grads=False)
         if adds:
             op.forward(partial(_keep_sum, op))
-        return op.op.overloadpacket
+        return op
 
     return define
 
 
 @_norm(centre=False, adds=False)
-def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+def rms_norm_op(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     return _run("rms_norm", False, x, None, weight, None, eps)[0]
 
 
 @_norm(centre=True, adds=False)
-def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+def layer_norm_op(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
     return _run("layer_norm", True, x, None, weight, bias, eps)[0]
 
 
 @_norm(centre=False, adds=True)
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
+def add_rms_norm_op(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
+) -> tuple[Tensor, Tensor]:
     y, total = _run("add_rms_norm", False, x, residual, weight, None, eps)
     return y, total
 
 
 @_norm(centre=True, adds=True)
-def add_layer_norm(
+def add_layer_norm_op(
     x: Tensor, residual: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> tuple[Tensor, Tensor]:
     y, total = _run("add_layer_norm", True, x, residual, weight, bias, eps)
@@ -198,3 +201,7 @@ def _gradient_kernel(columns: int, dtype: Dtype, passes: bool, weight: Dtype, ce
     tensors = x, x if passes else None, x, example(weight, columns)
     launch: Launch = norm_rows_gradient.compile(*tensors, 0.0, 1, centre, *dtypes, *block_for(columns, 16)).launch
     return launch
+
+
+rms_norm, add_rms_norm = torch.ops.tile.rms_norm, torch.ops.tile.add_rms_norm
+layer_norm, add_layer_norm = torch.ops.tile.layer_norm, torch.ops.tile.add_layer_norm

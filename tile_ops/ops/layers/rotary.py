@@ -24,23 +24,23 @@ def _reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 @custom_op(name="rotary", reference=_reference, reserved=True)
-def _rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotary_op(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     _check(x, cos, sin)
     return _rotate(x, cos, sin, transposed=False)
 
 
-@_rotary.fake
+@rotary_op.fake
 def _fake(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     _check(x, cos, sin)
     return x.new_empty(x.shape)
 
 
-@_rotary.forward
+@rotary_op.forward
 def _forward(x: Tensor, cos: Tensor, sin: Tensor, needs_grad: set[str]) -> tuple[Tensor, dict[str, Tensor | None]]:
-    return _rotary(x, cos, sin), {"x": None if needs_grad == {"x"} else x}
+    return rotary_op(x, cos, sin), {"x": None if needs_grad == {"x"} else x}
 
 
-@_rotary.backward
+@rotary_op.backward
 def _gradients(gradient: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor) -> dict[str, Tensor]:
     found = {"x": _rotary_backward(gradient, cos, sin)}
     if x is not None:
