@@ -53,5 +53,6 @@ def test_the_example_of_attention_appends_to_its_cache(tmp_path):
 def test_the_architecture_names_only_files_that_exist():
     root = Path(__file__).parents[1]
     paths = re.findall(r"`([\w/]+(?:/|\.py))`", (root / "docs/architecture.md").read_text())
-    bases = [root / base for base in ("", "dsl/tile_dsl", "dsl/tile_dsl/backends/cuda", "tile_ops")]
+    folders = "", "dsl/tile_dsl", "dsl/tile_dsl/backends/cuda", "dsl/tile_dsl/backends/cpu", "tile_ops"
+    bases = [root / folder for folder in folders]
     assert len(paths) > 50 and [path for path in paths if not any((base / path).exists() for base in bases)] == []
