@@ -37,6 +37,7 @@ struct HostLaunch {
   bool (*is_interrupted)();
   const HostGaps* gaps;
   int64_t gap_count;
+  int64_t is_paired;  // the blocks form clusters of two
 };
 
 // A library exports one of these for each kernel, named `<KernelPlan.symbol>_launch`.

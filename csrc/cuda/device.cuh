@@ -4,12 +4,14 @@
 #pragma once
 #include "common/scalar.h"
 #include "cuda/async_copy.cuh"
+#include "cuda/cluster.cuh"
 #include "cuda/memory.cuh"
 #include "cuda/mma.cuh"
 #include "cuda/pairs.cuh"
 #include "cuda/synchronize.cuh"
 #include "cuda/timer.cuh"
 #include "cuda/tma.cuh"
+#include "cuda/unaligned.cuh"
 #include "cuda/wgmma.cuh"
 
 // Generated kernels begin `TILE_KERNEL(threads, blocks per multiprocessor) name(parameters)`.

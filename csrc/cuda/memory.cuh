@@ -114,9 +114,43 @@ TILE_INLINE T atomic_add(T* address, T value, int site) {
     return atomicAdd(address, value);
   else if constexpr (same<T, i64>)
     return atomicAdd(reinterpret_cast<u64*>(address), (u64)value);
-  else
+  else if constexpr (same<T, half> || (same<T, bfloat16> && __CUDA_ARCH__ >= 900)) {
+    u16 old;
+    if constexpr (same<T, half>)
+      asm volatile("atom.add.noftz.f16 %0, [%1], %2;" : "=h"(old) : "l"(address), "h"(reinterpret<u16>(value)) : "memory");
+    else
+      asm volatile("atom.add.noftz.bf16 %0, [%1], %2;" : "=h"(old) : "l"(address), "h"(reinterpret<u16>(value)) : "memory");
+    return reinterpret<T>(old);
+  } else
     return atomic_update(address, [=](T old) { return T(old + value); });
 }
+
+#if __CUDA_ARCH__ >= 900
+
+#define TILE_ADD_WORDS(type)                                                                                        \
+  if constexpr (N * sizeof(T) == 16)                                                                                \
+    asm volatile("red.global.add" type ".v4 [%0], {%1, %2, %3, %4};"                                                \
+                 :: "l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");            \
+  else if constexpr (N * sizeof(T) == 8)                                                                            \
+    asm volatile("red.global.add" type ".v2 [%0], {%1, %2};" :: "l"(global), "r"(words[0]), "r"(words[1]) : "memory"); \
+  else                                                                                                              \
+    asm volatile("red.global.add" type " [%0], %1;" :: "l"(global), "r"(words[0]) : "memory")
+
+// Adds N floats of 16 or 32 bits to global memory, each atomically. Both addresses are aligned to their size.
+template <int N, class T>
+TILE_INLINE void atomic_add_vector(T* address, const T* registers, int site) {
+  const u32* words = reinterpret_cast<const u32*>(registers);
+  const u64 global = __cvta_generic_to_global(address);
+  if constexpr (same<T, float>) {
+    TILE_ADD_WORDS(".f32");
+  } else if constexpr (same<T, half>) {
+    TILE_ADD_WORDS(".noftz.f16x2");
+  } else {
+    TILE_ADD_WORDS(".noftz.bf16x2");
+  }
+}
+
+#endif
 
 template <class T>
 TILE_INLINE T atomic_max(T* address, T value, int site) {

@@ -53,8 +53,11 @@ TILE_INLINE void mbarrier_hold_for_copies(u64* barrier, int site) {
 #endif
 
 // As mbarrier_wait, for a barrier of the user's: after about half a minute it ends the kernel with an error.
+// The timer is slow to read, so only a wait that has already been long looks at it.
 TILE_INLINE void mbarrier_wait_or_trap(u64* barrier, int parity, int site) {
-  asm volatile("{.reg .pred p; .reg .u32 start, now; " TILE_TEST_PHASE " @p bra DONE; mov.u32 start, %%globaltimer_hi;"
+  asm volatile("{.reg .pred p; .reg .u32 start, now; mov.u32 now, 1024;"
+               "SOON: " TILE_TEST_PHASE " @p bra DONE; sub.u32 now, now, 1; setp.ne.u32 p, now, 0; @p bra SOON;"
+               "mov.u32 start, %%globaltimer_hi;"
                "AGAIN: " TILE_TEST_PHASE " @p bra DONE; mov.u32 now, %%globaltimer_hi; sub.u32 now, now, start;"
                "setp.lt.u32 p, now, 8; @p bra AGAIN; trap; DONE:}"
                :: "r"(shared_address(barrier)), "r"(parity) : "memory");

@@ -7,6 +7,7 @@
 #endif
 
 #include "emulator/async_copy.h"
+#include "emulator/cluster.h"
 #include "emulator/machine.h"
 #include "emulator/memory.h"
 #include "emulator/mma.h"
@@ -14,6 +15,7 @@
 #include "emulator/synchronize.h"
 #include "emulator/timer.h"
 #include "emulator/tma.h"
+#include "emulator/unaligned.h"
 #include "emulator/wgmma.h"
 
 #define TILE_KERNEL(threads, blocks) static void

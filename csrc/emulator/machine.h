@@ -59,6 +59,7 @@ void repeat(int site);
 void before_load(const void* address, int bytes, int site);
 void before_store(void* address, const void* value, int bytes, int site);
 void check_vector_registers(const void* registers, int bytes, bool writes, int site);
+void load_chunks(void* registers, const void* address, int first, int end, int element_bytes, int site);
 void store_matrices(void* row, const void* registers, bool transposed, int site);
 void load_matrices(void* registers, const void* row, int count, bool transposed, int site);
 
@@ -78,13 +79,17 @@ TILE_INLINE T atomically(T* address, int site, Function function) {
   return old;
 }
 
-void copy_async(void* shared, const void* global, int bytes, int source_bytes, int site);
+// The first `unwanted` bytes may be anyone's.
+void copy_async(void* shared, const void* global, int bytes, int source_bytes, int site, int unwanted = 0);
 void copy_async_commit();
 void copy_async_wait(int pending);
 template <class Input> void mma(void* d, const Input* a, const Input* b, int site);
 
 void named_barrier(int id, int count, bool waits, int site);
 void sync_warp(int site);
+bool has_peer();
+void sync_cluster(int site);
+void fence_mbarrier_init();
 u64 shuffle(u64 value, int source_lane, int site);
 void set_registers(int count, bool grows);
 void fence_memory();
@@ -93,12 +98,14 @@ void fence_proxy_async_global();
 void wait_for_previous_grid();
 void mbarrier_init(u64* barrier, int count, int site);
 void mbarrier_arrive(u64* barrier, int expected_bytes, int site);
+void mbarrier_arrive_at_peer(u64* barrier, int site);
 void mbarrier_expect(u64* barrier, int bytes, int site);
 void mbarrier_hold_for_copies(u64* barrier, int site);
 void mbarrier_wait(u64* barrier, int parity, int site);
 
 void tma_load(void* destination, const TensorMap& map, u64* barrier, int rank, const int* coordinates, int site);
 void tma_store(const TensorMap& map, const void* source, int rank, const int* coordinates, bool adds, int site);
+void tma_multicast(void* destination, const TensorMap& map, u64* barrier, int rank, const int* coordinates, int site);
 void tma_commit();
 void tma_wait(int pending, bool for_writes);
 

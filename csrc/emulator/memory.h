@@ -97,6 +97,15 @@ TILE_INLINE T atomic_add(T* address, T value, int site) {
   return atomic_fold<Update::add>(address, value, site);
 }
 
+#if TILE_ARCHITECTURE >= 90
+template <int N, class T>
+TILE_INLINE void atomic_add_vector(T* address, const T* registers, int site) {
+  emulator::check_vector_registers(registers, N * sizeof(T), false, site);
+  if (u64(address) % (N * sizeof(T))) emulator::before_load(address, N * sizeof(T), site);  // which reports it
+  for (int i = 0; i < N; ++i) atomic_add(address + i, registers[i], site);
+}
+#endif
+
 template <class T>
 TILE_INLINE T atomic_max(T* address, T value, int site) {
   return atomic_fold<Update::max>(address, value, site);

@@ -96,6 +96,7 @@ class HostBuild : public Build {
     for (size_t t = 0; is_emulated_ && t < call.operands.size(); ++t)
       if (const HostGaps found = call.operands[t].view.gaps(int(t)); found.rank) gaps.push_back(found);
     launch.gaps = gaps.data();
+    launch.is_paired = kernel.paired(call.slots.data()) != 0;
     launch.gap_count = gaps.size();
     launch.fault_site = launch.other_site = -1;
     launch.is_interrupted = [] {
@@ -233,13 +234,16 @@ class CudaBuild : public Build {
       check_room(gpu_, stream, signature.name, grid[0] * grid[1] * grid[2], loaded.resident, loaded.resident,
                  signature.location);
     ArgumentValues values(kernel, signature, call, driver.encoders);
-    cuda::LaunchAttribute overlap = {cuda::kProgrammaticStreamSerialization, {1}};
+    cuda::LaunchAttribute attributes[2];
+    unsigned count = 0;
+    if (kernel.overlaps) attributes[count++] = {cuda::kProgrammaticStreamSerialization, {1}};
+    if (kernel.paired(call.slots.data())) attributes[count++] = {cuda::kClusterDimension, {2, 1, 1}};
     const cuda::LaunchConfig config = {{unsigned(grid[0]), unsigned(grid[1]), unsigned(grid[2])},
                                        {unsigned(kernel.threads), 1, 1},
                                        unsigned(kernel.shared_bytes),
                                        stream,
-                                       kernel.overlaps ? &overlap : nullptr,
-                                       kernel.overlaps ? 1u : 0u};
+                                       attributes,
+                                       count};
     int status;
     {
       py::gil_scoped_release released;  // a launch blocks when the device's queue is full

@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from . import accumulations, edges, effects, faults, numerics, roles, scalar_code, statements
+from . import accumulations, edges, effects, faults, numerics, persistent, roles, scalar_code, statements
 from .draft import Draft, Index
 from .harness import expected_values, has_its_fault
 from .kernels import attention, chained, extras, matmul, sequence, stream
@@ -22,7 +22,7 @@ FAVOURED = {
 }
 # Seeds take these in turn. Their number is odd, so that each meets the harness's 64-bit addresses.
 THEMES = ("tiles", "accumulation", "roles", "edges", "faults", "tiles", "numbers", "thin", "threads", "barriers")
-THEMES += ("tiles", "faults", "tiles")
+THEMES += ("tiles", "faults", "persistent")
 
 
 def theme_of(seed):
@@ -43,8 +43,11 @@ def generate(seed, with_roles=None):
     for attempt in itertools.count():
         try:
             d = start(seed, attempt, theme_of(seed), with_roles)
-            for _ in range(d.weighted({1: 12, 2: 1})):
-                launch(d, work)
+            if d.theme == "persistent":
+                d.write(d.choice([persistent.persistent_launch] * 2 + [persistent.irregular_launch]))
+            else:
+                for _ in range(d.weighted({1: 12, 2: 1})):
+                    launch(d, work)
             source = finished(d)
             return source, expected_values(source)
         except Illegal:

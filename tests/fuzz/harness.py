@@ -21,6 +21,7 @@ import numpy as np
 import torch
 
 import tile_dsl
+from tile_dsl.backends.cuda.schedule import multicast
 from tile_dsl.runtime.compilation import Compiler
 
 from .reference import Fault, Illegal, interpret
@@ -44,6 +45,11 @@ FEATURES = {
     "prefetches": "_ahead[",
     "shuffles": "shuffle_xor",
     "vectors": "load_vector",
+    "multicast": "tma_multicast",
+    "two consumers": "int consumer =",
+    "realigning": "tile::realign",
+    "neighbours": "_near[",
+    "vector atomics": "atomic_add_vector",
 }
 
 
@@ -120,7 +126,11 @@ def compiled(source):
         torch.set_float32_matmul_precision("high" if parse(source)[2]["tf32"] else "highest")
         try:
             specification.loader.exec_module(module)
-            yield tile_dsl.compile(module.program)
+            # So that a few small blocks form clusters too.
+            with mock.patch.multiple(
+                multicast, LEAST_MULTICAST_BLOCKS=2, LEAST_MULTICAST_ITERATIONS=0, LEAST_MULTICAST_BYTES=0
+            ):
+                yield tile_dsl.compile(module.program)
         except tile_dsl.TileError as error:
             error.rendered = str(error)
             raise

@@ -104,7 +104,10 @@ def test_a_reduced_element_is_held_by_every_thread_that_held_a_term(rng):
 @given(st.integers(1, 40), st.integers(1, 70), st.sampled_from([32, 33, 96, 100, 128]), st.sampled_from([1, 2, 8]))
 def test_chosen_layouts_cover_any_shape_with_any_threads(rows, columns, threads, vector):
     shape = rows, columns
-    for layout in (coalesced(shape, threads, rows % 2, vector), register_tiled(shape, threads)):
+    for layout in (
+        coalesced(shape, threads, rows % 2, vector),
+        register_tiled(shape, threads, (vector > 1, rows % 2 == 0)),
+    ):
         assert layout.thread_count == threads
         assert_holds_everything(layout)
     assert_holds_everything(replicated((rows % 3 + 1, columns % 4 + 1), threads))

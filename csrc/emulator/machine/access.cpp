@@ -178,6 +178,13 @@ void check_vector_registers(const void* registers, int bytes, bool writes, int s
   check_not_in_flight(block, {{registers, bytes}, writes, site});
 }
 
+void load_chunks(void* registers, const void* address, int first, int end, int element_bytes, int site) {
+  const char* bytes = static_cast<const char*>(address);
+  std::memset(registers, 0xff, 32);
+  for (int at = first; at < end; at += element_bytes) before_load(bytes + at, element_bytes, site);
+  if (first < end) std::memcpy(static_cast<char*>(registers) + u64(address) % 16 + first, bytes + first, end - first);
+}
+
 void store_matrices(void* row, const void* registers, bool transposed, int site) {
   Block& block = *running;
   locate(block, row, 16, 16, "a matrix row", site);

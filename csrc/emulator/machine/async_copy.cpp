@@ -19,7 +19,7 @@ void read_global(Block& block, const void* global, int alignment, int bytes, Acc
 
 }  // namespace
 
-void copy_async(void* shared, const void* global, int bytes, int source_bytes, int site) {
+void copy_async(void* shared, const void* global, int bytes, int source_bytes, int site, int unwanted) {
   Block& block = *running;
   Thread& thread = *block.current;
   if (source_bytes < 0 || source_bytes > bytes)
@@ -29,17 +29,20 @@ void copy_async(void* shared, const void* global, int bytes, int source_bytes, i
   if (thread.copy_agent < 0) thread.copy_agent = block.new_agent();
   const Access access{thread.copy_group,        site,            u16(thread.copy_agent), u16(thread.index),
                       byte_mask(shared, bytes), Kind::async_copy};
-  if (source_bytes) read_global(block, global, bytes, source_bytes, access);
+  global = static_cast<const char*>(global) + unwanted;
+  if (source_bytes) read_global(block, global, unwanted ? 1 : bytes, source_bytes - unwanted, access);
   if (const Hazard hazard = block.shadow[offset / 16].write(access, access.bytes, thread.past))
     fail_on(block, hazard, access, shared);
-  thread.copies.push_back({shared, global, bytes, source_bytes, thread.copy_group});
+  thread.copies.push_back({shared, global, bytes, source_bytes, unwanted, thread.copy_group});
 }
 
 void land_copies(Thread& thread, u32 last_group) {
   auto copy = thread.copies.begin();
   for (; copy != thread.copies.end() && copy->group <= last_group; ++copy) {
     std::memset(copy->shared, 0, copy->bytes);
-    if (copy->source_bytes) std::memcpy(copy->shared, copy->global, copy->source_bytes);
+    if (!copy->source_bytes) continue;
+    std::memset(copy->shared, 0xff, copy->unwanted);
+    std::memcpy(static_cast<char*>(copy->shared) + copy->unwanted, copy->global, copy->source_bytes - copy->unwanted);
   }
   thread.copies.erase(thread.copies.begin(), copy);
 }

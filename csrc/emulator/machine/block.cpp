@@ -51,7 +51,7 @@ void Block::start(i64 linear_index) {
   for (int i = 0; i < live_; ++i) {
     Thread& thread = threads[i] = Thread();
     thread.index = thread.past.self = i;
-    thread.past.clock = nothing;
+    thread.past.clock = thread.peer_past.clock = nothing;
     thread.is_early = launch.kernel.facts.overlaps;
     thread.stack_pointer = stacks.prepare(i, enter);
     resume(thread);
@@ -67,6 +67,7 @@ void Block::start(i64 linear_index) {
   for (Chunk& chunk : shadow) chunk.clear(false);
   global_shadow.clear();
   mbarriers.clear();
+  remote_site.reset();
   shared_flags.clear();
   observations.clear();
   witnesses.clear();
@@ -83,12 +84,12 @@ Block::Outcome Block::run() {
       continue;
     }
     // A load lands only when nothing else can happen, and then only if a thread waits for it.
-    const auto awaited =
-        std::find_if(loads.begin(), loads.end(), [](const TmaLoad& load) { return !load.barrier->waiters.empty(); });
-    if (awaited != loads.end())
+    if (const auto awaited = awaited_load(); awaited != loads.end())
       land_load(*this, awaited - loads.begin());
     else if (paused_)
       return *paused_;
+    else if (live_ && peer && (!peer->ready_.empty() || peer->awaited_load() != peer->loads.end()))
+      return Outcome::waiting_for_peer;
     else if (live_)
       report(describe_deadlock(*this));
     else
@@ -97,7 +98,14 @@ Block::Outcome Block::run() {
   return Outcome::finished;
 }
 
+std::deque<TmaLoad>::iterator Block::awaited_load() {
+  return std::find_if(loads.begin(), loads.end(), [](const TmaLoad& load) { return !load.barrier->waiters.empty(); });
+}
+
 Block::Outcome Block::finish() {
+  if (remote_site)
+    report({"the block ends while it and its peer may still use each other's shared memory",
+            "execute sync_cluster before the block ends", *remote_site});
   while (!loads.empty()) land_load(*this, 0);
   for (const Mbarrier& barrier : mbarriers)
     if (barrier.load_phase > barrier.awaited_phase)
@@ -231,6 +239,7 @@ void Block::fail(const Fault& fault) {
 }
 
 void Block::report_endless_wait() {
+  if (ready_.empty()) return peer->report_endless_wait();
   const Thread& thread = *ready_.back();
   report({text("deadlock: thread %d keeps reading memory in a loop, as does every block that can run, and none gets "
                "further",

@@ -18,7 +18,7 @@ constexpr const char* report_this = "this is a fault of the compiler: report it 
 constexpr const char* check_indices = "check the indices against the buffer's shape";
 
 struct Block {
-  enum class Outcome { finished, working, polling };
+  enum class Outcome { finished, working, polling, waiting_for_peer };
 
   explicit Block(Launch& launch);
 
@@ -51,6 +51,9 @@ struct Block {
   const std::unique_ptr<char, decltype(&std::free)> shared;
   Stacks stacks;
   int index[3];
+  Block* peer = nullptr;
+  std::vector<ThreadGroup*> cluster_waiters;
+  std::optional<int> remote_site;  // of an access between the two blocks that no cluster barrier has followed
   Thread* current = nullptr;
   std::vector<Thread> threads;
   std::vector<ThreadGroup> warps;
@@ -77,6 +80,7 @@ struct Block {
   void execute_if_gathered(ThreadGroup& thread_group);
   Thread& take_ready();
   void land_at_random();
+  std::deque<TmaLoad>::iterator awaited_load();
 
   std::deque<Thread*> ready_;
   void* scheduler_ = nullptr;
@@ -101,6 +105,11 @@ void check_whole_warp(Block& block, const ThreadGroup& warp);
 // async_copy.cpp
 void land_copies(Thread& thread, u32 last_group);
 
+// cluster.cpp
+// Runs the block and its peer, if it has one, in turn.
+Block::Outcome run_cluster(Block& block);
+Mbarrier& find_peer_mbarrier(Block& block, const u64* address, int site);
+
 // flags.cpp
 // For an atomic of the running thread. `latest` is the last release on its address.
 void pass_flag(Block& block, const Release*& latest, bool changes);
@@ -118,6 +127,7 @@ void check_previous_grid(Block& block, int site);
 // hazards.cpp
 // `address` lies in the chunk that has the hazard.
 [[noreturn]] void fail_on(Block& block, const Hazard& hazard, const Access& access, const void* address);
+[[noreturn]] void fail_on_peer(Block& block, const Hazard& hazard, const Access& access, const void* address);
 [[noreturn]] void fail_on(Block& block, const Conflict& conflict, const Access& access, const void* address);
 
 // barriers.cpp

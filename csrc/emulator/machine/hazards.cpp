@@ -21,6 +21,8 @@ constexpr const char* remedy_for_blocks =
     "blocks run in any order: give each its own elements, or use atomics, or a second T.Kernel; or hand the data over "
     "with atomics that have a memory_order";
 
+constexpr const char* remedy_for_peers = "wait on an mbarrier at which the peer arrives once its stage is free";
+
 const char* remedy_for_race(Kind earlier) {
   switch (earlier) {
     case Kind::async_copy: return "the issuing thread must commit and wait, then pass a barrier with the others";
@@ -49,7 +51,7 @@ const char* remedy_for_race(Kind earlier) {
   if (hazard.type == Hazard::race) {
     fault.message =
         text("race on %s memory: %s is not ordered after %s, at byte %lld", memory, what.c_str(), other.c_str(), byte);
-    fault.remedy = whose.empty() ? remedy_for_race(hazard.other->kind) : remedy_for_blocks;
+    fault.remedy = whose.empty() ? remedy_for_race(hazard.other->kind) : shared ? remedy_for_peers : remedy_for_blocks;
   } else if (hazard.type == Hazard::on_mbarrier) {
     fault.message = text("%s overlaps %s, at byte %lld of shared memory", what.c_str(), other.c_str(), byte);
   } else {
@@ -65,6 +67,10 @@ const char* remedy_for_race(Kind earlier) {
 
 void fail_on(Block& block, const Hazard& hazard, const Access& access, const void* address) {
   fail_with(block, hazard, access, address, "");
+}
+
+void fail_on_peer(Block& block, const Hazard& hazard, const Access& access, const void* address) {
+  fail_with(block, hazard, access, address, " of the peer block");
 }
 
 void fail_on(Block& block, const Conflict& conflict, const Access& access, const void* address) {

@@ -43,6 +43,8 @@ void check_plan(Launch& launch) {
     launch.report({text("the kernel needs %d bytes of shared memory, and sm_%d has %d", host.shared_bytes,
                         launch.kernel.architecture, limit),
                    "use smaller tiles or fewer stages"});
+  if (host.grid[0] % (1 + host.is_paired))
+    launch.report({text("a grid of %lld blocks does not divide into clusters", i64(host.grid[0])), report_this});
   if (host.grid[0] > 0x7fffffff || host.grid[1] > 65535 || host.grid[2] > 65535)
     launch.report({text("the grid is (%lld, %lld, %lld), and CUDA allows at most (2147483647, 65535, 65535)",
                         i64(host.grid[0]), i64(host.grid[1]), i64(host.grid[2])),
@@ -59,16 +61,16 @@ void list_tensors(Launch& launch) {
 }
 
 // Runs each block to its end. Only when all of a worker's blocks spin does it start one more beside them, up to
-// the number that a GPU would hold at once.
+// the number that a GPU would hold at once. A block with a peer stands for both.
 class Grid {
  public:
   explicit Grid(Launch& launch)
       : launch_(launch),
-        blocks_(launch.host.grid[0] * launch.host.grid[1] * launch.host.grid[2]),
-        idle_polls_(std::clamp<i64>(launch.host.workers, 1, blocks_)) {
+        clusters_(launch.host.grid[0] * launch.host.grid[1] * launch.host.grid[2] / (1 + launch.host.is_paired)),
+        idle_polls_(std::clamp<i64>(launch.host.workers, 1, clusters_)) {
     const int by_threads = 2048 / ((launch.host.threads + 31) / 32 * 32);
     const int by_memory = (shared_limit(launch.kernel.architecture) + 1024) / (launch.host.shared_bytes + 1024);
-    vacancies_ = multiprocessors * std::min({32, by_threads, by_memory});
+    vacancies_ = multiprocessors * std::min({32, by_threads, by_memory}) / (1 + launch.host.is_paired);
   }
 
   void run() {
@@ -100,23 +102,25 @@ class Grid {
   }
 
   void run_blocks(std::atomic<u64>& idle_polls) {
-    std::vector<std::unique_ptr<Block>> resident, spare;
+    std::vector<std::unique_ptr<Block>> resident, spare, peers;
     while (!launch_.failed) {
       bool progress = false;
       if (const std::optional<i64> index = admit()) {
-        if (spare.empty()) spare.push_back(std::make_unique<Block>(launch_));
+        if (spare.empty()) spare.push_back(make_cluster(peers));
         resident.push_back(std::move(spare.back()));
         spare.pop_back();
-        resident.back()->start(*index);
+        Block& block = *resident.back();
+        block.start(*index * (1 + launch_.host.is_paired));
+        if (block.peer) block.peer->start(*index * 2 + 1);
         progress = true;
       }
       if (resident.empty()) return;
       u64 polls = 0;
       for (std::unique_ptr<Block>& block : resident) {
-        const Block::Outcome outcome = block->run();
+        const Block::Outcome outcome = run_cluster(*block);
         if (launch_.failed) return;
         progress |= outcome != Block::Outcome::polling;
-        polls += block->polls;
+        polls += block->polls + (block->peer ? block->peer->polls : 0);
         if (outcome == Block::Outcome::finished) {
           spare.push_back(std::move(block));
           ++vacancies_;
@@ -130,9 +134,18 @@ class Grid {
     }
   }
 
+  std::unique_ptr<Block> make_cluster(std::vector<std::unique_ptr<Block>>& peers) {
+    auto block = std::make_unique<Block>(launch_);
+    if (launch_.host.is_paired) {
+      block->peer = peers.emplace_back(std::make_unique<Block>(launch_)).get();
+      block->peer->peer = block.get();
+    }
+    return block;
+  }
+
   std::optional<i64> admit() {
     if (vacancies_-- > 0)
-      if (const i64 index = next_block_++; index < blocks_) return index;
+      if (const i64 index = next_cluster_++; index < clusters_) return index;
     ++vacancies_;
     return {};
   }
@@ -144,8 +157,8 @@ class Grid {
   }
 
   Launch& launch_;
-  const i64 blocks_;
-  std::atomic<i64> next_block_{0};
+  const i64 clusters_;
+  std::atomic<i64> next_cluster_{0};
   std::atomic<int> vacancies_;
   std::vector<std::atomic<u64>> idle_polls_;  // for each worker, since its blocks last did anything else
 };

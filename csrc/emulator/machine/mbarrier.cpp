@@ -17,6 +17,7 @@ void advance_if_complete(Block& block, Mbarrier& barrier) {
   barrier.pending = barrier.count;
   barrier.arrivals.add(barrier.agent, ++barrier.phase);
   barrier.completed = barrier.arrivals.publish();
+  if (barrier.peer_arrivals) barrier.peer_completed = barrier.peer_arrivals->publish();
   barrier.joins.clear();
   for (Thread* waiter : barrier.waiters) block.resume(*waiter);
   barrier.waiters.clear();
@@ -34,6 +35,16 @@ void acquire(Mbarrier& barrier, Past& past) {
   if (barrier.joins.size() == 32) barrier.joins.clear();
   barrier.joins.emplace_back(past.clock, joined);
   past.clock = std::move(joined);
+}
+
+void count_arrival(Block& block, Mbarrier& barrier, int site) {
+  if (barrier.pending == 0)
+    block.fail({text("thread %d arrives at the mbarrier at byte %u, whose phase has all its %d arrivals and awaits %d "
+                     "bytes",
+                     block.current->index, barrier.offset, barrier.count, barrier.pending_bytes),
+                "wait for the phase to complete before arriving for the next", site, barrier.last_site});
+  barrier.last_site = site;
+  --barrier.pending;
 }
 
 }  // namespace
@@ -99,18 +110,19 @@ void mbarrier_hold_for_copies(u64* address, int site) {
 
 void mbarrier_arrive(u64* address, int expected_bytes, int site) {
   Block& block = *running;
-  Thread& thread = *block.current;
   Mbarrier& barrier = find_mbarrier(block, address, site);
-  if (barrier.pending == 0)
-    block.fail({text("thread %d arrives at the mbarrier at byte %u, whose phase has all its %d arrivals and awaits %d "
-                     "bytes",
-                     thread.index, barrier.offset, barrier.count, barrier.pending_bytes),
-                "wait for the phase to complete before arriving for the next", site, barrier.last_site});
+  count_arrival(block, barrier, site);
   mbarrier_expect(address, expected_bytes, site);
-  barrier.last_site = site;
-  barrier.arrivals.add(thread.past);
-  --barrier.pending;
+  barrier.arrivals.add(block.current->past);
   advance_if_complete(block, barrier);
+}
+
+void mbarrier_arrive_at_peer(u64* address, int site) {
+  Block& block = *running;
+  Mbarrier& barrier = find_peer_mbarrier(block, address, site);
+  count_arrival(block, barrier, site);
+  (barrier.peer_arrivals ? *barrier.peer_arrivals : barrier.peer_arrivals.emplace()).add(block.current->past);
+  advance_if_complete(*block.peer, barrier);
 }
 
 void mbarrier_wait(u64* address, int parity, int site) {
@@ -128,6 +140,10 @@ void mbarrier_wait(u64* address, int parity, int site) {
   }
   barrier.awaited_phase = barrier.phase;
   acquire(barrier, thread.past);
+  if (!barrier.peer_completed) return;
+  auto joined = std::make_shared<Clock>(*thread.peer_past.clock);
+  joined->join(*barrier.peer_completed);
+  thread.peer_past.clock = std::move(joined);
 }
 
 }  // namespace tile::emulator

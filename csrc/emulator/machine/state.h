@@ -52,6 +52,9 @@ struct Mbarrier {
   SharedClock completed;
   std::vector<std::pair<SharedClock, SharedClock>> joins;  // waiters' clocks before and after they join `completed`
   std::vector<Thread*> waiters;
+  bool is_fenced = false, is_known_to_peer = false;  // its initialisation
+  std::optional<Arrivals> peer_arrivals;
+  SharedClock peer_completed;
 };
 
 struct TmaLoad {
@@ -71,7 +74,7 @@ struct TmaStore {
 struct AsyncCopy {
   void* shared;
   const void* global;
-  int bytes, source_bytes;
+  int bytes, source_bytes, unwanted;
   u32 group;
 };
 
@@ -79,6 +82,7 @@ struct Thread {
   int index = 0;
   void* stack_pointer = nullptr;
   Past past;
+  Past peer_past;  // in the other block of its cluster
   bool exited = false;
   Operands operands = {};
 

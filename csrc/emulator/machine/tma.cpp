@@ -97,6 +97,24 @@ void tma_load(void* destination, const TensorMap& map, u64* address, int rank, c
   block.loads.push_back({box, &barrier, thread.index, site});
 }
 
+// The peer's memory is held against what the issuing thread knows of the peer's past.
+void tma_multicast(void* destination, const TensorMap& map, u64* address, int rank, const int* coordinates, int site) {
+  Block& block = *running;
+  const Thread& thread = *block.current;
+  Mbarrier& barrier = find_peer_mbarrier(block, address, site);
+  tma_load(destination, map, address, rank, coordinates, site);
+  Box box = block.loads.back().box;
+  box.is_watched = false;  // the tensor is read once, by this block
+  const Access access{in_flight, site, u16(barrier.agent), u16(thread.index), 0xffff, Kind::tma_load};
+  box.for_each_chunk([&](u32 offset, const char*, int) {
+    Chunk& target = block.peer->shadow[offset / 16];
+    Hazard hazard = target.check_fenced(access.bytes, thread.peer_past, Proxy::async_shared);
+    if (hazard || (hazard = target.write(access, access.bytes, thread.peer_past)))
+      fail_on_peer(block, hazard, access, block.shared.get() + offset);
+  });
+  block.peer->loads.push_back({box, &barrier, thread.index, site});
+}
+
 void land_load(Block& block, size_t position) {
   const TmaLoad load = block.loads[position];
   block.loads.erase(block.loads.begin() + position);

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from tile_dsl.ir.dtypes import DType
 from tile_dsl.ir.errors import Location, Remark
-from tile_dsl.ir.expr import Expr
+from tile_dsl.ir.expr import FALSE, Expr
 from tile_dsl.ir.stmt import Program
 from tile_dsl.targets.selection import Target
 
@@ -94,6 +94,7 @@ class KernelPlan:
     shared_bytes: int
     arguments: tuple[Argument, ...]
     overlaps: bool = False
+    paired: Expr = FALSE  # whether its blocks form clusters of two
 
 
 @dataclass(frozen=True)

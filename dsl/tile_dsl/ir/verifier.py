@@ -164,7 +164,8 @@ class _Verifier:
 
     def gemm(self, gemm: ir.Gemm) -> None:
         m, n, k = gemm.sizes
-        shapes = (k, m) if gemm.transpose_a else (m, k), (n, k) if gemm.transpose_b else (k, n), (m, n)
+        result = gemm.c.extents[-2:]
+        shapes = (k, m) if gemm.transpose_a else (m, k), (n, k) if gemm.transpose_b else (k, n), result
         for region, shape in zip((gemm.a, gemm.b, gemm.c), shapes, strict=True):
             self.region(region, ("fragment",) if region is gemm.c else _ON_CHIP)
             _require(region.extents == (1,) * (len(region.extents) - 2) + shape, "the shapes differ")

@@ -12,6 +12,7 @@ import torch
 from tile_dsl.compat.dispatcher import increment_versions
 from tile_dsl.ir.errors import Location, TileError
 from tile_dsl.library.schema import tensors_in
+from tile_dsl.targets.selection import Target, device_type, requested_target
 
 _VECTOR_BYTES = 16  # a kernel may read a tensor of several axes in such pieces
 
@@ -32,7 +33,8 @@ def run_with_tables(
 ) -> list[torch.Tensor]:
     """`run` takes a table in the place of each list, and after all arguments the lists' numbers of elements."""
     listed = [tensor for position in specs for tensor in arguments[position]]
-    device = next((tensor.device for tensor in listed or tensors_in(arguments)), torch.device("cpu"))
+    devices = [tensor.device for tensor in listed or tensors_in(arguments)]
+    device = devices[0] if devices else torch.device(device_type(requested_target(None) or Target("cpu")))
     rows: list[int] = []
     totals, dense = [], {}
     for position, spec in specs.items():

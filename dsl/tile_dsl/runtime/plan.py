@@ -74,6 +74,7 @@ class PlanEncoder:
             "threads": plan.threads,
             "shared_bytes": plan.shared_bytes,
             "overlaps": plan.overlaps,
+            "paired": self._formula(plan.paired),
             "arguments": [self._argument(argument) for argument in plan.arguments],
         }
 

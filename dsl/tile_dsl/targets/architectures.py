@@ -24,6 +24,7 @@ _OCP_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 # These rank tilings, and promise no times. Only Hopper's were fitted, to an H200.
 _MMA = Rates(1024, 32, 10, iteration_delay=60, block_delay=2000, launch_delay=4000, exposed=0.1)
 _WGMMA = Rates(2048, 56, 18, iteration_delay=30, block_delay=600, launch_delay=4000, exposed=0.1)
+_PRODUCER = Rates(2350, 68, 24, 128, 6, 310, 2900, exposed=0.37, contention=0.25, port_bytes=112)
 _TCGEN05 = _WGMMA._replace(multiplies=4096, block_delay=2000)
 _FMA = Rates(64, 16, 10, iteration_delay=200, block_delay=600, launch_delay=4000, exposed=0.1)
 _UNPACKING = Rates(2600, 56, 14, operations=33, launch_delay=740)
@@ -73,12 +74,15 @@ class Architecture:
     has_dependent_launch: bool = False
     tensor_columns: int = 0  # of tensor memory, where tcgen05 accumulates: each is 32 bits wide
     has_int8_tcgen05: bool = False  # elsewhere Triton multiplies int8 by mma.sync
+    has_clusters: bool = False
+    has_vector_atomics: bool = False
     stages: int = 3  # through Triton, a deeper pipeline only takes shared memory from other blocks
     k_pack: int = 1  # matrix instructions fed by one read of shared memory
     waves_per_eu: int = 1  # the waves that should share `registers`, so that one computes while another waits
     dies: int = 1  # XCDs: consecutive blocks go to different ones, and each has its own L2 cache
     has_float32_matrices: bool = False  # matrix instructions that keep all the digits of float32
     mma_rates: Rates = _MMA  # of a GEMM on tensor cores
+    producer_rates: Rates = _PRODUCER  # of a persistent one that TMA feeds
     tcgen05_rates: Rates = _TCGEN05  # of one through Triton, where there is tensor memory
     fma_rates: Rates = _FMA  # of one without tensor cores
     unpacking_rates: Rates = _UNPACKING  # of one that unpacks an operand in registers, 4 bits in each operation
@@ -155,6 +159,8 @@ _ARCHITECTURES = {
             has_stmatrix=True,
             has_setmaxnreg=True,
             has_dependent_launch=True,
+            has_clusters=True,
+            has_vector_atomics=True,
             mma_rates=_WGMMA,
             datasheet=_H100,
         ),

@@ -7,6 +7,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+LEAST_MULTICAST_BYTES = 12 * 1024
+LEAST_MULTICAST_ITERATIONS = 12
+LEAST_MULTICAST_BLOCKS = 80
+
+
+def multicast_pays(tile_bytes: int, iterations: int, blocks: int) -> bool:
+    """For a tile whose rows straddle cache lines. Otherwise the cache keeps up, and a cluster only costs its start."""
+    is_long = iterations >= LEAST_MULTICAST_ITERATIONS and blocks >= LEAST_MULTICAST_BLOCKS
+    return is_long and tile_bytes >= LEAST_MULTICAST_BYTES
+
 
 class Rates(NamedTuple):
     """What one SM does in a clock cycle, and its delays in cycles."""
@@ -19,6 +29,8 @@ class Rates(NamedTuple):
     block_delay: float = 0
     launch_delay: float = 0
     exposed: float = 0  # of the SMs' time and the memory's, the share of the lesser that the greater does not hide
+    contention: float = 0  # the same for a block's loads and its arithmetic
+    port_bytes: float = 0  # from the cache while other SMs are idle, if that is more than `cache_bytes`
 
 
 class Work(NamedTuple):
@@ -59,11 +71,14 @@ def launch_cost(work: Work, rates: Rates, sms: int) -> Cost:
     share = -(-work.blocks // sms)
     waves = -(-share // work.resident)
     multiplying, computing = work.multiplies / rates.multiplies, work.operations / rates.operations
-    loading, storing = work.loaded_bytes / rates.cache_bytes, work.stored_bytes / rates.cache_bytes
+    crowd = max(1, min(work.blocks, sms))
+    drawn = max(rates.cache_bytes, min(rates.port_bytes, rates.cache_bytes * sms / crowd))
+    loading, storing = work.loaded_bytes / drawn, work.stored_bytes / rates.cache_bytes
     waiting = work.iterations * rates.iteration_delay + rates.block_delay + work.stall_cycles
 
     matmuls, arithmetic, cache = share * multiplying, share * computing, share * (loading + storing)
-    alone = max(multiplying + computing, loading) + storing + waiting
+    lesser, greater = sorted((multiplying + computing, loading))
+    alone = greater + rates.contention * lesser + storing + waiting
     busy = max(waves * alone, matmuls, arithmetic, cache)
     memory = work.memory_bytes / (rates.memory_bytes * sms)
     cycles = max(busy, memory) + rates.exposed * min(busy, memory) + work.startup_cycles + rates.launch_delay

@@ -13,7 +13,7 @@ from tile_dsl.analysis.effects import effects
 from tile_dsl.analysis.thread_groups import has_signals
 from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.backends.cuda.layout.algebra import Layout
-from tile_dsl.backends.cuda.nodes import MultiStageBuffer, TmaPipeline
+from tile_dsl.backends.cuda.nodes import Multicast, MultiStageBuffer, TmaPipeline
 from tile_dsl.backends.interface import Assumptions, TensorMapArgument
 from tile_dsl.ir.errors import Location, Remark, UnsupportedError
 from tile_dsl.ir.explicit import ThreadGroup
@@ -35,7 +35,7 @@ class SharedBudget:
     staging_atoms: int
     inner_stages: int  # added to the multi-stage buffers of pipelined loops
     outer_stages: int  # added to the other multi-stage buffers that are refilled
-    gathers: bool = True  # whether tiles that parallel loops fill from rows of a tensor get stages
+    adds_tiles: bool = True  # stages for gathered or unaligned rows, and transposed copies of operands
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,9 @@ class Decisions:
     copied_ahead: set[Location | None] = field(default_factory=set)  # the copies that cp.async pipelines
     offsets: dict[Buffer, int] = field(default_factory=dict)  # of shared buffers, in bytes
     shared_bytes: int = 0
+    operand_registers: int = 0  # that matmuls by multiply-add hold, beside the fragments
+    multicast: list[Multicast] = field(default_factory=list)  # one at most
+    alternates: bool = False  # two consumers take the iterations of a persistent loop in turn
     remarks: list[Remark] = field(default_factory=list)
 
     def remark(self, message: str, location: Location | None) -> None:
@@ -86,6 +89,7 @@ class Context:
         self._registers: dict[Buffer, Buffer] = {}
         self._aligned = {tensor for tensor, ok in zip(program.tensors, assumptions.aligned, strict=True) if ok}
         self.ranges = Ranges()
+        self.consumer = self.variable("consumer", 2)  # the one that a thread is in, where two alternate
         for tensor in self._aligned:
             for stride in tensor.strides[:-1]:
                 if known_int(stride) is None:
@@ -102,6 +106,8 @@ class Context:
         self._decided, self.shared_bytes, self.remarks = decided, decided.shared_bytes, tuple(decided.remarks)
         self.layouts, self.preferred_layouts = map(MappingProxyType, (decided.layouts, decided.preferred_layouts))
         self.stages, self.offsets = MappingProxyType(decided.stages), MappingProxyType(decided.offsets)
+        self.operand_registers = decided.operand_registers
+        self.multicast, self.consumers = next(iter(decided.multicast), None), 2 if decided.alternates else 1
         self.pipelines = MappingProxyType(
             {tile: pipeline for tile, pipeline in decided.stages.items() if isinstance(pipeline, TmaPipeline)}
         )
@@ -195,6 +201,9 @@ class Context:
         if tensor in self._aligned and tensor.strides and known_int(tensor.strides[-1]) is None:
             return (*tensor.strides[:-1], as_expr(1))
         return tensor.strides
+
+    def has_dense_rows(self, tensor: Buffer) -> bool:
+        return tensor.scope == "global" and bool(tensor.shape) and known_int(self.strides(tensor)[-1]) == 1
 
     def has_aligned_rows(self, tensor: Buffer, width: int) -> bool:
         """Whether the last axis is contiguous, and every row starts at a multiple of `width` elements."""

@@ -11,13 +11,15 @@ from tile_dsl.ir.dtypes import DType, int32
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.explicit import AsyncCopy
 from tile_dsl.ir.expr import Buffer, Expr, Load, Template, as_expr
-from tile_dsl.ir.stmt import Barrier, Copy, Effects, Gemm, Parallel, Region, Stmt, no_effects
+from tile_dsl.ir.stmt import Barrier, Copy, Effects, For, Gemm, Parallel, Region, Stmt, no_effects
 from tile_dsl.ir.visit import expressions, loads
 
 # The wrappers by which a thread itself moves elements, and what each does to the memory that it is given.
-MOVES = dict.fromkeys(("load", "load_vector", "load_matrices", "copy_async"), "reads")
+MOVES = dict.fromkeys(
+    ("load", "load_vector", "load_chunks", "load_matrices", "copy_async", "copy_chunk_async"), "reads"
+)
 MOVES |= dict.fromkeys(("store", "store_vector", "store_matrices"), "writes")
-MOVES |= dict.fromkeys(("atomic_add", "atomic_max", "atomic_min", "atomic_fold"), "updates")
+MOVES |= dict.fromkeys(("atomic_add", "atomic_add_vector", "atomic_max", "atomic_min", "atomic_fold"), "updates")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +31,15 @@ class LaidOut(Parallel):
 
 @dataclass(frozen=True, eq=False)
 class StagedStore(LaidOut):
-    """A loop that ends by writing or adding to `destination`: each warp gathers its rows in `staging` for TMA."""
+    """A loop that ends by writing or adding to `destination`: each warp first gathers its part in `staging`.
+
+    That lies in `memory`, which stores of other types may share. Unless `by_tma`, the warp stores the rows itself.
+    """
 
     destination: Region
     staging: Buffer
+    memory: Buffer
+    by_tma: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +55,16 @@ class Wgmma(Gemm):
 @dataclass(frozen=True, eq=False)
 class AsyncWgmma(Wgmma):
     """One that the program itself waits for, before it lets other threads at the operands."""
+
+
+@dataclass(frozen=True, eq=False)
+class SwappedWgmma(Wgmma):
+    """One whose `a @ b` is the transpose of `c`, which has the transposed layout."""
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        rows, columns, depth = super().sizes
+        return columns, rows, depth
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +115,21 @@ class TmaPipeline(MultiStageBuffer):
     full: Buffer
     empty: Buffer
     refilled: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Multicast:
+    """Tiles of a pipeline that one load brings to both blocks of a cluster, whenever both want the same ones.
+
+    The blocks issue those loads in turn, `run` at a time. The other one says on a barrier of the ring `ready` that its
+    stage is free. The launch has clusters if it `pays` at the call's sizes.
+    """
+
+    pipeline: TmaPipeline
+    tiles: tuple[Buffer, ...]
+    ready: Buffer
+    run: int
+    pays: Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,8 +193,14 @@ class PingPong(Stmt):
     """Warpgroups pass a token round: "start" hands it to the first, "take" waits for it, and "give" passes it on."""
 
     action: Literal["start", "take", "give"]
+    token: Literal["matmuls", "mainloop", "epilogue"] = "matmuls"  # the last two go between alternating consumers
 
     effects = no_effects
+
+
+@dataclass(frozen=True, eq=False)
+class Alternating(For):
+    """A loop whose iterations two consumers take in turn."""
 
 
 @dataclass(frozen=True, eq=False)

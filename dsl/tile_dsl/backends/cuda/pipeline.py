@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from tile_dsl.backends.cpp import identifier
@@ -11,6 +11,7 @@ from tile_dsl.backends.cuda.codegen.emit import CudaWriter
 from tile_dsl.backends.cuda.context import Context, Decisions, SharedBudget
 from tile_dsl.backends.cuda.layout.infer import infer_layouts
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
+from tile_dsl.backends.cuda.layout.vectors import remark_on_additions
 from tile_dsl.backends.cuda.lower.explicit import choose_async_copies
 from tile_dsl.backends.cuda.lower.reductions import isolate_reductions
 from tile_dsl.backends.cuda.lower.scalars import settle_scalar_code
@@ -24,24 +25,28 @@ from tile_dsl.backends.cuda.mma.mma_sync import lag_matmuls
 from tile_dsl.backends.cuda.mma.selection import choose_matmuls
 from tile_dsl.backends.cuda.mma.waits import place_waits
 from tile_dsl.backends.cuda.mma.wgmma import Shape, wrappers
-from tile_dsl.backends.cuda.nodes import Intrinsic, Mma, Wgmma
+from tile_dsl.backends.cuda.nodes import Intrinsic, Mma, SwappedWgmma, Wgmma
+from tile_dsl.backends.cuda.schedule.alternation import alternate_consumers
 from tile_dsl.backends.cuda.schedule.async_copies import pipeline_copies
 from tile_dsl.backends.cuda.schedule.grid import place_blocks
 from tile_dsl.backends.cuda.schedule.interior import peel_interior
 from tile_dsl.backends.cuda.schedule.lookahead import double_operands, prefetch_loads
+from tile_dsl.backends.cuda.schedule.multicast import find_multicast
 from tile_dsl.backends.cuda.schedule.multistage import find_tma_pipelines
-from tile_dsl.backends.cuda.schedule.occupancy import Occupancy, plan_occupancy
+from tile_dsl.backends.cuda.schedule.occupancy import Occupancy, has_room_for_two, plan_occupancy
 from tile_dsl.backends.cuda.schedule.ping_pong import ping_pong
 from tile_dsl.backends.cuda.schedule.rotate import rotate_loops
+from tile_dsl.backends.cuda.schedule.thread_groups import separate_thread_groups
 from tile_dsl.backends.interface import Assumptions, KernelPlan, Lowered, Options
 from tile_dsl.ir.errors import Remark, TileError, UnsupportedError
-from tile_dsl.ir.expr import Template
+from tile_dsl.ir.expr import FALSE, Template
 from tile_dsl.ir.passes import PassRunner
 from tile_dsl.ir.stmt import Block, Copy, Fill, Launch, Program
 from tile_dsl.ir.visit import transform, walk
 from tile_dsl.targets.architectures import architecture_named
 from tile_dsl.targets.selection import Target
 from tile_dsl.transforms.elementwise import as_parallel
+from tile_dsl.transforms.forwarding import forward_stores
 from tile_dsl.transforms.masks import peel_masks
 from tile_dsl.transforms.tidy import tidy
 
@@ -65,6 +70,10 @@ def _tidy(context: Context, body: Block) -> Block:
     return tidy(body, context.ranges)
 
 
+def _forward_stores(context: Context, body: Block) -> Block:
+    return forward_stores(body) if context.is_ordered_by_hand else body
+
+
 def _peel_masks(context: Context, body: Block) -> Block:
     return peel_masks(body, context.ranges, context.uniformity(body))
 
@@ -77,6 +86,8 @@ def _expand_copies(context: Context, body: Block) -> Block:
 
 _PASSES: tuple[Callable[[Context, Block], Block | tuple[Block, Decisions]], ...] = (
     _tidy,
+    separate_thread_groups,
+    _forward_stores,
     choose_async_copies,
     _peel_masks,
     choose_matmuls,
@@ -90,13 +101,16 @@ _PASSES: tuple[Callable[[Context, Block], Block | tuple[Block, Decisions]], ...]
     infer_layouts,
     settle_scalar_code,  # after inference, which moves some fragments to shared memory
     find_staged_stores,
+    remark_on_additions,
     prefetch_loads,
     rotate_loops,
     double_operands,
     place_waits,  # before allocation: a matmul keeps its operands alive until its wait
+    find_multicast,
     allocate_shared,
     place_barriers,  # after allocation, to see buffers that share bytes
     ping_pong,  # after barriers, which must not come while the lock is held
+    alternate_consumers,
 )
 
 
@@ -108,7 +122,9 @@ def _schedule_with(context: Context) -> Schedule:
                 context = context.knowing(decided)
             case result:
                 body = result
-    occupancy = plan_occupancy(context, live_registers(context, body), context.shared_bytes)
+    occupancy = plan_occupancy(context, live_registers(context, body) + context.operand_registers, context.shared_bytes)
+    if has_room_for_two(context, body):
+        occupancy = replace(occupancy, blocks=2)
     return Schedule(context, run(peel_interior, context, body), context.shared_bytes, occupancy)
 
 
@@ -117,12 +133,12 @@ def schedule(program: Program, launch: Launch, target: Target, assumptions: Assu
     frugal = _schedule_with(Context(program, launch, architecture, assumptions, _FRUGAL))
     if frugal.shared_bytes > architecture.shared_bytes:
         barest = _schedule_with(
-            Context(program, launch, architecture, assumptions, SharedBudget(0, 0, 0, gathers=False))
+            Context(program, launch, architecture, assumptions, SharedBudget(0, 0, 0, adds_tiles=False))
         )
         if barest.shared_bytes > architecture.shared_bytes:
             raise _too_much_shared(barest)
         return barest
-    matmuls = {type(stmt) for stmt in walk(frugal.body)} & {Mma, Wgmma}
+    matmuls = {Wgmma if type(stmt) is SwappedWgmma else type(stmt) for stmt in walk(frugal.body)} & {Mma, Wgmma}
     if matmuls == {Mma} and frugal.context.stages:  # results can use the stages' memory afterwards, if it suits them
         result = _schedule_with(Context(program, launch, architecture, assumptions, _STAGING_ONLY))
         return result if result.shared_bytes <= frugal.shared_bytes else frugal
@@ -175,7 +191,8 @@ def lower_program(program: Program, target: Target, assumptions: Assumptions, op
         symbol = identifier(f"{program.name}_kernel") + (f"_{number}" if len(program.launches) > 1 else "")
         arguments = writer.kernel(context, symbol, body, occupancy)
         overlaps = context.architecture.has_dependent_launch
-        kernels.append(KernelPlan(symbol, grid, occupancy.threads, result.shared_bytes, arguments, overlaps))
+        paired = context.multicast.pays if context.multicast else FALSE
+        kernels.append(KernelPlan(symbol, grid, occupancy.threads, result.shared_bytes, arguments, overlaps, paired))
         remarks |= dict.fromkeys(
             [*context.remarks, *(Remark(why, where) for where, why in context.unpipelined.items())]
         )

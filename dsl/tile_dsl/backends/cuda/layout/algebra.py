@@ -176,12 +176,24 @@ def coalesced(shape: tuple[int, ...], threads: int, inner: int, vector: int) -> 
     return blocked(shape, order, min(_factorisations(threads, len(shape)), key=cost), vector)
 
 
-def register_tiled(shape: tuple[int, int], threads: int) -> Layout:
-    """For matmuls by multiply-add: each thread holds a block as square as can be, which takes the fewest loads."""
+def register_tiled(shape: tuple[int, int], threads: int, is_across: tuple[bool, bool]) -> Layout:
+    """For matmuls by multiply-add: each thread holds a block as square as can be, which takes the fewest loads.
+
+    On an axis along which its operand's rows run (`is_across`) a thread takes vectors. On the others neighbours take
+    neighbouring rows, which lie in different banks. A warp is as square as can be too, so that its lanes share loads.
+    """
+
+    def tiled(spread: tuple[int, ...], vector: int) -> Layout:
+        lanes = [math.gcd(spread[0], 4), math.gcd(spread[1], 8)]
+        units = [vector if across else 1 for across in is_across]
+        steps = [unit * count for unit, count in zip(units, spread, strict=True)]
+        low, high = zip(*(Mode(spread[axis], axis, units[axis]).split(lanes[axis]) for axis in (1, 0)), strict=True)
+        registers = [Mode(units[1], 1, 1), Mode(-(-shape[1] // steps[1]), 1, steps[1])]
+        registers += [Mode(units[0], 0, 1), Mode(-(-shape[0] // steps[0]), 0, steps[0])]
+        return Layout.of(shape, (*low, *high), registers)
 
     def cost(layout: Layout) -> tuple[int, int]:
         sides = [math.prod(mode.size for mode in layout.registers if mode.axis == axis) for axis in (0, 1)]
         return layout.register_count, sum(sides)
 
-    choices = (blocked(shape, (1, 0), spread, vector) for vector in (4, 2, 1) for spread in _factorisations(threads, 2))
-    return min(choices, key=cost)
+    return min((tiled(spread, vector) for vector in (4, 2, 1) for spread in _factorisations(threads, 2)), key=cost)

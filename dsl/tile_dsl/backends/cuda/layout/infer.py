@@ -7,6 +7,7 @@ accesses. A fragment that a statement then cannot reach in registers goes throug
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,13 +18,14 @@ from tile_dsl.analysis.thread_groups import by_thread_group
 from tile_dsl.analysis.uniformity import inputs
 from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.access import Access, fragment_layout, is_served, loop_layout, loop_shape
-from tile_dsl.backends.cuda.layout.algebra import Layout, coalesced, replicated
+from tile_dsl.backends.cuda.layout.algebra import Layout, blocked, coalesced, replicated
+from tile_dsl.backends.cuda.layout.shuffles import Shuffled, fetch_by_shuffles
 from tile_dsl.backends.cuda.layout.vectors import preferred_vector
 from tile_dsl.backends.cuda.lower.reductions import cross_warps, laid_out_copy
 from tile_dsl.backends.cuda.nodes import LaidOut
 from tile_dsl.ir.errors import UnsupportedError
 from tile_dsl.ir.explicit import ThreadGroup
-from tile_dsl.ir.expr import Buffer, Expr, Var, known_int, tile_buffer
+from tile_dsl.ir.expr import Buffer, Expr, Load, Var, known_int, tile_buffer
 from tile_dsl.ir.stmt import (
     Allocate,
     Atomic,
@@ -42,6 +44,7 @@ from tile_dsl.ir.visit import (
     loads,
     map_blocks,
     redirect,
+    rewrite_block,
     transform,
     variables,
     walk,
@@ -54,8 +57,16 @@ _LARGEST_REPLICATED = 16
 
 def infer_layouts(context: Context, body: Block) -> tuple[Block, Decisions]:
     """Gives every fragment a layout, and makes a `LaidOut` of each loop that uses one in registers."""
-    decided = Decisions(layouts=dict(context.layouts))
-    return _Inference(context, body, decided, {}).apply(body), decided
+    attempts = []
+    for along_rows in (
+        False,
+        True,
+    ):  # the second serves loops that mix rows, if the first has left any to shared memory
+        decided = Decisions(layouts=dict(context.layouts))
+        attempts.append((_Inference(context, body, decided, {}, along_rows).apply(body), decided))
+        if not decided.remarks:
+            break
+    return min(attempts, key=lambda attempt: len(attempt[1].remarks))
 
 
 def _needs_one_owner(loop: Parallel) -> bool:
@@ -66,12 +77,22 @@ def _needs_one_owner(loop: Parallel) -> bool:
     return returns or any(buffer.scope != "fragment" for buffer in (effect.reads & effect.changed) - own)
 
 
+def _touches_tensor(loop: Parallel) -> bool:
+    return any(buffer.scope == "global" for buffer in effects([loop]).touched)
+
+
 class _Inference:
     """For the thread group at hand. `thread_groups` holds those of the others, as they are met."""
 
     def __init__(
-        self, context: Context, body: Block, decided: Decisions, thread_groups: dict[range, _Inference]
+        self,
+        context: Context,
+        body: Block,
+        decided: Decisions,
+        thread_groups: dict[range, _Inference],
+        along_rows: bool,
     ) -> None:
+        self.along_rows = along_rows
         self.context, self.body, self.thread_groups = context, body, thread_groups
         self.decided, self.layouts = decided, decided.layouts
         everything = list(by_thread_group(body, range(context.launch.threads)))
@@ -83,7 +104,7 @@ class _Inference:
             if (stop := known_int(stmt.stop)) is not None
         }
         loops = [stmt for stmt in statements if isinstance(stmt, Parallel) and iteration_count(stmt)]
-        loops.sort(key=lambda loop: -(iteration_count(loop) or 0))
+        loops.sort(key=lambda loop: (-(iteration_count(loop) or 0), not _touches_tensor(loop)))
         self.accesses = {loop: accesses for loop in loops if (accesses := self._accesses(loop.body))}
         self.reductions = [stmt for stmt in statements if isinstance(stmt, Reduce)]
         self.folded = {stmt.destination.buffer for stmt in self.reductions}
@@ -113,7 +134,7 @@ class _Inference:
         for loop in self.accesses:
             if loop not in self.chosen:
                 shape = loop_shape(loop)
-                self._choose(loop, coalesced(shape, self.context.threads, *preferred_vector(self.context, loop)))
+                self._choose(loop, self._free_layout(shape, *preferred_vector(self.context, loop)))
                 self._propagate()
         for fragment in self.fragments:
             if fragment not in self.layouts and fragment not in self.folded:
@@ -130,6 +151,14 @@ class _Inference:
                     fragment.location,
                     "Use a smaller tile or more threads.",
                 )
+
+    def _free_layout(self, shape: tuple[int, ...], inner: int, vector: int) -> Layout:
+        """`along_rows`, each thread takes whole columns, where there are enough."""
+        threads = self.context.threads
+        if not self.along_rows or len(shape) < 2 or shape[inner] % threads:
+            return coalesced(shape, threads, inner, vector)
+        order = [inner, *(axis for axis in reversed(range(len(shape))) if axis != inner)]
+        return blocked(shape, order, [threads, *[1] * len(order[1:])], math.gcd(vector, shape[inner] // threads))
 
     def _propagate(self) -> None:
         """Always lays out the largest loop that can be, since smaller ones can follow it but not the reverse."""
@@ -174,7 +203,7 @@ class _Inference:
             with self.context.inside(stmt):
                 if stmt.members not in self.thread_groups:
                     self.thread_groups[stmt.members] = _Inference(
-                        self.context, self.body, self.decided, self.thread_groups
+                        self.context, self.body, self.decided, self.thread_groups, self.along_rows
                     )
                 stmt = map_blocks(stmt, self.thread_groups[stmt.members].apply)
             yield stmt
@@ -217,6 +246,10 @@ class _Inference:
                 return layout is not None and self.context.thread not in variables(*access.indices)
             return layout is not None and is_served(loop, layout, access, held)
 
+        if layout and (distant := [access for access in accesses if not reaches(access)]):
+            loop, fetches = self._with_shuffles(loop, layout, distant)
+            accesses = self._accesses(loop.body)
+            yield from fetches
         missed = dict.fromkeys(access.fragment for access in accesses if not reaches(access))
         if layout and layout.replicas > 1 and any(a.writes and a.fragment in missed for a in accesses):
             # Copies of an iteration would race on what now lives in shared memory.
@@ -231,6 +264,22 @@ class _Inference:
 
             loop = LaidOut(loop.vars, loop.extents, transform(loop.body, in_registers), layout, location=loop.location)
         yield from self._through_shared(loop, list(missed), nested=True)
+
+    def _with_shuffles(self, loop: Parallel, layout: Layout, distant: list[Access]) -> tuple[Parallel, Block]:
+        """Only if shuffles can serve every such access to a fragment, which the loop must leave as it is."""
+        placed, changed = LaidOut(loop.vars, loop.extents, (), layout, location=loop.location), effects([loop]).changed
+        found = {
+            load: fetch_by_shuffles(self.context, placed, load, self.layouts[load.buffer])
+            for load in (Load(access.fragment, access.indices, loop.location) for access in distant)
+        }
+        failed = changed | {load.buffer for load, fetch in found.items() if fetch is None}
+        fetches: dict[Expr, tuple[Shuffled, Load]] = {
+            k: fetch for k, fetch in found.items() if fetch and k.buffer not in failed
+        }
+        self.layouts |= {near.buffer: layout for _, near in fetches.values()}
+        body = rewrite_block(loop.body, lambda node: fetches[node][1] if node in fetches else node)
+        before = tuple(stmt for fill, near in fetches.values() for stmt in (Allocate(near.buffer), fill))
+        return replace(loop, body=body) if fetches else loop, before
 
     def _shows_threads(self, loop: Parallel, layout: Layout) -> bool:
         """Whether the result depends on which thread runs an iteration, and the layout does not deal them in turn."""

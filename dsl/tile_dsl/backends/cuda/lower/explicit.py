@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.analysis.thread_groups import by_thread_group
@@ -11,7 +12,7 @@ from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.shared import PATTERN_ROWS, SharedLayout
 from tile_dsl.backends.cuda.memory import tma
 from tile_dsl.backends.cuda.memory.addressing import flat_offset
-from tile_dsl.backends.cuda.nodes import BulkStore, CopyByThread, Wgmma, address, call, ordinary_reads, site
+from tile_dsl.backends.cuda.nodes import BulkStore, CopyByThread, Intrinsic, Wgmma, address, call, ordinary_reads, site
 from tile_dsl.ir.explicit import (
     AllocateBarriers,
     Arrive,
@@ -26,7 +27,7 @@ from tile_dsl.ir.explicit import (
 )
 from tile_dsl.ir.expr import Buffer, Expr, all_of, as_expr, binary, bounds_checks, select, tile_buffer
 from tile_dsl.ir.stmt import Block, Copy, If, Let, Parallel, Stmt
-from tile_dsl.ir.visit import transform
+from tile_dsl.ir.visit import loads, map_blocks, transform
 from tile_dsl.targets.architectures import WARP
 
 
@@ -218,3 +219,23 @@ class Signals:
                 yield call("sync" if signal.waits else "arrive", number, count, site(signal))
         if self.fences_after_waits and not isinstance(signal, Arrive):
             yield fence
+
+
+def without_repeated_fences(block: Block, is_fenced: bool = False) -> Block:
+    """Drops each proxy fence that follows another, with nothing between them that touches memory or waits."""
+    result: list[Stmt] = []
+    for stmt in block:
+        function = stmt.function if isinstance(stmt, Intrinsic) else ""
+        if not (is_fenced and function == "fence_proxy_async"):
+            result.append(
+                map_blocks(
+                    stmt,
+                    partial(
+                        without_repeated_fences,
+                        is_fenced=is_fenced and isinstance(stmt, If) and not loads(stmt.condition),
+                    ),
+                )
+            )
+        is_quiet = function in ("mbarrier_arrive", "arrive") or (isinstance(stmt, Let) and not loads(stmt.value))
+        is_fenced = function == "fence_proxy_async" or (is_fenced and is_quiet)
+    return tuple(result)

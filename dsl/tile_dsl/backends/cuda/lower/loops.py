@@ -15,17 +15,18 @@ from itertools import accumulate
 from tile_dsl.analysis.effects import effects
 from tile_dsl.backends.cuda.context import VECTOR_BYTES, Context
 from tile_dsl.backends.cuda.layout.iterations import ByLayout, Iterations, RoundRobin
-from tile_dsl.backends.cuda.layout.vectors import Run, find_run
+from tile_dsl.backends.cuda.layout.vectors import Run, can_realign_loads, find_loose_run, find_run, is_vector_addition
 from tile_dsl.backends.cuda.lower.comparisons import against_constants
 from tile_dsl.backends.cuda.lower.pairs import gains_from_pairs, is_pairable, pair
 from tile_dsl.backends.cuda.memory.addressing import flat_offset
 from tile_dsl.backends.cuda.mma.ldmatrix import move_matrices
 from tile_dsl.backends.cuda.nodes import LaidOut, SiteNumber, address, call, site
-from tile_dsl.ir.dtypes import float32
+from tile_dsl.ir.dtypes import float32, int32
 from tile_dsl.ir.expr import (
     TRUE,
     Binary,
     Buffer,
+    Call,
     Cast,
     Expr,
     Load,
@@ -85,6 +86,11 @@ class _Batch:
         self.place = self.context.variable("r", iterations.batch)
         self.before: list[Stmt] = []
         self.after: list[Stmt] = []
+        self.fetched: set[Buffer] = set()  # the registers that hold gathered integers, which may be other rows' numbers
+
+    def _at(self, expr: Expr, place: Expr) -> Expr:
+        """`expr` in one of the batch's iterations."""
+        return self.iterations.bind(substitute(expr, {self.place: place}), self.first + place)
 
     def lower(self) -> Block:
         body = self._gather_loads(self._guard_replicas(self.body))
@@ -113,7 +119,9 @@ class _Batch:
     def _is_movable(self, *exprs: Expr) -> bool:
         """Whether the values are the same before and after the batch's arithmetic, and safe to compute there."""
         safe = all(
-            load.buffer.scope in ("global", "fragment") and load.buffer not in self.changed for load in loads(*exprs)
+            load.buffer in self.fetched
+            or (load.buffer.scope in ("global", "fragment") and load.buffer not in self.changed)
+            for load in loads(*exprs)
         )
         return safe and not variables(*exprs) & self.inner
 
@@ -147,7 +155,7 @@ class _Batch:
         """Loads each distinct element of the batch once, ahead of the arithmetic; returns what stands for the load."""
         context, buffer, used = self.context, load.buffer, variables(*load.indices)
         padding = [] if self._may_load_unasked(buffer) else self.iterations.exists()
-        if buffer not in self.changed and self.iterations.loop.vars:
+        if buffer not in self.changed and self.iterations.loop.vars and self.place not in used:
             padding = [check for check in padding if variables(check) & used]
         guard = all_of(padding)
         slots = self._slots((guard, *load.indices))
@@ -162,7 +170,7 @@ class _Batch:
             return Load(values, (self.place,))
 
         def bind(expr: Expr, slot: Expr) -> Expr:
-            return self.iterations.bind(expr, self.first + slots.place(slot))
+            return self._at(expr, slots.place(slot))
 
         def zero(slot: Expr) -> Block:
             return (Store(values, (slot,), const(0, buffer.dtype)),)
@@ -184,10 +192,30 @@ class _Batch:
             return context.when(run.whole, [fetch], edge)
 
         moves = self._vectors(buffer, load.indices, guard, count, bind, vector)
+        moves = moves or self._realigned(load, guard, values, bind)
         if moves is None and buffer.scope == "shared":
             return load
         self.before += [Allocate(values), *(context.loop("r", count, one) if moves is None else moves)]
+        self.fetched |= {values} if buffer.dtype.is_integer and count < self.iterations.batch else set()
         return Load(values, (slots.slot(self.place),))
+
+    def _realigned(self, load: Load, guard: Expr, values: Buffer, bind: Callable[[Expr, Expr], Expr]) -> Block | None:
+        """All the loads come before the first shift, so that they are waited for together."""
+        context, tensor, width = self.context, load.buffer, VECTOR_BYTES // load.dtype.bytes
+        if not can_realign_loads(context, tensor) or values.size % width:
+            return None
+        group = context.variable("v", values.size // width)
+        run = find_loose_run(context, tensor, load.indices, guard, lambda expr, lane: bind(expr, group * width + lane))
+        if run is None:
+            return None
+        chunks = tile_buffer(f"{tensor.name}_chunks", [2 * values.size], tensor.dtype, "local")
+        source = address(tensor, flat_offset(context, tensor, run.indices, load.location))
+        held, vector = address(chunks, group * 2 * width), address(values, group * width)
+        fetch = call("load_chunks", held, source, run.first, run.end, SiteNumber(load.location, tensor.name))
+        shift = call("realign", vector, held, Call("misalignment", (source,), int32))
+        bodies = (fetch,), (shift, call("trim", vector, run.first, run.end))
+        loops = (For(group, as_expr(0), as_expr(values.size // width), body, unroll=True) for body in bodies)
+        return Allocate(chunks), *(stmt for loop in loops for stmt in renamed((loop,), context.ranges))
 
     def _vectors(
         self,
@@ -218,9 +246,10 @@ class _Batch:
             if isinstance(stmt, If) and not stmt.orelse and self._is_movable(stmt.condition):
                 inside = all_of([guard, stmt.condition])
                 return replace(stmt, body=each(stmt.body, inside, later))
-            if isinstance(stmt, Store) and stmt.buffer not in later and writers[stmt.buffer] == 1:
-                return self._scatter(stmt, guard) if self._is_movable(*stmt.indices) else stmt
-            return stmt
+            if not isinstance(stmt, Store | Atomic) or stmt.buffer in later or writers[stmt.buffer] > 1:
+                return stmt
+            is_plain = isinstance(stmt, Store) or is_vector_addition(self.context, stmt)
+            return self._scatter(stmt, guard) if is_plain and self._is_movable(*stmt.indices) else stmt
 
         def each(block: Block, guard: Expr, later: frozenset[Buffer]) -> Block:
             after = [*accumulate((effects([stmt]).touched for stmt in block[:0:-1]), frozenset.union, initial=later)]
@@ -228,7 +257,7 @@ class _Batch:
 
         return each(body, all_of(self.iterations.exists()), frozenset())
 
-    def _scatter(self, store: Store, guard: Expr) -> Stmt:
+    def _scatter(self, store: Store | Atomic, guard: Expr) -> Stmt:
         """Collects the batch's values in registers and writes them afterwards, where that allows wider stores."""
         context, buffer, count = self.context, store.buffer, self.iterations.batch
         rounds = (
@@ -236,7 +265,7 @@ class _Batch:
             and store.value.value.dtype == float32
             and buffer.dtype in ("float16", "bfloat16")
         )
-        if buffer.scope == "fragment" and isinstance(self.iterations, ByLayout):
+        if buffer.scope == "fragment" and isinstance(self.iterations, ByLayout) and isinstance(store, Store):
             in_order = self.iterations.register(store, self.place) is self.place
             if rounds and in_order and guard == TRUE and count % 2 == 0:
                 return self._round_in_pairs(store, context.registers(buffer), self.first)
@@ -244,8 +273,7 @@ class _Batch:
             return store
         values = tile_buffer(f"{buffer.name}_out", [count], buffer.dtype, "local")
 
-        def bind(expr: Expr, slot: Expr) -> Expr:
-            return self.iterations.bind(expr, self.first + slot)
+        bind = self._at
 
         def one(slot: Expr) -> Block:
             indices = tuple(bind(index, slot) for index in store.indices)
@@ -253,14 +281,19 @@ class _Batch:
 
         def vector(run: Run, slot: Expr) -> Block:
             target = address(buffer, flat_offset(context, buffer, run.indices, store.location))
-            write = call("store_vector", target, address(values, slot), site(store, buffer), template=(run.width,))
+            function = "store_vector" if isinstance(store, Store) else "atomic_add_vector"
+            write = call(function, target, address(values, slot), site(store, buffer), template=(run.width,))
             return context.when(
                 run.whole, [write], context.loop("lane", run.width, lambda lane: one(slot + lane)) if run.ragged else ()
             )
 
         # In stmatrix one lane addresses what others hold, and they may just have read it.
         in_blocks = guard == TRUE and buffer not in effects(self.body).reads
-        moves = move_matrices(self.iterations, self.first, store, values) if in_blocks else None
+        moves = (
+            move_matrices(self.iterations, self.first, store, values)
+            if in_blocks and isinstance(store, Store)
+            else None
+        )
         moves = moves or self._vectors(buffer, store.indices, guard, count, bind, vector)
         if moves is None:
             return store
@@ -274,7 +307,7 @@ class _Batch:
         self.after += moves
         return collect
 
-    def _round_in_pairs(self, store: Store, target: Buffer, first: Expr) -> Stmt:
+    def _round_in_pairs(self, store: Store | Atomic, target: Buffer, first: Expr) -> Stmt:
         """One instruction rounds and packs two floats."""
         assert isinstance(store.value, Cast)
         wide = tile_buffer(f"{store.buffer.name}_wide", [self.iterations.batch], float32, "local")
@@ -324,7 +357,7 @@ class _Batch:
             (context.variable("digit", size), size, math.prod(sizes[:number])) for number, size in enumerate(sizes)
         ]
         place = total(digit * weight for digit, _, weight in digits)
-        bound = [context.simplify(self.iterations.bind(expr, self.first + place)) for expr in exprs]
+        bound = [context.simplify(self._at(expr, place)) for expr in exprs]
         used, steps = variables(*bound), Linear.of(bound[-1]).terms if bound else {}
         kept = [(size, weight) for digit, size, weight in digits if digit in used]
         # Digits that walk along memory come first, so that adjacent slots make a vector.

@@ -28,7 +28,7 @@ from tile_dsl.ir.expr import (
 )
 from tile_dsl.ir.stmt import Allocate, Block, Break, Continue, If, Let, Program, Stmt, Store
 from tile_dsl.ir.visit import child_blocks, expressions, map_blocks, subexpressions, walk
-from tile_dsl.targets.architectures import WARP, WARPGROUP
+from tile_dsl.targets.architectures import MOST_THREADS, WARP, WARPGROUP
 
 
 class Activity(IntEnum):
@@ -59,13 +59,22 @@ _WRAPPERS = {
     Activity.WAIT_FOR_MATMUL: ("wgmma_wait",),
     Activity.MULTIPLY: ("mma",),
     Activity.WAIT_FOR_LOAD: ("copy_async_wait",),
-    Activity.LOAD: ("tma_load", "copy_async"),
+    Activity.LOAD: ("tma_load", "tma_multicast", "copy_async", "copy_chunk_async"),
     Activity.STORE: ("tma_store", "tma_reduce_add"),
-    Activity.WAIT_AT_BARRIER: ("sync", "mbarrier_wait", "mbarrier_wait_or_trap"),
+    Activity.WAIT_AT_BARRIER: ("sync", "sync_cluster", "mbarrier_wait", "mbarrier_wait_or_trap"),
     Activity.WAIT_FOR_PREVIOUS_KERNEL: ("wait_for_previous_grid",),
 }
 _ACTIVITIES = {function: activity for activity, functions in _WRAPPERS.items() for function in functions}
-_TMA = {"tma_load", "tma_store", "tma_reduce_add", "tma_commit", "tma_wait", "tma_wait_read", "tma_prefetch_map"}
+_TMA = {
+    "tma_load",
+    "tma_multicast",
+    "tma_store",
+    "tma_reduce_add",
+    "tma_commit",
+    "tma_wait",
+    "tma_wait_read",
+    "tma_prefetch_map",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +84,8 @@ class Records(Buffer):
 
 def with_records(program: Program, blocks: int, stamps: int) -> tuple[Program, Records]:
     """The program with a last parameter, for that many stamps of each warp of that many blocks."""
-    warps = -(-(max(launch.threads for launch in program.launches) + WARPGROUP) // WARP)  # a producer may join
+    threads = max(launch.threads for launch in program.launches)
+    warps = min(2 * threads + WARPGROUP, MOST_THREADS) // WARP  # a second consumer and a producer may join
     shape = tuple(map(as_expr, (len(program.launches), blocks, warps, HEADER_WORDS + stamps)))
     # No parameter of the user's can have this name, so the cache tells the two programs apart.
     records = Records("<records>", shape, int64, "global", contiguous_strides(shape))
@@ -114,14 +124,14 @@ class _Stamper:
         """The recorded blocks are spread evenly, from the first to about the last."""
         launch, (_, blocks, warps, _) = self.context.launch, self.records.static_shape
         grid = [cast(size, int64) for size in launch.grid]
-        number = as_expr(0)
+        number, thread = as_expr(0), Call("thread_index", (), int32)
         for index, size in reversed(list(zip(launch.blocks, grid, strict=True))):
             number = number * size + index
         step = binary("max", (math.prod(grid, start=as_expr(1)) - 1) // max(1, blocks - 1), 1)
         slot = cast(number // step, int32) + self.context.program.launches.index(launch) * blocks
         is_sampled = binary("and", binary("==", number % step, 0), binary("<", number // step, blocks))
-        is_chosen = binary("and", is_sampled, binary("==", launch.thread % WARP, 0))
-        limit = select(is_chosen, (slot * warps + launch.thread // WARP + 1) * self.words, as_expr(0))
+        is_chosen = binary("and", is_sampled, binary("==", thread % WARP, 0))
+        limit = select(is_chosen, (slot * warps + thread // WARP + 1) * self.words, as_expr(0))
         return (
             Let(self.limit, limit),
             Allocate(self.cursor),

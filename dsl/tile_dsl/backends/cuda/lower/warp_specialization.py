@@ -4,22 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import starmap
 
 from tile_dsl.analysis.effects import effects
 from tile_dsl.backends.cuda.context import Context
-from tile_dsl.backends.cuda.layout.shared import SharedLayout
+from tile_dsl.backends.cuda.layout.shuffles import Shuffled, lower_shuffled
 from tile_dsl.backends.cuda.lower import explicit
 from tile_dsl.backends.cuda.lower.loops import lower_parallel
+from tile_dsl.backends.cuda.lower.producer import (
+    HAS_PEER,
+    advance,
+    cursors,
+    initialise_pipelines,
+    lower_producer,
+    next_stage,
+)
 from tile_dsl.backends.cuda.lower.reductions import lower_reduce
 from tile_dsl.backends.cuda.lower.vector_loops import lower_vector_loop
-from tile_dsl.backends.cuda.memory import tma
-from tile_dsl.backends.cuda.memory.addressing import flatten, stage_offset
-from tile_dsl.backends.cuda.memory.allocate import live_registers
+from tile_dsl.backends.cuda.memory.addressing import flatten
 from tile_dsl.backends.cuda.memory.epilogue import lower_bulk_store, lower_staged_store
+from tile_dsl.backends.cuda.memory.unaligned import Realign, lower_realign
 from tile_dsl.backends.cuda.mma.mma_sync import lower_mma
 from tile_dsl.backends.cuda.mma.wgmma import held_operands, lower_wait, lower_wgmma
 from tile_dsl.backends.cuda.nodes import (
     Acquire,
+    Alternating,
     BulkStore,
     CopyAhead,
     CopyByThread,
@@ -29,7 +38,6 @@ from tile_dsl.backends.cuda.nodes import (
     Release,
     StagedStore,
     Sync,
-    TmaPipeline,
     Wait,
     Wgmma,
     address,
@@ -37,20 +45,36 @@ from tile_dsl.backends.cuda.nodes import (
     site,
 )
 from tile_dsl.backends.cuda.schedule.async_copies import lower_copy_ahead
-from tile_dsl.backends.cuda.schedule.occupancy import Occupancy, share_registers, trade_registers
+from tile_dsl.backends.cuda.schedule.occupancy import (
+    Occupancy,
+    needs_of,
+    share_registers,
+    trade_registers,
+    trading_groups,
+)
+from tile_dsl.backends.cuda.schedule.producer import acquires_of
 from tile_dsl.ir.dtypes import boolean, int32
 from tile_dsl.ir.explicit import AsyncCopy, AwaitCopies, CommitCopies, Shuffle, Signal, SyncWarp, ThreadGroup
-from tile_dsl.ir.expr import Buffer, Call, Expr, Load, Var, as_expr, binary, cast, const, select
-from tile_dsl.ir.stmt import Allocate, Block, Break, Continue, For, If, Let, Parallel, Reduce, Stmt, Store, While
-from tile_dsl.ir.visit import child_blocks, expressions, loads, map_blocks, map_expressions, rewrite, variables, walk
+from tile_dsl.ir.expr import Buffer, Call, Expr, Load, Var, as_expr, binary, cast, const
+from tile_dsl.ir.stmt import Allocate, Block, For, If, Let, Parallel, Reduce, Stmt, Store, While
+from tile_dsl.ir.visit import (
+    expressions,
+    loads,
+    map_blocks,
+    map_expressions,
+    rewrite,
+    transform,
+    walk,
+)
 from tile_dsl.targets.architectures import WARP, WARPGROUP
+from tile_dsl.transforms.rename import renamed
 
 _BLOCK_BARRIER = 0
 
 
 def specialise_warps(context: Context, body: Block, occupancy: Occupancy, block_indices: Block) -> Block:
     """The whole kernel."""
-    consumers = _Consumers(context, body).lower()
+    consumers = _Consumers(context, body, occupancy.blocks).lower()
     thread = Call("thread_index", (), int32)
     warp = Call("uniform", (binary("quot", thread, WARP),), int32)
     needs_warp = any(isinstance(stmt, Wgmma | StagedStore | Acquire | ThreadGroup) for stmt in walk(body))
@@ -65,122 +89,43 @@ def specialise_warps(context: Context, body: Block, occupancy: Occupancy, block_
                 barriers += (call("fence_proxy_async"),)
             ready = call("sync", _BLOCK_BARRIER, -(-context.threads // WARP) * WARP, site(context.launch))
             start += (If(binary("==", context.thread, 0), barriers), ready)
-        return flatten(context, (*start, *joins, *consumers))
-    producer = flatten(context, (*_cursors(context, ("stage", "phase")), *_produce(context, _slice(body))))
-    consumers = flatten(context, (*_cursors(context, ("stage", "phase", "oldest")), *consumers))
+        return flatten(context, (*start, *joins, *explicit.without_repeated_fences(consumers)))
+    producer = flatten(context, lower_producer(context, body))
+    consumers = flatten(context, (*cursors(context, ("stage", "phase", "oldest")), *consumers))
+    threads, own_thread, own_warp = context.threads * context.consumers, context.thread, context.warp
+    if context.consumers > 1:
+        own_thread, own_warp, warps = Var("block_thread"), Var("block_warp"), context.threads // WARP
+        places = {
+            context.thread: binary("rem", own_thread, context.threads),
+            context.warp: binary("rem", own_warp, warps),
+            context.consumer: binary("quot", own_warp, warps),
+        }
+        start = (Let(own_thread, thread), Let(own_warp, warp), *starmap(Let, places.items()), *block_indices)
     # These tests are built by hand: the ranges describe consumers, and would decide them.
-    produces = binary("<=", context.threads // WARP, context.warp)
-    leads = binary("and", binary("==", context.warp, context.threads // WARP), Call("elect", (), boolean))
+    produces = binary("<=", threads // WARP, own_warp)
+    leads = binary("and", binary("==", own_warp, threads // WARP), Call("elect", (), boolean))
     producer = (If(leads, producer),)
+    meet: Block = ()
+    if context.multicast:
+        meet = (If(HAS_PEER, (call("sync_cluster", site(context.launch)),)),)
+        producer, consumers = producer + meet, consumers + meet
     if occupancy.registers:
         producer = (call("shrink_registers", template=(occupancy.registers[0],)), *producer)
         consumers = (call("grow_registers", template=(occupancy.registers[1],)), *consumers)
     prefetches = tuple(call("tma_prefetch_map", tensor_map) for tensor_map in context.tensor_maps.values())
     return (
         *flatten(context, start),
-        If(binary("==", context.thread, context.threads), (*prefetches, *_initialise_barriers(context))),
+        If(binary("==", own_thread, threads), (*prefetches, *initialise_pipelines(context))),
         call("sync", _BLOCK_BARRIER, occupancy.threads, site(context.launch)),
+        *meet,
         *joins,
         If(produces, producer, consumers),
     )
 
 
-def _pipelines(context: Context) -> list[TmaPipeline]:
-    return list(dict.fromkeys(context.pipelines.values()))
-
-
-def _initialise_barriers(context: Context) -> Iterator[Stmt]:
-    def initialise(pipeline: TmaPipeline, barriers: Buffer, count: int) -> Block:
-        where = site(context.launch, pipeline.buffers[0])
-        return context.loop(
-            "stage", pipeline.stages, lambda s: [call("mbarrier_init", address(barriers, s), count, where)]
-        )
-
-    for pipeline in _pipelines(context):
-        yield from initialise(pipeline, pipeline.full, 1)
-        if pipeline.refilled:
-            yield from initialise(pipeline, pipeline.empty, context.threads // WARP)
-    yield call("fence_proxy_async")
-
-
-def _cursors(context: Context, names: Iterable[str]) -> Iterator[Stmt]:
-    """The first acquire moves to stage 0, in phase 0."""
-    for pipeline in _pipelines(context):
-        for name in names:
-            cursor: Buffer = getattr(pipeline, name)
-            yield Allocate(cursor)
-            yield Store(cursor, (), as_expr({"stage": pipeline.stages - 1, "phase": 1, "oldest": 0}[name]))
-
-
-def _next(pipeline: TmaPipeline, cursor: Buffer) -> Stmt:
-    stage = Load(cursor, ())
-    following = select(binary("==", stage, pipeline.stages - 1), as_expr(0), stage + 1)
-    return Store(cursor, (), following if pipeline.stages > 1 else as_expr(0))
-
-
-def _advance(pipeline: TmaPipeline) -> Block:
-    wrapped = cast(binary("==", Load(pipeline.stage, ()), 0), int32)
-    return _next(pipeline, pipeline.stage), Store(pipeline.phase, (), binary("^", Load(pipeline.phase, ()), wrapped))
-
-
-def _slice(body: Block) -> Block:
-    """The acquires, with just the control flow and the scalars that they depend on."""
-    needed: set[Var | Buffer] = set()
-
-    def keep(block: Block, exits: bool) -> Block:
-        """`exits` says that the loop around the block is kept, and so must be the ways out of it."""
-        result: list[Stmt] = []
-        for stmt in block:
-            if isinstance(stmt, For | While):
-                wanted = bool(keep(stmt.body, False))
-                stmt = replace(stmt, body=keep(stmt.body, True)) if wanted else stmt
-            elif isinstance(stmt, If):
-                stmt = map_blocks(stmt, lambda child: keep(child, exits))
-                wanted = any(child_blocks(stmt))
-            elif isinstance(stmt, Let):
-                wanted = stmt.var in needed
-            elif isinstance(stmt, Store | Allocate):
-                wanted = stmt.buffer in needed
-            else:
-                wanted = isinstance(stmt, Acquire) or (exits and isinstance(stmt, Break | Continue))
-            if wanted:
-                result.append(stmt)
-                needed.update(variables(*expressions(stmt)), (load.buffer for load in loads(*expressions(stmt))))
-        return tuple(result)
-
-    while True:
-        before, result = len(needed), keep(body, False)
-        if len(needed) == before:
-            return result
-
-
-def _produce(context: Context, block: Block) -> Block:
-    def load(acquire: Acquire) -> Iterator[Stmt]:
-        pipeline = acquire.pipeline
-        stage, where = Load(pipeline.stage, ()), site(acquire, pipeline.buffers[0])
-        yield from _advance(pipeline)
-        if pipeline.refilled:
-            yield call("mbarrier_wait", address(pipeline.empty, stage), binary("^", Load(pipeline.phase, ()), 1), where)
-        full = address(pipeline.full, stage)
-        yield call(
-            "mbarrier_arrive_expect", full, sum(tile.size * tile.dtype.bytes for tile in pipeline.buffers), where
-        )
-        for source, tile in zip(acquire.sources, pipeline.buffers, strict=True):
-            for box in tma.boxes(context, source, SharedLayout.of(tile)):
-                target = address(tile, stage_offset(context, tile) + box.offset)
-                yield call("tma_load", target, box.tensor_map, full, site(acquire, tile), *box.coordinates)
-
-    result: list[Stmt] = []
-    for stmt in block:
-        result += (
-            load(stmt) if isinstance(stmt, Acquire) else [map_blocks(stmt, lambda child: _produce(context, child))]
-        )
-    return tuple(result)
-
-
 class _Consumers:
-    def __init__(self, context: Context, body: Block) -> None:
-        self.context, self.body = context, body
+    def __init__(self, context: Context, body: Block, blocks: int) -> None:
+        self.context, self.body, self.blocks = context, body, blocks
         statements = list(walk(body))
         matmuls = [stmt for stmt in statements if isinstance(stmt, Wgmma)]
         self.asynchronous = {b for gemm in matmuls for b in (gemm.a.buffer, gemm.c.buffer) if b.scope == "fragment"}
@@ -216,22 +161,15 @@ class _Consumers:
             self.context,
             [thread_group for thread_group in run if isinstance(thread_group, ThreadGroup)],
         )
-        shares = None
         chain: Block = ()
-        fill_the_block = sum(len(thread_group.members) for thread_group in thread_groups) == context.threads
-        can_trade = context.architecture.has_setmaxnreg and all(
-            len(thread_group.members) % WARPGROUP == 0 for thread_group in thread_groups
-        )
-        if is_last and fill_the_block and can_trade and not context.pipelines:
-            shares = share_registers(
-                [(len(t.members) // WARPGROUP, live_registers(context, t.body)) for t in thread_groups]
-            )
+        trades = is_last and thread_groups == trading_groups(context, self.body)
+        shares = share_registers(needs_of(context, thread_groups), self.blocks) if trades else None
         for position, thread_group in reversed(list(enumerate(thread_groups))):
             with context.inside(thread_group):
                 body = self.block(thread_group.body)
             if thread_group.members in self.signals.handing_over and not is_last:
                 body += (call("fence_proxy_async"),)
-            trade = trade_registers(shares[position], context.threads) if shares else ()
+            trade = trade_registers(shares[position], context.threads, self.blocks) if shares else ()
             chain = (replace(explicit.lower_thread_group(context, thread_group, (*trade, *body)), orelse=chain),)
         return chain
 
@@ -249,6 +187,8 @@ class _Consumers:
                 return ()
             case StagedStore():
                 return lower_staged_store(context, stmt)
+            case Shuffled():
+                return lower_shuffled(context, stmt)
             case Parallel():
                 return lower_parallel(context, stmt)
             case For(vector=True):
@@ -265,6 +205,10 @@ class _Consumers:
                 return lower_mma(context, stmt)
             case CopyAhead():
                 return lower_copy_ahead(context, stmt)
+            case Realign():
+                return lower_realign(context, stmt)
+            case Alternating():
+                return self._alternate(stmt)
             case Sync():
                 before = [call("copy_async_wait", template=(stmt.pending,))] if isinstance(stmt, CpAsyncWait) else []
                 if stmt.fence or self.signals.must_fence():
@@ -295,7 +239,7 @@ class _Consumers:
             case Acquire():
                 pipeline = stmt.pipeline
                 full = address(pipeline.full, Load(pipeline.stage, ()))
-                return *_advance(pipeline), call(
+                return *advance(pipeline), call(
                     "mbarrier_wait", full, Load(pipeline.phase, ()), site(stmt, pipeline.buffers[0])
                 )
             case PingPong():
@@ -305,13 +249,33 @@ class _Consumers:
         return (map_blocks(self._whole_fragments(stmt), self.block),)
 
     def _ping_pong(self, stmt: PingPong) -> Block:
-        """Each warpgroup has a named barrier, where it meets the one before it."""
-        groups, group = self.context.threads // WARPGROUP, self.context.warp // (WARPGROUP // WARP)
-        first, *_ = [self.context.barrier_number(("ping-pong", number), stmt) for number in range(groups)]
+        """Each player has a named barrier, where it meets the one before it."""
+        context = self.context
+        size, players, player = WARPGROUP, context.threads // WARPGROUP, context.warp // (WARPGROUP // WARP)
+        if stmt.token != "matmuls":
+            size, players, player = context.threads, context.consumers, context.consumer
+        first, *_ = [context.barrier_number((stmt.token, number), stmt) for number in range(players)]
         if stmt.action == "take":
-            return (call("sync", group + first, 2 * WARPGROUP, site(stmt)),)
-        give = call("arrive", (group + 1) % groups + first, 2 * WARPGROUP, site(stmt))
-        return self.context.when(binary("==", group, groups - 1), [give]) if stmt.action == "start" else (give,)
+            return (call("sync", player + first, 2 * size, site(stmt)),)
+        give = call("arrive", (player + 1) % players + first, 2 * size, site(stmt))
+        if stmt.action == "start":
+            return context.when(binary("==", player, players - 1), [give])
+        # The next epilogue may write where this one did, in the staging buffer and in the tensors.
+        return (
+            (call("tma_wait", template=(0,)), call("fence_proxy_async"), give) if stmt.token == "epilogue" else (give,)
+        )
+
+    def _alternate(self, loop: Alternating) -> Block:
+        """A consumer moves its cursors past the stages that the other one takes."""
+
+        def skip(stmt: Stmt) -> Stmt | Block:
+            if not isinstance(stmt, Acquire):
+                return stmt
+            return *advance(stmt.pipeline), next_stage(stmt.pipeline, stmt.pipeline.oldest)
+
+        is_own = binary("==", cast((loop.var - loop.start) // loop.step % 2, int32), self.context.consumer)
+        skipped = renamed(transform(acquires_of(loop.body), skip), self.context.ranges)
+        return (replace(loop, body=(If(is_own, self.block(loop.body), skipped),)),)
 
     def _release(self, release: Release) -> Iterator[Stmt]:
         """One lane speaks for its warp. Waiting for a matmul has already brought the lanes together."""
@@ -322,7 +286,7 @@ class _Consumers:
             yield call("sync_warp", where)
         arrive = call("mbarrier_arrive", address(pipeline.empty, Load(pipeline.oldest, ())), where)
         yield from self.context.when(binary("==", self.context.thread % WARP, 0), [arrive])
-        yield _next(pipeline, pipeline.oldest)
+        yield next_stage(pipeline, pipeline.oldest)
 
     def _whole_fragments(self, stmt: Stmt) -> Stmt:
         """Scalar code uses only fragments that every thread holds in full."""

@@ -31,7 +31,7 @@ class Lifetime:
 
 def _used_by(stmt: Stmt) -> list[Buffer]:
     if isinstance(stmt, StagedStore):
-        return [stmt.staging]
+        return [stmt.memory]
     if isinstance(stmt, Acquire):  # in the order of their loads
         return list(stmt.pipeline.buffers)
     return sorted(own_effects(stmt).touched, key=lambda buffer: buffer.name)
@@ -78,10 +78,9 @@ def shared_bytes(context: Context, buffer: Buffer) -> int:
 def allocate_shared(context: Context, body: Block) -> tuple[Block, Decisions]:
     """Decides the offsets, and the bytes needed."""
     lives = {buffer: life for buffer, life in lifetimes(body).items() if buffer.scope == "shared"}
-    for buffer in (
-        stmt.staging for stmt in walk(body) if isinstance(stmt, StagedStore)
-    ):  # TMA may read it until the block ends
-        lives[buffer].last = math.inf
+    staged = [stmt for stmt in walk(body) if isinstance(stmt, StagedStore)]
+    for store in staged:  # TMA may read it until the block ends
+        lives[store.memory].last = math.inf
     if context.is_ordered_by_hand or any(isinstance(stmt, ThreadGroup | CopyByThread) for stmt in walk(body)):
         lives = dict.fromkeys(lives, Lifetime(0, math.inf))  # source order then says nothing of time
     spans: dict[Buffer, tuple[int, int]] = {}
@@ -96,11 +95,13 @@ def allocate_shared(context: Context, body: Block) -> tuple[Block, Decisions]:
         spans[buffer] = offset, offset + size
     end = max((span[1] for span in spans.values()), default=0)
     offsets = {buffer: start for buffer, (start, _) in spans.items()}
+    offsets |= {store.staging: offsets[store.memory] for store in staged}
     of_pipelines = [
         barriers
         for pipeline in dict.fromkeys(context.pipelines.values())
         for barriers in (pipeline.full, pipeline.empty)
     ]
+    of_pipelines += [context.multicast.ready] if context.multicast else []
     for barriers in (*of_pipelines, *(stmt.buffer for stmt in body if isinstance(stmt, AllocateBarriers))):
         offsets[barriers] = end
         end += barriers.size * barriers.dtype.bytes

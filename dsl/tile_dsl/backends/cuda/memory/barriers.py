@@ -121,8 +121,8 @@ class _Placer:
             case BulkStore():
                 uses |= {_Use(stmt.source.buffer, "engine"), _Use(stmt.destination.buffer, "sent")}
             case StagedStore():
-                uses.add(_Use(stmt.staging, "staged"))
-                if isinstance(stmt.body[-1], Store):
+                uses.add(_Use(stmt.memory, "staged"))
+                if isinstance(stmt.body[-1], Store) and stmt.by_tma:
                     uses.add(_Use(stmt.destination.buffer, "sent"))
         return {
             use

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import replace
 
 from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.backends.cuda.context import Context, Decisions
+from tile_dsl.backends.cuda.layout.algebra import Layout
 from tile_dsl.backends.cuda.layout.iterations import ByLayout
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.backends.cuda.lower.loops import lower_iterations
 from tile_dsl.backends.cuda.memory import tma
-from tile_dsl.backends.cuda.memory.addressing import stage_offset
+from tile_dsl.backends.cuda.memory.addressing import flat_offset, stage_offset
 from tile_dsl.backends.cuda.mma.wgmma import Split
 from tile_dsl.backends.cuda.nodes import BulkStore, LaidOut, Mma, StagedStore, address, call, site
 from tile_dsl.ir.dtypes import DType, boolean
-from tile_dsl.ir.expr import TRUE, Buffer, Call, Expr, all_of, binary, tile_buffer
+from tile_dsl.ir.expr import TRUE, Buffer, Call, Expr, Load, all_of, as_expr, binary, bounds_checks, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Atomic, Block, Copy, If, Let, Region, Stmt, Store
 from tile_dsl.ir.visit import expressions, inner_variables, loads, transform, variables, walk
 from tile_dsl.targets.architectures import WARP
@@ -62,7 +64,7 @@ def gather_results(context: Context, body: Block) -> Block:
         if not (isinstance(copy, Copy) and copy.source.buffer in results and copy.source.is_whole):
             return copy
         result, tensor = copy.source.buffer, copy.destination.buffer
-        is_wide = copy.destination.extents[-1:] == copy.source.extents[-1:] and context.has_aligned_rows(tensor, 8)
+        is_wide = copy.destination.extents[-1:] == copy.source.extents[-1:] and context.has_dense_rows(tensor)
         if tensor.dtype.bits != 16 or not is_wide:
             return copy
         rows = Region.whole(
@@ -112,15 +114,16 @@ def find_staged_stores(context: Context, body: Block) -> tuple[Block, Decisions]
     """A lane of a matmul holds just two adjacent elements: 4-byte stores for 16-bit results, and an atomic each."""
     free, summed = _written_in_one_place(body), _only_added_to(body)
     uniformity, decided = context.uniformity(body), Decisions()
-    buffers: dict[tuple[str, int, int, range], Buffer] = {}
+    buffers: dict[tuple[object, ...], Buffer] = {}
 
-    def staging_for(loop: LaidOut, dtype: DType, columns: int) -> Buffer:
-        atoms = loop.layout.register_count // (columns // 2)
+    def staging_for(loop: LaidOut, dtype: DType, atom: tuple[int, int]) -> tuple[Buffer, Buffer]:
+        """Warps use their slots in the same turn whatever the type, so stores whose slots are alike share memory."""
+        atoms = loop.layout.register_count * WARP // math.prod(atom)
         slots = max(count for count in range(1, context.budget.staging_atoms + 1) if atoms % count == 0)
-        shape = context.threads // WARP * slots * _WARP_ROWS, columns
-        return buffers.setdefault(
-            (dtype, columns, slots, context.members), tile_buffer("staging", shape, dtype, "shared", loop.location)
-        )
+        shape = context.threads // WARP * slots * atom[0], atom[1]
+        staging = tile_buffer("staging", shape, dtype, "shared", loop.location)
+        staging = buffers.setdefault((dtype, shape, context.members), staging)
+        return staging, buffers.setdefault((math.prod(atom) * dtype.bytes, slots, context.members), staging)
 
     def rule(loop: Stmt) -> Stmt | Block:
         if not isinstance(loop, LaidOut) or len(loop.vars) != 2 or not context.budget.staging_atoms:
@@ -131,30 +134,42 @@ def find_staged_stores(context: Context, body: Block) -> tuple[Block, Decisions]
             whole, store = holds_throughout(loop, store.condition, context.ranges), store.body[0]
         if not isinstance(store, Store | Atomic) or not all(isinstance(stmt, Let | Store) for stmt in others):
             return loop
-        dtype, split = store.buffer.dtype, Split.of(loop.layout.shape[0], loop.layout.shape[1], context.threads)
-        is_summed = store.buffer in summed and dtype.is_float and dtype.bits in (16, 32)
-        if not (is_summed or (store.buffer in free and dtype.bits == 16)):
+        dtype = store.buffer.dtype
+        is_summed = store.buffer in summed and dtype.is_float
+        if not (is_summed or store.buffer in free) or dtype.bits not in (16, 32):
             return loop
-        if not split or loop.layout != split.accumulator_layout() or whole is None or uniformity.differs(whole):
+        shape = _atom_shape(loop.layout, context.threads, dtype)
+        if shape is None or whole is None or uniformity.differs(whole):
             return loop
         inner = inner_variables(others)
         region = region_of(loop, store.buffer, store.indices, context.ranges, inner)
-        columns = next((count for size in (128, 64, 32) if split.columns % (count := size // dtype.bytes) == 0), None)
-        if region is None or columns is None or uniformity.differs(*region.starts):
+        if region is None or uniformity.differs(*region.starts) or loads(whole) or variables(whole) & inner:
             return loop
-        if loads(whole) or variables(whole) & inner:
-            return loop
-        atom = tile_buffer("swizzle atom", [_WARP_ROWS, columns], dtype, "shared")
-        if reason := tma.obstacle(context, _atom_of(region, columns), atom, stores=True):
+        atom = _atom_of(region, shape)
+        if reason := tma.obstacle(context, atom, tile_buffer("swizzle atom", shape, dtype, "shared"), stores=True):
             decided.remark(f"{store.buffer.name} is written without TMA: {reason}.", store.location)
-            return loop
+            is_along_rows = context.has_dense_rows(store.buffer) and region.extents[-1] > 1
+            if not context.architecture.has_tma or not is_along_rows or is_summed:
+                return loop
+        staging, memory = staging_for(loop, dtype, shape)
         fields = vars(replace(loop, body=(*others, store)))
-        staged = StagedStore(**fields, destination=region, staging=staging_for(loop, dtype, columns))
-        return _where_possible(
-            context, all_of([whole, _starts_inside(context, _atom_of(region, columns))]), staged, loop
-        )
+        staged = StagedStore(**fields, destination=region, staging=staging, memory=memory, by_tma=not reason)
+        if reason:
+            return context.when(whole, [staged], [loop])
+        return _where_possible(context, all_of([whole, _starts_inside(context, atom)]), staged, loop)
 
     return context.transform(body, rule), decided
+
+
+def _atom_shape(layout: Layout, threads: int, dtype: DType) -> tuple[int, int] | None:
+    """What a warp stages at a time, if `layout` is that of a wgmma's accumulator, or the transpose."""
+    for is_swapped, held in enumerate((layout, layout.transposed())):
+        split = Split.of(held.shape[0], held.shape[1], threads)
+        if split and held == split.accumulator_layout():
+            lengths = (size // dtype.bytes for size in (128, 64, 32))
+            length = next((count for count in lengths if split.columns % count == 0), None)
+            return None if length is None else (length, _WARP_ROWS) if is_swapped else (_WARP_ROWS, length)
+    return None
 
 
 def _starts_inside(context: Context, atom: Region) -> Expr:
@@ -168,8 +183,8 @@ def _where_possible(context: Context, condition: Expr, by_tma: Stmt, plainly: St
     return context.when(condition, [by_tma], [plainly, call("fence_proxy_async_global")])
 
 
-def _atom_of(region: Region, columns: int, corner: tuple[Expr, ...] | None = None) -> Region:
-    sizes = dict(zip(region.axes, (_WARP_ROWS, columns), strict=True))
+def _atom_of(region: Region, shape: tuple[int, int], corner: tuple[Expr, ...] | None = None) -> Region:
+    sizes = dict(zip(region.axes, shape, strict=True))
     extents = tuple(sizes.get(axis, 1) for axis in range(len(region.extents)))
     return Region(region.buffer, region.element(corner) if corner else region.starts, extents)
 
@@ -177,36 +192,59 @@ def _atom_of(region: Region, columns: int, corner: tuple[Expr, ...] | None = Non
 def lower_staged_store(context: Context, loop: StagedStore) -> Block:
     """Each warp works alone, through its own slots of the staging buffer in turn, so no barrier is needed."""
     staging, (row, column) = loop.staging, loop.vars
-    rows, columns = staging.static_shape
-    slots, registers = rows // (context.threads // WARP * _WARP_ROWS), columns // 2
+    shape = _atom_shape(loop.layout, context.threads, staging.dtype)
+    assert shape is not None
+    (rows, columns), registers = shape, math.prod(shape) // WARP
+    slots, atoms = staging.static_shape[0] // (context.threads // WARP * rows), loop.layout.register_count // registers
     *others, store = loop.body
     assert isinstance(store, Store | Atomic)
-    function = "tma_store" if isinstance(store, Store) else "tma_reduce_add"
     leads, sync = Call("elect", (), boolean), call("sync_warp", site(store, staging))
-
-    atoms = loop.layout.register_count // registers
     # The slot must have been read; and the same swizzle atom of an earlier iteration, which may be the same place,
     # written.
-    waits = ([call("tma_wait", template=(atoms - 1,))] if isinstance(store, Store) else []) + [
-        call("tma_wait_read", template=(slots - 1,))
-    ]
+    waits = [call("tma_wait", template=(atoms - 1,))] if isinstance(store, Store) else []
+    waits.append(call("tma_wait_read", template=(slots - 1,)))
 
-    def each_atom(atom: Expr) -> Block:
-        top = (context.warp * slots + atom % slots) * _WARP_ROWS
-        gather = Store(staging, (top + row % _WARP_ROWS, column % columns), store.value, location=store.location)
-        iterations = ByLayout(context, replace(loop, body=(*others, gather)), registers)
-        corner = loop.layout.element(context.warp * WARP, atom * registers)
-        layout = SharedLayout((_WARP_ROWS, columns), staging.dtype.bytes, SharedLayout.of(staging).swizzle)
-        (box,) = tma.boxes(context, _atom_of(loop.destination, columns, corner), layout)
+    def by_tma(top: Expr, atom: Region) -> Block:
+        (box,) = tma.boxes(context, atom, SharedLayout(shape, staging.dtype.bytes, SharedLayout.of(staging).swizzle))
+        function = "tma_store" if isinstance(store, Store) else "tma_reduce_add"
         write = call(function, box.tensor_map, address(staging, top * columns), site(store, staging), *box.coordinates)
         inside = all_of(binary("<=", 0, coordinate) for coordinate in box.coordinates)
-        return (
-            *context.when(leads, waits),
-            sync,
-            *lower_iterations(iterations, atom * registers),
-            call("fence_proxy_async"),
-            sync,
-            *context.when(leads, [*context.when(inside, [write]), call("tma_commit")]),
-        )
+        issue = context.when(leads, [*context.when(inside, [write]), call("tma_commit")])
+        return call("fence_proxy_async"), sync, *issue
+
+    def by_lanes(top: Expr, atom: Region) -> Block:
+        """Adjacent lanes store adjacent elements. The empty group keeps the count of slots that TMA may be reading."""
+        values = tile_buffer(f"{store.buffer.name}_out", [registers], staging.dtype, "local")
+
+        def place(number: Expr) -> tuple[Expr, Expr]:
+            flat = number * WARP + context.thread % WARP
+            return flat // columns, flat % columns
+
+        def read(number: Expr) -> Block:
+            down, along = place(number)
+            return (Store(values, (number,), Load(staging, (top + down, along), store.location)),)
+
+        def write(number: Expr) -> Block:
+            return (replace(store, indices=atom.element(place(number)), value=Load(values, (number,))),)
+
+        corners = (atom.element((as_expr(end * (rows - 1)), as_expr(end * (columns - 1)))) for end in (0, 1))
+        is_inside = all_of(check for corner in corners for check in bounds_checks(atom.buffer, corner))
+        writes = (context.loop("r", registers, body) for body in (lambda r: (_unchecked(context, *write(r)),), write))
+        moves = *context.loop("r", registers, read), *context.when(is_inside, *writes)
+        return sync, Allocate(values), *moves, sync, *context.when(leads, [call("tma_commit")])
+
+    def each_atom(number: Expr) -> Block:
+        top = (context.warp * slots + number % slots) * rows
+        gather = Store(staging, (top + row % rows, column % columns), store.value, location=store.location)
+        iterations = ByLayout(context, replace(loop, body=(*others, gather)), registers)
+        atom = _atom_of(loop.destination, shape, loop.layout.element(context.warp * WARP, number * registers))
+        gathered = lower_iterations(iterations, number * registers)
+        return *context.when(leads, waits), sync, *gathered, *(by_tma if loop.by_tma else by_lanes)(top, atom)
 
     return context.loop("swizzle atom", atoms, each_atom)
+
+
+def _unchecked(context: Context, store: Stmt) -> Stmt:
+    assert isinstance(store, Store)
+    place = address(store.buffer, flat_offset(context, store.buffer, store.indices, store.location))
+    return call("store", place, store.value, site(store, store.buffer))

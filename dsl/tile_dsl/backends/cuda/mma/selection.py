@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
-from tile_dsl.backends.cuda.context import Context, Decisions
-from tile_dsl.backends.cuda.layout.algebra import Layout, register_tiled
+from tile_dsl.backends.cuda.context import VECTOR_BYTES, Context, Decisions
+from tile_dsl.backends.cuda.layout.algebra import Layout, blocked, register_tiled
 from tile_dsl.backends.cuda.mma import mma_sync, wgmma
-from tile_dsl.backends.cuda.nodes import AsyncWgmma, Wgmma
+from tile_dsl.backends.cuda.nodes import AsyncWgmma, SwappedWgmma, Wgmma
 from tile_dsl.ir.dtypes import DType, float16, float32, int32
 from tile_dsl.ir.explicit import AsyncGemm
 from tile_dsl.ir.expr import (
     TRUE,
+    Buffer,
     Expr,
     Load,
     Scope,
@@ -22,6 +24,9 @@ from tile_dsl.ir.expr import (
 )
 from tile_dsl.ir.stmt import Allocate, Block, Copy, Fill, Gemm, Parallel, Reduce, Region, Stmt, Store
 from tile_dsl.ir.visit import walk
+
+_STEP = 4  # of K, that a matmul by multiply-add loads at a time
+_MOST_UNROLLED = 2048  # multiply-adds of a thread
 
 
 def choose_matmuls(context: Context, body: Block) -> tuple[Block, Decisions]:
@@ -35,7 +40,9 @@ def choose_matmuls(context: Context, body: Block) -> tuple[Block, Decisions]:
     def rule(stmt: Stmt) -> Stmt | Block:
         return _Matmul(context, stmt, decided).choose(whole_rows) if isinstance(stmt, Gemm) else stmt
 
-    return context.transform(body, rule), decided
+    body = context.transform(body, rule)
+    sides = (math.isqrt(layout.register_count) for layout in decided.preferred_layouts.values())
+    return body, replace(decided, operand_registers=_STEP * max(sides, default=0))
 
 
 class _Matmul:
@@ -60,9 +67,11 @@ class _Matmul:
         # mma.sync has no FP8 before sm_89, and every FP8 value is a float16.
         held = float16 if self.dtype.is_float and self.dtype.bits == 8 else self.dtype
         warps = mma_sync.WarpSplit.of(rows, columns, context.threads, whole_rows)
-        if groups and context.architecture.has_wgmma and not reason and not slower:
+        if slower and self.dtype.bits != 16 and (reordered := self._reordered(whole_rows)):
+            matmul: Block = (reordered,)
+        elif groups and context.architecture.has_wgmma and not reason and not slower:
             self._place(groups.operand_layout(depth, self.dtype), self.dtype, groups.accumulator_layout())
-            matmul: Block = ((AsyncWgmma if isinstance(self.gemm, AsyncGemm) else Wgmma)(**vars(self.gemm)),)
+            matmul = ((AsyncWgmma if isinstance(self.gemm, AsyncGemm) else Wgmma)(**vars(self.gemm)),)
         elif warps and not reason and depth * held.bytes % mma_sync.DEPTH_BYTES == 0:
             if slower:
                 self.decided.remark(f"this matmul uses mma.sync, not wgmma: {slower}", location)
@@ -74,12 +83,67 @@ class _Matmul:
             self._share_left()
             if self.result.buffer.dtype != self.accum_dtype or not _is_matrix(self.result):
                 self.gemm = replace(self.gemm, c=self._moved(self.result, "fragment", self.accum_dtype))
-            self.decided.preferred_layouts.setdefault(
-                self.gemm.c.buffer, register_tiled((rows, columns), context.threads)
+            layout = register_tiled(
+                (rows, columns), context.threads, (self.gemm.transpose_a, not self.gemm.transpose_b)
             )
+            self.decided.preferred_layouts.setdefault(self.gemm.c.buffer, layout)
             matmul = self._clear() + _multiply_add(context, self.gemm)
         after = [Copy(self.gemm.c, self.result, location=location)] if self.gemm.c is not self.result else []
         return (*self.before, *matmul, *after)
+
+    def _reordered(self, whole_rows: bool) -> Wgmma | None:
+        """Unless they are 16-bit, wgmma reads shared operands only along K. In registers, A may come from any order.
+
+        So a B that lies across changes places with A, or else is copied as its transpose.
+        """
+        context, gemm = self.context, self.gemm
+        if isinstance(gemm, AsyncGemm) or not (gemm.transpose_a or not gemm.transpose_b):
+            return None
+        attempts = [Wgmma(**vars(gemm))]
+        if not (gemm.transpose_a or gemm.transpose_b or whole_rows) and gemm.c.buffer not in self.decided.layouts:
+            swapped = replace(gemm, a=gemm.b, b=gemm.a, transpose_a=True, transpose_b=True)
+            attempts.insert(0, SwappedWgmma(**vars(swapped)))
+        for attempt in attempts:
+            (rows, columns, depth), copies = attempt.sizes, list[tuple[Region, Buffer]]()
+            if attempt.transpose_a:
+                left = tile_buffer(
+                    f"{attempt.a.buffer.name}_held", (rows, depth), self.dtype, "fragment", gemm.location
+                )
+                copies.append((attempt.a, left))
+                attempt = replace(attempt, a=Region.whole(left), transpose_a=False)
+            if not attempt.transpose_b and context.budget.adds_tiles:
+                right = tile_buffer(
+                    f"{gemm.b.buffer.name}_turned", (columns, depth), self.dtype, "shared", gemm.location
+                )
+                copies.append((attempt.b, right))
+                attempt = replace(attempt, b=Region.whole(right), transpose_b=True)
+            split = wgmma.Split.of(rows, columns, context.threads)
+            if split and not wgmma.obstacle(context, attempt):
+                for source, copy in copies:
+                    self._transpose(source, copy)
+                self.gemm, accumulator = attempt, split.accumulator_layout()
+                is_swapped = isinstance(attempt, SwappedWgmma)
+                operand = split.operand_layout(depth, self.dtype)
+                self._place(operand, self.dtype, accumulator.transposed() if is_swapped else accumulator)
+                return type(attempt)(**vars(self.gemm))
+        return None
+
+    def _transpose(self, source: Region, copy: Buffer) -> None:
+        """Lanes read along the source's rows, and each writes 16 bytes of a row of its own: neither meets in a bank."""
+        context, location, shape = self.context, self.gemm.location, copy.static_shape
+        i, k = context.variable("i", shape[0]), context.variable("k", shape[1])
+        *outer, row, column = source.starts
+        held = copy
+        if copy.scope == "shared":  # by way of registers, which can be filled while the last matmul still reads `copy`
+            held = tile_buffer(f"{copy.name}_held", shape, copy.dtype, "fragment", location)
+            across = math.gcd(shape[0], context.threads)
+            spread = context.threads // across, across
+            layout = blocked(shape, (1, 0), spread, VECTOR_BYTES // copy.dtype.bytes)
+            self.decided.layouts[held] = Layout.of(shape, layout.threads[::-1], layout.registers)
+        store = Store(held, (i, k), Load(source.buffer, (*outer, row + k, column + i), location), location=location)
+        self.before += [Allocate(held), Parallel((i, k), held.shape, (store,), location=location)]
+        if held is not copy:
+            self.before += [Allocate(copy), Copy(Region.whole(held), Region.whole(copy), location=location)]
 
     def _type_obstacle(self) -> str | None:
         if self.dtype not in wgmma.PTX_TYPES or self.accum_dtype != (float32 if self.dtype.is_float else int32):
@@ -137,4 +201,9 @@ def _multiply_add(context: Context, gemm: Gemm) -> Block:
         store = Store(c, (i, j), Load(c, (i, j), location) + a * b, location=location)
         return (Parallel((i, j), c.shape, (store,), location=location),)
 
-    return context.loop("k", depth, step, unroll=False)
+    # Within a vector of K, the assembler merges the loads of an operand whose rows run along it.
+    width = math.gcd(depth, VECTOR_BYTES // gemm.a.buffer.dtype.bytes, _STEP)
+    unroll = rows * columns * depth <= _MOST_UNROLLED * context.threads
+    return context.loop(
+        "k", depth // width, lambda k: context.loop("k", width, lambda lane: step(k * width + lane)), unroll
+    )

@@ -13,12 +13,13 @@ from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.backends.cuda.memory.addressing import flat_offset
+from tile_dsl.backends.cuda.memory.unaligned import Chunks, can_realign, in_chunks, lower_chunks_ahead
 from tile_dsl.backends.cuda.nodes import CopyAhead, CopyByThread, CpAsyncWait, MultiStageBuffer, address, call, site
 from tile_dsl.backends.cuda.schedule.gathers import Rows, as_gather
 from tile_dsl.backends.cuda.schedule.multistage import is_load
 from tile_dsl.ir.dtypes import int32
 from tile_dsl.ir.expr import Call, Expr, Load, Var, all_of, as_expr, binary, bounds_checks, cast, select, tile_buffer
-from tile_dsl.ir.stmt import Allocate, Atomic, Block, Copy, For, Let, Patches, Stmt, Store
+from tile_dsl.ir.stmt import Allocate, Atomic, Block, Copy, For, Let, Patches, Region, Stmt, Store
 from tile_dsl.ir.visit import (
     expressions,
     inner_variables,
@@ -31,6 +32,8 @@ from tile_dsl.ir.visit import (
     walk,
 )
 from tile_dsl.transforms.elementwise import within_limits
+
+_MOST_SINGLES = 4  # elements that a thread copies one by one, as of a strided vector
 
 
 def pipeline_copies(context: Context, body: Block) -> tuple[Block, Decisions]:
@@ -47,7 +50,7 @@ def pipeline_copies(context: Context, body: Block) -> tuple[Block, Decisions]:
         definitions: dict[Var, Expr] = {}
         chosen: dict[Stmt, Copy] = {}
         for position, stmt in enumerate(loop.body):
-            copy = as_gather(stmt, context.ranges) if context.budget.gathers else stmt
+            copy = as_gather(stmt, context.ranges) if context.budget.adds_tiles else stmt
             ahead = map_expressions(copy, partial(substitute, values=definitions))
             exprs = expressions(ahead)
             if variables(*exprs) & inner or any(load.buffer in moving for load in loads(*exprs)):
@@ -58,7 +61,7 @@ def pipeline_copies(context: Context, body: Block) -> tuple[Block, Decisions]:
                 isinstance(ahead, Copy)
                 and is_load(ahead)
                 and ahead.source.buffer not in changed
-                and _width(context, ahead)
+                and (can_realign(context, ahead) or _width(context, ahead))
             ):
                 tile = ahead.destination.buffer
                 uses = [
@@ -85,6 +88,7 @@ def _width(context: Context, copy: Copy) -> int:
     if not copy.destination.is_whole or source.buffer.dtype != tile.dtype or not source.shape:
         return 0
     widths = (size // tile.dtype.bytes for size in (16, 8, 4) if size >= tile.dtype.bytes)
+    is_few = tile.dtype.bytes >= 4 and tile.size <= _MOST_SINGLES * context.threads
     return next(
         (
             width
@@ -95,11 +99,16 @@ def _width(context: Context, copy: Copy) -> int:
             and context.ranges.is_multiple(source.starts[-1], width)
             and (not isinstance(source, Patches) or context.ranges.is_multiple(source.buffer.shape[-1], width))
         ),
-        0,
+        int(is_few and type(source) is Region),
     )
 
 
 def _pipeline(context: Context, loop: For, chosen: dict[Stmt, Copy], decided: Decisions) -> Block:
+    in_place: dict[Stmt, Block] = dict.fromkeys(chosen, ())
+    for stmt, copy in chosen.items():
+        if not _width(context, copy):
+            chosen[stmt], realign = in_chunks(copy)
+            in_place[stmt] = (realign,)
     tiles = tuple(copy.destination.buffer for copy in chosen.values())
     name, count = "_".join(tile.name for tile in tiles), loop.stages
     stages = MultiStageBuffer(tiles, count, tile_buffer(f"{name}_stage", [], int32, "local"))
@@ -122,7 +131,7 @@ def _pipeline(context: Context, loop: For, chosen: dict[Stmt, Copy], decided: De
     others = (
         start(loop.start + iteration * loop.step, as_expr(iteration), steady=True) for iteration in range(1, count - 1)
     )
-    rest = tuple(stmt for stmt in loop.body if stmt not in chosen)
+    rest = tuple(new for stmt in loop.body for new in in_place.get(stmt, (stmt,)))
     # With stages to spare, the matmuls go first, so that the tensor cores start right after the barrier.
     loop = replace(loop, body=top + (rest + ahead if count > 2 else ahead + rest))
     return (
@@ -137,6 +146,8 @@ def _pipeline(context: Context, loop: For, chosen: dict[Stmt, Copy], decided: De
 
 def lower_copy_ahead(context: Context, copy: CopyAhead) -> Block:
     source, tile = copy.source, copy.destination.buffer
+    if isinstance(source, Chunks):
+        return lower_chunks_ahead(context, copy)
     tensor, width, layout = source.buffer, _width(context, copy), SharedLayout.of(tile)
     vectors = tile.size // width
 

@@ -7,13 +7,17 @@ from dataclasses import replace
 
 from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.backends.cuda.context import Context, Decisions
-from tile_dsl.backends.cuda.memory.allocate import shared_bytes
+from tile_dsl.backends.cuda.layout.access import loop_shape
+from tile_dsl.backends.cuda.layout.algebra import coalesced
+from tile_dsl.backends.cuda.layout.infer import MOST_ELEMENTS_PER_THREAD
+from tile_dsl.backends.cuda.layout.vectors import preferred_vector
+from tile_dsl.backends.cuda.memory.allocate import live_registers, shared_bytes
 from tile_dsl.backends.cuda.mma.wgmma import defines
 from tile_dsl.backends.cuda.nodes import Acquire, LaidOut, Wgmma
 from tile_dsl.backends.cuda.schedule.occupancy import most_fragment_registers
 from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Expr, Load, Var, as_expr, binary, tile_buffer
-from tile_dsl.ir.stmt import Allocate, Block, For, Let, Region, Stmt, Store
+from tile_dsl.ir.stmt import Allocate, Block, For, Let, Parallel, Region, Stmt, Store, iteration_count
 from tile_dsl.ir.visit import (
     expressions,
     inner_variables,
@@ -28,6 +32,8 @@ from tile_dsl.ir.visit import (
 from tile_dsl.transforms.rename import renamed
 
 _MOST_PREFETCHED_REGISTERS = 8
+_MARGIN = 16
+_MOST_COPIED_REGISTERS = 64  # for all of a loop's plain copies
 _SPARE_REGISTERS = 64  # so few fragment registers never cost a resident block
 
 
@@ -42,7 +48,7 @@ def _is_simple_pipeline(stmt: Stmt) -> bool:
 
 
 def prefetch_loads(context: Context, body: Block) -> tuple[Block, Decisions]:
-    """Loads the few global values that an iteration needs, such as scales, into registers an iteration ahead.
+    """Loads into registers an iteration ahead: a few values such as scales, and the copies that have no stages.
 
     Each is loaded as soon as the iteration has used the previous one. A second set of registers would let it start
     sooner, but the copy between the sets waits for the load, wherever ptxas puts it. Global loads are bounds-checked,
@@ -57,8 +63,12 @@ def prefetch_loads(context: Context, body: Block) -> tuple[Block, Decisions]:
         definitions: dict[Var, Expr] = {}
         before: list[Stmt] = []
         reloads: list[Stmt] = []
+        room = min(
+            _MOST_COPIED_REGISTERS, most_fragment_registers(context.threads) - _MARGIN - live_registers(context, body)
+        )
 
         def early(user: LaidOut, load: Load) -> Expr:
+            nonlocal room
             value = substitute(load, definitions)
             used = variables(value)
             layout = user.layout
@@ -72,7 +82,17 @@ def prefetch_loads(context: Context, body: Block) -> tuple[Block, Decisions]:
             ):
                 return load
             if layout.register_count > _MOST_PREFETCHED_REGISTERS:
-                return load
+                words = -(-layout.register_count * load.dtype.bytes // 4)
+                if not _is_copy(user):
+                    return load
+                if words > room:
+                    decided.remark(
+                        f"{load.buffer.name} is not loaded ahead: too few registers are left to hold it", load.location
+                    )
+                    return load
+                room -= words
+            if _is_copy(user):
+                decided.copied_ahead.add(user.location)
             indices = tuple(var for var in user.vars if var in used)
             held = tile_buffer(f"{load.buffer.name}_ahead", layout.shape, load.dtype, "fragment")
             decided.layouts[held] = layout
@@ -89,19 +109,39 @@ def prefetch_loads(context: Context, body: Block) -> tuple[Block, Decisions]:
         for stmt in loop.body:
             if isinstance(stmt, Let) and not loads(stmt.value):
                 definitions[stmt.var] = substitute(stmt.value, definitions)
-            if isinstance(stmt, LaidOut):
-                found = dict.fromkeys(load for inside in walk(stmt.body) for load in loads(*expressions(inside)))
+            placed = _placed(context, stmt) if type(stmt) is Parallel and _is_copy(stmt) else stmt
+            if isinstance(placed, LaidOut):
+                found = dict.fromkeys(load for inside in walk(placed.body) for load in loads(*expressions(inside)))
                 ahead: dict[Expr, Expr] = {
-                    load: early(stmt, load)
+                    load: early(placed, load)
                     for load in found
                     if load.buffer.scope == "global" and load.buffer not in changed
                 }
-                stmt = replace(stmt, body=_replaced(stmt.body, ahead))
+                stmt = replace(placed, body=_replaced(placed.body, ahead)) if reloads else stmt
             statements += [stmt, *reloads]
             reloads.clear()
         return (*before, replace(loop, body=tuple(statements)))
 
     return context.transform(body, rule), decided
+
+
+def _is_copy(loop: Parallel) -> bool:
+    """Whether all that it does is to fill a tile from a tensor, perhaps with some arithmetic on the way."""
+    match loop.body:
+        case (Store(buffer=tile) as store,) if tile.scope in ("fragment", "shared"):
+            return [load.buffer.scope for load in loads(*expressions(store))] == ["global"]
+    return False
+
+
+def _placed(context: Context, loop: Parallel) -> Stmt:
+    if (
+        not 0 < (iteration_count(loop) or 0) <= MOST_ELEMENTS_PER_THREAD * context.threads
+        or context.as_written.from_threads(loop)
+        or not loop.vars
+    ):
+        return loop
+    layout = coalesced(loop_shape(loop), context.threads, *preferred_vector(context, loop))
+    return LaidOut(loop.vars, loop.extents, loop.body, layout, location=loop.location)
 
 
 def _replaced(block: Block, values: dict[Expr, Expr]) -> Block:

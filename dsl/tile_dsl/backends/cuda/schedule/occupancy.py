@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tile_dsl.backends.cuda.context import Context
-from tile_dsl.backends.cuda.nodes import call
+from tile_dsl.backends.cuda.memory.allocate import live_registers
+from tile_dsl.backends.cuda.nodes import Wgmma, call
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.stmt import Block
+from tile_dsl.ir.visit import walk
 from tile_dsl.targets.architectures import MOST_THREADS, REGISTER_FILE, RESERVED_SHARED_BYTES, WARP, WARPGROUP
 
 _MOST_REGISTERS = 255
@@ -45,13 +49,13 @@ def most_fragment_registers(threads: int) -> int:
     return most - _SCRATCH_REGISTERS
 
 
-def share_registers(needs: list[tuple[int, int]]) -> list[int] | None:
+def share_registers(needs: list[tuple[int, int]], blocks: int) -> list[int] | None:
     """The share of each of the block's thread groups, given as its warpgroups and its fragments' registers.
 
     None if even shares will do.
     """
     groups = sum(count for count, _ in needs)
-    even = _registers_each(groups * WARPGROUP, 1)
+    even = _registers_each(groups * WARPGROUP, blocks)
     if max(fragments for _, fragments in needs) + 2 * _SCRATCH_REGISTERS <= even or even == _MOST_REGISTERS:
         return None
     shares, left = [_PRODUCER_REGISTERS] * len(needs), groups * (even - _PRODUCER_REGISTERS)
@@ -61,13 +65,46 @@ def share_registers(needs: list[tuple[int, int]]) -> list[int] | None:
     return shares
 
 
-def trade_registers(share: int, threads: int) -> Block:
-    even = _registers_each(threads, 1)
+def trading_groups(context: Context, body: Block) -> list[ThreadGroup]:
+    """The thread groups that end the kernel, if they can trade registers among themselves."""
+    groups: list[ThreadGroup] = []
+    for stmt in reversed(body):
+        if not isinstance(stmt, ThreadGroup) or any(set(stmt.members) & set(other.members) for other in groups):
+            break
+        groups.insert(0, stmt)
+    sizes = [len(group.members) for group in groups]
+    can_trade = context.architecture.has_setmaxnreg and not context.pipelines and sum(sizes) == context.threads
+    return groups if can_trade and not any(size % WARPGROUP for size in sizes) else []
+
+
+def needs_of(context: Context, groups: Iterable[ThreadGroup]) -> list[tuple[int, int]]:
+    return [(len(group.members) // WARPGROUP, live_registers(context, group.body)) for group in groups]
+
+
+def has_room_for_two(context: Context, body: Block) -> bool:
+    """Whether a second block of a hand-specialised kernel fits, once its groups have traded registers."""
+    needs = needs_of(context, trading_groups(context, body))
+    if not needs or 2 * (context.shared_bytes + RESERVED_SHARED_BYTES) > context.architecture.shared_bytes:
+        return False
+    # One instruction must also fit the registers that the kernel starts with.
+    widest = max((min(stmt.sizes[1], 256) // 2 for stmt in walk(body) if isinstance(stmt, Wgmma)), default=0)
+    shares = (
+        share_registers(needs, 2)
+        if widest and widest + _SCRATCH_REGISTERS <= _registers_each(context.threads, 2)
+        else None
+    )
+    return shares is not None and all(
+        share >= need + 1.5 * _SCRATCH_REGISTERS for share, (_, need) in zip(shares, needs, strict=True)
+    )
+
+
+def trade_registers(share: int, threads: int, blocks: int) -> Block:
+    even = _registers_each(threads, blocks)
     return (call(f"{'grow' if share > even else 'shrink'}_registers", template=(share,)),) if share != even else ()
 
 
 def plan_occupancy(context: Context, fragment_registers: int, shared_bytes: int) -> Occupancy:
-    consumers, wanted = context.threads, fragment_registers + _SCRATCH_REGISTERS
+    consumers, wanted = context.threads * context.consumers, fragment_registers + _SCRATCH_REGISTERS
     if not context.pipelines:
         return Occupancy(consumers, 1)
     room = (context.architecture.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
