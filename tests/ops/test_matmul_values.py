@@ -145,3 +145,30 @@ def test_split_k_replays_in_a_graph_and_sees_new_data(device):
         x.copy_(integers(1, 4096, device=device))
         graph.replay()
         assert torch.equal(y, (x.double() @ weight.double().T).half())
+
+
+@pytest.mark.parametrize(("splits", "workers"), [(2, 4), (5, 4), (3, 7), (4, 3)])
+def test_blocks_share_the_last_wave_in_any_proportion(device, splits, workers):
+    with tiling.forced(tiling.Tiling(64, 64, 32, stages=2, threads=128, splits=splits, workers=workers)):
+        assert_matmul(integers(130, 232, device=device), integers(232, 136, device=device))
+
+
+@pytest.mark.backends("emulator", "cuda")
+@pytest.mark.parametrize(
+    ("m", "n", "k", "layout"),
+    [(1, 77, 301, "NT"), (3, 45, 701, "NN"), (11, 77, 301, "NT"), (37, 131, 301, "TN"), (70, 333, 300, "NN")],
+)
+def test_unaligned_operands_are_streamed_or_repacked(device, m, n, k, layout):
+    a, b = integers(m, k, device=device), integers(k, n, device=device)
+    assert_matmul(*(x.T.contiguous().T if letter == "T" else x for x, letter in zip((a, b), layout, strict=True)))
+
+
+@pytest.mark.backends("cuda")
+def test_both_gradients_of_an_unaligned_layer_compile_and_differentiate_again(device):
+    x, weight = (integers(*shape, device=device).requires_grad_() for shape in [(2, 20, 16), (301, 16)])
+    gradient = integers(2, 20, 301, device=device)
+    expected = torch.autograd.grad(F.linear(x, weight), (x, weight), gradient)
+    for linear in (tile_ops.linear, torch.compile(tile_ops.linear, fullgraph=True)):
+        assert all(map(torch.equal, torch.autograd.grad(linear(x, weight), (x, weight), gradient), expected))
+    (first,) = torch.autograd.grad(tile_ops.linear(x, weight), x, gradient.requires_grad_(), create_graph=True)
+    assert torch.equal(torch.autograd.grad(first.sum(), gradient)[0], weight.sum(1).expand_as(gradient))

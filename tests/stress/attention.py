@@ -78,6 +78,8 @@ flash_style = partial(trained, function=tile_ops.flash_attn_func, heads=(16, 4),
 CASES = {
     "attention 64": partial(torch_style, dim=64, dtype=torch.float16),
     "attention 96 causal": partial(torch_style, dim=96, is_causal=True),
+    "attention 64 short": partial(torch_style, dim=64, length=120, heads=(256, 256), is_causal=True),
+    "attention 72 short": partial(torch_style, dim=72, length=300, heads=(96, 96)),
     "attention 128": partial(torch_style, dim=128),
     "attention 256": partial(torch_style, dim=256, length=1024),
     "attention fp32": partial(torch_style, dim=64, length=512, heads=(16, 16), dtype=torch.float32),

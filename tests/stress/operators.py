@@ -1,6 +1,7 @@
 """The shipped matmuls, layers and quantised matmuls."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,18 @@ def matmul(bench, shape=(4096, 4096, 2048), dtype=torch.float16, batch=(), force
     a, b = bench.integers(*batch, m, k, dtype=dtype), bench.integers(*batch, k, n, dtype=dtype)
     if forced:
         bench.settings.enter_context(tiling.forced(forced))
+    return Trial(lambda: tile_ops.matmul(a, b), lambda: a.double() @ b.double())
+
+
+def single(bench, layout):
+    """The tile is forced, so that the kernel itself transposes what TF32 needs."""
+    m, n, k = bench.size((2048, 2048, 512), (136, 136, 72))
+    a, b = bench.integers(m, k, dtype=torch.float32), bench.integers(k, n, dtype=torch.float32)
+    a, b = (x.T.contiguous().T if letter == "T" else x for x, letter in zip((a, b), layout, strict=True))
+    bench.settings.enter_context(tiling.forced(tiling.Tiling(128, 128, 32, 3, 256)))
+    bench.settings.enter_context(mock.patch.object(tiling, "repacked", return_value=(None, None)))
+    bench.settings.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    torch.set_float32_matmul_precision("high")
     return Trial(lambda: tile_ops.matmul(a, b), lambda: a.double() @ b.double())
 
 
@@ -119,6 +132,9 @@ _TILINGS = {
     "64x128": tiling.Tiling(64, 128, 64, 1, 128),
     "64x64 split": tiling.Tiling(64, 64, 64, 3, 128, splits=2),
     "16x64": tiling.Tiling(16, 64, 64, 2, 128),
+    "two consumers": tiling.Tiling(128, 128, 64, 4, 128),
+    "two consumers swapped": tiling.Tiling(160, 128, 64, 3, 128, swap=True),
+    "stream-k": tiling.Tiling(128, 192, 64, 4, 128, splits=4),
 }
 _ROWS = [(8192, 4096), (8192, 4096), (4096,), (4096,)], [(24, 256), (24, 256), (256,), (256,)]
 
@@ -128,6 +144,14 @@ CASES = {
     "matmul batched": partial(matmul, shape=(256, 256, 512), dtype=torch.bfloat16, batch=(3, 24)),
     "matmul fp32": partial(matmul, shape=(2048, 2048, 512), dtype=torch.float32),
     **{f"matmul {name}": partial(matmul, shape=(2048, 2048, 1024), forced=each) for name, each in _TILINGS.items()},
+    # Rows that straddle cache lines bring clusters, and these sizes let their blocks fall out of step.
+    **{
+        f"matmul clusters {name}": partial(matmul, shape=(2200, 3000, 1000), forced=_TILINGS[name])
+        for name in ("128x128", "two consumers", "stream-k")
+    },
+    "matmul clusters in a row": partial(matmul, shape=(128, 16000, 1000), forced=_TILINGS["128x128"]),
+    **{f"matmul unaligned {m}": partial(matmul, shape=(m, 8191, 2049)) for m in (1, 12)},
+    **{f"matmul tf32 {layout}": partial(single, layout=layout) for layout in ("NT", "NN", "TN")},
     **{f"linear {m}x{n}": partial(skinny_linear, rows=m, outputs=n) for m, n in [(1, 14336), (16, 2048), (48, 8192)]},
     "linear relu": partial(
         trained_matmul,

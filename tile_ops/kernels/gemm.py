@@ -4,19 +4,30 @@ from typing import Any, NamedTuple
 
 import tile_dsl
 import tile_dsl.language as T
+from tile_ops.kernels.rows import single
 from tile_ops.kernels.tensors import strided
-from tile_ops.kernels.tiles import add_bias, rasterize, sum_splits
+from tile_ops.kernels.tiles import SUM_ROWS, add_bias, rasterize, sum_parts
 
-_GROUP_ROWS = 8
+_GROUP_ROWS = 16
 
 
-class _Item(NamedTuple):
-    """A block's work at one time: one split of the sum for the tile that starts at (top, left) in one matrix."""
+class Stream(NamedTuple):
+    """How blocks share the last wave (stream-K). The first `whole` tiles are each one block's work.
 
-    matrix: Any
-    split: Any
+    The iterations of the others are laid end to end, `span` for each tile, and each block takes `share` of them.
+    """
+
+    whole: Any
+    span: Any
+    share: Any
+
+
+class _Corner(NamedTuple):
+    """Where a tile starts."""
+
     top: Any
     left: Any
+    matrix: Any
 
 
 def _element(tensor, matrix, row, column, transposed=False):
@@ -26,60 +37,109 @@ def _element(tensor, matrix, row, column, transposed=False):
 
 
 @T.macro
-def gemm(A, B, shape, epilogue, tile, transposed, workers, splits=1):
+def gemm(A, B, shape, epilogue, tile, transposed, workers, stream=None):
     """Multiplies A by B on `workers` persistent blocks, and calls `epilogue(c, top, left, matrix)` on each tile.
 
     `shape` is (matrices, M, N, K). `transposed` says for A and for B whether it is stored as its transpose.
     """
     matrices, M, N, K = shape
-    transpose_a, transpose_b = transposed
-    if tile.split_k:
-        Parts = T.alloc_global((matrices, splits, M, N), T.float32)
+    rows, columns, iterations = T.ceildiv(M, tile.m), T.ceildiv(N, tile.n), T.ceildiv(K, tile.k)
+    tiles, is_batched = matrices * rows * columns, 3 in (A.ndim, B.ndim)
+    if tile.split_k:  # a block's part of a shared tile goes to the slot with the sum of their numbers
+        Parts = T.alloc_global((workers + tiles - stream.whole, T.min(M, tile.m), tile.n), T.float32)
 
     with T.Kernel(workers, threads=tile.threads) as worker:
-        a = T.alloc_shared((tile.k, tile.m) if transpose_a else (tile.m, tile.k), A.dtype)
-        b = T.alloc_shared((tile.n, tile.k) if transpose_b else (tile.k, tile.n), B.dtype)
-        accumulator = T.alloc_fragment((tile.n, tile.m) if tile.swap else (tile.m, tile.n), T.float32)
-        c = T.alloc_fragment((tile.m, tile.n), T.float32) if tile.swap else accumulator
-        rows = T.ceildiv(M, tile.m)
-        columns = T.ceildiv(N, tile.n)
-        iterations = T.ceildiv(T.ceildiv(K, tile.k), splits)
-        for index in T.serial(worker, matrices * splits * rows * columns, workers):
-            item = _locate(index, rows, columns, splits, tile, is_batched=3 in (A.ndim, B.ndim))
-
-            T.clear(accumulator)
-            for iteration in T.Pipelined(iterations, num_stages=tile.stages):  # the mainloop
-                k = (item.split * iterations + iteration) * tile.k
-                T.copy(_element(A, item.matrix, item.top, k, transpose_a), a)
-                T.copy(_element(B, item.matrix, k, item.left, transpose_b), b)
-                if tile.swap:
-                    T.gemm(b, a, accumulator, transpose_A=not transpose_b, transpose_B=not transpose_a)
-                else:
-                    T.gemm(a, b, accumulator, transpose_A=transpose_a, transpose_B=transpose_b)
-
-            if tile.swap:
-                for i, j in T.Parallel(tile.m, tile.n):
-                    c[i, j] = accumulator[j, i]
+        own = T.ceildiv(T.max((stream.whole if tile.split_k else tiles) - worker, 0), workers)
+        turns = own
+        if tile.split_k:
+            begin = worker * stream.share
+            end = T.min(begin + stream.share, (tiles - stream.whole) * stream.span)
+            turns = own + T.if_then_else(begin < end, (end - 1) // stream.span - begin // stream.span + 1, 0)
+        for turn in T.serial(turns):
+            number, first, last = worker + turn * workers, 0, iterations
             if tile.split_k:
-                T.copy(c, Parts[item.matrix, item.split, item.top, item.left])
+                shared = begin // stream.span + turn - own
+                number = T.if_then_else(turn < own, number, stream.whole + shared)
+                first = T.if_then_else(turn < own, 0, T.max(begin - shared * stream.span, 0))
+                last = T.if_then_else(turn < own, last, T.min(end - shared * stream.span, last))
+            corner = _locate(number, rows, columns, tile, is_batched)
+            mainloop = _dot_products if tile.lanes else _tile_products
+            c = mainloop(A, B, corner, first, last, tile, transposed)
+            if tile.split_k and turn >= own:
+                T.copy(c, Parts[worker + shared, 0, 0])
             else:
-                epilogue(c, item.top, item.left, item.matrix)
+                epilogue(c, *corner)
 
     if tile.split_k:
-        sum_splits(Parts, epilogue)
+        height = min(SUM_ROWS, tile.m)
+        with T.Kernel(T.ceildiv(Parts.shape[1], height), tiles - stream.whole, threads=128) as (band, shared):
+            total = T.alloc_fragment((height, tile.n), T.float32)
+            first = shared * stream.span // stream.share
+            count = ((shared + 1) * stream.span - 1) // stream.share - first + 1
+
+            def part(number, i, j):
+                return Parts[
+                    T.if_then_else(number < count, first + shared + number, Parts.shape[0]), band * height + i, j
+                ]
+
+            sum_parts(total, count, part)
+            top, left, matrix = _locate(stream.whole + shared, rows, columns, tile, is_batched)
+            epilogue(total, top + band * height, left, matrix)
 
 
 @T.macro
-def _locate(index, rows, columns, splits, tile, is_batched):
-    """Items count the tiles of one split of one matrix, then the splits, and then the matrices."""
-    layer = index // (rows * columns) if is_batched or tile.split_k else 0
-    number = index % (rows * columns) if is_batched or tile.split_k else index
-    place = rasterize(number, rows, _GROUP_ROWS, _GROUP_ROWS * columns)
-    column, row = place.column, place.row
-    matrix = layer // splits if is_batched else 0
+def _tile_products(A, B, corner, first, last, tile, transposed):
+    """The mainloop: the sum of these iterations, for one tile."""
+    (top, left, matrix), (transpose_a, transpose_b) = corner, transposed
+    a = T.alloc_shared((tile.k, tile.m) if transpose_a else (tile.m, tile.k), A.dtype)
+    b = T.alloc_shared((tile.n, tile.k) if transpose_b else (tile.k, tile.n), B.dtype)
+    accumulator = T.alloc_fragment((tile.n, tile.m) if tile.swap else (tile.m, tile.n), T.float32)
+    T.clear(accumulator)
+    for iteration in T.Pipelined(first, last, num_stages=tile.stages):
+        T.copy(_element(A, matrix, top, iteration * tile.k, transpose_a), a)
+        T.copy(_element(B, matrix, iteration * tile.k, left, transpose_b), b)
+        if tile.swap:
+            T.gemm(b, a, accumulator, transpose_A=not transpose_b, transpose_B=not transpose_a)
+        else:
+            T.gemm(a, b, accumulator, transpose_A=transpose_a, transpose_B=transpose_b)
+    if not tile.swap:
+        return accumulator
+    c = T.alloc_fragment((tile.m, tile.n), T.float32)
+    for i, j in T.Parallel(tile.m, tile.n):
+        c[i, j] = accumulator[j, i]
+    return c
+
+
+@T.macro
+def _dot_products(A, B, corner, first, last, tile, transposed):
+    """The same for very few rows. Each element of B is used at once, so it need not pass through shared memory."""
+    (top, left, matrix), (transpose_a, transpose_b) = corner, transposed
+    rows = [T.alloc_fragment((tile.n, tile.lanes), T.float32) for _ in range(tile.m)]
+    for parts in rows:
+        T.clear(parts)
+    for iteration in T.serial(first, last):
+        for j, lane in T.Parallel(tile.n, tile.lanes):
+            depths = [iteration * tile.k + step + lane for step in range(0, tile.k, tile.lanes)]
+            column = [single(_element(B, matrix, k, left + j, transpose_b)) for k in depths]
+            for i, parts in enumerate(rows):
+                row = [single(_element(A, matrix, top + i, k, transpose_a)) for k in depths]
+                parts[j, lane] += sum(x * y for x, y in zip(row, column, strict=True))
+    c, total = T.alloc_shared((tile.m, tile.n), T.float32), T.alloc_fragment((tile.n,), T.float32)
+    for i, parts in enumerate(rows):
+        T.reduce_sum(parts, total, dim=1)
+        T.copy(total, c[i, :])
+    return c
+
+
+@T.macro
+def _locate(number, rows, columns, tile, is_batched):
+    matrix = number // (rows * columns) if is_batched else 0
+    row, column = rasterize(
+        number % (rows * columns) if is_batched else number, rows, _GROUP_ROWS, _GROUP_ROWS * columns
+    )
     top = row * tile.m
     left = column * tile.n
-    return _Item(matrix, layer - matrix * splits if tile.split_k else 0, top, left)
+    return _Corner(top, left, matrix)
 
 
 def _shape(tensor, batch, rows, columns, transposed):
@@ -88,7 +148,19 @@ def _shape(tensor, batch, rows, columns, transposed):
 
 
 @tile_dsl.jit(name="_fused_gemm")
-def fused_gemm(A, B, Bias, workers: T.int32, splits: T.int32, tile, transposed, activation, keep_preactivation: bool):
+def fused_gemm(
+    A,
+    B,
+    Bias,
+    workers: T.int32,
+    whole: T.int32,
+    span: T.int32,
+    share: T.int32,
+    tile,
+    transposed,
+    activation,
+    keep_preactivation: bool,
+):
     """C = activation(A @ B + Bias), for matrices or batches of them. Bias and the function `activation` may be None."""
     batch, M, N, K = T.dynamic("batch, M, N, K")
     dtype, is_batched = A.dtype, 3 in (A.ndim, B.ndim)
@@ -110,7 +182,7 @@ def fused_gemm(A, B, Bias, workers: T.int32, splits: T.int32, tile, transposed, 
         T.copy(c, _element(C, matrix, top, left))
 
     shape = batch if is_batched else 1, M, N, K
-    gemm(A, B, shape, epilogue, tile, transposed, workers, splits if tile.split_k else 1)
+    gemm(A, B, shape, epilogue, tile, transposed, workers, Stream(whole, span, share))
     return (C, Preactivation) if keep_preactivation else (C,)
 
 

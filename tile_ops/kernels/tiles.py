@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import tile_dsl.language as T
 
-_SUM_ROWS, _SUM_COLUMNS = 4, 128
+SUM_ROWS, _SUM_COLUMNS = 4, 128
 _SUM_SPLITS = 8  # that are loaded together, since the launch does little but wait for them
 
 
@@ -16,8 +16,9 @@ class Tile(NamedTuple):
     k: int
     stages: int
     threads: int
-    split_k: bool = False  # several blocks share the sum for a tile, and a second launch adds their parts
+    split_k: bool = False  # blocks may share the sum for a tile, and a second launch adds their parts
     swap: bool = False  # it is multiplied as its transpose: tensor cores want many rows, but take few columns
+    lanes: int = 0  # for very few rows: each result is summed in this many parts, straight from memory
 
 
 class Place(NamedTuple):
@@ -36,19 +37,24 @@ def rasterize(number, rows, group_rows, group_tiles):
 
 
 @T.macro
+def sum_parts(total, count, part):
+    """Sums `part(number, i, j)` for `count` numbers, in order. Past the last one it must be 0."""
+    T.clear(total)
+    for first in T.serial(0, count, _SUM_SPLITS):
+        for i, j in T.Parallel(*total.shape):
+            total[i, j] += sum(part(first + split, i, j) for split in range(_SUM_SPLITS))
+
+
+@T.macro
 def sum_splits(Parts, epilogue):
-    """A launch that adds `Parts[..., split, :, :]` in order, and calls `epilogue(c, top, left, ...)` on each tile."""
-    *batch, splits, M, N = Parts.shape
-    grid = T.ceildiv(N, _SUM_COLUMNS), T.ceildiv(M, _SUM_ROWS), *batch
-    with T.Kernel(*grid, threads=128) as (column, row, *matrix):
-        total = T.alloc_fragment((_SUM_ROWS, _SUM_COLUMNS), T.float32)
-        top = row * _SUM_ROWS
+    """A launch that adds `Parts[split]` for each split, and calls `epilogue(c, top, left)` on each tile."""
+    splits, M, N = Parts.shape
+    with T.Kernel(T.ceildiv(N, _SUM_COLUMNS), T.ceildiv(M, SUM_ROWS), threads=128) as (column, row):
+        total = T.alloc_fragment((SUM_ROWS, _SUM_COLUMNS), T.float32)
+        top = row * SUM_ROWS
         left = column * _SUM_COLUMNS
-        T.clear(total)
-        for first in T.serial(0, splits, _SUM_SPLITS):
-            for i, j in T.Parallel(_SUM_ROWS, _SUM_COLUMNS):
-                total[i, j] += sum(Parts[(*matrix, first + split, top + i, left + j)] for split in range(_SUM_SPLITS))
-        epilogue(total, top, left, *matrix)
+        sum_parts(total, splits, lambda split, i, j: Parts[split, top + i, left + j])
+        epilogue(total, top, left)
 
 
 @T.macro

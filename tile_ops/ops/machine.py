@@ -34,6 +34,11 @@ class Machine(NamedTuple):
         return self.gpu is not None and self.gpu.has_wgmma
 
     @property
+    def has_producer(self) -> bool:
+        """Whether our own lowering feeds wgmma by TMA."""
+        return self.has_wgmma and not self.uses_triton
+
+    @property
     def copies_operands(self) -> bool:
         """RDNA's operands take twice the registers, so it needs smaller tiles."""
         return self.gpu is not None and self.gpu.operand_copies > 1

@@ -1,4 +1,4 @@
-"""Lists the tilings of the GEMM for the cost model to rank. Unless tuning is asked for, a result repeats bit for bit.
+"""Chooses the GEMM's tiling by the cost model. Unless tuning is asked for, a result repeats bit for bit.
 
 To try another choice:
 
@@ -8,180 +8,169 @@ To try another choice:
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import NamedTuple
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import product
 
 from tile_dsl import cdiv
-from tile_dsl.targets import Architecture, Rates, Work, launch_cost
-from tile_ops.kernels.tiles import Tile
+from tile_ops.kernels.repack import LONG_ROW_BYTES
 from tile_ops.ops import tuning
-from tile_ops.ops.machine import CPU_RATES, Machine, fewest_workers
+from tile_ops.ops.gemm.candidates import CPU_STREAMING, FEW_ROWS, fma_tiles, for_few_rows, tiles_for
+from tile_ops.ops.gemm.cycles import cycles, repacking_cycles, resident_blocks
+from tile_ops.ops.gemm.problem import LINE_BYTES, Problem, Storage, Tiling
+from tile_ops.ops.machine import Machine, fewest_workers
 
-_EPILOGUE_BYTES = 32 * 1024  # of shared memory, where the compiler stages the output
-_MOST_STAGES = 16
+__all__ = ["Problem", "Tiling", "choose", "forced", "repacked"]
+
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _LEAST_ITERATIONS_PER_SPLIT = 4
-_RESIDENT_FMA_BLOCKS = 2
-
-_WGMMA_TILES = ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64))
-_THIN_TILE = (16, 64, 128)
-_MMA_TILES = (  # and stages, and threads
-    (128, 256, 64, 3, 256),
-    (128, 256, 32, 4, 256),
-    (128, 128, 32, 4, 128),
-    (64, 64, 64, 4, 128),
-    (16, 64, 64, 4, 128),
-)
-_TCGEN05_TILES = (  # the smaller ones leave room for a second block, whose mainloop hides this one's epilogue
-    (128, 256, 64, 4, 256),
-    (128, 128, 64, 3, 256),
-    (128, 64, 64, 4, 128),
-    (64, 64, 64, 6, 128),
-    (16, 64, 64, 4, 128),  # too few rows for tcgen05
-)
-_FMA_TILES = ((128, 128, 16, 256), (64, 64, 16, 128), (16, 64, 32, 128))
-_AMD_TILES = ((256, 128, 64, 8), (128, 128, 64, 4), (128, 128, 32, 8), (64, 64, 64, 4), (16, 64, 128, 4))  # and waves
-_CPU_TILES = ((128, 128, 128), (16, 128, 128))
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """`splits` blocks share the sum over K for one tile. `workers` blocks run; 0 leaves their number to the model.
-
-    `swap` multiplies the tile as its transpose.
-    """
-
-    tile_m: int
-    tile_n: int
-    tile_k: int
-    stages: int
-    threads: int
-    splits: int = 1
-    workers: int = 0
-    swap: bool = False
-
-    @property
-    def tile(self) -> Tile:
-        """The part that a kernel is compiled for."""
-        return Tile(self.tile_m, self.tile_n, self.tile_k, self.stages, self.threads, self.splits > 1, self.swap)
-
-    def shared_bytes(self, element_bytes: int) -> int:
-        return self.stages * (self.tile_m + self.tile_n) * self.tile_k * element_bytes
-
-
-# For few rows on a CPU, whose prefetcher keeps up only with long runs of a row. A tile's padding is free there.
-CPU_STREAMING = Tiling(16, 64, 4096, stages=0, threads=128)
-
-
-class Problem(NamedTuple):
-    batch: int
-    m: int
-    n: int
-    k: int
-    element_bytes: int
-    is_k_major: bool = False  # both operands' rows run along K, as in a linear layer
-    has_long_epilogue: bool = False  # an activation that takes many registers
-
-    def tiles(self, tiling: Tiling) -> int:
-        per_matrix: int = cdiv(self.m, tiling.tile_m) * cdiv(self.n, tiling.tile_n)
-        return self.batch * per_matrix * tiling.splits
-
+_LEAST_SPLIT_BYTES = 512  # of K, for each block that shares a tile
+_MOST_MODELLED = 20
+_FULL_WAVE = 0.85
+_SHORT_ROW = 64
+_CLEAR_GAIN = 1.03  # for which scratch is worth having
 
 _override = tuning.Override[Tiling]()
 forced = _override.forced
 
 
+def repacked(problem: Problem, machine: Machine) -> tuple[Storage | None, Storage | None]:
+    """For each operand, how it should lie in scratch; None to read it where it is."""
+    gpu = machine.gpu
+    if gpu is None or problem.k == 0 or for_few_rows(problem, machine):
+        return None, None
+    needs = [not problem.a.is_aligned, not problem.b.is_aligned and problem.m > FEW_ROWS]
+
+    def choices(storage: Storage, extent: int, is_needed: bool) -> Iterator[Storage | None]:
+        is_k_major = storage.is_k_major or extent < _SHORT_ROW  # padding would outweigh a short row
+        length = (problem.k if is_k_major else extent) * problem.element_bytes
+        if not is_needed:
+            yield None
+        if is_needed or (machine.has_producer and storage.alignment < LINE_BYTES and length >= LONG_ROW_BYTES):
+            yield Storage(is_k_major)
+        if (
+            machine.has_producer
+            and problem.element_bytes == 4
+            and storage.is_k_major != problem.allows_tf32
+            and extent >= _SHORT_ROW
+        ):
+            yield Storage(not storage.is_k_major)
+
+    def total(choice: tuple[Storage | None, Storage | None]) -> float:
+        packed = problem._replace(a=choice[0] or problem.a, b=choice[1] or problem.b)
+        sizes = (extent for extent, storage in zip((problem.m, problem.n), choice, strict=True) if storage)
+        copying = sum(
+            repacking_cycles(problem.batch * extent * problem.k * problem.element_bytes, machine) for extent in sizes
+        )
+        return (_ranked(packed, machine)[0][0] + copying) * _CLEAR_GAIN ** sum(map(bool, choice))
+
+    options = list(product(choices(problem.a, problem.m, needs[0]), choices(problem.b, problem.n, needs[1])))
+    return min(options, key=total) if len(options) > 1 else options[0]
+
+
 def choose(problem: Problem, machine: Machine, key: tuning.Key | None = None) -> Tiling:
     """The cheapest legal tiling, with its number of workers. The problem's result is not empty."""
-    gpu, uses_mma = machine.gpu, problem.element_bytes == 2
-    rates = CPU_RATES if gpu is None else gpu.mma_rates if uses_mma else gpu.fma_rates
-    if gpu and uses_mma and machine.has_tcgen05:
-        machine, rates = machine.for_tcgen05(), gpu.tcgen05_rates
-    slots = machine.sms * (1 if gpu is None or uses_mma else _RESIDENT_FMA_BLOCKS)
+    if _override.tiling is None and (thin := for_few_rows(problem, machine)):
+        return thin
+    machine = machine.for_tcgen05() if problem.element_bytes == 2 else machine
+    tuned = _override.tiling or tuning.choice(key, lambda: _worth_measuring(problem, machine))
+    return _staffed(problem, tuned or _ranked(problem, machine)[0][1], machine)
 
-    def ranked(shapes: list[Tiling]) -> list[Tiling]:
-        candidates = _with_splits(problem, shapes, slots)
-        return sorted(candidates, key=lambda tiling: _cycles(problem, tiling, rates, machine.sms))
 
-    shapes = _shapes(machine, uses_mma)
+def choose_unsplit(problem: Problem, machine: Machine) -> Tiling:
+    """For an epilogue that must have each tile's whole sum, as its threads hold it."""
+    plain = (tiling for _, tiling in _ranked(problem, machine) if tiling.splits == 1 and not tiling.swap)
+    return _staffed(problem, _override.tiling or next(plain), machine)
+
+
+@lru_cache(maxsize=64)
+def _ranked(problem: Problem, machine: Machine) -> list[tuple[float, Tiling]]:
+    def timed(tilings: Iterable[Tiling]) -> list[tuple[float, Tiling]]:
+        candidates = (split for tiling in tilings for split in _with_splits(problem, tiling, machine))
+        times = ((cycles(problem, _staffed(problem, each, machine), machine), each) for each in candidates)
+        return sorted(times, key=lambda pair: pair[0])
+
+    tilings = tiles_for(machine, problem.element_bytes, problem.allows_tf32)
+    if machine.has_producer:
+        tilings = sorted(
+            (each for each in tilings if _suits(problem, each)), key=partial(_rough_cycles, problem, machine)
+        )
+        tilings = tilings[:_MOST_MODELLED]
     if machine.has_tcgen05 and problem.has_long_epilogue:  # Triton reads the whole accumulator into registers first
-        shapes = [shape for shape in shapes if shape.tile_m * shape.tile_n <= 64 * shape.threads]
-    streams = gpu is None and problem.is_k_major and problem.m <= CPU_STREAMING.tile_m
-    streaming = ranked([CPU_STREAMING])[:1] if streams else []
-    tuned = _override.tiling or tuning.choice(key, lambda: streaming + _with_variants(ranked(shapes)))
-    best = tuned or (streaming or ranked(shapes))[0]
-    tiles = problem.tiles(best)
+        tilings = [tiling for tiling in tilings if tiling.tile_m * tiling.tile_n <= 64 * tiling.threads]
+    streams = (
+        machine.gpu is None and problem.a.is_k_major and problem.b.is_k_major and problem.m <= CPU_STREAMING.tile_m
+    )
+    return timed([CPU_STREAMING] if streams else [])[:1] + timed(tilings)
+
+
+def _suits(problem: Problem, tiling: Tiling) -> bool:
+    """Weeds out what cannot win, or would spill."""
+    if problem.has_long_epilogue and tiling.tile_m * tiling.tile_n > 160 * tiling.threads:
+        return False
+    return tiling.tile_m <= max(2 * problem.m, 64) and (tiling.tile_m >= 48 or problem.m <= 2 * tiling.tile_m)
+
+
+def _rough_cycles(problem: Problem, machine: Machine, tiling: Tiling) -> float:
+    """For each element of K, halfway between whole waves and perfect shares. It only spares the model some work."""
+    waves = problem.tiles(tiling) / machine.sms
+    each = tiling.tile_m * tiling.tile_n / 2048 + (tiling.tile_m + tiling.tile_n) / 64
+    return each * (waves + math.ceil(waves))
+
+
+def _slots(problem: Problem, tiling: Tiling, machine: Machine) -> int:
+    return machine.sms * resident_blocks(problem, tiling, machine)
+
+
+def _staffed(problem: Problem, tiling: Tiling, machine: Machine) -> Tiling:
+    tiles, slots = problem.tiles(tiling), _slots(problem, tiling, machine)
     # A CPU's threads draw blocks from a queue, which balances them better than a fixed share of the tiles would.
     # So does a GPU's scheduler, where Triton decides how many blocks fit on an SM.
-    is_queued = gpu is None or (machine.uses_triton and not (uses_mma and machine.has_wgmma))
-    return replace(best, workers=min(best.workers or (tiles if is_queued else fewest_workers(tiles, slots)), tiles))
+    is_queued = machine.gpu is None or (machine.uses_triton and not (problem.element_bytes == 2 and machine.has_wgmma))
+    most = tiles * min(tiling.splits, problem.iterations(tiling))
+    if tiling.workers or is_queued:
+        workers = min(tiling.workers or most, most)
+    elif tiling.splits > 1:
+        workers = min(most, slots)
+    else:
+        workers = fewest_workers(tiles, slots)
+        workers += machine.has_producer and workers % 2 and 1 < workers < slots  # clusters take blocks in pairs
+    return replace(tiling, workers=workers)
 
 
-@cache
-def _shapes(machine: Machine, uses_mma: bool) -> list[Tiling]:
-    """Few, since each is one more compile."""
-    gpu = machine.gpu
-    if gpu is None:
-        return [Tiling(m, n, k, stages=0, threads=128) for m, n, k in _CPU_TILES]
-    if not uses_mma:
-        accumulators = gpu.registers // 4 - 1 if machine.uses_triton else 64  # Triton holds the operands there too
-        return [Tiling(m, n, k, 2, threads) for m, n, k, threads in _FMA_TILES if m * n // threads <= accumulators]
-    if gpu.is_amd:
-        return _amd_shapes(gpu)
-    if machine.has_tcgen05:
-        return [Tiling(*tile) for tile in _TCGEN05_TILES]
-    if not gpu.has_wgmma:
-        tilings = [Tiling(*tile) for tile in _MMA_TILES]
-        return [tiling for tiling in tilings if tiling.shared_bytes(2) <= machine.shared_bytes]
-    # A warpgroup multiplies 64 rows, 64 elements of K fill a swizzled row, and stages take the memory that is left.
-    singles = [Tiling(m, n, 64, stages=1, threads=2 * m) for m, n in _WGMMA_TILES]
-    singles.append(Tiling(*_THIN_TILE, stages=1, threads=128, swap=True))
-    room = machine.shared_bytes - _EPILOGUE_BYTES
-    tilings = [replace(single, stages=min(room // single.shared_bytes(2), _MOST_STAGES)) for single in singles]
-    return [tiling for tiling in tilings if tiling.stages >= 2]
+def _with_splits(problem: Problem, tiling: Tiling, machine: Machine) -> Iterator[Tiling]:
+    """Splitting only serves to occupy idle SMs, which also bounds the workspace."""
+    yield tiling
+    slots, tiles = _slots(problem, tiling, machine), problem.tiles(tiling)
+    if not machine.has_producer:
+        yield from _even_splits(problem, tiling, slots)
+    elif 0 < tiles % slots < _FULL_WAVE * slots:
+        even, most = slots // (tiles % slots), problem.k * problem.element_bytes // _LEAST_SPLIT_BYTES
+        counts = {min(count, most) for count in ((even + 1) // 2, even, even + 1)}
+        yield from (replace(tiling, splits=count) for count in sorted(counts) if count > 1)
 
 
-def _amd_shapes(gpu: Architecture) -> list[Tiling]:
-    """The arriving stage waits in registers, and the others in LDS. The accumulator gets a quarter of the registers."""
-    tilings = [Tiling(m, n, k, gpu.stages, waves * gpu.wave) for m, n, k, waves in _AMD_TILES]
-    return [
-        tiling
-        for tiling in tilings
-        if replace(tiling, stages=gpu.stages - 1).shared_bytes(2) <= gpu.shared_bytes
-        and tiling.tile_m * tiling.tile_n // tiling.threads <= gpu.registers // 4
-    ]
+def _even_splits(problem: Problem, tiling: Tiling, slots: int) -> Iterator[Tiling]:
+    most = min(slots // problem.tiles(tiling), cdiv(problem.k, tiling.tile_k) // _LEAST_ITERATIONS_PER_SPLIT)
+    return (replace(tiling, splits=splits) for splits in _SPLITS if splits <= most)
 
 
-def _with_splits(problem: Problem, shapes: list[Tiling], slots: int) -> Iterator[Tiling]:
-    for shape in shapes:
-        yield shape
-        # Splitting only serves to occupy idle SMs, which also bounds the workspace.
-        most = min(slots // problem.tiles(shape), cdiv(problem.k, shape.tile_k) // _LEAST_ITERATIONS_PER_SPLIT)
-        yield from (replace(shape, splits=splits) for splits in _SPLITS if splits <= most)
+def _worth_measuring(problem: Problem, machine: Machine) -> list[Tiling]:
+    """The most promising come first, and only those are measured. A record may name any of them.
 
+    The model does not know what a pipeline's depth, or the length of its iterations, is worth.
+    """
 
-def _with_variants(ranked: list[Tiling]) -> list[Tiling]:
-    """The model does not know what a pipeline's depth, or the length of its iterations, is worth."""
-    best = ranked[0]
-    longer = replace(best, tile_k=2 * best.tile_k, stages=max(min(best.stages, 2), best.stages // 2))
-    return [best, longer, replace(best, stages=best.stages - (best.stages > 2)), *ranked[1:]]
+    def variants(tiling: Tiling) -> list[Tiling]:
+        longer = replace(tiling, tile_k=2 * tiling.tile_k, stages=max(min(tiling.stages, 2), tiling.stages // 2))
+        return [tiling, longer, replace(tiling, stages=tiling.stages - (tiling.stages > 2))]
 
-
-def _cycles(problem: Problem, tiling: Tiling, rates: Rates, sms: int) -> float:
-    batch, m, n, k, element_bytes, *_ = problem
-    iterations = cdiv(k, tiling.tile_k * tiling.splits)
-    depth = iterations * tiling.tile_k
-    work = Work(
-        problem.tiles(tiling),
-        iterations=iterations,
-        multiplies=tiling.tile_m * tiling.tile_n * depth,
-        loaded_bytes=(tiling.tile_m + tiling.tile_n) * depth * element_bytes,
-        stored_bytes=min(tiling.tile_m, m) * min(tiling.tile_n, n) * (4 if tiling.splits > 1 else element_bytes),
-        memory_bytes=batch * (m + n) * k * element_bytes,
-    )
-    cycles = launch_cost(work, rates, sms).cycles
-    if tiling.splits > 1:
-        cycles += launch_cost(Work(0, memory_bytes=4 * tiling.splits * batch * m * n), rates, sms).cycles
-    return cycles
+    ranked = [tiling for _, tiling in _ranked(problem, machine)]
+    first = int(ranked[0].tile_k == CPU_STREAMING.tile_k)
+    others = tiles_for(machine, problem.element_bytes, problem.allows_tf32)
+    others = others + (fma_tiles(machine) if machine.has_producer and problem.element_bytes == 4 else [])
+    split = (replace(tiling, splits=count) for tiling in others for count in (1, *_SPLITS))
+    rest = [each for tiling in split if tiling.splits <= problem.iterations(tiling) for each in variants(tiling)]
+    return [*ranked[:first], *variants(ranked[first]), *ranked[first + 1 :], *rest]

@@ -10,7 +10,7 @@ import functools
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
@@ -124,7 +124,9 @@ def choice(key: Key | None, candidates: Callable[[], Iterable[Tiling]]) -> Tilin
 
 
 def _plain(tiling: Any) -> dict[str, Any]:
-    return asdict(tiling) if is_dataclass(type(tiling)) else dict(tiling._asdict())
+    if not is_dataclass(type(tiling)):
+        return dict(tiling._asdict())
+    return {each.name: getattr(tiling, each.name) for each in fields(tiling) if each.metadata.get("recorded", True)}
 
 
 class _Unsearched(Exception):

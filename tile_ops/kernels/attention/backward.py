@@ -11,6 +11,7 @@ from tile_ops.kernels.exponentials import FAST_MATH, LOG2_E
 from tile_ops.kernels.tensors import strided
 
 _STREAMING_THREADS = 256
+_SECTOR = 8  # floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,12 +77,12 @@ def attention_backward(
     dMask, dLse, Residual, QueryStarts, KeyStarts, Mask, Slopes, Seed,  # each may be None
     scale: T.float32, cap: T.float32, dropout: T.float32, left: T.int32, right: T.int32, from_end: T.int32,
     workers: T.int32, together: T.int32,
-    variant, tile, query_tile,
+    variant, tile, query_tile, has_all_keys,
 ):  # fmt: skip
     """Writes dQ, dK and dV, and adds to dMask. The other arguments are as for `attention_forward`.
 
     Blocks hold keys, and add their shares of dQ with atomics. Given a `query_tile`, other blocks sum dQ in a
-    fixed order instead.
+    fixed order instead. A block that `has_all_keys` of its sequence writes dQ itself.
     """
     batch, heads, key_heads, query_length, key_length = T.dynamic("batch, heads, key_heads, query_length, key_length")
     dtype, width, value_width = Q.dtype, variant.width, variant.value_width
@@ -108,8 +109,10 @@ def attention_backward(
     # In the scratch tensors every sequence fills whole tiles.
     query_tiles = tile_count(QueryStarts, query_length, rows)
     Terms = _RowTerms.allocated(T.alloc_global, (batch, heads, query_tiles * rows), Residual is not None)
-    if query_tile is None:
-        dQAccumulator = T.alloc_global((batch, heads, query_tiles * rows, width), T.float32)
+    accumulates = query_tile is None and not has_all_keys
+    if accumulates:
+        length = query_length if QueryStarts is None else query_tiles * rows
+        dQAccumulator = T.alloc_global((batch, heads, length, variant.dim + -variant.dim % _SECTOR), T.float32)
 
     with T.Kernel(query_tiles, heads, batch, threads=_STREAMING_THREADS) as (number, head, entry):
         out = T.alloc_fragment((rows, value_width), dtype)
@@ -133,12 +136,15 @@ def attention_backward(
             Terms.mean[place] = T.if_then_else(counts, mean[i] - dlse, 0.0)
             if Residual is not None:
                 Terms.residual[place] = Residual[entry, head, row] * LOG2_E
-        if query_tile is None:
-            T.clear(dQAccumulator[entry, head, number * rows : (number + 1) * rows, :])
+        if accumulates:
+            for i, j in T.Parallel(rows, dQAccumulator.shape[3]):
+                dQAccumulator[entry, head, number * rows + i, j] = 0.0
 
     # Scores are transposed here, so that they feed the matmuls for dK and dV from registers.
     with T.Kernel(workers, threads=tile.threads) as worker:
-        k = T.alloc_shared((columns, width), dtype)
+        # Where warpgroups share the columns of dQ, each must have a whole number of swizzle atoms.
+        key_width = tile_dsl.next_power_of_2(width) if query_tile is None and 2 * rows < tile.threads else width
+        k = T.alloc_shared((columns, key_width), dtype)
         v = T.alloc_shared((columns, value_width), dtype)
         q = T.alloc_shared((rows, width), dtype)
         dout = T.alloc_shared((rows, value_width), dtype)
@@ -155,7 +161,7 @@ def attention_backward(
             shared_gradients = (
                 rounded_gradients if allocate is T.alloc_shared else T.alloc_shared((columns, rows), dtype)
             )
-            dq = T.alloc_fragment((rows, width), T.float32)
+            dq = T.alloc_fragment((rows, key_width), T.float32)
         seed = None if Seed is None else Seed[0]
         tiles = tile_count(KeyStarts, key_length, columns)
         group = heads // key_heads
@@ -167,6 +173,8 @@ def attention_backward(
             rules = scoring.of(sequence, queries.length, keys.length)
             start, stop = rules.query_tiles(first_key, T.min(first_key + columns, keys.length) - 1, rows)
             end = T.if_then_else(first_key < keys.length, stop, 0) if keys.is_packed else stop
+            if has_all_keys:  # also the queries that see none, whose gradient is zero
+                start, end = 0, query_tiles
             base = first_tile(queries, sequence, rows)
 
             keys.load(K, key_head, first_key, k)
@@ -178,7 +186,7 @@ def attention_backward(
                     queries.load(Q, head, iteration * rows, q)
                     queries.load(dOut, head, iteration * rows, dout)
                     terms.load(Terms, entry, head, (base + iteration) * rows)
-                    T.gemm(k, q, scores, transpose_B=True, clear_accum=True)
+                    T.gemm(k[:, :width], q, scores, transpose_B=True, clear_accum=True)
                     T.gemm(v, dout, gradients, transpose_B=True, clear_accum=True)
                     _pull_back(rules, terms, seed, scores, gradients, head, iteration * rows, first_key, True, dMask)
                     T.copy(scores, weights)
@@ -189,21 +197,24 @@ def attention_backward(
                     if query_tile is None:
                         T.gemm(shared_gradients, k, dq, transpose_A=True, clear_accum=True)
                     T.gemm(rounded_gradients, q, dk)
-                    if query_tile is None:
+                    if accumulates:
                         T.atomic_add(dQAccumulator[entry, head, (base + iteration) * rows, 0], dq)
+                    elif has_all_keys:
+                        _scale(dq, scale)
+                        queries.store(dq, dQ, head, iteration * rows)
             _scale(dv, rules.boost)
             keys.store(dv, dV, key_head, first_key)
             _scale(dk, scale)
             keys.store(dk, dK, key_head, first_key)
 
-    if query_tile is None:
+    if accumulates:
         with T.Kernel(query_tiles, heads, batch, threads=_STREAMING_THREADS) as (number, head, entry):
             dq = T.alloc_fragment((rows, width), T.float32)
             _, queries, top = locate(QueryStarts, entry, number, query_length, rows)
             T.copy(dQAccumulator[entry, head, number * rows, 0], dq)
             _scale(dq, scale)
             queries.store(dq, dQ, head, top)
-    else:
+    elif query_tile is not None:
         _query_gradient(Q, K, V, dOut, dQ, Terms, rows, QueryStarts, KeyStarts, scoring, query_tile)
 
 

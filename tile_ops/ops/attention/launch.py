@@ -186,9 +186,10 @@ def backward(
         items = problem.batch * problem.key_heads * _tiles(problem.keys, chosen.tile.columns, call.key_starts)
         grid = tiling.workers(problem, chosen, items), chosen.together
         scalars = _scale(call), call.softcap, call.dropout, *_window(call), *grid
-        query_tile = tiling.query_gradient(problem, chosen.tile, in_order)
+        has_all_keys = tiling.has_all_keys(problem, chosen.tile)
+        query_tile = None if has_all_keys else tiling.query_gradient(problem, chosen.tile, in_order)
         constants = {"variant": tiling.backward_variant(problem), "tile": chosen.tile, "query_tile": query_tile}
-        return _plan(attention_backward, tensors, scalars, **constants)
+        return _plan(attention_backward, tensors, scalars, **constants, has_all_keys=has_all_keys)
 
     _remembered(make, optional, "backward", problem, out.dtype, in_order, call[TENSOR_COUNT:]).run(tensors)
     return gradients

@@ -16,7 +16,7 @@ from tile_dsl import cdiv, next_power_of_2
 from tile_dsl.targets import Architecture, Rates, Work, launch_cost
 from tile_ops.kernels.attention.constants import Tile, Variant
 from tile_ops.ops import tuning
-from tile_ops.ops.attention import triton_tiles
+from tile_ops.ops.attention import hopper, triton_tiles
 from tile_ops.ops.machine import Machine
 
 DECODE_ROWS = 64
@@ -122,10 +122,13 @@ def _neighbours(stage: str, modelled: Tiling, problem: Problem) -> list[Tiling]:
     if stage == "forward" and problem.has_wgmma:  # a warpgroup for each 64 rows
         sizes = ((128, 128), (128, 64), (192, 128), (192, 64), (256, 64), (64, 128), (64, 64))
         tiles += [Tile(rows, columns, stages=2, threads=2 * rows) for rows, columns in sizes]
+        tiles.append(_forward_tile(problem)._replace(stages=3))
         return [modelled, *(Tiling(each, persistent) for each in tiles for persistent in (True, False))]
     tiles += [tile._replace(rows=rows) for rows in (tile.rows // 2, tile.rows * 2) if 16 <= rows <= 128]
     tiles += [tile._replace(columns=size) for size in (tile.columns // 2, tile.columns * 2) if 16 <= size <= 128]
-    return [Tiling(each) for each in tiles]
+    if stage == "backward" and problem.has_wgmma and problem.widest <= 64:
+        tiles += [Tile(128, 128, stages=3, threads=256), Tile(128, 64, stages=2, threads=256)]
+    return [modelled, *map(Tiling, tiles)]
 
 
 def forward(problem: Problem, key: tuning.Key | None = None) -> Tiling:
@@ -133,7 +136,12 @@ def forward(problem: Problem, key: tuning.Key | None = None) -> Tiling:
     # A persistent block loads its next tile under this one's end; but fixed shares of pairs can leave SMs idle.
     waves = problem.batch * problem.heads * cdiv(problem.queries, tile.rows) / (2 * problem.machine.sms)
     pairs_fill = problem.is_triangle and waves >= _FULL_ENOUGH * math.ceil(waves)
-    chosen = _settled("forward", Tiling(tile, problem.has_wgmma and (problem.is_even or pairs_fill)), problem, key)
+    modelled = Tiling(tile, problem.has_wgmma and (problem.is_even or pairs_fill))
+    is_plain = (problem.is_even or problem.is_triangle) and not (problem.is_heavy or problem.bends_scores)
+    if problem.has_wgmma and is_plain and problem.widest <= hopper.WIDEST:
+        sizes = problem.batch * problem.heads, problem.queries, problem.keys, problem.widest
+        modelled = Tiling(*hopper.fastest(*sizes, problem.is_triangle, problem.machine.sms))
+    chosen = _settled("forward", modelled, problem, key)
     heads = max(1, _CACHED_BYTES // (problem.keys * problem.row_bytes)) * problem.group
     return chosen._replace(together=min(chosen.together or heads, problem.batch * problem.heads))
 
@@ -171,7 +179,10 @@ def _mma_forward_tile(problem: Problem) -> Tile:
 
 
 def backward(problem: Problem, key: tuning.Key | None = None) -> Tiling:
-    chosen = _settled("backward", Tiling(_backward_tile(problem)), problem, key)
+    # With narrow heads there is room to load a persistent block's next keys under the end of its last.
+    is_short = problem.has_wgmma and problem.keys <= _SHORT_KEYS and not problem.is_packed
+    is_persistent = is_short and problem.widest <= 96 and (problem.is_even or problem.keys <= 512)
+    chosen = _settled("backward", Tiling(_backward_tile(problem), is_persistent), problem, key)
     shared_by_blocks = problem.queries * problem.group * (problem.row_bytes + 4 * problem.variant.width)
     heads = max(1, _CACHED_BYTES // shared_by_blocks)
     return chosen._replace(together=min(chosen.together or heads, problem.batch * problem.key_heads))
@@ -188,16 +199,21 @@ def _backward_tile(problem: Problem) -> Tile:
     if problem.widest > 128:
         return Tile(64, 64, stages=2, threads=256)
     is_light = problem.widest <= 64 and not (problem.is_heavy or problem.bends_scores)
-    return Tile(128 if is_light else 64, 128, stages=2, threads=256)
+    is_ragged = problem.queries <= 512 and -problem.queries % 128 >= 64
+    return Tile(128 if is_light and not is_ragged else 64, 128, stages=2, threads=256)
 
 
 def backward_variant(problem: Problem) -> Variant:
-    """Where two warpgroups share a gradient's columns, each half must be a whole number of swizzle atoms."""
+    """Where two warpgroups share the columns of dK and dV, each half must be a whole number of swizzle atoms."""
     variant = problem.variant
-    if not problem.has_wgmma:
+    if not problem.has_wgmma or problem.widest <= 128:
         return variant
-    value_width = next_power_of_2(variant.value_width) if problem.widest > 128 else variant.value_width
-    return variant._replace(width=next_power_of_2(variant.width), value_width=value_width)
+    return variant._replace(width=next_power_of_2(variant.width), value_width=next_power_of_2(variant.value_width))
+
+
+def has_all_keys(problem: Problem, tile: Tile) -> bool:
+    """Whether one block of the backward pass has the whole of dQ, which then needs no sum."""
+    return problem.has_wgmma and not problem.is_packed and problem.keys <= tile.columns and problem.widest <= 128
 
 
 def query_gradient(problem: Problem, tile: Tile, in_order: bool) -> Tile | None:
@@ -263,4 +279,5 @@ def _small_tile(problem: Problem, score_tiles: int) -> Tile:
 
 
 def workers(problem: Problem, tiling: Tiling, items: int) -> int:
-    return min(items, problem.machine.sms) if tiling.persistent else items
+    resident = hopper.resident_blocks(tiling.tile, problem.widest) if problem.has_wgmma else 1
+    return min(items, problem.machine.sms * resident) if tiling.persistent else items

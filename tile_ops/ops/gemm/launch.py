@@ -16,7 +16,8 @@ from tile_ops.kernels.gemm import fused_gemm
 from tile_ops.ops import tiling, tuning
 from tile_ops.ops.compiling import Launch, compiled, run
 from tile_ops.ops.gemm.arguments import Shape, Signature, check, check_kind, result_shape
-from tile_ops.ops.gemm.operands import UNIT, Axis, Matrices, Preparation, fold_batch, is_shared, operand
+from tile_ops.ops.gemm.operands import UNIT, Axis, Matrices, Operand, Preparation, fold_batch, is_shared, operand
+from tile_ops.ops.gemm.problem import LINE_BYTES, VECTOR_BYTES, Problem, Storage
 from tile_ops.ops.machine import machine_for, machine_of
 
 Tensor = torch.Tensor
@@ -31,8 +32,7 @@ class _Plan(NamedTuple):
     launch: Launch | None
     prepare_a: Preparation | None
     prepare_b: Preparation | None
-    workers: int
-    splits: int
+    scalars: tuple[int, ...]
     shape: Shape | None
 
 
@@ -41,7 +41,7 @@ def gemm(
     signature: Signature, a: Tensor, b: Tensor, bias: Tensor | None, activation: str, keep_preactivation: bool = False
 ) -> list[Tensor]:
     """The result, and after it the pre-activation if that is kept."""
-    launch, prepare_a, prepare_b, workers, splits, shape = _plan(
+    launch, prepare_a, prepare_b, scalars, shape = _plan(
         signature,
         a.shape,
         a.stride(),
@@ -53,12 +53,15 @@ def gemm(
         activation,
         keep_preactivation,
         target_override(),
+        a.data_ptr() % VECTOR_BYTES,
+        b.data_ptr() % VECTOR_BYTES,
+        a.dtype is torch.float32 and _allows_tf32(a),
     )
     if launch is None:
         return [a.new_empty(check(signature, a, b, bias, activation)) for _ in range(2 if keep_preactivation else 1)]
     left, right = prepare_a(a) if prepare_a else a, prepare_b(b) if prepare_b else b
     try:
-        results = launch(left, right, workers, splits) if bias is None else launch(left, right, bias, workers, splits)
+        results = launch(left, right, *scalars) if bias is None else launch(left, right, bias, *scalars)
     except tile_dsl.TileError:
         # The launcher compares dtypes and devices at no cost, but it knows the arguments by the kernel's names.
         try:
@@ -90,6 +93,14 @@ def activation_backward(
     return pulled, results[-1] if sum_rows else gradient.new_empty(0)
 
 
+def _allows_tf32(tensor: Tensor) -> bool:
+    return bool(tensor.is_cuda or target_override()) and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _storage(operand: Operand, is_k_major: bool, offset: int, dtype: torch.dtype) -> Storage:
+    return Storage(is_k_major, math.gcd(0 if operand.is_copy else offset, operand.pitch * dtype.itemsize, LINE_BYTES))
+
+
 @lru_cache(maxsize=_MOST_PLANS)
 def _plan(
     signature: Signature,
@@ -103,11 +114,14 @@ def _plan(
     activation: str,
     keep_preactivation: bool,
     target: bytes | None,  # only a key: the tiling depends on it
+    a_offset: int,  # past an aligned address
+    b_offset: int,
+    allows_tf32: bool,
 ) -> _Plan:
     check_kind(signature, dtype, activation)
     shape = result_shape(signature, a_shape, b_shape)
     if 0 in shape:
-        return _Plan(None, None, None, 0, 0, shape)
+        return _Plan(None, None, None, (), shape)
     a_axes, b_axes = tuple(map(Axis, a_shape, a_strides)), tuple(map(Axis, b_shape, b_strides))
     a = Matrices(a_axes[:-2], *(UNIT, *a_axes)[-2:])
     b = Matrices(
@@ -122,15 +136,22 @@ def _plan(
     right = operand(b_axes, b, batch, batched=batched_b)
 
     m, n = a.rows.size, b.columns.size
-    problem = tiling.Problem(count, m, n, a.columns.size, dtype.itemsize, right.transposed and not left.transposed)
-    problem = problem._replace(has_long_epilogue=activation not in ("none", "relu"))
+    storages = _storage(left, not left.transposed, a_offset, dtype), _storage(right, right.transposed, b_offset, dtype)
+    is_long = activation not in ("none", "relu")
+    problem = Problem(count, m, n, a.columns.size, dtype.itemsize, *storages, allows_tf32, is_long)
     kind = dtype, left.batched, right.batched, left.transposed, right.transposed, activation, keep_preactivation
-    key = tuning.Key("matmul", device, (*map(tuning.rounded, (count, m, n, problem.k)), *kind))
-    chosen = tiling.choose(problem, machine_for(device), key)
+    machine = machine_for(device)
+    packed_a, packed_b = tiling.repacked(problem, machine)
+    left = left.repacked(packed_a.is_k_major != problem.a.is_k_major) if packed_a else left
+    right = right.repacked(packed_b.is_k_major != problem.b.is_k_major) if packed_b else right
+    problem = problem._replace(a=packed_a or problem.a, b=packed_b or problem.b)
+    sizes = map(tuning.rounded, (count, m, n, problem.k))
+    key = tuning.Key("matmul", device, (*sizes, *kind, *["tf32"] * (allows_tf32 and machine.has_producer)))
+    chosen = tiling.choose(problem, machine, key)
     launch = compiled(
         fused_gemm,
         (*((3 if each.batched else 2, dtype) for each in (left, right)), (1, dtype) if has_bias else None),
-        scalars=2,
+        scalars=4,
         tile=chosen.tile,
         transposed=(left.transposed, right.transposed),
         activation=ACTIVATIONS[activation],
@@ -138,7 +159,11 @@ def _plan(
     )
     produced = (count, m, n) if count > 1 else (m, n)
     return _Plan(
-        launch, left.prepare, right.prepare, chosen.workers, chosen.splits, None if shape == produced else shape
+        launch,
+        left.prepare,
+        right.prepare,
+        (chosen.workers, *problem.stream(chosen)),
+        None if shape == produced else shape,
     )
 
 

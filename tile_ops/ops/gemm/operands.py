@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from tile_ops.kernels.repack import repack, repack_transposed
+from tile_ops.ops.compiling import compiled
 from tile_ops.ops.gemm.arguments import Shape
 
 Preparation = Callable[[torch.Tensor], torch.Tensor]
@@ -32,6 +34,24 @@ class Operand(NamedTuple):
     prepare: Preparation | None
     batched: bool
     transposed: bool
+    pitch: int  # every row starts a multiple of this many elements after the first; 0 if there is only one
+    is_copy: bool = False
+
+    def repacked(self, transposes: bool) -> Operand:
+        """The same in scratch, where its rows are aligned."""
+        prepare, batched = self.prepare, self.batched
+
+        def in_scratch(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = prepare(tensor) if prepare else tensor
+            packed = aligned_rows(tensor if batched else tensor[None], transposes)
+            return packed[slice(None) if batched else 0, :, : tensor.shape[-1 - transposes]]
+
+        return Operand(in_scratch, batched, self.transposed != transposes, 0, is_copy=True)
+
+
+def aligned_rows(matrices: torch.Tensor, transposes: bool = False) -> torch.Tensor:
+    """A copy of a batch of matrices, or of their transposes, whose rows are padded with zeros."""
+    return compiled(repack_transposed if transposes else repack, ((3, matrices.dtype),), 0)(matrices)[0]
 
 
 UNIT = Axis(1, 1)
@@ -74,15 +94,18 @@ def operand(given: Sequence[Axis], matrices: Matrices, batch: Shape, batched: bo
     if merged is None or transposed is None or (batched and merged.stride == 0):
         sizes, strides = zip(*leading, outer, inner, strict=True)
         shape = (math.prod(batch), outer.size, inner.size) if batched else (outer.size, inner.size)
-        return Operand(
-            lambda tensor: tensor.as_strided(sizes, strides).contiguous().view(shape), batched, bool(transposed)
-        )
+
+        def copied(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.as_strided(sizes, strides).contiguous().view(shape)
+
+        return Operand(copied, batched, bool(transposed), inner.size * (math.prod(shape[:-1]) > 1), is_copy=True)
 
     axes = (merged, outer, Axis(inner.size, 1)) if batched else (outer, Axis(inner.size, 1))
+    pitch = math.gcd(*(axis.stride for axis in axes[:-1] if axis.size > 1))
     if tuple(given) == axes:
-        return Operand(None, batched, transposed)
+        return Operand(None, batched, transposed, pitch)
     sizes, strides = zip(*axes, strict=True)
-    return Operand(lambda tensor: tensor.as_strided(sizes, strides), batched, transposed)
+    return Operand(lambda tensor: tensor.as_strided(sizes, strides), batched, transposed, pitch)
 
 
 def _is_transposed(rows: Axis, columns: Axis) -> bool | None:

@@ -7,12 +7,16 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tile_dsl import custom_op
+from tile_ops.kernels.repack import LONG_ROW_BYTES
 from tile_ops.ops.gemm import launch
 from tile_ops.ops.gemm.arguments import LINEAR, MATMUL, MATMUL_RELU, TORCH_ACTIVATIONS, check
 from tile_ops.ops.gemm.launch import gemm
+from tile_ops.ops.gemm.operands import aligned_rows
+from tile_ops.ops.gemm.problem import LINE_BYTES, VECTOR_BYTES
 
 Saved = dict[str, Any]
 
@@ -136,6 +140,8 @@ def _linear_backward(
     if kept is not None or "bias" in needs_grad:
         pulled, grad_bias = _activation_backward(gradient, kept, activation, "bias" in needs_grad)
         gradient = gradient if kept is None else pulled
+    if "x" in needs_grad and "weight" in needs_grad and _would_be_repacked(gradient):
+        gradient = _aligned_rows(gradient)[..., : gradient.shape[-1]]  # once, for both matmuls
     grad_x = matmul_op(gradient, weight) if "x" in needs_grad else None
     return grad_x, matmul_op(_rows(gradient).mT, _rows(x)) if "weight" in needs_grad else None, grad_bias
 
@@ -149,6 +155,25 @@ def _linear_with_preactivation(
 
 
 _linear_with_preactivation.fake(lambda *given: (_fake_linear(*given), _fake_linear(*given)))
+
+
+def _would_be_repacked(matrix: Tensor) -> bool:
+    row_bytes = matrix.shape[-1] * matrix.dtype.itemsize
+    is_whole = not hasattr(matrix, "placements")  # a DTensor's own rows may be shorter, and must not be gathered
+    return matrix.is_cuda and is_whole and row_bytes >= LONG_ROW_BYTES and row_bytes % VECTOR_BYTES != 0
+
+
+def _padding(x: Tensor) -> int:
+    return -x.shape[-1] % (LINE_BYTES // x.dtype.itemsize)
+
+
+@custom_op(reference=lambda x: F.pad(x, (0, _padding(x))), reserved=True)
+def _aligned_rows(x: Tensor) -> Tensor:
+    """Long rows, padded with zeros to whole cache lines."""
+    return aligned_rows(_rows(x)[None]).resize_(*x.shape[:-1], x.shape[-1] + _padding(x))
+
+
+_aligned_rows.fake(lambda x: x.new_empty(*x.shape[:-1], x.shape[-1] + _padding(x)))
 
 
 def _unfused_activation_backward(

@@ -22,6 +22,7 @@ CHUNK_ROWS = 2048
 _ROUNDED_SUMS = 4  # the most chunks whose gradients are added in the weight's own dtype
 _WIDEST = 8192  # of a tile of logits: with small blocks, some load while others add
 _ALIGNMENT = 8  # rows of logits whose length is no multiple of this could not be read as vectors or tiles
+_LINE = 64  # of the cache, across which they are read slowly
 _REDUCTIONS = ("mean", "sum", "none")
 
 
@@ -120,7 +121,7 @@ def _in_chunks(
         return losses, grad_x, weight.new_zeros(weight.shape) if needs_weight else grad_weight
     size, classes = cdiv(len(rows), chunks), len(weight)
     if classes % _ALIGNMENT:
-        weight = F.pad(weight, (0, 0, 0, -classes % _ALIGNMENT))
+        weight = F.pad(weight, (0, 0, 0, -classes % _LINE))
     launch = _kernel(x.dtype, scale is not None, *block_for(min(classes, _WIDEST), 32)[1:])
     per_row = [tensor.reshape(-1) for tensor in (target, scale, losses) if tensor is not None]
     for top in range(0, len(rows), size):

@@ -15,10 +15,12 @@ from tile_ops.kernels.activations import ACTIVATIONS
 from tile_ops.kernels.gemm import accumulating_gemm
 from tile_ops.ops import tuning
 from tile_ops.ops.compiling import Launch, compiled
+from tile_ops.ops.gemm.candidates import CPU_STREAMING
 from tile_ops.ops.gemm.operators import matmul
+from tile_ops.ops.gemm.problem import Problem, Storage, Tiling
 from tile_ops.ops.layers.rows import as_rows, dtype_of
 from tile_ops.ops.machine import Machine, fewest_workers, machine_of
-from tile_ops.ops.tiling import CPU_STREAMING, Problem, Tiling, choose
+from tile_ops.ops.tiling import choose_unsplit
 
 Tensor = torch.Tensor
 
@@ -68,7 +70,7 @@ def _gated_plan(
 
 def add_matmul(total: Tensor, a: Tensor, b: Tensor, transpose_a: bool = False) -> None:
     """Adds `a @ b` to the matrix `total`."""
-    problem = Problem(1, total.shape[0], total.shape[1], b.shape[0], a.element_size())
+    problem = Problem(1, total.shape[0], total.shape[1], b.shape[0], a.element_size(), Storage(not transpose_a))
     is_aligned = a.shape[1] % 8 == 0 and b.shape[1] % 8 == 0 and total.numel() > 0
     if is_aligned and (tiling := _accumulating_tiling(problem, machine_of(total))):
         kinds = (2, a.dtype), (2, a.dtype), (2, total.dtype)
@@ -82,8 +84,8 @@ def _accumulating_tiling(problem: Problem, machine: Machine) -> Tiling | None:
     """None where a separate addition is faster: only TMA adds whole tiles to memory while the mainloop runs."""
     if machine.gpu is None or not machine.gpu.has_tma or machine.uses_triton or problem.element_bytes != 2:
         return None
-    tiling = choose(problem, machine)
-    return None if tiling.splits > 1 or tiling.swap else tiling
+    tiling = choose_unsplit(problem, machine)
+    return tiling if tiling.splits == 1 and 2 * problem.tiles(tiling) > machine.sms else None
 
 
 tuning.on_change(_accumulating_tiling.cache_clear)
