@@ -8,7 +8,7 @@ import importlib.util
 import platform
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,9 +16,23 @@ from pathlib import Path
 
 import torch
 
-from bench import attention, cpu_model, gemm, layers, measuring, model, portable, quant, report, same_source, tuning
+from bench import (
+    attention,
+    cpu_model,
+    encoders,
+    gemm,
+    layers,
+    measuring,
+    model,
+    portable,
+    quant,
+    report,
+    same_source,
+    sweep,
+    tuning,
+)
 from bench.cases import Case, Row, Section, family
-from bench.processes import Child, ChildFailed, run_in_parallel
+from bench.processes import Child, ChildFailed, in_turns, run_in_parallel
 
 SUITES = {
     "gemm": gemm,
@@ -27,6 +41,8 @@ SUITES = {
     "layers": layers,
     "portable": portable,
     "model": model,
+    "encoders": encoders,
+    "sweep": sweep,
     "cpu": cpu_model,
     "tilelang": same_source,
     "tuning": tuning,
@@ -43,6 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--match", default="", help="keep the cases whose names hold this text")
     limit = getattr(suite, "LIMIT", 60)
     parser.add_argument("--limit", type=float, default=limit, help="seconds after which a section is stopped")
+    parser.add_argument("--seed", type=int, default=0, help="from which `sweep` draws its shapes")
     parser.add_argument("--compile-only", action="store_true", help="fill the compilers' caches, and time nothing")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the folder for the JSON and the plot")
     return parser.parse_args()
@@ -64,7 +81,8 @@ def choose_sections(arguments: argparse.Namespace, has_gpu: bool) -> list[Sectio
     if absent:
         print(f"Not installed, so left out: {', '.join(absent)}")
     chosen = []
-    for section in SUITES[arguments.suite].sections(arguments.dtype):
+    seed = [arguments.seed] if arguments.suite == "sweep" else []
+    for section in SUITES[arguments.suite].sections(arguments.dtype, *seed):
         cases = [
             replace(case, candidates={name: c for name, c in case.candidates.items() if family(name) not in left_out})
             for case in section.cases
@@ -90,7 +108,7 @@ def compile_ahead(sections: list[Section], seconds: float) -> None:
         for section in sections
         for case in section.cases
         for name, candidate in case.candidates.items()
-        if candidate.compiles and section.measure is not measuring.first_call
+        if candidate.compiles and section.measure is not measuring.first_call and not section.prepare
     ]
     work.sort(key=lambda task: family(task[1]) != "tilelang")
     run_in_parallel([partial(call_once, *task) for task in work], seconds)
@@ -102,10 +120,18 @@ def run_section(section: Section, seconds: float) -> report.Result:
         for case in section.cases:
             yield from section.measure(case, section.device)
 
+    def spread(prepare: Callable[[Case, str], None]) -> Iterator[Row]:
+        def finish(case: Case) -> Iterator[Row]:
+            yield from section.measure(case, section.device)
+            torch.cuda.empty_cache()
+
+        found = in_turns(section.cases, lambda case: prepare(case, section.device), finish, seconds)
+        yield from (row for _, row in sorted(found, key=lambda pair: pair[0]))
+
     start, failure = time.monotonic(), None
     rows: list[Row] = []
     try:
-        for row in Child(measure, seconds):
+        for row in spread(section.prepare) if section.prepare else Child(measure, seconds):
             rows.append(row)
     except ChildFailed as error:
         failure = str(error)
@@ -128,6 +154,10 @@ def main() -> int:
         compile_ahead(sections, arguments.limit)
     print(f"Compiled in {time.monotonic() - start:.0f} s. In brackets: how many times better ours is.", flush=True)
     if arguments.compile_only:
+        prepared = (
+            partial(each.prepare, case, each.device) for each in sections if each.prepare for case in each.cases
+        )
+        run_in_parallel(list(prepared), arguments.limit)
         return 0
     for result in results:
         print(report.table(result), flush=True)
@@ -136,7 +166,8 @@ def main() -> int:
         print(report.table(results[-1]), flush=True)
         report.write_json(arguments.out / f"{arguments.suite}.json", machine, results)
     if importlib.util.find_spec("matplotlib"):
-        report.write_plot(arguments.out / f"{arguments.suite}.png", machine.get("gpu", machine["cpu"]), results)
+        plot = report.write_ratios if arguments.suite == "sweep" else report.write_plot
+        plot(arguments.out / f"{arguments.suite}.png", machine.get("gpu", machine["cpu"]), results)
     else:
         print("No plot: matplotlib is not installed.")
     print(f"Results are in {arguments.out}")

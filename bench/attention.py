@@ -152,15 +152,15 @@ def alibi_case(shape: Shape) -> Case:
     return Case(f"{_label(shape, True)}, ALiBi", _random(shape, 3), candidates, _flops(shape, True))
 
 
-def _gradients(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """The forward pass runs in the first call alone, which is never timed."""
+def gradients(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """The last input is the result's gradient. The forward pass runs in the first call alone, which is never timed."""
     forward = _once(forward)
-    return lambda q, k, v, gradient: torch.autograd.grad(forward(q, k, v), (q, k, v), gradient, retain_graph=True)
+    return lambda *inputs: torch.autograd.grad(forward(*inputs[:-1]), inputs[:-1], inputs[-1], retain_graph=True)
 
 
 def backward_case(shape: Shape, causal: bool) -> Case:
-    functions = {name: _gradients(function) for name, function in _attentions(causal).items()}
-    candidates = _candidates(functions, _gradients(partial(F.scaled_dot_product_attention, is_causal=causal)))
+    functions = {name: gradients(function) for name, function in _attentions(causal).items()}
+    candidates = _candidates(functions, gradients(partial(F.scaled_dot_product_attention, is_causal=causal)))
     flops = _flops(shape, causal) * _BACKWARD_OVER_FORWARD
     return Case(_label(shape, causal), _random(shape, 4, trained=3), candidates, flops)
 

@@ -28,6 +28,7 @@ class Candidate:
     reference: Callable[..., Any]
     compiles: bool = False
     dtypes: tuple[torch.dtype, ...] = ()
+    tolerance: float = 0  # as a share of the largest value, if not that of the dtype
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,11 @@ class Row:
     values: dict[str, float] = field(default_factory=dict)
     configurations: dict[str, str] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def best_rival(self) -> float:
+        """0 if none was measured."""
+        return min((value for name, value in self.values.items() if name != OURS), default=0)
 
     def ratio(self, above: str, below: str) -> float | None:
         return self.values[above] / self.values[below] if above in self.values and below in self.values else None
@@ -104,10 +110,14 @@ def mean_speed(rows: list[Row], rival: str, bound: float) -> Goal:
 
 @dataclass(frozen=True)
 class Section:
-    """`measure` takes a case and a device, and yields rows."""
+    """`measure` takes a case and a device, and yields rows.
+
+    With `prepare`, several processes call that for their shares of the cases, and then take turns to measure them.
+    """
 
     name: str
     cases: list[Case]
     measure: Callable[[Case, str], Iterator[Row]]
     goals: Callable[[list[Row]], list[Goal]]
     device: str = "cuda"
+    prepare: Callable[[Case, str], None] | None = None

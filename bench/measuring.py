@@ -35,7 +35,7 @@ def check(result: Any, candidate: Candidate, inputs: Sequence[torch.Tensor]) -> 
         if actual.shape != wanted.shape or actual.dtype != dtype:
             raise AssertionError(f"wrong result: {actual.dtype} of shape {tuple(actual.shape)}")
         error = ((actual.detach().float() - wanted.detach()).abs().max() / wanted.detach().abs().max()).item()
-        if not error <= _TOLERANCES[inputs[0].dtype]:
+        if not error <= (candidate.tolerance or _TOLERANCES[inputs[0].dtype]):
             raise AssertionError(f"wrong result: off by {error:.3g} of the largest value")
 
 
@@ -77,10 +77,10 @@ class Replay:
         finally:
             self.graph.capture_end()
 
-    def microseconds(self) -> float:
+    def microseconds(self, pause: float = 0.03) -> float:
         """The untimed replay hides the graph's launch latency."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-        time.sleep(0.03)
+        time.sleep(pause)
         self.graph.replay()
         start.record()
         self.graph.replay()
@@ -89,9 +89,10 @@ class Replay:
         return float(start.elapsed_time(end)) * 1e3 / self.count
 
 
-def device_time(case: Case, device: str) -> Iterator[Row]:
-    """Time on the GPU, from replays of about 3 ms of captured calls. What is checked is a replay's result."""
+def device_time(case: Case, device: str, burst: float = 3000, rounds: int = 7) -> Iterator[Row]:
+    """Time on the GPU, from replays of about `burst` microseconds of calls. What is checked is a replay's result."""
     use_side_stream()
+    pause = burst * 1e-5
     inputs, row = case.inputs(device), Row(case.name, "us", case.flops)
     fastest: dict[str, tuple[float, str, Replay]] = {}
     for name, candidate in case.candidates.items():
@@ -99,17 +100,28 @@ def device_time(case: Case, device: str) -> Iterator[Row]:
             call = partial(candidate.function, *inputs)
             call()
             torch.cuda.synchronize()
-            replay = Replay(call, max(2, min(300, int(3000 / Replay(call, 2).microseconds()))))
+            replay = Replay(call, max(2, min(300, int(burst / Replay(call, 2).microseconds(0)))))
             for tensor in as_tensors(replay.result):
                 tensor.fill_(float("nan") if tensor.is_floating_point() else -1)
-            first = replay.microseconds()
+            first = replay.microseconds(pause)
             check(replay.result, candidate, inputs)
             if family(name) not in fastest or first < fastest[family(name)][0]:
                 fastest[family(name)] = first, name, replay
-    times = interleave({rival: replay.microseconds for rival, (_, _, replay) in fastest.items()}, rounds=7)
+    times = interleave({rival: partial(replay.microseconds, pause) for rival, (*_, replay) in fastest.items()}, rounds)
     row.values = {rival: microseconds / case.repeats for rival, microseconds in times.items()}
     row.configurations = {rival: name.partition("/")[2] for rival, (_, name, _) in fastest.items() if name != rival}
     yield row
+
+
+def warm_up(case: Case, device: str) -> None:
+    """Does all that is slow the first time: compiling, building cuDNN's plans, and loading code."""
+    use_side_stream()
+    inputs = case.inputs(device)
+    for candidate in case.candidates.values():
+        check(candidate.function(*inputs), candidate, inputs)
+    Replay(partial(torch.zeros, 1, device=device), 1)
+    del inputs
+    torch.cuda.empty_cache()
 
 
 def wall_time(case: Case, device: str, calls: int) -> Iterator[Row]:

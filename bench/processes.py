@@ -11,11 +11,13 @@ import signal
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 _FORK = multiprocessing.get_context("fork")
 
@@ -86,6 +88,30 @@ def run_in_parallel(tasks: Sequence[Callable[[], object]], seconds: float) -> No
         for child in children:
             child.stop()
         raise
+
+
+def in_turns(
+    items: Sequence[U], prepare: Callable[[U], object], finish: Callable[[U], Iterable[T]], seconds: float
+) -> Iterator[tuple[int, T]]:
+    """Processes `prepare` their shares of the items side by side. When all have, they `finish` them one at a time."""
+    count = min(len(items), len(os.sched_getaffinity(0)), 16)
+    prepared, turn = _FORK.Barrier(count), _FORK.Lock()
+
+    def work(first: int) -> Iterator[tuple[int, T]]:
+        numbers = range(first, len(items), count)
+        for number in numbers:
+            with suppress(Exception):  # it fails again when it is finished, and is reported then
+                prepare(items[number])
+        prepared.wait()
+        with turn:
+            results = [(number, result) for number in numbers for result in finish(items[number])]
+        yield from results
+
+    with ExitStack() as stack:
+        children = [Child(partial(work, first), seconds) for first in range(count)]
+        for child in children:
+            stack.callback(child.stop)
+        yield from (result for child in children for result in child)
 
 
 def _serve(work: Callable[[], Iterable[object]], sender: Connection) -> None:

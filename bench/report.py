@@ -94,3 +94,18 @@ def write_plot(path: Path, title: str, results: list[Result]) -> None:
         panel.set_title(f"{result.section}: {result.unit}, {better} is better", loc="left", fontsize="medium")
         panel.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
     figure.savefig(path, dpi=110)
+
+
+def write_ratios(path: Path, title: str, results: list[Result]) -> None:
+    """For sections of many cases: our speed over the best rival's, against the rival's time."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 1 + 2.5 * len(results)), layout="constrained")
+    figure.suptitle(title)
+    for panel, result in zip(figure.subplots(max(len(results), 1), squeeze=False)[:, 0], results, strict=False):
+        pairs = [(row.best_rival, row.values[OURS]) for row in result.rows if row.best_rival and OURS in row.values]
+        panel.scatter([theirs for theirs, _ in pairs], [theirs / ours for theirs, ours in pairs], s=12)
+        panel.axhline(1, color="grey", linewidth=1)
+        panel.set(xscale="log", yscale="log", xlabel="the rival's time, us", ylabel="our speed over it")
+        panel.set_title(result.section, loc="left", fontsize="medium")
+    figure.savefig(path, dpi=110)
