@@ -89,6 +89,7 @@ CASES = {
     "matmul": lambda: tile_ops.matmul_relu(empty(4096, 4096), empty(4096, 4096)),
     "matmul small": lambda: tile_ops.matmul(empty(4, 256, 512), empty(4, 512, 256)),
     "matmul fp32": lambda: tile_ops.matmul(*(empty(2048, 2048, dtype=torch.float32) for _ in range(2))),
+    "matmul unaligned": lambda: tile_ops.matmul(empty(2048, 2051), empty(2051, 2048)),
     "linear skinny": partial(linear, 16, torch.float16, trained=False),
     "linear trained": partial(linear, 2048, torch.bfloat16, trained=True),
     "attention 64": partial(attention, 64),

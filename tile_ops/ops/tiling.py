@@ -17,7 +17,7 @@ from itertools import product
 from tile_dsl import cdiv
 from tile_ops.kernels.repack import LONG_ROW_BYTES
 from tile_ops.ops import tuning
-from tile_ops.ops.gemm.candidates import CPU_STREAMING, FEW_ROWS, fma_tiles, for_few_rows, tiles_for
+from tile_ops.ops.gemm.candidates import FEW_ROWS, cpu_tiling, fma_tiles, for_few_rows, tiles_for
 from tile_ops.ops.gemm.cycles import cycles, repacking_cycles, resident_blocks
 from tile_ops.ops.gemm.problem import LINE_BYTES, Problem, Storage, Tiling
 from tile_ops.ops.machine import Machine, fewest_workers
@@ -100,10 +100,7 @@ def _ranked(problem: Problem, machine: Machine) -> list[tuple[float, Tiling]]:
         tilings = tilings[:_MOST_MODELLED]
     if machine.has_tcgen05 and problem.has_long_epilogue:  # Triton reads the whole accumulator into registers first
         tilings = [tiling for tiling in tilings if tiling.tile_m * tiling.tile_n <= 64 * tiling.threads]
-    streams = (
-        machine.gpu is None and problem.a.is_k_major and problem.b.is_k_major and problem.m <= CPU_STREAMING.tile_m
-    )
-    return timed([CPU_STREAMING] if streams else [])[:1] + timed(tilings)
+    return timed(tilings if machine.gpu else [cpu_tiling(problem.m, problem.a.is_k_major, problem.b.is_k_major)])
 
 
 def _suits(problem: Problem, tiling: Tiling) -> bool:
@@ -168,9 +165,9 @@ def _worth_measuring(problem: Problem, machine: Machine) -> list[Tiling]:
         return [tiling, longer, replace(tiling, stages=tiling.stages - (tiling.stages > 2))]
 
     ranked = [tiling for _, tiling in _ranked(problem, machine)]
-    first = int(ranked[0].tile_k == CPU_STREAMING.tile_k)
     others = tiles_for(machine, problem.element_bytes, problem.allows_tf32)
     others = others + (fma_tiles(machine) if machine.has_producer and problem.element_bytes == 4 else [])
     split = (replace(tiling, splits=count) for tiling in others for count in (1, *_SPLITS))
     rest = [each for tiling in split if tiling.splits <= problem.iterations(tiling) for each in variants(tiling)]
-    return [*ranked[:first], *variants(ranked[first]), *ranked[first + 1 :], *rest]
+    leading = variants(ranked[0]) if machine.gpu else [ranked[0], *variants(others[0]), *others[1:]]
+    return [*leading, *ranked[1:], *rest]

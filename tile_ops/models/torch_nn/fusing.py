@@ -13,10 +13,8 @@ from tile_ops.models.patterns import ACTIVATIONS, MULTIPLY, Match, require
 from tile_ops.models.swapping import Rewritten, Status
 from tile_ops.models.torch_nn.layers import dense_weight
 from tile_ops.nn.fallback import reason_to_fall_back
-from tile_ops.ops.gemm.operators import linear
+from tile_ops.ops.gemm.operators import linear_op
 from tile_ops.ops.layers.gated import gated_linear_op
-
-_linear = linear.default
 
 # By name, so that transformers need not be imported.
 _TRANSFORMERS_ACTIVATIONS = {
@@ -127,7 +125,7 @@ class Chain(Rewritten):
             activation = None if following is None else activation_of(following)
             weight = fusable_weight(step, x) if activation and isinstance(x, Tensor) else None
             fused = weight is not None
-            x = _linear(x, weight, step.bias, activation) if fused else step(x)
+            x = linear_op(x, weight, step.bias, activation) if fused else step(x)
         return x
 
     def _tile_pairs(self) -> list[tuple[Any, Any]]:

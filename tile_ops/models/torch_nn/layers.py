@@ -12,10 +12,8 @@ from tile_ops.compat.torch_internals import stored_parameter
 from tile_ops.models.patterns import ADD, CAST, Form, Match, has_form, require
 from tile_ops.models.swapping import Rewritten, Swapped
 from tile_ops.nn.fallback import reason_to_fall_back
-from tile_ops.ops.gemm.operators import linear
+from tile_ops.ops.gemm.operators import linear_op
 from tile_ops.ops.layers.norm import rms_norm_op
-
-_linear = linear.default
 
 _ATTRIBUTE = Form((getattr,), "holder name")
 
@@ -42,7 +40,7 @@ class Conv1D(Swapped):
         if reason := reason_to_fall_back(x, weight):
             self.fallback = reason
             return self._tile_original.forward(self, x)
-        return _linear(x, weight.T, self.bias)
+        return linear_op(x, weight.T, self.bias)
 
 
 class NormForm(NamedTuple):

@@ -62,7 +62,7 @@ _FMA_TILES_WITH_TMA = (
 _AMD_TILES = ((256, 128, 64, 8), (128, 128, 64, 4), (128, 128, 32, 8), (64, 64, 64, 4), (16, 64, 128, 4))  # and waves
 _CPU_TILES = ((128, 128, 128), (16, 128, 128))
 # For few rows on a CPU, whose prefetcher keeps up only with long runs of a row. A tile's padding is free there.
-CPU_STREAMING = Tiling(16, 64, 4096, stages=0, threads=128)
+_CPU_STREAMING = {True: (16, 64, 4096), False: (16, 768, 64)}  # by whether B's rows run along K
 
 FEW_ROWS = 16
 _DOT_SLOTS = 7  # blocks on an SM
@@ -92,6 +92,13 @@ def tiles_for(machine: Machine, element_bytes: int, allows_tf32: bool) -> list[T
         return [next(tile for tile in tiles if (tile.tile_m, tile.tile_n) == each) for each in sides]
     tilings = [Tiling(*tile) for tile in _MMA_TILES]
     return [tiling for tiling in tilings if tiling.shared_bytes(2) <= machine.shared_bytes]
+
+
+def cpu_tiling(rows: int, a_is_k_major: bool, b_is_k_major: bool) -> Tiling:
+    """Padding is skipped, so the largest tile is never wasteful."""
+    many, few = _CPU_TILES
+    sizes = many if rows > FEW_ROWS else _CPU_STREAMING[b_is_k_major] if a_is_k_major else few
+    return Tiling(*sizes, stages=0, threads=128)
 
 
 def fma_tiles(machine: Machine) -> list[Tiling]:

@@ -143,7 +143,11 @@ def _linear_backward(
     if "x" in needs_grad and "weight" in needs_grad and _would_be_repacked(gradient):
         gradient = _aligned_rows(gradient)[..., : gradient.shape[-1]]  # once, for both matmuls
     grad_x = matmul_op(gradient, weight) if "x" in needs_grad else None
-    return grad_x, matmul_op(_rows(gradient).mT, _rows(x)) if "weight" in needs_grad else None, grad_bias
+    if "weight" not in needs_grad:
+        return grad_x, None, grad_bias
+    if weight is not None and weight.stride(0) == 1:  # autograd would copy a gradient that lay otherwise
+        return grad_x, matmul_op(_rows(x).mT, _rows(gradient)).mT, grad_bias
+    return grad_x, matmul_op(_rows(gradient).mT, _rows(x)), grad_bias
 
 
 @custom_op(reserved=True)

@@ -15,7 +15,7 @@ from tile_ops.kernels.activations import ACTIVATIONS
 from tile_ops.kernels.gemm import accumulating_gemm
 from tile_ops.ops import tuning
 from tile_ops.ops.compiling import Launch, compiled
-from tile_ops.ops.gemm.candidates import CPU_STREAMING
+from tile_ops.ops.gemm.candidates import cpu_tiling
 from tile_ops.ops.gemm.operators import matmul
 from tile_ops.ops.gemm.problem import Problem, Storage, Tiling
 from tile_ops.ops.layers.rows import as_rows, dtype_of
@@ -44,7 +44,7 @@ def gated_gradient(gradient: Tensor, gate: Tensor, up: Tensor, activation: str) 
 def _gated_tiling(m: int, n: int, element_bytes: int, machine: Machine) -> Tiling:
     """Each tile has two accumulators, so it is half as wide as that of a plain GEMM."""
     if machine.gpu is None:
-        return CPU_STREAMING if m <= CPU_STREAMING.tile_m else Tiling(128, 128, 128, stages=0, threads=128)
+        return cpu_tiling(m, a_is_k_major=True, b_is_k_major=True)
     if element_bytes == 4:
         return Tiling(64, 64, 16, stages=2, threads=128)
     if machine.copies_operands:
