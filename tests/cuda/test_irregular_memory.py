@@ -70,7 +70,7 @@ def test_unaligned_operands_are_pipelined_and_never_mixed_with_their_neighbours(
     assert not any("not pipelined" in remark for remark in remarks_of(matmul, a, b, (False, False)))
 
 
-@pytest.mark.parametrize("transposed", itertools.product((False, True), repeat=2))
+@pytest.mark.parametrize("transposed", list(itertools.product((False, True), repeat=2)))
 def test_tf32_takes_wgmma_in_every_layout(device, transposed, request):
     request.addfinalizer(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
     torch.set_float32_matmul_precision("high")

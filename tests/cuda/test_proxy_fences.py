@@ -16,7 +16,9 @@ def same(actual, expected):
 
 
 def fences_after_set_up(kernel):
-    return kernel.get_kernel_source().partition("wait_for_previous_grid")[2].count("fence_proxy_async()")
+    """Up to the last release of a stage. The epilogue fences its own staging."""
+    source = kernel.get_kernel_source().partition("wait_for_previous_grid")[2]
+    return source.rpartition("mbarrier_arrive(")[0].count("fence_proxy_async()")
 
 
 @pytest.mark.parametrize("stages", [1, 3])

@@ -1,5 +1,7 @@
 """Programs at the edge of what an optimisation may do. Each is wrong if one condition in the compiler is dropped."""
 
+import re
+
 import pytest
 import torch
 
@@ -226,7 +228,7 @@ def test_an_operand_in_registers_lasts_through_a_loop_that_makes_another(device,
 
 
 def test_the_next_operand_is_not_loaded_over_one_that_a_matmul_still_reads(device):
-    """Left to itself, ptxas 13.0 merges the copy of the slice away, and so loads before the wait."""
+    """ptxas 13.0 may merge the copy of the slice away, so the matmul must end within its iteration."""
 
     @T.prim_func
     def program(A: T.Tensor((6, 128, 128), T.float16), B: T.Tensor((6, 128, 64), T.float16), C: T.Tensor((128, 128))):
@@ -245,7 +247,7 @@ def test_the_next_operand_is_not_loaded_over_one_that_a_matmul_still_reads(devic
     kernel(a, b, c := guarded(128, 128, device=device))
     assert_exact(c, matmul(a[..., :64], b.mT).sum(0))
     source = kernel.get_kernel_source()
-    assert "import triton" in source or source.index("wgmma_wait") < source.index("&A[")
+    assert "import triton" in source or re.search(r"wgmma_commit\(\);\s*tile::wgmma_wait<0>", source)
 
 
 def test_a_load_is_not_prefetched_past_the_atomic_that_places_it(device):

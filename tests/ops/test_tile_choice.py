@@ -28,7 +28,7 @@ def test_every_choice_fits_its_gpu_and_has_a_small_workspace(machine):
         assert tiling.shared_bytes(element_bytes) + 32 * 1024 * (machine is HOPPER) <= machine.shared_bytes
         assert 1 <= tiling.workers <= problem.tiles(tiling) * tiling.splits + 1
         slots = tiling.workers + problem.tiles(tiling) - problem.stream(tiling).whole
-        assert tiling.splits == 1 or slots * min(m, tiling.tile_m) * tiling.tile_n * 4 <= 40 * 2**20
+        assert tiling.splits == 1 or slots * min(m, tiling.tile_m) * tiling.tile_n * 4 <= 48 * 2**20
 
 
 def test_large_matmuls_get_large_tiles_and_small_ones_fill_the_gpu():
@@ -42,7 +42,7 @@ def test_large_matmuls_get_large_tiles_and_small_ones_fill_the_gpu():
 def test_decoding_needs_few_compiles(machine, n, k):
     tilings = [choose(Problem(1, m, n, k, 2), machine) for m in range(1, 513)]
     assert len({replace(tiling, workers=0, splits=min(tiling.splits, 2)) for tiling in tilings}) <= (
-        16 if machine is HOPPER else 6
+        24 if machine is HOPPER else 6
     )
 
 

@@ -90,6 +90,9 @@ CASES = {
     "matmul small": lambda: tile_ops.matmul(empty(4, 256, 512), empty(4, 512, 256)),
     "matmul fp32": lambda: tile_ops.matmul(*(empty(2048, 2048, dtype=torch.float32) for _ in range(2))),
     "matmul unaligned": lambda: tile_ops.matmul(empty(2048, 2051), empty(2051, 2048)),
+    "matmul fp32 unaligned": lambda: tile_ops.matmul(
+        empty(4096, 4099, dtype=torch.float32), empty(4099, 4096, dtype=torch.float32)
+    ),
     "linear skinny": partial(linear, 16, torch.float16, trained=False),
     "linear trained": partial(linear, 2048, torch.bfloat16, trained=True),
     "attention 64": partial(attention, 64),

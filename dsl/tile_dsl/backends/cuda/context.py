@@ -46,7 +46,8 @@ class Decisions:
     preferred_layouts: dict[Buffer, Layout] = field(default_factory=dict)  # should nothing else decide
     stages: dict[Buffer, MultiStageBuffer] = field(default_factory=dict)
     tma_obstacles: dict[Location | None, str] = field(default_factory=dict)  # why TMA does not pipeline each such copy
-    copied_ahead: set[Location | None] = field(default_factory=set)  # the copies that cp.async pipelines
+    copied_ahead: set[Location | None] = field(default_factory=set)  # the copies that cp.async or registers pipeline
+    copied_to_registers: set[Buffer] = field(default_factory=set)  # the fragments that hold the latter
     offsets: dict[Buffer, int] = field(default_factory=dict)  # of shared buffers, in bytes
     shared_bytes: int = 0
     operand_registers: int = 0  # that matmuls by multiply-add hold, beside the fragments
@@ -106,7 +107,7 @@ class Context:
         self._decided, self.shared_bytes, self.remarks = decided, decided.shared_bytes, tuple(decided.remarks)
         self.layouts, self.preferred_layouts = map(MappingProxyType, (decided.layouts, decided.preferred_layouts))
         self.stages, self.offsets = MappingProxyType(decided.stages), MappingProxyType(decided.offsets)
-        self.operand_registers = decided.operand_registers
+        self.operand_registers, self.copied_to_registers = decided.operand_registers, decided.copied_to_registers
         self.multicast, self.consumers = next(iter(decided.multicast), None), 2 if decided.alternates else 1
         self.pipelines = MappingProxyType(
             {tile: pipeline for tile, pipeline in decided.stages.items() if isinstance(pipeline, TmaPipeline)}

@@ -142,6 +142,8 @@ class _Placer:
         if (
             last is None
             or last.gemm.a.buffer in held_operands(stmt)
+            # It may move what was loaded ahead into the operand's registers at the loop's end.
+            or (last.gemm.a.buffer.scope == "fragment" and effects(stmt.body).touched & context.copied_to_registers)
             or any(last.gemm.c.buffer in effects([s]).touched for s in stmt.body if not isinstance(s, Wgmma))
         ):
             first.retire(len(first.flights))

@@ -91,11 +91,12 @@ def prefetch_loads(context: Context, body: Block) -> tuple[Block, Decisions]:
                     )
                     return load
                 room -= words
-            if _is_copy(user):
-                decided.copied_ahead.add(user.location)
             indices = tuple(var for var in user.vars if var in used)
             held = tile_buffer(f"{load.buffer.name}_ahead", layout.shape, load.dtype, "fragment")
             decided.layouts[held] = layout
+            if _is_copy(user):
+                decided.copied_ahead.add(user.location)
+                decided.copied_to_registers.add(held)
 
             def fill(iteration: Expr) -> Block:
                 store = Store(held, indices, value, location=load.location)
