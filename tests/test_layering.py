@@ -9,7 +9,7 @@ import tile_dsl
 PACKAGE = Path(tile_dsl.__file__).parent
 OPS = Path(__file__).parents[1] / "tile_ops"
 LAYERS = ["compat", "ir", "targets", "analysis", "transforms", "checks", "backends", "runtime", "utils", "profiler"]
-LAYERS += ["library", "frontend", "language", "jit", "autotuner", "tools"]
+LAYERS += ["library", "frontend", "language", "formulas", "jit", "autotuner", "tools"]
 
 
 def imports(path):

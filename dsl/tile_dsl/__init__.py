@@ -15,6 +15,7 @@ from tile_dsl.jit.custom_op import custom_op
 from tile_dsl.jit.decorator import compile, jit
 from tile_dsl.jit.kernel import JITKernel
 from tile_dsl.jit.per_thread import kernel, num_programs, num_threads, program_id, thread_id
+from tile_dsl.language.formulas import tile_grid, tile_range
 from tile_dsl.layout import Fragment, Layout
 from tile_dsl.math import cdiv, next_power_of_2
 from tile_dsl.profiler import Profiler, TensorSupplyType
@@ -60,6 +61,8 @@ __all__ = [
     "targets",
     "testing",
     "thread_id",
+    "tile_grid",
+    "tile_range",
     "tools",
     "triton_architecture",
     "utils",

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tile_dsl.targets import architecture_named
+from tile_dsl.targets import Machine, architecture_named
 from tile_ops.ops.layers.launch import _accumulating_tiling
-from tile_ops.ops.machine import Machine, machine_for
+from tile_ops.ops.machine import machine_for
 from tile_ops.ops.tiling import Problem, Tiling, choose, forced
 
 

@@ -15,12 +15,13 @@ from functools import lru_cache, partial
 from itertools import product
 
 from tile_dsl import cdiv
+from tile_dsl.targets import Machine
 from tile_ops.kernels.repack import LONG_ROW_BYTES
 from tile_ops.ops import tuning
 from tile_ops.ops.gemm.candidates import FEW_ROWS, cpu_tiling, fma_tiles, for_few_rows, tiles_for
 from tile_ops.ops.gemm.cycles import cycles, repacking_cycles, resident_blocks
 from tile_ops.ops.gemm.problem import LINE_BYTES, Problem, Storage, Tiling
-from tile_ops.ops.machine import Machine, fewest_workers
+from tile_ops.ops.machine import fewest_workers
 
 __all__ = ["Problem", "Tiling", "choose", "forced", "repacked"]
 

@@ -12,6 +12,8 @@ from tile_dsl.frontend.signature import Definition
 from tile_dsl.frontend.tracer import PrimFunc
 from tile_dsl.jit.eager import EagerKernel
 from tile_dsl.jit.factory import KernelFactory
+from tile_dsl.jit.formulas.definition import FormulaDefinition, is_formula
+from tile_dsl.jit.formulas.kernel import FormulaKernel
 from tile_dsl.jit.kernel import JITKernel
 from tile_dsl.jit.options import read_settings
 from tile_dsl.library.casts import AutocastRule
@@ -32,7 +34,7 @@ def jit(
     autocast: AutocastRule = False,
     **ignored: Any,
 ) -> Any:
-    """Makes a kernel of a function of tensors, or a kernel factory of a function that returns a @T.prim_func.
+    """Makes a kernel of a formula or a function of tensors, or a factory of a function that returns a @T.prim_func.
 
     Args:
         out_idx: The parameters of a factory's program that are allocated and returned.
@@ -61,10 +63,12 @@ def jit(
         raise source.refuse(f"jit takes a function, not {func!r}.", "Give options by name: `jit(out_idx=[2])`.")
     if isinstance(func, FunctionType):
         if source.find_definition(func) is not None:
+            if is_formula(func):
+                return FormulaKernel(FormulaDefinition(func), settings)
             definition = Definition(func)
             if definition.is_eager:
                 return EagerKernel(definition, settings)
-        elif {"Kernel", "prim_func"} & set(func.__code__.co_names):
+        elif {"Kernel", "prim_func", "tile_range", "tile_grid"} & set(func.__code__.co_names):
             raise source.no_source(func)
     return KernelFactory(func, settings)
 

@@ -37,6 +37,7 @@ def keyed({run_time} {constants}):
 def direct_call(
     definition: Definition,
     sees_strides: bool,
+    circumstances: Callable[..., Any] | None,
     casts: bool,
     calls: dict[Any, Any],
     miss: Callable[..., Any],
@@ -60,6 +61,7 @@ def direct_call(
     key += [f"{name} if _t_type({name}) is _t_int else _t_serialise({name})" for name in names["constant"]]
     untyped = [item.name for item in definition.parameters if item.kind == "scalar" and item.annotation is None]
     key += [f"_t_type({name}), _t_type_of_argument({name})" for name in untyped]
+    key += [f"_t_circumstances({', '.join(run_time)})"] if circumstances else []
     unusual = [
         f"{name} is not None and (_t_type({name}) not in _t_plain or {name}.is_meta)" for name in names["tensor"]
     ]
@@ -93,6 +95,7 @@ def direct_call(
         "is_grad_enabled": torch.is_grad_enabled,
         "is_autocasting": is_autocasting,
         "visible": visible,
+        "circumstances": circumstances,
         "miss": miss,
         "dispatch": dispatch,
     }

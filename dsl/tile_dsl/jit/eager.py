@@ -34,6 +34,8 @@ _REMEMBERED_CALLS = 4096
 class EagerKernel(CallableOp):
     """Compiles one variant for each set of constants, dtypes and T.const sizes that it is called with."""
 
+    _variants_type: type[Variants] = Variants
+
     def __init__(self, definition: Definition, settings: Settings) -> None:
         function, parameters = definition.function, definition.parameters
         functools.update_wrapper(self, function)
@@ -53,7 +55,9 @@ class EagerKernel(CallableOp):
         required = required_tensors(definition)
         operands = [_operand(item, written, required) for item in parameters if item.kind != "constant"]
         gradient, self._has_lists = settings.gradient(), any(item.is_list for item in parameters)
-        self._variants = Variants(definition, settings, settings.name or function.__name__, written, gradient)
+        self._variants = self._variants_type(
+            definition, settings, settings.name or function.__name__, written, gradient
+        )
         self._calls: dict[Any, Any] = {}
         self._decoded = functools.lru_cache(maxsize=_REMEMBERED_CALLS)(self._decode)
         self._sees_strides = False
@@ -67,7 +71,14 @@ class EagerKernel(CallableOp):
         """`_direct` has the user's signature; `_keyed` takes run-time values, then constants, and never dispatches."""
         casts, visible = self._operator.cast is not None, self._visible if self._saved_count else None
         self._direct, self._keyed = direct_call(
-            self._definition, self._sees_strides, casts, self._calls, self._miss, self._dispatch, visible
+            self._definition,
+            self._sees_strides,
+            self._variants.circumstances,
+            casts,
+            self._calls,
+            self._miss,
+            self._dispatch,
+            visible,
         )
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:

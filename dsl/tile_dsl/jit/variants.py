@@ -48,6 +48,8 @@ class Variant:
 
 
 class Variants:
+    circumstances: Callable[..., Any] | None = None  # what else, of the run-time arguments, decides the variant
+
     def __init__(
         self, definition: Definition, settings: Settings, name: str, written: set[str], gradient: Gradient
     ) -> None:

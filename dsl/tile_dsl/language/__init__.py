@@ -27,6 +27,7 @@ from tile_dsl.language import fp8
 from tile_dsl.language.branches import Else, If, Then, thread_return
 from tile_dsl.language.debugging import device_assert, print
 from tile_dsl.language.decorators import macro, prim_func
+from tile_dsl.language.formulas import tile_grid, tile_range, zeros
 from tile_dsl.language.launch import (
     Kernel,
     get_block_binding,
@@ -264,10 +265,11 @@ __all__ = [
     "reinterpret", "reshape", "rng_init", "rng_rand", "rng_rand_float", "round", "rsqrt", "serial", "set_max_nreg",
     "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right", "short", "shuffle_elect", "sigmoid",
     "sin", "sinh", "sqrt", "symbolic", "sync_threads", "sync_warp", "tan", "tanh", "thread_binding", "thread_return",
+    "tile_grid", "tile_range",
     "tma_copy", "tma_store_wait", "transpose", "trunc", "truncdiv", "truncmod", "tvm_warp_shuffle", "uint", "uint4",
     "uint8", "uint16", "uint32", "uint64", "unroll", "use_swizzle", "vectorized", "view", "wait_wgmma",
     "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum", "wgmma_gemm",
-    "ws",
+    "ws", "zeros",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

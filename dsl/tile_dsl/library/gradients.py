@@ -59,7 +59,8 @@ class Gradient:
     """A kernel that a factory or an eager-style kernel made has that one's as its `parent`.
 
     `order` names the parameters as the user's function has them, with whether each is a tensor; it is empty if the
-    op's operands say that.
+    op's operands say that. `derive` runs a call so that torch can differentiate it in every way, if the op has no
+    rule and no reference.
     """
 
     reference: Callable[..., Any] | None = None
@@ -67,16 +68,21 @@ class Gradient:
     nondifferentiable: tuple[int | str, ...] = ()
     rule: Hook | None = None
     forward: Hook | None = None
+    derive: Callable[[tuple[Any, ...]], Any] | None = None
     parent: Gradient | None = None
     order: tuple[tuple[str, bool], ...] = ()
     watchers: list[Callable[[], None]] = field(default_factory=list)
+
+    @property
+    def is_derived(self) -> bool:
+        return self.derive is not None and self.rule is None and self.reference is None
 
     def changed(self) -> None:
         for watcher in self.watchers:
             watcher()
 
     def child(self, order: tuple[tuple[str, bool], ...] = ()) -> Gradient:
-        child = replace(self, rule=None, forward=None, parent=self, order=order, watchers=[])
+        child = replace(self, rule=None, forward=None, derive=None, parent=self, order=order, watchers=[])
         self.watchers.append(child.changed)
         return child
 

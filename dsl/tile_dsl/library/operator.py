@@ -117,7 +117,7 @@ class Operator:
         library.impl(overload, differentiable, "Autograd", with_keyset=True)
         qualified = f"{namespace.NAMESPACE}::{overload}"
         torch.library.register_fake(qualified, lambda *given: self._fake(read(given, False)), lib=library)
-        if self.gradient.reference is not None and not self.implementation._loops_under_vmap:
+        if self.gradient.derive or (self.gradient.reference is not None and not self.implementation._loops_under_vmap):
             # Above torch.func's interpreters, so that the reference may itself hold an autograd.Function.
             library.impl(overload, lambda *given: self._by_reference(read(given, False)), dispatcher.TRANSFORMS_KEY)
         for key in dispatcher.AUTOCAST_KEYS if self.cast else ():
@@ -180,6 +180,9 @@ class Operator:
     def _differentiated(self, keys: Any, arguments: tuple[Any, ...]) -> Any:
         """For a call that needs a gradient, or that is made in forward mode."""
         is_dual = dual_level() >= 0
+        if self.gradient.is_derived:
+            self._note_trace(arguments)
+            return self._by_reference(arguments)
         is_recorded = not is_dual or (is_grad_enabled() and any_requires_grad(*arguments))
         if (is_dual and has_tangents(arguments)) or (is_recorded and dispatcher.is_transforming()):
             return self._by_reference(arguments)
@@ -196,11 +199,13 @@ class Operator:
 
     def _by_reference(self, arguments: tuple[Any, ...]) -> Any:
         """Forward mode and torch.func follow the torch functions that the reference calls."""
-        if self.gradient.reference is None:
+        if self.gradient.reference is None and not self.gradient.is_derived:
             remedy = "Use backward mode, or torch's own functions." if self.is_reserved else "Give it a `reference=`."
             raise TileError(f"`{self.stem}` has no forward-mode derivative, and none for torch.func.", remedy=remedy)
         arguments = self.cast(arguments) if self.cast and dispatcher.is_autocasting() else arguments
         with dispatcher.without_autocast():
+            if self.gradient.derive and self.gradient.is_derived:
+                return self.schema.pack(self.gradient.derive(arguments))
             likes = self.implementation._fake(arguments) if self.implementation._has_fake else []
             outputs = self.derivatives.by_reference(self.implementation._named(arguments))
         for at, like in enumerate(tensors_in(likes[: len(outputs)])):

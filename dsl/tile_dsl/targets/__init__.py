@@ -2,5 +2,16 @@
 
 from tile_dsl.targets.architectures import Architecture, architecture_named
 from tile_dsl.targets.cost import Cost, Rates, Work, launch_cost, multicast_pays
+from tile_dsl.targets.machines import Machine, describe_machine
 
-__all__ = ["Architecture", "Cost", "Rates", "Work", "architecture_named", "launch_cost", "multicast_pays"]
+__all__ = [
+    "Architecture",
+    "Cost",
+    "Machine",
+    "Rates",
+    "Work",
+    "architecture_named",
+    "describe_machine",
+    "launch_cost",
+    "multicast_pays",
+]

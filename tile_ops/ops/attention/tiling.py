@@ -13,11 +13,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tile_dsl import cdiv, next_power_of_2
-from tile_dsl.targets import Architecture, Rates, Work, launch_cost
+from tile_dsl.targets import Architecture, Machine, Rates, Work, launch_cost
 from tile_ops.kernels.attention.constants import Tile, Variant
 from tile_ops.ops import tuning
 from tile_ops.ops.attention import hopper, triton_tiles
-from tile_ops.ops.machine import Machine
 
 DECODE_ROWS = 64
 _FEW_ROWS = 16

@@ -6,9 +6,8 @@ from dataclasses import replace
 from functools import cache
 
 from tile_dsl import next_power_of_2
-from tile_dsl.targets import Architecture
+from tile_dsl.targets import Architecture, Machine
 from tile_ops.ops.gemm.problem import LINE_BYTES, Problem, Tiling
-from tile_ops.ops.machine import Machine
 
 _EPILOGUE_BYTES = 32 * 1024  # of shared memory, where the compiler stages the output
 _MOST_STAGES = 16

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from tile_dsl import cdiv
-from tile_dsl.targets import Rates, Work, launch_cost, multicast_pays
+from tile_dsl.targets import Machine, Rates, Work, launch_cost, multicast_pays
 from tile_ops.ops.gemm.problem import LINE_BYTES, Problem, Storage, Tiling
-from tile_ops.ops.machine import CPU_RATES, Machine
+from tile_ops.ops.machine import CPU_RATES
 
 # Fitted to an H200, together with its rates, on matmuls drawn as for `python -m bench sweep` with other seeds.
 _STRADDLING = {16: 1.65, 32: 1.2, 64: 1.2}  # what a row costs TMA if it starts at only this multiple of bytes

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tile_dsl import cdiv
+from tile_dsl.targets import Machine
 from tile_ops.kernels import gated
 from tile_ops.kernels.activations import ACTIVATIONS
 from tile_ops.kernels.gemm import accumulating_gemm
@@ -19,7 +20,7 @@ from tile_ops.ops.gemm.candidates import cpu_tiling
 from tile_ops.ops.gemm.operators import matmul
 from tile_ops.ops.gemm.problem import Problem, Storage, Tiling
 from tile_ops.ops.layers.rows import as_rows, dtype_of
-from tile_ops.ops.machine import Machine, fewest_workers, machine_of
+from tile_ops.ops.machine import fewest_workers, machine_of
 from tile_ops.ops.tiling import choose_unsplit
 
 Tensor = torch.Tensor

@@ -15,12 +15,11 @@ from functools import cache
 import torch
 
 from tile_dsl import cdiv
-from tile_dsl.targets import Architecture, Work, launch_cost
+from tile_dsl.targets import Architecture, Machine, Work, launch_cost
 from tile_ops.kernels.quant.codes import BITS, TABLE_COPIES, TABLES, TILE_COLUMNS, TILE_ROWS
 from tile_ops.kernels.quant.matmul import FEW_TOKENS
 from tile_ops.kernels.tiles import Tile
 from tile_ops.ops import tuning
-from tile_ops.ops.machine import Machine
 from tile_ops.quant.tiles import Layout
 
 

@@ -1,0 +1,1 @@
+"""The derivatives of a formula, each of which is a formula again."""

@@ -1,0 +1,1 @@
+"""Writes launches as the source of a tile program."""

@@ -1,0 +1,233 @@
+"""Writes one T.Kernel for a group of stores, with the first tiles that fit the GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from tile_dsl.formulas.emit.block import INDENT, Axis, Where
+from tile_dsl.formulas.emit.elements import is_padded
+from tile_dsl.formulas.emit.printer import Printer
+from tile_dsl.formulas.emit.reductions import Reductions
+from tile_dsl.formulas.graph import integers
+from tile_dsl.formulas.graph.arithmetic import all_of, compare
+from tile_dsl.formulas.graph.formula import Store, segment_of
+from tile_dsl.formulas.graph.nodes import ONE, TRUE, ZERO, Index, Node, Reduce, conjuncts, const, walk
+from tile_dsl.formulas.schedule.layouts import Layout, Setting, choose_layout, count_of, outer_reductions, untiled_in
+from tile_dsl.formulas.schedule.tiles import Tiles, candidates, most_registers
+
+_EPILOGUE_BYTES = 32 * 1024  # of shared memory, which the compiler wants for staging results
+_LANES = 8  # blocks that share a range whose length only memory tells
+_GROUP_ROWS = 16
+
+
+class Launch(NamedTuple):
+    lines: list[str]
+    notes: list[str]
+    slow: list[str]  # why it is far from what the GPU can do
+
+
+def write_launch(stores: Sequence[Store], setting: Setting, taken: set[str], names: Mapping[Node, str]) -> Launch:
+    layout = choose_layout(stores, setting)
+    for tiles in candidates(stores, layout, setting):
+        writer = _Writer(stores, layout, setting, tiles, taken, names)
+        launch, fits = writer.launch()
+        if fits:
+            break
+    return launch
+
+
+class _Writer(Reductions):
+    def __init__(
+        self,
+        stores: Sequence[Store],
+        layout: Layout,
+        setting: Setting,
+        tiles: Tiles,
+        taken: set[str],
+        names: Mapping[Node, str],
+    ) -> None:
+        super().__init__(setting, tiles, untiled_in(stores), taken, names)
+        self.stores, self.layout, self.machine = stores, layout, setting.machine
+        self.stages_loads = layout.kind in ("matmul", "chain") and self.machine.gpu is not None
+        self.host = Printer(self.real, names)
+        roots = [root for store in stores for root in store.roots]
+        self.count_passes([roots, *(node.opened[1:] for node in walk(roots) if isinstance(node, Reduce))])
+
+    def launch(self) -> tuple[Launch, bool]:
+        """And whether it fits."""
+        layout, tiles = self.layout, self.sizes
+        indices = max((store.indices for store in self.stores), key=len)
+        shape = [
+            (axis, tiles.size(axis, size))
+            for axis, size in ((layout.rows, tiles.rows), (layout.columns, tiles.columns))
+            if axis
+        ]
+        if layout.is_inner and layout.kind != "rows":
+            shape[-1] = layout.columns, tiles.columns
+        outer: list[tuple[tuple[Index, ...], int]]
+        outer = [((index,), 0) for index in indices if index not in layout.rows + layout.columns]
+        outer += shape[: len(shape) - layout.is_inner]
+        where: dict[Index, Axis] = {}
+        with ExitStack() as stack:
+            header = self._grid(outer, where, stack)
+            full = [store for store in self.stores if len(store.indices) == len(indices)]
+            if layout.is_inner and self._spans_columns(shape[-1][1]):
+                where |= dict.fromkeys(layout.columns, self.spanning(*shape[-1], where))
+                self._store(full, where)
+            elif layout.is_inner:
+                with self.summing(layout.columns, *shape[-1], False, set(), where) as (inside, _, _):
+                    self.scope.is_summing = False
+                    self._store(full, inside)
+            else:
+                self._store(full, where)
+            self._store([store for store in self.stores if store not in full], where)
+        return self._finished(header, [size for _, size in shape])
+
+    def _spans_columns(self, size: int) -> bool:
+        if self.layout.kind != "rows":
+            return True
+        is_possible = self.sizes.spans and not self.layout.columns[0].is_ragged
+        return is_possible and self.setting.sizes.holds(compare("<=", count_of(self.layout.columns), size))
+
+    def _grid(self, axes: list[tuple[tuple[Index, ...], int]], where: dict[Index, Axis], stack: ExitStack) -> str:
+        """Binds the blocks' indices, and gives the `with` line. Blocks share out a range from memory in a loop."""
+        counts = [self._count(indices, size) for indices, size in axes]
+        names = [self.variable(self.stem_of(indices) + "_tile" * (size > 0)) for indices, size in axes]
+        self.blocks = integers.times(*counts)
+        grid = list(zip(counts, (name.label for name in names), strict=True))
+        is_plain = (
+            self.layout.kind == "matmul" and not self.layout.is_inner and not any(i[0].is_ragged for i, _ in axes)
+        )
+        if is_plain and self.machine.has_producer:
+            worker, workers = self.name("worker"), self.host(integers.extreme("least", self.blocks, self.machine.sms))
+            grid[-2:] = grid[-1], grid[-2]
+            domain = (
+                f"[{', '.join(self.host(count) for count, _ in grid)}], {workers}, {worker}, group_size={_GROUP_ROWS}"
+            )
+            stack.enter_context(self.loop(", ".join(name for _, name in grid), domain, iterator="T.Persistent"))
+            header = f"with T.Kernel({workers}, threads={self.sizes.threads}) as {worker}:"
+        else:
+            header = self._kernel(grid[::-1])
+            self.write(*["T.use_swizzle(8)"] * (is_plain and self.machine.gpu is not None))
+        for (indices, size), name, count in sorted(
+            zip(axes, names, counts, strict=True),
+            key=lambda each: (each[0][0][0].is_ragged, len(each[0][0][0].parents)),
+        ):
+            base = indices[0].start if len(indices) == 1 else ZERO
+            if indices[0].is_ragged:
+                last = integers.ceildiv(integers.minus(indices[0].stop, base), size or 1)
+                bounds, name = (
+                    f"{name.label}, {self.scalar_text(last, where)}, {self.host(count)}",
+                    self.variable("turn"),
+                )
+                stack.enter_context(self.loop(name.label, bounds))
+            elif indices == self.layout.rows and self._grows_along(indices[-1]):
+                name = integers.minus(integers.minus(count, 1), name)  # the longest go first
+            self._bind(self.scope, indices, size, integers.plus(base, integers.times(name, size or 1)), where)
+        return header
+
+    def _kernel(self, grid: list[tuple[Node, str]]) -> str:
+        if len(grid) > 3:
+            rest, folded = self.variable("rest"), grid[2:]
+            for at, (count, name) in enumerate(folded):
+                digit = integers.floordiv(rest, integers.times(*(each for each, _ in folded[:at])))
+                self.write(f"{name} = {self.host(digit if at == len(folded) - 1 else integers.mod(digit, count))}")
+            grid = [*grid[:2], (integers.times(*(count for count, _ in folded)), rest.label)]
+        names = ", ".join(name for _, name in grid)
+        target = f" as ({names})" if grid[1:] else f" as {names}" * bool(grid)
+        counts = ", ".join(self.host(count) for count, _ in grid)
+        return f"with T.Kernel({counts or 1}, threads={self.sizes.threads}){target}:"
+
+    def _count(self, indices: tuple[Index, ...], size: int) -> Node:
+        if not indices[0].is_ragged:
+            return integers.ceildiv(count_of(indices), size or 1)
+        if (most := integers.static_bound(integers.extent(indices[0]), True)) is None:
+            return const(_LANES)
+        if segments := segment_of(indices[0]):  # enough for twice the mean length
+            most = integers.extreme("least", most, integers.ceildiv(integers.times(most, 2), count_of([segments])))
+        return integers.extreme("greatest", integers.ceildiv(most, size or 1), 1)
+
+    def _grows_along(self, index: Index) -> bool:
+        tests = (test for node in outer_reductions(self.stores) for test in conjuncts(node.opened.condition))
+        steps = {line[0] for test in tests if test.op == ">=0" and (line := integers.coefficient(test.args[0], index))}
+        return steps - {ZERO} == {ONE}
+
+    def _store(self, stores: Sequence[Store], where: Where) -> None:
+        if not stores:
+            return
+        axes = (where.get(indices[0]) for indices in (self.layout.rows, self.layout.columns) if indices)
+        order = tuple(axis for axis in axes if axis and axis.indices[0] in stores[0].indices)
+        values = [store.value for store in stores]
+        masks = [
+            all_of(
+                store.condition, *(axis.inside for axis in order if not is_padded(store.target, store.subscripts, axis))
+            )
+            for store in stores
+        ]
+        roots = [*values, *masks, *(subscript for store in stores for subscript in store.subscripts)]
+        self.prepare(roots, where, order)
+
+        def body(text: Printer) -> list[str]:
+            lines, texts = (
+                [],
+                [
+                    [text(value), text(mask), text.element(store.target.name, store.subscripts)]
+                    for store, value, mask in zip(stores, values, masks, strict=True)
+                ],
+            )
+            if any(store.previous in other.reads for store in stores for other in stores if other is not store):
+                for parts, mask in zip(texts, masks, strict=True):  # all are read before any is written
+                    for at in (0, 1)[: 1 + (mask is not TRUE)]:
+                        lines.append(f"{(name := self.name('new'))} = {parts[at]}")
+                        parts[at] = name
+            for store, mask, (value, test, element) in zip(stores, masks, texts, strict=True):
+                forms = {
+                    "set": "{} = {}",
+                    "add": "{} += {}",
+                    "scatter": "T.atomic_add({}, {})",
+                    "max": "T.atomic_max({}, {})",
+                }
+                line = forms[store.kind].format(element, value)
+                lines += [line] if mask is TRUE else [f"if {test}:", INDENT + line]
+            return lines
+
+        self.parallel(order, roots, where, body)
+
+    def _finished(self, header: str, shape: list[int]) -> tuple[Launch, bool]:
+        homes, machine, threads = self.settle_tiles(), self.machine, self.sizes.threads
+        sizes = {tile: math.prod(tile.shape) * tile.dtype.bytes for tile in homes}
+        staged = sum(
+            size
+            for tile, size in sizes.items()
+            if tile.memory == "shared" and tile.scope.has_copies and tile.scope.is_summing
+        )
+        fixed = sum(size for tile, size in sizes.items() if tile.memory == "shared") - staged
+        is_matmul = self.layout.kind in ("matmul", "chain")
+        held = [
+            size for tile, size in sizes.items() if tile.memory == "fragment" and (tile.is_accumulator or not is_matmul)
+        ]
+        registers = sum(held if is_matmul else sorted(held)[-4:]) // 4 // threads
+        stages, fits = 2, True
+        if machine.gpu:
+            room = (
+                machine.shared_bytes
+                - fixed
+                - (_EPILOGUE_BYTES if machine.has_producer and self.layout.kind == "matmul" else 4096)
+            )
+            stages = min(room // max(staged, 1), min(machine.gpu.stages, 6) if self.layout.kind == "matmul" else 2)
+            fits = stages >= 2 and registers <= most_registers(machine, self.layout)
+        keys = {tile.key: tile.home.name for tile in self.tiles}
+        lines = [f"{tile.name} = T.alloc_{tile.memory}({tile.shape}, T.{tile.dtype})" for tile in homes]
+        lines += [line.format(stages=max(stages, 1), **keys) for line in self.root.lines]
+        targets = ", ".join(dict.fromkeys(store.target.name for store in self.stores))
+        notes = [f"{targets}, in tiles of {' by '.join(map(str, shape)) or 1}", *self.notes]
+        notes += ["indices come from memory, so it adds with atomics"] * any(s.kind == "scatter" for s in self.stores)
+        notes += ["a block size does not fit, and is not used"] * (
+            not self.sizes.obeys and any(i.block_size for i in self.stores[0].indices)
+        )
+        slow = ["a reduction for each element of a tile is no matmul, and takes one term at a time"]
+        slow *= any("a term at a time" in note for note in self.notes)
+        return Launch([header, *(INDENT + line for line in lines)], notes, slow), fits

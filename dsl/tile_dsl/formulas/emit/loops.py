@@ -1,0 +1,112 @@
+"""Writes the loops of a reduction. Linear conditions become their bounds, so that hidden tiles are skipped."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from tile_dsl.formulas.emit.block import Axis, Scope, Where, digit_of
+from tile_dsl.formulas.emit.elements import Elements
+from tile_dsl.formulas.graph import integers
+from tile_dsl.formulas.graph.nodes import ZERO, Index, Node
+
+
+class Limits(NamedTuple):
+    """`implied` are the tests that hold wherever the loop goes."""
+
+    start: Node
+    stop: Node
+    implied: set[Node]
+
+
+class Loops(Elements):
+    def stem_of(self, indices: Sequence[Index]) -> str:
+        stops = (arm for arm in integers.arms("least", indices[-1].stop) if arm in self.names)
+        name = self.names.get(next(stops, ZERO), "") if len(indices) == 1 else ""
+        return name.lower() if name != name.lower() and "_" not in name else "index"
+
+    def limits(self, index: Index, tests: Collection[Node], where: Where, size: int) -> Limits:
+        """Of an index that takes `size` values at a time, for all the lanes of the tiles around it."""
+
+        def varies(other: Index) -> bool:
+            return other not in where or where[other].size > 0
+
+        def extremes(atom: Node) -> tuple[Node | None, Node | None] | None:
+            if not any(map(varies, atom.free)):
+                return None
+            if isinstance(atom, Index) and atom in where and len(where[atom].indices) == 1:
+                return where[atom].origin, integers.plus(where[atom].origin, where[atom].size - 1)
+            is_plain = isinstance(atom, Index) and not any(map(varies, atom.parents))
+            return integers.whole_range(atom) if is_plain else (None, None)
+
+        starts, stops, implied = [index.start], [index.stop], set()
+        for test in (test for test in tests if test.op in (">=0", "==0")):
+            for gap in (test.args[0], integers.times(test.args[0], -1))[: 1 + (test.op == "==0")]:
+                step, rest = integers.coefficient(gap, index) or (ZERO, ZERO)
+                if step is ZERO or step.op != "const" or (most := integers.bound(rest, True, extremes)) is None:
+                    continue
+                room = integers.floordiv(most, abs(step.label))
+                end = integers.times(room, -1) if step.label > 0 else integers.plus(room, 1)
+                (starts if step.label > 0 else stops).append(end)
+                if most is rest and test.op == ">=0" and integers.mod(integers.minus(end, index.start), size) is ZERO:
+                    implied.add(test)
+        return Limits(integers.extreme("greatest", *starts), integers.extreme("least", *stops), implied)
+
+    def spanning(self, indices: tuple[Index, ...], size: int, where: Where) -> Axis:
+        """One axis for each range and size, so that all its users share their tiles."""
+        scope = max((self.level(end, where) for index in indices for end in index.args), key=lambda each: each.depth)
+        key = indices, size, scope, tuple(where[parent] for index in indices for parent in index.parents)
+        if key not in self._spans:
+            self.prepare([end for index in indices for end in index.args], where, ())
+            self._spans[key] = Axis(indices, size, indices[0].start if len(indices) == 1 else ZERO, scope, spans=True)
+        return self._spans[key]
+
+    _spans: dict[object, Axis]
+
+    def _bounds(self, start: Node, stop: Node, where: Where) -> str:
+        return ", ".join(self.scalar_text(end, where) for end in ((stop,) if start is ZERO else (start, stop)))
+
+    def _bind(self, scope: Scope, indices: tuple[Index, ...], size: int, value: Node, where: dict[Index, Axis]) -> Axis:
+        self.prepare([integers.extent(index) for index in indices[1:]], where, ())
+        if value.args:
+            text, value = self.printer(where, ())(value), self.variable(self.stem_of(indices) + "_start" * (size > 0))
+            self.write(f"{value.label} = {text}")
+        scope.axes.append(axis := Axis(indices, size, value, scope))
+        where |= dict.fromkeys(indices, axis)
+        return axis
+
+    @contextmanager
+    def summing(
+        self, indices: Sequence[Index], tiled: tuple[Index, ...], size: int, spans: bool, tests: set[Node], outer: Where
+    ) -> Iterator[tuple[Where, Axis | None, set[Node]]]:
+        """Gives where the indices stand inside, the axis of `tiled`, and the tests that need no mask."""
+        where = {index: axis for index, axis in outer.items() if index not in indices}
+        serial, implied, axis = [index for index in indices if index not in tiled], set[Node](), None
+        is_free = not any(index.is_ragged or any(index in test.uses for test in tests) for index in serial)
+        is_flat = bool(tiled) and not spans and is_free and all(index.parents.isdisjoint(serial) for index in tiled)
+        with ExitStack() as stack:
+            for index in () if is_flat else serial:
+                start, stop, found = self.limits(index, tests, where, 1)
+                variable, implied = self.variable(self.stem_of([index])), implied | found
+                scope = stack.enter_context(self.loop(variable.label, self._bounds(start, stop, where), True))
+                self._bind(scope, (index,), 0, variable, where)
+            if spans:
+                where |= dict.fromkeys(tiled, axis := self.spanning(tiled, size, where))
+            elif tiled:
+                base, first, last = ZERO, ZERO, integers.times(*map(integers.extent, tiled))
+                if len(tiled) == 1:
+                    base, (start, stop, found) = tiled[0].start, self.limits(tiled[0], tests, where, size)
+                    first, last, implied = integers.minus(start, base), integers.minus(stop, base), implied | found
+                first, last = integers.floordiv(first, size), integers.ceildiv(last, size)
+                counter = step = self.variable("step")
+                if is_flat and serial:  # one pipeline runs through them all
+                    count = integers.extreme("greatest", integers.minus(last, first), 0)
+                    step, turn = integers.plus(first, integers.mod(counter, count)), integers.floordiv(counter, count)
+                    first, last = ZERO, integers.times(count, *map(integers.extent, serial))
+                self.prepare([base, *(end for index in tiled for end in index.args)], where, ())
+                scope = stack.enter_context(self.loop(counter.label, self._bounds(first, last, where), True))
+                for index in serial if is_flat else ():
+                    self._bind(scope, (index,), 0, digit_of(turn, serial, index), where)
+                axis = self._bind(scope, tiled, size, integers.plus(base, integers.times(step, size)), where)
+            yield where, axis, implied

@@ -1,0 +1,417 @@
+"""Writes reductions: as matmuls where they are, in one loop where they can share it, and online under a maximum."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tile_dsl.formulas.emit.block import Axis, Tile, Where
+from tile_dsl.formulas.emit.elements import Axes, is_expensive, only_where
+from tile_dsl.formulas.emit.loops import Loops
+from tile_dsl.formulas.graph import integers
+from tile_dsl.formulas.graph.arithmetic import (
+    all_of,
+    compare,
+    factors,
+    function,
+    is_positive,
+    multiply,
+    negative,
+    product,
+    stored,
+    subtract,
+)
+from tile_dsl.formulas.graph.formula import storing
+from tile_dsl.formulas.graph.nodes import (
+    REAL,
+    ZERO,
+    Index,
+    Load,
+    Node,
+    Reduce,
+    canonical,
+    closed,
+    conjuncts,
+    const,
+    elementwise,
+    new_index,
+    walk,
+)
+from tile_dsl.formulas.graph.reductions import identity
+from tile_dsl.formulas.graph.rewriting import replacing
+from tile_dsl.formulas.graph.shifts import online_rate
+from tile_dsl.formulas.schedule.layouts import Setting, contiguous_indices, count_of, one_axis, span_for
+from tile_dsl.formulas.schedule.matmuls import Side, inner_matmuls, operand_type, sides, sides_of
+from tile_dsl.formulas.schedule.scratch import NeedsRewrite, in_parts
+from tile_dsl.formulas.schedule.tiles import Tiles, width_up_to
+from tile_dsl.ir.dtypes import DType, float32, float64
+
+_LEAST_SPLIT, _SPLIT_STEP = 2048, 256  # terms of a reduction that is cut into parts; and of which a part is a multiple
+
+
+class _Member(NamedTuple):
+    """A reduction in a loop. `follows` is the maximum that it runs under online, at `rate`."""
+
+    node: Reduce
+    axes: Axes
+    is_matmul: bool
+    follows: Reduce | None = None
+    rate: Node = ZERO
+
+    @property
+    def is_serial(self) -> bool:
+        """Both axes of its tile are taken, so its own index gets none."""
+        return len(self.axes) == 2 and not self.is_matmul
+
+
+class _Running(NamedTuple):
+    """A maximum so far. `values` has the stand-ins for it and its terms, and `rescales` what each rate rescales by."""
+
+    values: dict[Node, Node]
+    previous: Tile
+    old: Node
+    rescales: dict[Node, Tile]
+
+
+class Reductions(Loops):
+    blocks: Node  # of the launch
+
+    def __init__(
+        self, setting: Setting, tiles: Tiles, untiled: set[Index], taken: set[str], names: Mapping[Node, str]
+    ) -> None:
+        super().__init__(taken, float64 if setting.formula.is_wide else float32, names, False)
+        self.setting, self.sizes, self.untiled, self._spans = setting, tiles, untiled, {}
+        self.notes: dict[str, None] = {}
+
+    def reduce_all(self, roots: Sequence[Node], where: Where, order: Axes) -> None:
+        needs: dict[Reduce, list[Reduce]] = {}
+
+        def ready_in(nodes: Sequence[Node], bound: frozenset[Index]) -> list[Reduce]:
+            """The outermost reductions that can be worked out here, and have not been."""
+
+            def is_pending(node: Node) -> bool:
+                return node.height > 0 and not (node.free.isdisjoint(bound) and self.lookup(node, where))
+
+            found = []
+            for node in walk(nodes, lambda node: is_pending(node) and not isinstance(node, Reduce)):
+                if isinstance(node, Reduce) and is_pending(node):
+                    is_ready = node.free.isdisjoint(bound)
+                    if not (is_ready and node in needs):
+                        inner = ready_in(
+                            node.children, frozenset(node.opened.indices) | (frozenset() if is_ready else bound)
+                        )
+                        needs.update({node: inner} if is_ready else {})
+                    found += [node] if is_ready else inner
+            return found
+
+        outermost = ready_in(roots, frozenset())
+        for nodes in (outermost, [node for inner in needs.values() for node in inner]):
+            if repeated := [node for node in nodes if self._should_store(node, where)]:
+                reason = "a reduction is stored, since several tiles would each repeat it"
+                raise NeedsRewrite({node: stored(node) for node in repeated}, reason)
+        while pending := [node for node in needs if not self.lookup(node, where)]:
+            group = self._mates(pending, needs, where, order)
+            with self.at(self.level(group[0].node, where)):
+                self._reduce(group, where)
+
+    def _should_store(self, node: Node, where: Where) -> bool:
+        axes = [axis for scope in self.level(node, where).chain() for axis in scope.axes]
+        is_repeated = any(index not in node.free or where[index] is not axis for axis in axes for index in axis.indices)
+        is_fixed = not any(each.op == "held" for each in walk([node])) if is_repeated else False
+        return is_fixed and canonical(node)[0] not in self.setting.stored and storing(node, "", REAL) is not None
+
+    def _member(self, node: Reduce, where: Where, order: Axes) -> _Member:
+        axes = self.axes_of(node, where, order)
+        is_tileable = not self.untiled.issuperset(node.opened.indices)
+        own = [[index for index in axis.indices if index in node.uses] for axis in axes]
+        return _Member(node, axes, len(axes) == 2 and is_tileable and sides_of(node, *own) is not None)
+
+    def _mates(
+        self, pending: list[Reduce], needs: Mapping[Reduce, list[Reduce]], where: Where, order: Axes
+    ) -> list[_Member]:
+        """The first, and those that can share its loop."""
+        group = [lead := self._member(pending[0], where, order)]
+        for node in pending[1:]:
+            member, waits = self._member(node, where, order), {need for need in needs[node] if need in pending}
+            is_alike = node.opened.indices == lead.node.opened.indices and member.is_serial == lead.is_serial
+            if not is_alike or self.level(node, where) is not self.level(lead.node, where):
+                continue
+            top = next((m.node for m in group if {m.node} == waits and m.node.op != "sum" and not m.is_serial), None)
+            if top and not self.untiled.issuperset(node.opened.indices) and (rate := online_rate(top, node)):
+                group.append(member._replace(follows=top, rate=rate))
+            elif not waits and _linear_tests(node) == _linear_tests(lead.node):
+                group.append(member)
+        return group
+
+    def _plan(self, group: list[_Member], tests: set[Node]) -> tuple[tuple[Index, ...], int, bool, bool]:
+        """The indices that are tiled, the tile's size, whether it spans them, and whether a matmul is inside."""
+        indices, nodes, tiles, ask = (
+            group[0].node.opened.indices,
+            [m.node for m in group],
+            self.sizes,
+            self.setting.sizes.ask,
+        )
+        candidates = [] if group[0].is_serial else [index for index in indices if index not in self.untiled]
+        tiled = one_axis(candidates, sorted(tests, key=lambda test: test.order), nodes, self.setting)
+        if not tiled:
+            return (), 0, False, False
+        is_chain = any(inner_matmuls(m.node, axis.indices) for m in group for axis in m.axes)
+        count, is_plain = count_of(tiled), not any(index.is_ragged or index.block_size for index in tiled)
+        if is_chain:
+            return tiled, tiles.size(tiled, tiles.sweep), False, True
+        if any(member.is_matmul for member in group):
+            span = ask(span_for, count) if is_plain and any(scope.is_summing for scope in self.scope.chain()) else None
+            return tiled, span or tiles.size(tiled, tiles.depth), span is not None, False
+        spanned = next((axis for axis in self._spans.values() if axis.indices == tiled), None)
+        room = max(8, tiles.elements // max(math.prod(axis.size for axis in member.axes) for member in group))
+        span = spanned.size if spanned else ask(width_up_to(room), count) if is_plain and tiles.spans else None
+        return tiled, span or tiles.size(tiled, min(room, 2048)), span is not None and is_plain, False
+
+    def _reduce(self, group: list[_Member], outer: Where) -> None:
+        indices = group[0].node.opened.indices
+        tests = set.intersection(*(set(conjuncts(member.node.opened.condition)) for member in group))
+        tiled, size, spans, is_chain = self._plan(group, tests)
+        is_single = spans and len(tiled) == len(indices)
+        group = group[:1] if is_single else group
+        self._consider_splitting(group, tiled, is_single)
+        is_online = any(member.follows for member in group)
+        totals = {member.node: self._start(member, outer, is_single) for member in group}
+        wide: dict[Reduce, Tile] = {}
+        outside = self.scope
+        with self.summing(indices, tiled, size, spans, tests, outer) as (where, axis, implied):
+            running: dict[Reduce, _Running] = {}
+            for member in sorted(group, key=lambda member: member.is_matmul):
+                node, total = member.node, totals[member.node]
+                masks, body = (
+                    [test for test in conjuncts(node.opened.condition) if test not in implied],
+                    node.opened.body,
+                )
+                is_masked, rescaling = False, list[Tile]()
+                if member.follows:
+                    body, masks, is_masked = self._follow(member, masks, where, lead := running[member.follows])
+                    rescaling = [lead.rescales[member.rate]]
+                if axis and member.is_matmul:
+                    self._multiply(node, body, masks, total, axis, where, is_single, is_masked, rescaling)
+                    continue
+                self._rescale(total, rescaling)
+                order = member.axes if axis is None else _with_axis(member, axis, is_chain)
+                inside = [axis.inside] if axis and not is_masked else []
+                term = only_where(all_of(*masks, *inside), body, identity(node.op, node.dtype))
+                if axis is None or not (is_single or is_chain or is_online):
+                    if axis:  # each lane keeps its own total until the loop ends
+                        with self.at(outside):
+                            wide[node] = total = self.new_tile("parts", order, total.dtype)
+                            neutral = self.scalar_text(identity(node.op, node.dtype), outer)
+                            self.write(f"T.fill({self.mention(total)}, {neutral})")
+                    self.prepare([term], where, order)
+                    nan = ", nan_propagate=True" * (node.dtype is REAL)
+                    self.assign(
+                        total,
+                        term,
+                        where,
+                        "{0} += {1}" if node.op == "sum" else f"{{0}} = T.{node.op}({{0}}, {{1}}{nan})",
+                    )
+                    continue
+                terms = self.fill(term, where, order)
+                followers = [other.node for other in group if other.follows is node]
+                if followers:
+                    previous = self.new_tile("previous", member.axes, total.dtype)
+                    self.write(f"T.copy({self.mention(total)}, {self.mention(previous)})")
+                self._fold(node, terms, total, order.index(axis), is_single)
+                if followers:
+                    running[node] = self._lead(member, followers, terms, total, previous, where)
+        for node, parts in wide.items():
+            self._fold(node, parts, totals[node], parts.axes.index(axis) if axis else 0, False)
+        self.known |= {self.key(node, outer): total for node, total in totals.items()}
+        self._note(group, size, spans, bool(implied) or any(test.op == ">=0" for test in tests))
+
+    def _start(self, member: _Member, where: Where, is_single: bool) -> Tile:
+        node = member.node
+        stem = "products" if member.is_matmul else {"sum": "total", "max": "top", "min": "least"}[node.op]
+        total = self.new_tile(stem, member.axes, self.printer(where, ()).type_of(node))
+        total.is_accumulator = member.is_matmul
+        if node.initial.args or node.initial.op == "scalar":
+            self.prepare([node.initial], where, member.axes)
+            self.assign(total, node.initial, where)
+        elif not is_single or node.initial is not identity(node.op, node.dtype):
+            start = self.scalar_text(node.initial, where)
+            self.write(
+                f"T.clear({self.mention(total)})" if node.op == "sum" else f"T.fill({self.mention(total)}, {start})"
+            )
+        return total
+
+    def _fold(self, node: Reduce, terms: Tile, total: Tile, dim: int, is_single: bool) -> None:
+        options = "" if is_single and node.initial is identity(node.op, node.dtype) else ", clear=False"
+        options += ", nan_propagate=True" * (node.op != "sum" and node.dtype is REAL)
+        self.write(f"T.reduce_{node.op}({self.mention(terms)}, {self.mention(total)}, dim={dim}{options})")
+
+    def _lead(
+        self, top: _Member, followers: list[Reduce], terms: Tile, total: Tile, previous: Tile, where: Where
+    ) -> _Running:
+        """The stand-ins for a running maximum and its terms. While it has met no term, 0 stands for it."""
+        assert isinstance(where, dict)
+        marker = new_index(ZERO, const(2))
+        where[marker] = Axis((marker,), 0, ZERO, self.scope)
+        self.assign(
+            shift := self.new_tile("shift", top.axes, total.dtype), self._finite(top.node, total, marker, 0.0), where
+        )
+        values = {top.node: self.hold(shift, REAL, marker), top.node.opened.body: self.hold(terms, REAL, marker)}
+        self.count_passes([replacing(values.get)(node.opened.body)] for node in followers)
+        return _Running(values, previous, self.hold(previous, REAL, marker), {})
+
+    def _finite(self, top: Reduce, tile: Tile, marker: Index, otherwise: float) -> Node:
+        value = self.hold(tile, REAL, marker)
+        return only_where(compare("==", value, identity(top.op, REAL)), const(otherwise), value)
+
+    def _rescale(self, total: Tile, rescaling: list[Tile]) -> None:
+        lines = (f"{self.element(total, total.axes)} *= {self.element(by, total.axes)}" for by in rescaling)
+        if rescaling:
+            self.parallel(total.axes, [], {}, lambda _: lines)
+
+    def _follow(
+        self, member: _Member, masks: list[Node], where: Where, running: _Running
+    ) -> tuple[Node, list[Node], bool]:
+        """A sum's term under the maximum so far, the masks that it needs, and whether its padding is 0 already."""
+        top, rate, (values, previous, old, rescales) = member.follows, member.rate, running
+        assert top
+        if rate not in rescales:
+            factor = function("exp", multiply(subtract(values[top], old), rate))
+            factor = only_where(compare("==", old, identity(top.op, REAL)), const(0.0), factor)
+            self.prepare([rate], where, previous.axes)
+            self.assign(rescale := self.new_tile("rescale", previous.axes, previous.dtype), factor, where)
+            rescales[rate] = rescale
+        body, terms = replacing(values.get)(member.node.opened.body), values[top.opened.body]
+        own = [
+            part for part in factors(body) if not part.uses.isdisjoint(top.uses & terms.uses - _batch(member, where))
+        ]
+        falls = is_positive(product(list(factors(negative(rate) if top.op == "max" else rate))))
+        is_zero = (
+            len(own) == 1 and own[0].op in ("exp", "exp2") and falls and terms in walk(own)
+        )  # where the terms are masked
+        is_zero &= member.is_matmul or own == [body]
+        hidden = (
+            {test for test in conjuncts(top.opened.condition) if not test.uses.isdisjoint(top.uses)}
+            if is_zero
+            else set()
+        )
+        return body, [test for test in masks if test not in hidden], is_zero
+
+    def _multiply(
+        self,
+        node: Reduce,
+        body: Node,
+        masks: list[Node],
+        total: Tile,
+        summed: Axis,
+        where: Where,
+        is_single: bool,
+        is_masked: bool,
+        rescaling: list[Tile],
+    ) -> None:
+        rows, columns = ([index for index in axis.indices if where.get(index) is axis] for axis in total.axes)
+        pair = sides(body, all_of(*masks), rows, columns)
+        assert pair
+        dtype = operand_type(pair, self.setting.formula)
+        wanted = (total.axes[0], summed), (summed, total.axes[1])
+        self._consider_storing(node, pair, wanted, dtype, where)
+        left = self._operand(pair[0], wanted[0], summed, dtype, where, "fragment", is_masked)
+        self._rescale(total, rescaling)  # as late as can be, since it waits for the matmul before
+        right = self._operand(pair[1], wanted[1], summed, dtype, where, "shared", is_masked)
+        options = ", transpose_A=True" * (left.axes != wanted[0]) + ", transpose_B=True" * (right.axes != wanted[1])
+        tiles = ", ".join(map(self.mention, (left, right, total)))
+        self.write(f"T.gemm({tiles}{options}{', clear_accum=True' * is_single})")
+
+    def _operand(
+        self, side: Side, axes: Axes, summed: Axis, dtype: DType, where: Where, memory: str, is_masked: bool
+    ) -> Tile:
+        if side.raw and side.raw.tensor.dtype is dtype and self.axes_of(side.raw, where, axes) == axes:
+            tile = self.staged(side.raw, where, axes, summed, side.tests)
+            if set(tile.steps) == {1}:
+                return tile
+        is_padding_zero = is_masked and any(node.op == "held" for node in walk(side.parts))
+        mask = all_of(*side.tests, *[summed.inside] * (not is_padding_zero))
+        value = only_where(mask, product(side.parts), const(0.0))
+        key = self.key(value, where), axes, dtype, memory
+        if not isinstance(found := self.known.get(key), Tile):
+            self.known[key] = found = self.fill(value, where, axes, dtype, memory)
+            found.name = "operand" if found.dtype is not self.real else found.name
+        return found
+
+    def _consider_storing(
+        self, node: Reduce, pair: tuple[Side, Side], axes: tuple[Axes, Axes], dtype: DType, where: Where
+    ) -> None:
+        """An operand that costs more to compute than to load is stored, unless only one tile needs it."""
+        for side, other, own in zip(pair, pair[::-1], axes, strict=True):
+            tests = [test for test in side.tests if test.reads_memory and self.axes_of(test, where, own) == own]
+            whole = [part for part in side.parts if self.axes_of(part, where, own) == own]
+            inner = [each for each in elementwise([*whole, *tests]) if self.axes_of(each, where, own) == own]
+            loaded = sum(_bytes_for_each(each) for each in inner if isinstance(each, Load))
+            has_sums = any(isinstance(each, Reduce) and not self.lookup(each, where) for each in inner)
+            if not (has_sums or loaded > dtype.bytes or any(map(is_expensive, inner))):
+                continue
+            parts = whole if has_sums else side.parts
+            costly = only_where(all_of(*tests), product(parts), const(0.0))
+            if self._should_store(costly, where):
+                indices, condition, _ = node.opened
+                body = product(
+                    [stored(costly, dtype), *(part for part in side.parts if part not in parts), *other.parts]
+                )
+                left = all_of(*(test for test in conjuncts(condition) if test not in tests))
+                reason = "an operand is stored, since each tile of the result would compute it anew"
+                raise NeedsRewrite({node: closed("sum", indices, left, body, node.initial)}, reason)
+
+    def _consider_splitting(self, group: list[_Member], tiled: tuple[Index, ...], is_single: bool) -> None:
+        """Where there are too few tiles to fill a GPU, several blocks share a long reduction."""
+        machine, indices = self.setting.machine, group[0].node.opened.indices
+        tested = {index for member in group for index in member.node.opened.condition.free}
+        free = [index for index in indices if index not in tested and not index.is_ragged and index.start is ZERO]
+        if not machine.gpu or is_single or not free or any(scope.is_summing for scope in self.scope.chain()):
+            return
+        if any(storing(m.node, "", REAL) is None or any(i.is_ragged for i in m.node.free) for m in group):
+            return
+        is_worth_it = all_of(
+            compare("<=", integers.times(self.blocks, 2), machine.sms), compare("<=", _LEAST_SPLIT, count_of(free))
+        )
+        if self.setting.sizes.holds(is_worth_it):
+            step = _SPLIT_STEP if (free[0],) == tiled else 1
+            wanted = integers.floordiv(machine.sms * (1 if any(m.is_matmul for m in group) else 2), self.blocks)
+            parts = integers.extreme(
+                "greatest", 1, integers.extreme("least", wanted, integers.ceildiv(free[0].stop, step))
+            )
+            reason = "a reduction is split among blocks, since its result has too few tiles to fill the GPU"
+            raise NeedsRewrite(in_parts([member.node for member in group], free[0], parts, step), reason)
+
+    def _note(self, group: list[_Member], size: int, spans: bool, is_bounded: bool) -> None:
+        kinds = [
+            "a matmul" if m.is_matmul else {"sum": "a sum", "max": "a maximum", "min": "a minimum"}[m.node.op]
+            for m in group
+        ]
+        how = "whole, in one tile" if spans else f"{size} terms at a time" if size else "a term at a time"
+        what = " and ".join(filter(None, (", ".join(kinds[:-1]), kinds[-1])))
+        note = f"{what} {'share a loop' if group[1:] else 'runs'}, {how}"
+        note += "; the sums are rescaled online as the maximum grows" * any(member.follows for member in group)
+        self.notes[note + "; tiles that its bounds hide are skipped" * (is_bounded and not spans)] = None
+
+
+def _bytes_for_each(node: Load) -> float:
+    """For each lane. Several share an element that is found by a quotient."""
+    divisors = (s.args[1] for s in node.subscripts if s.op == "//" and s.uses)
+    return float(
+        node.tensor.dtype.bytes / math.prod(each.label if each.op == "const" else math.inf for each in divisors)
+    )
+
+
+def _linear_tests(node: Reduce) -> set[Node]:
+    return {test for test in conjuncts(node.opened.condition) if test.op == ">=0"}
+
+
+def _batch(member: _Member, where: Where) -> set[Index]:
+    return {index for index, axis in where.items() if not axis.size}
+
+
+def _with_axis(member: _Member, summed: Axis, is_chain: bool) -> Axes:
+    """The axis that lies along memory comes last."""
+    along = contiguous_indices([member.node])
+    is_down = not is_chain and along.isdisjoint(summed.indices) and not summed.spans
+    return (summed, *member.axes) if is_down else (*member.axes, summed)

@@ -1,0 +1,165 @@
+"""Schedules a formula for one call's sizes, and writes it as an eager-style kernel."""
+
+from __future__ import annotations
+
+import keyword
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tile_dsl.formulas.emit.block import INDENT
+from tile_dsl.formulas.emit.launches import Launch, write_launch
+from tile_dsl.formulas.emit.printer import Printer
+from tile_dsl.formulas.graph.formula import Formula, Store, unique
+from tile_dsl.formulas.graph.nodes import REAL, Node, Tensor, is_static, walk
+from tile_dsl.formulas.graph.rewriting import replacing
+from tile_dsl.formulas.graph.sizes import Sizes
+from tile_dsl.formulas.schedule import preparing
+from tile_dsl.formulas.schedule.grouping import grouped, overwritten
+from tile_dsl.formulas.schedule.layouts import Setting
+from tile_dsl.formulas.schedule.ownership import with_owners
+from tile_dsl.formulas.schedule.scratch import NeedsRewrite, Scratch
+from tile_dsl.ir.dtypes import float32, float64
+from tile_dsl.ir.errors import Remark
+from tile_dsl.targets.machines import Machine
+
+# Under fast math these are too far off: in themselves, or in which side of a step they fall on.
+_NEED_ALL_DIGITS = ("sin", "cos", "tan", "pow", "floor", "ceil", "trunc", "round", "fmod", "exp10", "sinh", "cosh")
+_RESERVED = {"T", "tile_dsl", "float", "i", "j", "_", *keyword.kwlist}
+
+
+class Source(NamedTuple):
+    """A function with no decorator. Its parameters are the formula's at `positions`, and then `sizes`."""
+
+    name: str
+    text: str
+    positions: tuple[int, ...]
+    sizes: tuple[Node, ...]
+    is_approximate: bool
+    notes: tuple[str, ...]
+    remarks: tuple[Remark, ...]
+
+
+def write_source(
+    formula: Formula,
+    sizes: Sizes,
+    machine: Machine,
+    strides: Mapping[str, tuple[int, ...]],
+    is_deterministic: bool = False,
+    keeps_parameters: bool = False,
+    variant: int = 0,
+) -> Source:
+    """`strides` has the inputs that are not contiguous, each with an order of its axes in which the last one is."""
+    formula = preparing.with_sizes_joined(formula, sizes)
+    formula = preparing.with_axes_permuted(
+        formula, {name: order for name, order in strides.items() if order != tuple(sorted(order))}
+    )
+    formula = with_owners(formula, sizes, is_deterministic)
+    approximate = machine.gpu is not None and _tolerates_fast_math(formula)
+    formula = preparing.with_reductions_settled(preparing.with_zeros_filled(formula), approximate)
+    names = _size_names(formula)
+    stores, launches, reasons = _launches(Setting(formula, sizes, machine, variant), names)
+    formula = replace(formula, stores=tuple(stores))
+    text = Printer(float64 if formula.is_wide else float32, names)
+    nodes = set(walk(root for store in stores for root in store.roots))
+    touched = {tensor.name for tensor in formula.reads} | {tensor.name for tensor in formula.written}
+    positions = [
+        at
+        for at, item in enumerate(formula.parameters)
+        if keeps_parameters or not isinstance(item, Tensor) or item.name in touched or item is formula.inputs[-1]
+    ]
+    parameters = [formula.parameters[at] for at in positions]
+    inputs = [item for item in parameters if isinstance(item, Tensor)]
+    made = {tensor.name: tensor for tensor in (*(store.target for store in stores), *formula.outputs)}
+    made = {name: tensor for name, tensor in made.items() if name not in {each.name for each in inputs}}
+    needed = [node for node in walk([*nodes, *inputs, *made.values()]) if node.op == "size"]
+    bare = list(dict.fromkeys(size for tensor in inputs for size in tensor.shape if size.op == "size"))
+    passed = sorted(set(needed) - set(bare), key=lambda size: size.label)
+
+    def shape(tensor: Tensor) -> str:
+        return f"({', '.join(map(text, tensor.shape))}{',' * (len(tensor.shape) == 1)})"
+
+    body = [
+        f'{", ".join(names[size] for size in bare)} = T.dynamic("{", ".join(names[size] for size in bare)}")'
+    ] * bool(bare)
+    for tensor in inputs:
+        steps = [f'T.dynamic("{tensor.name}_stride_{axis}", "int64")' for axis in range(len(tensor.shape) - 1)]
+        kind = (
+            f"StridedTensor({shape(tensor)}, ({', '.join([*steps, '1'])},)"
+            if tensor.name in strides
+            else f"Tensor({shape(tensor)}"
+        )
+        body.append(f"{tensor.name}: T.{kind}, T.{tensor.dtype})")
+    results = [tensor.name for tensor in formula.outputs]
+    for name in (*results, *(name for name in made if name not in results)):
+        body.append(
+            f"{name} = T.{'empty' if name in results else 'alloc_global'}({shape(made[name])}, T.{made[name].dtype})"
+        )
+    notes = [*reasons]
+    for launch in launches:
+        notes.append(f"{launch.notes[0]}: {'; '.join(launch.notes[1:])}" if launch.notes[1:] else launch.notes[0])
+        body += ["", *textwrap.wrap(notes[-1], 110, initial_indent="# ", subsequent_indent="# "), *launch.lines]
+    body += [] if launches else ["with T.Kernel(0):", INDENT + "pass"]
+    body += ["", f"return {', '.join(results)}"] * bool(results)
+    signature = [
+        item.name if isinstance(item, Tensor) else f"{item.label}: T.{text.type_of(item)}" for item in parameters
+    ]
+    signature += [f"{names[size]}: T.int32" for size in passed]
+    lines = [f"def {formula.name}({', '.join(signature)}):", *(line and INDENT + line for line in body)]
+    remarks = [Remark(f"In `{formula.name}`, {why}.", formula.location) for launch in launches for why in launch.slow]
+    return Source(
+        formula.name,
+        "\n".join(lines) + "\n",
+        tuple(positions),
+        tuple(passed),
+        approximate,
+        tuple(notes),
+        tuple(remarks),
+    )
+
+
+def _launches(setting: Setting, names: Mapping[Node, str]) -> tuple[list[Store], list[Launch], dict[str, None]]:
+    """Starts again whenever a launch finds that it needs another before it."""
+    formula, reasons = setting.formula, dict[str, None]()
+    stores, real = [store.canonical() for store in formula.stores], float64 if formula.is_wide else float32
+    taken = {*_RESERVED, *formula.tensor_names, *names.values(), *(str(item.label) for item in formula.parameters)}
+    scratch = Scratch(real, taken)
+    while True:
+        stores = scratch.with_marked_stored(stores)
+        setting.stored |= scratch.made.keys()
+        groups = grouped(stores, setting)
+        if tensor := overwritten(groups):
+            stores = scratch.with_snapshot(stores, tensor)
+            reasons[f"{tensor.name} is copied first, since its old values are read while it is written"] = None
+            continue
+        try:
+            return stores, [write_launch(group, setting, taken, names) for group in groups], reasons
+        except NeedsRewrite as need:
+            stores = [store.rewritten(replacing(need.changes.get)) for store in stores]
+            reasons[need.reason] = None
+
+
+def _size_names(formula: Formula) -> dict[Node, str]:
+    taken = {*_RESERVED, *formula.tensor_names, *(str(item.label) for item in formula.parameters)}
+    nodes: Sequence[Node] = [
+        *formula.parameters,
+        *formula.outputs,
+        *(n for s in formula.stores for n in (s.target, *s.roots)),
+    ]
+    names = {}
+    for size in sorted({node for node in walk(nodes) if node.op == "size"}, key=lambda node: node.label):
+        names[size] = unique(formula.names.get(size) or f"{size.label[0]}_{size.label[1]}", taken)
+        taken.add(names[size])
+    return names
+
+
+def _tolerates_fast_math(formula: Formula) -> bool:
+    """Whether its data has 16 bits or fewer anyway, and it takes nothing that needs more."""
+    nodes = list(walk(root for store in formula.stores for root in store.roots))
+    tensors = [tensor for tensor in formula.inputs if tensor.dtype.is_float and tensor.name in formula.given]
+    rank = max((len(tensor.shape) for tensor in tensors), default=0)
+    is_narrow = all(tensor.dtype.is_narrow_float for tensor in tensors if len(tensor.shape) == rank)
+    truncates = any(node.op == "cast" and node.dtype is not REAL and node.args[0].dtype is REAL for node in nodes)
+    is_steep = any(node.op in _NEED_ALL_DIGITS and not is_static(node) for node in nodes)
+    return bool(tensors) and is_narrow and not (formula.is_wide or truncates or is_steep)

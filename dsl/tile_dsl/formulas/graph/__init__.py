@@ -1,0 +1,1 @@
+"""A formula as a graph of pure expressions over indices, and its algebra."""

@@ -1,0 +1,1 @@
+"""Rewrites a formula into launches, and chooses their tiles."""

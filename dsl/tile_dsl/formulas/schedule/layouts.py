@@ -1,0 +1,169 @@
+"""Which of a launch's indices become the rows and the columns of a block's tile. The rest count blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from tile_dsl.formulas.graph import integers
+from tile_dsl.formulas.graph.formula import Formula, Store
+from tile_dsl.formulas.graph.nodes import Index, Node, Reduce, conjuncts, elementwise, loads_in, walk
+from tile_dsl.formulas.graph.sizes import Sizes
+from tile_dsl.formulas.schedule.matmuls import Side, inner_matmuls, operand_type, sides_of
+from tile_dsl.ir.dtypes import DType, float32
+from tile_dsl.targets.machines import Machine
+
+_SPANS = (16, 32, 64, 96, 128, 192, 256)  # the widths at which one tile of a matmul takes a whole axis
+_TYPICAL_TILE, _WELL_FILLED = 128, 0.85
+
+
+@dataclass
+class Setting:
+    """What a formula is scheduled for. `variant` picks another of the tilings than the best estimate."""
+
+    formula: Formula
+    sizes: Sizes
+    machine: Machine
+    variant: int = 0
+    stored: set[Node] = field(default_factory=set)  # what has been put in scratch, or cannot be, in canonical form
+
+
+class Layout(NamedTuple):
+    """Several indices on one axis are merged. With `is_inner` one block takes all the columns of its rows.
+
+    A "matmul" is the tile's own, and a "chain" has one inside another's loop. Otherwise reductions run along "rows" or
+    down "columns" of memory, or there are none.
+    """
+
+    kind: Literal["matmul", "chain", "rows", "columns", "pointwise"]
+    rows: tuple[Index, ...]
+    columns: tuple[Index, ...] = ()
+    is_inner: bool = False
+    operands: DType = float32
+
+
+def span_for(length: int) -> int | None:
+    return next((span for span in _SPANS if length <= span), None)
+
+
+def count_of(indices: Sequence[Index]) -> Node:
+    """Of their iterations together. A range from memory counts as the most that it can be, or as long."""
+    return integers.times(*(integers.static_bound(integers.extent(index), True) or 2**12 for index in indices))
+
+
+def contiguous_indices(roots: Sequence[Node]) -> set[Index]:
+    """Those along which the largest loads lie."""
+    loads = [each for each in loads_in(roots) if each.subscripts]
+    rank = max((len(each.uses) for each in loads), default=0)
+    return {index for each in loads if len(each.uses) == rank for index in each.subscripts[-1].uses}
+
+
+def _fills_tiles(length: int) -> bool:
+    return length >= _WELL_FILLED * (length + -length % _TYPICAL_TILE)
+
+
+def _is_long(length: int) -> bool:
+    return length >= _SPANS[0]
+
+
+def one_axis(
+    candidates: Sequence[Index], tests: Sequence[Node], roots: Sequence[Node], setting: Setting
+) -> tuple[Index, ...]:
+    """The indices that make one axis of a tile: a single one where that wastes little, since then tiles are boxes."""
+    if len(candidates) < 2 or any(index.is_ragged for index in candidates):
+        return tuple([index for index in candidates if index.is_ragged][-1:] or candidates)
+    bounds = [test for test in tests if test.op == ">=0" and all(index.stop.op != "const" for index in test.uses)]
+    bounded = [index for index in candidates if any(index in test.uses for test in bounds)]
+    if bounded and bounded[-1] is not candidates[0]:
+        return (bounded[-1],)
+    rest = [index for index in candidates if index not in bounded]
+    lasts = {each.subscripts[-1] for each in loads_in(roots) if len(each.uses) > 1}
+    for index in reversed(rest):
+        if index in lasts and setting.sizes.ask(_is_long, integers.extent(index)):
+            return (index,)
+    if setting.machine.gpu and setting.sizes.ask(_fills_tiles, integers.extent(rest[-1])):
+        return (rest[-1],)
+    return tuple(rest)
+
+
+def untiled_in(stores: Sequence[Store]) -> set[Index]:
+    """The indices each of whose values has a range of its own: one in memory, or a chunk of a reduction."""
+    nodes = list(walk(root for store in stores for root in store.roots))
+    found = {parent for node in nodes if isinstance(node, Index) for parent in node.parents}
+    for node in (node for node in nodes if isinstance(node, Reduce)):
+        for test in (test for test in conjuncts(node.opened.condition) if test.op == ">=0"):
+            lines = {
+                index: integers.coefficient(test.args[0], index)
+                for index in test.uses & node.uses - node.opened.body.uses
+            }
+            found |= {index for index, line in lines.items() if line and line[0].label not in (1, -1)}
+    return found
+
+
+def outer_reductions(stores: Sequence[Store]) -> list[Reduce]:
+    return [node for node in elementwise(root for store in stores for root in store.roots) if isinstance(node, Reduce)]
+
+
+def choose_layout(stores: Sequence[Store], setting: Setting) -> Layout:
+    widest = max(stores, key=lambda store: len(store.indices))
+    untiled = untiled_in(stores)
+    indices = [index for index in widest.indices if index not in untiled]
+    along = [index for index in indices if widest.subscripts and index in widest.subscripts[-1].uses]
+    indices.sort(key=along.__contains__)
+    reductions = sorted(outer_reductions(stores), key=lambda node: (-len(node.uses), -node.height))
+    for node in reductions:
+        if layout := _as_matmul(node, indices, reductions, setting):
+            return layout
+    whole = [node for node in reductions if node.free >= set(indices)]
+    for node in whole:
+        for index in reversed(indices):
+            if pairs := inner_matmuls(node, [index]):
+                rows = _same_side(indices, *pairs[0])
+                axis = one_axis(rows, conjuncts(node.opened.condition), [node], setting)
+                return Layout("chain", axis, operands=operand_type(pairs[0], setting.formula))
+    if not indices:
+        return Layout("rows", ())
+    *others, last = indices
+    if any(_runs_along_memory(node) for node in whole):
+        return Layout("rows", _merged(indices))
+    if whole and not any(node.free >= set(others) for node in reductions if node not in whole):
+        return Layout("columns", (), (last,))
+    statistics = [node for node in reductions if node.free >= set(others) and last not in node.free]
+    is_plain = not any(inner_matmuls(node, [index]) for node in statistics for index in others)
+    if any(map(_runs_along_memory, statistics)) and is_plain:
+        return Layout("rows", _merged(others), (last,), is_inner=True)
+    return Layout("pointwise", _merged(others), (last,))
+
+
+def _merged(indices: Sequence[Index]) -> tuple[Index, ...]:
+    return tuple([index for index in indices if index.is_ragged][-1:] or indices)
+
+
+def _runs_along_memory(node: Reduce) -> bool:
+    return not contiguous_indices([node]).isdisjoint(node.opened.indices)
+
+
+def _same_side(indices: Collection[Index], own: Side, other: Side) -> list[Index]:
+    foreign = {index for node in (*other.parts, *other.tests) for index in node.uses}
+    return [index for index in indices if index not in foreign and any(index in part.uses for part in own.parts)]
+
+
+def _as_matmul(node: Reduce, indices: Sequence[Index], reductions: Sequence[Reduce], setting: Setting) -> Layout | None:
+    pairs = (sides_of(node, [row], [column]) for column in reversed(indices) for row in reversed(indices))
+    pair = next(filter(None, pairs), None)
+    if pair is None:
+        return None
+    if pair[0].raw and not pair[1].raw:  # only the left operand can stay in registers
+        pair = pair[::-1]
+    tests = conjuncts(node.opened.condition)
+    own = (_same_side(indices, Side(a.parts, ()), Side(b.parts, ())) for a, b in (pair, pair[::-1]))
+    rows, columns = (one_axis(each, tests, [node], setting) for each in own)
+    if not rows or not columns or not (pair := sides_of(node, rows, columns)):
+        return None
+    shared = [n for n in walk(reductions) if isinstance(n, Reduce) and n.uses.isdisjoint(columns) and n.uses & {*rows}]
+    is_chain = any(inner_matmuls(each, rows) for each in reductions)
+    is_inner = bool(shared) and not columns[0].is_ragged and setting.sizes.ask(span_for, count_of(columns)) is not None
+    return Layout(
+        "chain" if is_chain and is_inner else "matmul", rows, columns, is_inner, operand_type(pair, setting.formula)
+    )

@@ -1,0 +1,63 @@
+"""Sees a sum of products as a matmul: an axis belongs to its rows or its columns by which factors use it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from tile_dsl.formulas.graph.arithmetic import factors
+from tile_dsl.formulas.graph.formula import Formula
+from tile_dsl.formulas.graph.nodes import REAL, Index, Load, Node, Reduce, conjuncts, walk
+from tile_dsl.ir.dtypes import DType, float16, float32, float64
+
+
+class Side(NamedTuple):
+    """An operand: the product of `parts` where all `tests` hold, and elsewhere 0."""
+
+    parts: tuple[Node, ...]
+    tests: tuple[Node, ...]
+
+    @property
+    def raw(self) -> Load | None:
+        """The load, if that is all it is."""
+        return self.parts[0] if len(self.parts) == 1 and isinstance(self.parts[0], Load) else None
+
+
+def sides(body: Node, condition: Node, rows: Collection[Index], columns: Collection[Index]) -> tuple[Side, Side] | None:
+    """A factor of neither goes to the side that is computed anyway. A test of neither masks both."""
+    if body.dtype is not REAL:
+        return None
+    parts, tests = list(factors(body)), conjuncts(condition)
+    if any(not node.uses.isdisjoint(rows) and not node.uses.isdisjoint(columns) for node in (*parts, *tests)):
+        return None
+    left, right = ([part for part in parts if not part.uses.isdisjoint(own)] for own in (rows, columns))
+    if not left or not right:
+        return None
+    neither = [part for part in parts if part not in left + right]
+    is_raw = [len(own) == 1 and isinstance(own[0], Load) for own in (left, right)]
+    (right if is_raw == [True, False] else left).extend(neither)
+    first, second = (tuple(test for test in tests if test.uses.isdisjoint(other)) for other in (columns, rows))
+    return Side(tuple(left), first), Side(tuple(right), second)
+
+
+def sides_of(node: Node, rows: Collection[Index], columns: Collection[Index]) -> tuple[Side, Side] | None:
+    if not isinstance(node, Reduce) or node.op != "sum":
+        return None
+    indices, condition, body = node.opened
+    return sides(body, condition, set(rows) - set(indices), set(columns) - set(indices))
+
+
+def inner_matmuls(node: Reduce, indices: Collection[Index]) -> list[tuple[Side, Side]]:
+    """Those inside `node`, whose rows are among `indices` and whose columns are its own."""
+    found = (sides_of(inner, indices, node.opened.indices) for inner in walk(node.opened[1:]))
+    return [pair for pair in found if pair]
+
+
+def operand_type(pair: tuple[Side, Side], formula: Formula) -> DType:
+    """Two tensors meet in the wider type, and a computed factor is rounded to a 16-bit tensor's."""
+    tensors = [side.raw.tensor for side in pair if side.raw and side.raw.tensor.dtype.is_float]
+    claims = [tensor.dtype for tensor in tensors if tensor.name in formula.given or tensor.dtype.is_narrow_float]
+    wide = {dtype for dtype in claims if dtype.bits > 8}
+    if formula.is_wide:
+        return float64
+    return wide.pop() if len(wide) == 1 else float16 if len(claims) == 2 and not wide else float32

@@ -1,0 +1,219 @@
+"""Fits a formula to one call's sizes and strides, and brings its reductions into the forms that launches want."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tile_dsl.formulas.graph import integers
+from tile_dsl.formulas.graph.arithmetic import (
+    compare,
+    factors,
+    function,
+    is_positive,
+    load,
+    multiply,
+    product,
+    reciprocal,
+    subtract,
+    where,
+    zero,
+)
+from tile_dsl.formulas.graph.formula import Formula, Store, filling
+from tile_dsl.formulas.graph.nodes import (
+    FALSE,
+    REAL,
+    ZERO,
+    Index,
+    Load,
+    Node,
+    Reduce,
+    Tensor,
+    const,
+    fresh_names,
+    loads_in,
+    walk,
+)
+from tile_dsl.formulas.graph.reductions import combine, identity, reduction
+from tile_dsl.formulas.graph.rewriting import Rewrite, replacing, starting_from, substituting
+from tile_dsl.formulas.graph.sizes import Sizes
+
+_WIDEST_WINDOW = 16
+_MOST_UNROLLED, _MOST_UNROLLED_OF_WINDOWS = 8, 64  # terms of a reduction
+
+
+def _rewritten(formula: Formula, visit: Rewrite) -> Formula:
+    def each(nodes: tuple[Any, ...]) -> Any:
+        return tuple(map(visit, nodes))
+
+    stores = []
+    for store in formula.stores:
+        previous, target = each((store.previous, store.target))
+        stores.append(replace(store.fresh().rewritten(visit), previous=previous, target=target))
+    changed = {name: each(getattr(formula, name)) for name in ("parameters", "outputs", "written")}
+    return replace(formula, stores=tuple(stores), **changed)
+
+
+def _short(length: int) -> int | None:
+    return length if length <= _WIDEST_WINDOW else None
+
+
+def with_sizes_joined(formula: Formula, sizes: Sizes) -> Formula:
+    """Equal axes that one subscript runs along get one size. A short window's length becomes a constant."""
+    alike: dict[Node, list[Node]] = defaultdict(list)
+    for store in map(Store.canonical, formula.stores):
+        accesses = [(each.tensor, each.subscripts) for each in loads_in(store.roots)]
+        for tensor, subscripts in (*accesses, (store.target, store.subscripts)):
+            for subscript, size in zip(subscripts, tensor.shape, strict=True):
+                ends = [subscript.stop, size] if isinstance(subscript, Index) else [size]
+                alike[subscript] += [end for end in ends if end.op == "size" and subscript.uses]
+    leaders: dict[Node, Node] = {}
+
+    def leader(size: Node) -> Node:
+        return leader(leaders[size]) if size in leaders else size
+
+    for group in alike.values():
+        for pair in itertools.combinations(dict.fromkeys(group), 2):
+            first, second = sorted(map(leader, pair), key=lambda size: (size not in formula.names, size.label))
+            if first is not second and sizes.holds(compare("==", first, second)):
+                leaders[second] = first
+    lengths = {leader(size): sizes.ask(_short, size) for size in formula.windows}
+    values = {size: leader(size) for size in (*leaders, *lengths)}
+    values = {size: const(length) if (length := lengths.get(first)) else first for size, first in values.items()}
+    return _rewritten(formula, substituting(values))
+
+
+def with_axes_permuted(formula: Formula, orders: Mapping[str, tuple[int, ...]]) -> Formula:
+    """For inputs that the launch is given as views with their axes in these orders."""
+
+    def permuted(node: Node) -> Node:
+        tensor = node.tensor if isinstance(node, Load) else node
+        if not isinstance(tensor, Tensor) or tensor.name not in orders:
+            return node
+        order = orders[tensor.name]
+        if isinstance(node, Load):  # its tensor has been visited already
+            return load(tensor, [node.subscripts[axis] for axis in order])
+        return tensor.with_args(tensor.shape[axis] for axis in order)
+
+    return _rewritten(formula, replacing(lambda _: None, permuted)) if orders else formula
+
+
+def with_reductions_settled(formula: Formula, is_approximate: bool) -> Formula:
+    stores = [store.canonical() for store in formula.stores]
+    for rule in (
+        _unrolled,
+        _started,
+        *[_regrouped] * is_approximate,
+        _unscaled,
+        _by_reciprocal,
+        *[_in_base_two] * is_approximate,
+    ):
+        stores = [store.rewritten(replacing(lambda _: None, rule)) for store in stores]
+    return replace(formula, stores=tuple(stores))
+
+
+def _unrolled(node: Node) -> Node:
+    """A few terms are written out, and so need no loop."""
+    if not isinstance(node, Reduce) or any(
+        index.start.op != "const" or index.stop.op != "const" for index in node.bound
+    ):
+        return node
+    indices, condition, body = node.opened_with(fresh_names(node.bound))
+    ranges = [range(index.start.label, index.stop.label) for index in indices]
+    shifting = {i for each in loads_in([body]) for s in each.subscripts if len(s.uses) > 1 for i in s.uses}
+    most = _MOST_UNROLLED_OF_WINDOWS if shifting.issuperset(indices) else _MOST_UNROLLED
+    if math.prod(map(len, ranges)) > most or any(isinstance(n, Reduce) and n.uses & {*indices} for n in walk([body])):
+        return node
+    result = node.initial
+    for point in itertools.product(*ranges):
+        visit = substituting(dict(zip(indices, map(const, point), strict=True)))
+        result = combine(node.op, result, where(visit(condition), visit(body), identity(node.op, node.dtype)))
+    return result
+
+
+def _started(node: Node) -> Node:
+    """`max(floor, max(...))` is one maximum that starts at the floor, so that sums can follow it online."""
+    if node.op in ("max", "min") and not isinstance(node, Reduce):
+        for initial, rest in (node.args, node.args[::-1]):
+            if isinstance(rest, Reduce) and initial.height == 0:
+                return starting_from(node.op, initial, rest)
+    return node
+
+
+def _unscaled(node: Node) -> Node:
+    """A positive scale leaves a maximum, and is applied once to the difference from it."""
+    if isinstance(node, Reduce) and node.op != "sum" and node.initial is identity(node.op, REAL):
+        indices, condition, body = node.opened
+        scale, rest = _scale_of(body)
+        return multiply(reduction(node.op, indices, condition, rest), scale) if rest is not body else node
+    if node.op == "sub":
+        (first, left), (second, right) = map(_scale_of, node.args)
+        if first is second and isinstance(right, Reduce) and right.op != "sum":
+            return multiply(subtract(left, right), first)
+    return node
+
+
+def _is_matmul(node: Node) -> bool:
+    is_sum = isinstance(node, Reduce) and node.op == "sum" and node.dtype is REAL
+    return is_sum and not any(node.uses <= part.uses for part in factors(node.children[1]))
+
+
+def _by_reciprocal(node: Node) -> Node:
+    """One division serves a whole row of a matmul's results, or of a softmax."""
+    if node.op != "div" or not node.args[1].uses or not node.args[1].uses < node.args[0].uses:
+        return node
+    is_weight = node.args[0].op == "exp" and isinstance(node.args[1], Reduce)
+    return multiply(node.args[0], reciprocal(node.args[1])) if is_weight or _is_matmul(node.args[0]) else node
+
+
+def _regrouped(node: Node) -> Node:
+    """Scalars are multiplied together first, and what divides a whole tile is inverted once."""
+    if node.op not in ("mul", "div") or not node.uses:
+        return node
+    parts = list(factors(node, node.uses))
+    is_divided = node.op == "div" and node.args[1].uses < node.uses
+    return product(parts) if is_divided or sum(not part.uses for part in parts) > 1 else node
+
+
+def _in_base_two(node: Node) -> Node:
+    """The hardware raises 2 to a power. A matmul's result then takes a single multiply-add on the way there."""
+    if node.op != "exp":
+        return node
+    scale, rest = _scale_of(node.args[0])
+    scale = multiply(scale, math.log2(math.e))
+    if rest.op == "sub" and _is_matmul((first := _scale_of(rest.args[0]))[1]):
+        return function("exp2", subtract(multiply(first[1], multiply(first[0], scale)), multiply(rest.args[1], scale)))
+    return function("exp2", multiply(rest, scale))
+
+
+def _scale_of(node: Node) -> tuple[Node, Node]:
+    parts = list(factors(node, node.uses)) if node.uses else [node]
+    scales = [part for part in parts if is_positive(part)]
+    return product(scales), product(part for part in parts if part not in scales) if scales else node
+
+
+def with_zeros_filled(formula: Formula) -> Formula:
+    """A launch clears each tensor that must start as zeros, unless its first store reaches all of it."""
+    stores: list[Store] = []
+
+    def cleared(tensor: Tensor, location: Any) -> Tensor:
+        stores.append(replace(filling(tensor, zero(tensor.dtype), location), target=tensor.following(-1)))
+        return stores[-1].target
+
+    for store in formula.stores:
+        if store.previous.origin == "zeros":
+            whole = replace(
+                store, condition=const(True), value=where(store.condition, store.value, zero(store.value.dtype))
+            )
+            if store.kind == "set" and whole.covers:
+                store = whole
+            else:
+                store = replace(store, previous=cleared(store.previous, store.location), is_apart=False)
+        stores.append(store)
+    outputs = tuple(cleared(each, formula.location) if each.origin == "zeros" else each for each in formula.outputs)
+    idle = [s for s in stores if s.condition is FALSE or any(integers.extent(index) is ZERO for index in s.indices)]
+    return replace(formula, stores=tuple(store for store in stores if store not in idle), outputs=outputs)

@@ -1,0 +1,149 @@
+"""The sizes of a launch's tiles: a list from the most promising down, of which the first that fits is taken."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+from tile_dsl.formulas.graph import integers
+from tile_dsl.formulas.graph.formula import Store
+from tile_dsl.formulas.graph.nodes import Index
+from tile_dsl.formulas.schedule.layouts import Layout, Setting, count_of, outer_reductions, span_for
+from tile_dsl.formulas.schedule.matmuls import sides_of
+from tile_dsl.targets.cost import Work, launch_cost
+from tile_dsl.targets.machines import Machine
+
+_MATMULS = (
+    (128, 256, 256),
+    (128, 128, 256),
+    (128, 64, 128),
+    (64, 128, 128),
+    (64, 64, 128),
+    (64, 16, 128),
+    (16, 64, 128),
+)
+_CHAINS = ((128, 128, 256), (128, 64, 256), (64, 64, 128), (64, 32, 128), (64, 32, 256), (32, 32, 128), (16, 16, 128))
+_LONGEST_ROW = 2**14  # that a block keeps in registers
+_STREAMED = 4096  # elements of a tile that only passes through
+
+
+class Tiles(NamedTuple):
+    """A matmul's iteration takes `depth` of its sum, and that of a loop around a matmul `sweep`.
+
+    Any other reduction takes up to `elements` at a time. With `spans`, one that fits in them needs no loop.
+    """
+
+    rows: int
+    columns: int
+    threads: int = 128
+    depth: int = 64
+    sweep: int = 64
+    elements: int = _STREAMED
+    spans: bool = False
+    obeys: bool = True  # the user's block sizes
+
+    def size(self, indices: Sequence[Index], default: int) -> int:
+        return next((index.block_size for index in indices if index.block_size and self.obeys), default)
+
+
+def power_of_two(most: int, length: int) -> int | None:
+    """The least from 16 on that holds `length`, if that is not above `most`."""
+    width = max(16, 1 << (length - 1).bit_length())
+    return width if width <= most else None
+
+
+@cache
+def width_up_to(most: int) -> partial[int | None]:
+    """One object for each limit, so that a question is asked once."""
+    return partial(power_of_two, most)
+
+
+def most_registers(machine: Machine, layout: Layout) -> int:
+    """For a thread's tiles, beside its operands and addresses."""
+    if layout.kind not in ("matmul", "chain"):
+        return 128
+    is_fast = layout.operands.bits == 16 and not machine.copies_operands
+    return (192 if machine.has_producer else 128) if is_fast else 64 * 32 // max(layout.operands.bits, 32)
+
+
+def candidates(stores: Sequence[Store], layout: Layout, setting: Setting) -> list[Tiles]:
+    found = list((_on_gpu if setting.machine.gpu else _on_cpu)(stores, layout, setting))
+    found = found[min(setting.variant, len(found) - 1) :]
+    return [*found, found[-1]._replace(obeys=False)]
+
+
+def _on_cpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterator[Tiles]:
+    """Padding costs little there, so sizes hardly matter."""
+    if layout.kind in ("matmul", "chain"):
+        span = setting.sizes.ask(span_for, count_of(layout.columns)) if layout.is_inner else None
+        yield from (Tiles(rows, span or 128, depth=128, sweep=128) for rows in (64, 128, 32))
+    else:
+        yield Tiles(4 if layout.kind == "rows" else 16, 256, elements=1024 if layout.kind == "rows" else _STREAMED)
+
+
+def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterator[Tiles]:
+    sizes, depth = setting.sizes, 64 if layout.operands.bits == 16 else 16
+    span = sizes.ask(span_for, count_of(layout.columns)) if layout.is_inner and layout.kind != "rows" else None
+    if layout.kind == "chain" or span:
+        yield from (Tiles(rows, span or 0, threads, depth, sweep) for rows, sweep, threads in _CHAINS)
+    elif layout.kind == "matmul":
+        matmuls = [node for node in outer_reductions(stores) if sides_of(node, layout.rows, layout.columns)]
+        room = min(128, most_registers(setting.machine, layout)) // len(matmuls)
+        shapes = tuple(shape for shape in _MATMULS if shape[0] * shape[1] <= room * shape[2]) or _MATMULS[-1:]
+        others = [
+            index for index in max((s.indices for s in stores), key=len) if index not in layout.rows + layout.columns
+        ]
+        batch = count_of([index for index in others if not any(index in row.parents for row in layout.rows)])
+        summed = count_of(matmuls[0].opened.indices)
+        fastest = partial(_fastest, shapes, setting.machine, layout.operands.bytes)
+        best = sizes.ask(fastest, batch, count_of(layout.rows), count_of(layout.columns), summed)
+        rest = [shape for shape in shapes if shape != best]
+        rest.sort(key=lambda shape: shape[0] * shape[1] > best[0] * best[1])
+        yield from (Tiles(*shape, depth) for shape in (best, *rest))
+    elif layout.kind == "rows":
+        summed = integers.extreme("greatest", 1, *(count_of(node.opened.indices) for node in outer_reductions(stores)))
+        width = sizes.ask(width_up_to(_LONGEST_ROW), summed) or 0
+        rows = max(1, 2048 // width) if width and layout.rows else 1
+        for threads in (128, 256, 512) if width else ():
+            if rows * width <= 32 * threads:
+                columns = sizes.ask(width_up_to(width), count_of(layout.columns)) or width
+                yield Tiles(rows, columns, threads, elements=rows * width, spans=True)
+        yield Tiles(1, _STREAMED, 256)
+    else:
+        most = 1024 if layout.kind == "pointwise" and not _crosses(stores, layout) else 64 if layout.rows else 128
+        columns = sizes.ask(width_up_to(most), count_of(layout.columns)) or most
+        yield Tiles(_STREAMED // columns, columns, 256) if layout.rows else Tiles(1, columns)
+
+
+def _crosses(stores: Sequence[Store], layout: Layout) -> bool:
+    """Whether some load lies along the rows, as a transpose's does."""
+    loads = [each for store in stores for each in store.loads if len(each.uses) > 1]
+    return any(each.subscripts[-1].uses & set(layout.rows) and each.uses & set(layout.columns) for each in loads)
+
+
+def _fastest(
+    shapes: Sequence[tuple[int, int, int]], machine: Machine, size: int, batch: int, m: int, n: int, k: int
+) -> tuple[int, int, int]:
+    assert machine.gpu
+    rates = (
+        machine.gpu.fma_rates
+        if size > 2
+        else machine.gpu.producer_rates
+        if machine.has_producer
+        else machine.gpu.mma_rates
+    )
+
+    def cycles(shape: tuple[int, int, int]) -> float:
+        rows, columns, _ = shape
+        work = Work(
+            batch * -(-m // rows) * -(-n // columns),
+            iterations=k / 64,
+            multiplies=max(rows, 64) * max(columns, columns / 2 + 32) * k,
+            loaded_bytes=(rows + columns) * k * size,
+            stored_bytes=rows * columns * size,
+            memory_bytes=batch * (m + n) * k * size,
+        )
+        return launch_cost(work, rates, machine.sms).cycles
+
+    return min(shapes, key=cycles)
