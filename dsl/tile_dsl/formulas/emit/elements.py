@@ -212,7 +212,7 @@ class Elements(Block):
         return self.printer(where, ())(node)
 
     def _box(self, node: Load, where: Where, axes: Axes) -> dict[int, tuple[Axis, int]] | None:
-        """For each axis of the tensor that the tile runs along: the tile's axis, and how many lanes share an element."""
+        """For each axis of the tensor that the tile runs along: its own axis, and the lanes that share an element."""
         found = {}
         for at, subscript in enumerate(node.subscripts):
             if not (own := self.axes_of(subscript, where, axes)):

@@ -90,7 +90,7 @@ class FormulaKernel(EagerKernel):
         return traced.root, plans_of(traced.root, describe_machine(target, device), values), values
 
     def get_tile_source(self, /, *arguments: Any, **keywords: Any) -> str:
-        """The tile programs of a call and of its backward pass, as a module that runs. By default, of the latest call."""
+        """The tile programs of a call, by default the latest, and of its backward pass, as a module that runs."""
         root, plans, _ = self.plans(arguments, keywords)
         return listing(root, plans)
 
