@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from tile_dsl import TileError
 from tile_ops.nn.fallback import reason_to_fall_back
-from tile_ops.ops.layers import layer_norm, rms_norm
+from tile_ops.ops.layers.norm import layer_norm_op, rms_norm_op
 
-_rms_norm, _layer_norm = rms_norm.default, layer_norm.default
 DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps  # torch's, for every dtype that it computes in float32
 
 
@@ -27,7 +26,7 @@ class RMSNorm(nn.RMSNorm):
             self.fallback = reason
             return super().forward(x)
         eps = DEFAULT_RMS_EPS if self.eps is None else self.eps
-        return over_last_axes(_rms_norm, x, self.normalized_shape, (weight,), eps)
+        return over_last_axes(rms_norm_op, x, self.normalized_shape, (weight,), eps)
 
 
 class LayerNorm(nn.LayerNorm):
@@ -40,7 +39,7 @@ class LayerNorm(nn.LayerNorm):
         if reason := reason_to_fall_back(input, weight):
             self.fallback = reason
             return super().forward(input)
-        return over_last_axes(_layer_norm, input, self.normalized_shape, (weight, self.bias), self.eps)
+        return over_last_axes(layer_norm_op, input, self.normalized_shape, (weight, self.bias), self.eps)
 
 
 def over_last_axes(op: Any, x: Tensor, shape: Sequence[int], parameters: Sequence[Tensor | None], eps: float) -> Tensor:

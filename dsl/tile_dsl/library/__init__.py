@@ -5,5 +5,6 @@ from tile_dsl.compat.environment import target_override
 from tile_dsl.library.casts import autocast_argument
 from tile_dsl.library.fingerprints import fingerprint
 from tile_dsl.library.namespace import reserve
+from tile_dsl.library.operator import is_plain_call
 
-__all__ = ["autocast_argument", "fingerprint", "register_sharding", "reserve", "target_override"]
+__all__ = ["autocast_argument", "fingerprint", "is_plain_call", "register_sharding", "reserve", "target_override"]

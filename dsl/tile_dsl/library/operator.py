@@ -27,6 +27,14 @@ _serials = itertools.count()
 _untagged: list[Operator] = []
 
 
+def is_plain_call(*tensors: torch.Tensor) -> bool:
+    """Whether nothing but the device would see an op on these tensors, so that a rule may launch kernels itself."""
+    for tensor in tensors:
+        if type(tensor) not in PLAIN_TENSORS or tensor.is_meta or not dispatcher.has_storage(tensor):
+            return False
+    return not (torch.compiler.is_dynamo_compiling() or dispatcher.is_observed())
+
+
 class Implementation(Protocol):
     """The arguments are the op's, with defaults filled in. A float may be symbolic, or a 0-d tensor."""
 

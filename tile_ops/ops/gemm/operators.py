@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tile_dsl import custom_op
+from tile_dsl.library import is_plain_call
 from tile_ops.kernels.repack import LONG_ROW_BYTES
 from tile_ops.ops.gemm import launch
 from tile_ops.ops.gemm.arguments import LINEAR, MATMUL, MATMUL_RELU, TORCH_ACTIVATIONS, check
@@ -136,6 +137,15 @@ def _linear_forward(
 def _linear_backward(
     gradient: Tensor, x: Tensor, weight: Tensor, activation: str, needs_grad: set[str], kept: Tensor | None = None
 ) -> tuple[Tensor | None, ...]:
+    is_whole = "x" in needs_grad and "weight" in needs_grad and not torch.is_grad_enabled()
+    if (
+        is_whole
+        and is_plain_call(gradient, x, weight)
+        and x.numel()
+        and weight.numel()
+        and not _would_be_repacked(gradient)
+    ):
+        return launch.linear_gradients(gradient, x, weight, kept, activation, "bias" in needs_grad)
     grad_bias = None
     if kept is not None or "bias" in needs_grad:
         pulled, grad_bias = _activation_backward(gradient, kept, activation, "bias" in needs_grad)

@@ -23,7 +23,7 @@ from tile_dsl.jit.formulas.plans import Chooser, Derivation, Plan, Tensors
 from tile_dsl.jit.formulas.traces import Kinds, Traces
 from tile_dsl.jit.options import Settings
 from tile_dsl.library.gradients import Gradient
-from tile_dsl.library.operator import PLAIN_TENSORS, Operator
+from tile_dsl.library.operator import Operator, is_plain_call
 from tile_dsl.library.schema import CONSTANTS, Operand, Schema
 from tile_dsl.targets.machines import describe_machine
 from tile_dsl.targets.selection import Target, resolve_target
@@ -55,11 +55,7 @@ class FormulaKernel(EagerKernel):
         formula = traced.root.formula
 
         def run(derivation: Derivation, tensors: Tensors) -> list[torch.Tensor]:
-            are_plain = all(
-                each is None or (type(each) in PLAIN_TENSORS and not each.is_meta and dispatcher.has_storage(each))
-                for each in tensors
-            )
-            if are_plain and not dispatcher.is_observed():
+            if is_plain_call(*(each for each in tensors if each is not None)):
                 return self._derivatives.run(derivation, tensors, values)
             return list(self._derivatives.dispatch(derivation, tensors, call.kinds, values, arguments[-1]))
 
