@@ -97,11 +97,12 @@ class Block:
         self.taken = set(taken)
         self.root = self.scope = Scope(None)
         self.tiles: list[Tile] = []
+        self.local_names: set[str] = set()  # which each parallel loop may use again
         self.variables: set[Node] = set()  # of the loops and the grid
         self.successors: list[tuple[Tile, Tile, int]] = []  # a tile, one that it is computed from, and on which line
 
     def name(self, stem: str) -> str:
-        name = unique(stem, self.taken)
+        name = unique(stem, self.taken | self.local_names)
         self.taken.add(name)
         return name
 

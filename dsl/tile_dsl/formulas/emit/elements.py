@@ -10,6 +10,7 @@ from tile_dsl.formulas.emit.block import INDENT, Axis, Block, Scope, Tile, Where
 from tile_dsl.formulas.emit.printer import ATOM, Printer, Text, is_worth_a_name
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import all_of
+from tile_dsl.formulas.graph.formula import unique
 from tile_dsl.formulas.graph.nodes import (
     REAL,
     TRUE,
@@ -181,10 +182,10 @@ class Elements(Block):
             is_float = node.dtype is REAL
             is_long = len(spelled := text(node)) > (_LONGEST_FLOAT if is_float else _LONGEST_INTEGER)
             if (is_long and node not in roots) or (is_float and uses[node] > 1):
-                local[node] = self.name(_stem(node, "part") + "_" * isinstance(node, Load))
+                local[node] = unique(_stem(node, "part") + "_" * isinstance(node, Load), {*self.taken, *local.values()})
                 lines.append(f"{local[node]} = {spelled}")
         lines += body(text)
-        self.taken -= set(local.values())
+        self.local_names |= set(local.values())
         lanes, extents = ", ".join(LANES[: len(axes)]), ", ".join(str(axis.size) for axis in axes)
         self.write(f"for {lanes or '_'} in T.Parallel({extents or 1}):", *(INDENT + line for line in lines))
 

@@ -157,9 +157,7 @@ def _size_names(formula: Formula) -> dict[Node, str]:
 def _tolerates_fast_math(formula: Formula) -> bool:
     """Whether its data has 16 bits or fewer anyway, and it takes nothing that needs more."""
     nodes = list(walk(root for store in formula.stores for root in store.roots))
-    tensors = [tensor for tensor in formula.inputs if tensor.dtype.is_float and tensor.name in formula.given]
-    rank = max((len(tensor.shape) for tensor in tensors), default=0)
-    is_narrow = all(tensor.dtype.is_narrow_float for tensor in tensors if len(tensor.shape) == rank)
+    is_narrow = {tensor.dtype.is_narrow_float for tensor in formula.data} == {True}
     truncates = any(node.op == "cast" and node.dtype is not REAL and node.args[0].dtype is REAL for node in nodes)
     is_steep = any(node.op in _NEED_ALL_DIGITS and not is_static(node) for node in nodes)
-    return bool(tensors) and is_narrow and not (formula.is_wide or truncates or is_steep)
+    return is_narrow and not (formula.is_wide or truncates or is_steep)

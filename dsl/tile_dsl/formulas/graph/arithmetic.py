@@ -183,7 +183,21 @@ def function(name: str, *values: Operand) -> Node:
         condition, inside = masked(args[0], NOTHING)
         if condition is not TRUE:
             return where(condition, function(name, inside), 0.0)
+    if name == "exp" and (normalised := _without_log_sum(args[0])):
+        return divide(function("exp", normalised[0]), normalised[1])
     return make(Node, name, args, boolean if name in ("isnan", "isinf", "isfinite") else REAL)
+
+
+def _without_log_sum(node: Node) -> tuple[Node, Node] | None:
+    """`x` and `total`, of `x - log(total)`: a softmax that is written with a log-sum-exp."""
+    if node.op != "sub":
+        return None
+    left, right = node.args
+    for shift, term in (right.args, right.args[::-1]) if right.op == "add" else [(const(0.0), right)]:
+        total = term.args[0] if term.op == "log" else None
+        if isinstance(total, Reduce) and total.op == "sum" and total.args[1].op == "exp":
+            return subtract(left, shift), total
+    return None
 
 
 def extreme(op: str, left: Operand, right: Operand) -> Node:

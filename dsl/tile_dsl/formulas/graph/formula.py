@@ -126,6 +126,12 @@ class Formula:
         return [item for item in self.parameters if isinstance(item, Tensor)]
 
     @property
+    def data(self) -> list[Tensor]:
+        """The user's float inputs of the highest rank, as opposed to scales and biases."""
+        floats = [tensor for tensor in self.inputs if tensor.dtype.is_float and tensor.name in self.given]
+        return [tensor for tensor in floats if len(tensor.shape) == max(len(each.shape) for each in floats)]
+
+    @property
     def tensor_names(self) -> set[str]:
         return {tensor.name for tensor in (*self.inputs, *self.outputs, *(store.target for store in self.stores))}
 

@@ -104,7 +104,8 @@ def idle_extremes(roots: Sequence[Node]) -> set[Node]:
         is_wrapper = node.op in ("max", "min", "fmax", "fmin", "where") and not candidates.isdisjoint(node.args)
         if node.dtype is REAL and (is_wrapper or node.op in ("max", "min")):
             candidates.add(node)
-    return {node for node in candidates if all(map(_STILL.__eq__, map(motions(roots, node).get, roots)))}
+    moved = {node: motions(roots, node) for node in candidates}
+    return {node for node, found in moved.items() if all(found[root] == _STILL for root in roots)}
 
 
 def online_rate(top: Reduce, member: Reduce) -> Node | None:

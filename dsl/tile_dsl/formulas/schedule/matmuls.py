@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tile_dsl.formulas.graph.arithmetic import factors
 from tile_dsl.formulas.graph.formula import Formula
-from tile_dsl.formulas.graph.nodes import REAL, Index, Load, Node, Reduce, conjuncts, walk
-from tile_dsl.ir.dtypes import DType, float16, float32, float64
+from tile_dsl.formulas.graph.nodes import REAL, Index, Load, Node, Reduce, conjuncts, elementwise, walk
+from tile_dsl.ir.dtypes import DType, bfloat16, float16, float32, float64
 
 
 class Side(NamedTuple):
@@ -54,10 +54,16 @@ def inner_matmuls(node: Reduce, indices: Collection[Index]) -> list[tuple[Side, 
 
 
 def operand_type(pair: tuple[Side, Side], formula: Formula) -> DType:
-    """Two tensors meet in the wider type, and a computed factor is rounded to a 16-bit tensor's."""
+    """Two tensors meet in the wider type, and a computed factor is rounded to a 16-bit tensor's.
+
+    Two computed factors are rounded only where all is bfloat16, which has the range of float32.
+    """
     tensors = [side.raw.tensor for side in pair if side.raw and side.raw.tensor.dtype.is_float]
     claims = [tensor.dtype for tensor in tensors if tensor.name in formula.given or tensor.dtype.is_narrow_float]
     wide = {dtype for dtype in claims if dtype.bits > 8}
     if formula.is_wide:
         return float64
+    if not claims and not any(node.label is float32 for side in pair for node in elementwise(side.parts)):
+        results = [tensor for tensor in formula.outputs if tensor.dtype.is_float and tensor.name in formula.given]
+        wide = {bfloat16} if {tensor.dtype for tensor in formula.data + results} == {bfloat16} else wide
     return wide.pop() if len(wide) == 1 else float16 if len(claims) == 2 and not wide else float32

@@ -19,14 +19,16 @@ from tile_dsl.formulas.graph.arithmetic import (
     multiply,
     product,
     reciprocal,
+    stored,
     subtract,
     where,
     zero,
 )
-from tile_dsl.formulas.graph.formula import Formula, Store, filling
+from tile_dsl.formulas.graph.formula import Formula, Store, filling, storing
 from tile_dsl.formulas.graph.nodes import (
     FALSE,
     REAL,
+    TRUE,
     ZERO,
     Index,
     Load,
@@ -41,6 +43,8 @@ from tile_dsl.formulas.graph.nodes import (
 from tile_dsl.formulas.graph.reductions import combine, identity, reduction
 from tile_dsl.formulas.graph.rewriting import Rewrite, replacing, starting_from, substituting
 from tile_dsl.formulas.graph.sizes import Sizes
+from tile_dsl.formulas.schedule.layouts import outer_reductions
+from tile_dsl.formulas.schedule.matmuls import inner_matmuls, sides_of
 
 _WIDEST_WINDOW = 16
 _MOST_UNROLLED, _MOST_UNROLLED_OF_WINDOWS = 8, 64  # terms of a reduction
@@ -113,7 +117,33 @@ def with_reductions_settled(formula: Formula, is_approximate: bool) -> Formula:
         *[_in_base_two] * is_approximate,
     ):
         stores = [store.rewritten(replacing(lambda _: None, rule)) for store in stores]
-    return replace(formula, stores=tuple(stores))
+    return replace(formula, stores=tuple(map(_with_rows_freed, stores)))
+
+
+def _with_rows_freed(store: Store) -> Store:
+    """A matmul whose rows are summed over needs a launch in which they are not. Its results for each row are stored."""
+    changes: dict[Node, Node] = {}
+    for node in outer_reductions([store]):
+        indices, condition, body = node.opened
+        pairs = itertools.permutations(node.uses, 2)
+        if any(sides_of(node, [a], [b]) for a, b in pairs) or any(inner_matmuls(node, [index]) for index in node.uses):
+            continue
+        sums = [inner for inner in walk([body]) if isinstance(inner, Reduce)]
+        rows = [
+            at
+            for at, row in enumerate(indices)
+            if any(
+                sides_of(inner, [row], [column])
+                for inner in sums
+                for column in inner.uses - {*indices[: at + 1]} - node.uses
+            )
+        ]
+        if rows:
+            outer, inner = indices[: rows[0] + 1], indices[rows[0] + 1 :]
+            each = reduction(node.op, inner, condition, body)
+            if storing(each, "", REAL):
+                changes[node] = combine(node.op, node.initial, reduction(node.op, outer, TRUE, stored(each)))
+    return store.rewritten(replacing(changes.get)) if changes else store
 
 
 def _unrolled(node: Node) -> Node:

@@ -228,7 +228,7 @@ class View(Arithmetic):
             raise refuse("A formula takes no slices.", "Loop over that axis with tile_range.")
         subscripts = [integer_of(each, "An index") for each in keys]
         for subscript in subscripts:
-            if subscript.op != "const" and integers.is_nonnegative(integers.minus(-1, subscript)):
+            if subscript.uses and () in (terms := integers.terms(subscript)) and max(terms.values()) < 0:
                 raise refuse("Only a negative Python constant counts from the end.", "Write `X[N - 1 - i]`.")
         wrapped = (
             integers.plus(s, size) if s.op == "const" and s.label < 0 else s

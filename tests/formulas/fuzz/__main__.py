@@ -1,0 +1,53 @@
+"""Runs seeded formulas against plain Python: `python -m tests.formulas.fuzz --seeds 0:200 --target emulator`."""
+
+import argparse
+import math
+import multiprocessing
+import os
+import sys
+import time
+import traceback
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from tests.formulas.fuzz.generate import generate
+from tests.formulas.fuzz.harness import check
+
+
+def verdict(options, deadline, seed):
+    if time.time() > deadline:
+        return None
+    file = options.out / f"formula_{seed}.py"
+    try:
+        check(generate(seed), file, "cuda" if options.target.startswith("cuda") else "cpu")
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        print(f"{file}: {type(error).__name__} in {place.name}: {' '.join(str(error).split())[:300]}", flush=True)
+        return False
+    file.unlink()
+    return True
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.formulas.fuzz", description=__doc__)
+    parser.add_argument("--target", default="cpu", help="cpu, emulator, cuda or triton")
+    parser.add_argument("--seeds", default="0:100", help="seeds and ranges, as in 0:100,250")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no further seed after this long")
+    parser.add_argument("--out", type=Path, default=Path("build/fuzz"), help="where failing formulas are saved")
+    options = parser.parse_args()
+    os.environ["TILE_TARGET"] = options.target
+    options.out.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)
+    ends = [[int(end) for end in part.split(":")] for part in options.seeds.split(",")]
+    seeds = [seed for part in ends for seed in (range(*part) if part[1:] else part)]
+    with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
+        verdicts = list(pool.imap_unordered(partial(verdict, options, time.time() + options.seconds), seeds))
+    print(f"{verdicts.count(True)} right, {verdicts.count(False)} failed, {verdicts.count(None)} not started")
+    sys.exit(False in verdicts)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""Compares a formula with its own source run as plain Python: values, and each gradient along one direction."""
+
+import runpy
+
+import torch
+
+from tests.formulas import plain
+
+_HEADER = "import tile_dsl\nimport tile_dsl.language as T\nfrom tile_dsl import tile_range\n\n\n@tile_dsl.jit\n"
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2}
+
+
+def check(case, file, device="cpu"):
+    """Raises AssertionError if it is wrong. The source is saved as `file`."""
+    file.write_text(_HEADER + case.source)
+    kernel, generator = runpy.run_path(str(file), run_name=file.stem)["formula"], torch.Generator().manual_seed(0)
+    floats = {at: x for at, x in enumerate(case.arguments) if isinstance(x, torch.Tensor) and x.is_floating_point()}
+    directions = {at: torch.randn(x.shape, generator=generator, dtype=torch.float64) for at, x in floats.items()}
+    expected, tolerance = plain.run(case.source, case.arguments, directions), _TOLERANCES[floats[4].dtype]
+
+    def results(leaves):
+        given = [leaves.get(at, x) for at, x in enumerate(case.arguments)]
+        given = [x.to(device, copy=True) if isinstance(x, torch.Tensor) else x for x in given]
+        found = kernel(*given)
+        found = [*(found if isinstance(found, tuple) else [found]), *given[:-2]]
+        for number, (actual, (values, _)) in enumerate(zip(found, expected, strict=True)):
+            scale = 1 + values.abs().max() if values.numel() else 1
+            assert ((actual.detach().cpu() - values).abs() <= tolerance * scale).all(), f"result {number} is wrong"
+        return found
+
+    if len(case.source) % 3 == 0:  # with no gradient it is another program
+        results({})
+    leaves = {at: x.clone().requires_grad_() for at, x in floats.items()}
+    pairs = [
+        (actual, slopes) for actual, (_, slopes) in zip(results(leaves), expected, strict=True) if actual.requires_grad
+    ]
+    weights = [torch.randn(actual.shape, generator=generator).to(actual.dtype) for actual, _ in pairs]
+    seeds = [weight.to(device) for weight in weights]
+    gradients = torch.autograd.grad([actual for actual, _ in pairs], list(leaves.values()), seeds)
+    for number, (at, gradient) in enumerate(zip(leaves, gradients, strict=True)):
+        terms = torch.cat([(slopes[number] * w).flatten() for (_, slopes), w in zip(pairs, weights, strict=True)])
+        own = gradient.double() * directions[at]
+        error, scale = (own.sum() - terms.sum()).abs(), 1 + own.norm() + terms.norm()
+        assert error <= tolerance * scale, f"the gradient of argument {at} is off by {error / scale:.2g}"
