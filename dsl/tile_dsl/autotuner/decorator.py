@@ -8,10 +8,12 @@ from typing import Any
 
 from tile_dsl.autotuner.eager import TunedKernel
 from tile_dsl.autotuner.factory import TunedFactory
+from tile_dsl.autotuner.formulas import fastest_plan
 from tile_dsl.autotuner.settings import Settings, listed
 from tile_dsl.frontend.source import refuse
 from tile_dsl.jit.eager import EagerKernel
 from tile_dsl.jit.factory import KernelFactory
+from tile_dsl.jit.formulas.kernel import FormulaKernel
 
 Configs = Iterable[Mapping[str, Any]]
 
@@ -29,6 +31,7 @@ def autotune(
 
     Args:
         configs: Dicts of compile-time arguments, or a function that takes the call's arguments and returns them.
+            A formula needs none: its own schedules are searched, and the options below do not apply.
         do_not_specialize: Parameters whose change calls for no new search in this process.
         ref_prog: Takes the kernel's run-time arguments, and gives the right result. By default `jit`'s `reference`;
             with neither, the result on which most candidates agree is right.
@@ -43,6 +46,10 @@ def autotune(
         prune: False measures every configuration, whatever the cost model says.
     """
     chosen = Settings().updated(**settings)
+    if configs is None and isinstance(func, FormulaKernel):
+        return func.tuned(fastest_plan)
+    if configs is None and func is None and not settings:
+        return autotune
     if configs is None:
         raise refuse("`autotune` needs `configs`.", 'Write `@tile_dsl.autotune(configs=[{"tile": 64}, ...])`.')
     configs = configs if callable(configs) else listed(configs)

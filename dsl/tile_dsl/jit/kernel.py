@@ -56,6 +56,7 @@ class Origin:
     constants: Mapping[str, Any] = field(default_factory=dict)
     op_name: str | None = None
     call: tuple[Any, str] | None = None
+    remarks: tuple[Remark, ...] = ()  # on a formula's schedule
 
 
 class JITKernel(CallableOp):
@@ -219,7 +220,7 @@ class JITKernel(CallableOp):
 
     def remarks(self) -> tuple[Remark, ...]:
         """What costs this kernel speed, such as a loop that could not be pipelined."""
-        return self._executable.remarks()
+        return self._origin.remarks + self._executable.remarks()
 
     @property
     def params(self) -> list[KernelParam]:

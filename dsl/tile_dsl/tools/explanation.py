@@ -21,17 +21,23 @@ from tile_dsl.backends.cuda.nodes import Intrinsic
 from tile_dsl.backends.cuda.pipeline import Schedule, schedule
 from tile_dsl.backends.cuda.schedule.grid import place_blocks
 from tile_dsl.backends.interface import Lowered, Options
+from tile_dsl.formulas.graph.nodes import Reduce, Tensor, elementwise
+from tile_dsl.formulas.graph.nodes import walk as walk_formula
+from tile_dsl.frontend.scalar_types import torch_dtype
 from tile_dsl.ir.errors import Location, Remark, TileError
 from tile_dsl.ir.evaluate import evaluate
 from tile_dsl.ir.expr import Var
 from tile_dsl.ir.stmt import Block, Launch
 from tile_dsl.ir.visit import walk
+from tile_dsl.jit.formulas.kernel import FormulaKernel
+from tile_dsl.jit.formulas.listing import float_inputs
+from tile_dsl.jit.formulas.plans import Derivation, Plan, shape_of
 from tile_dsl.runtime.stack import call_with_room
 from tile_dsl.targets.architectures import Datasheet, architecture_named
 from tile_dsl.targets.selection import Target, gpu_target
 from tile_dsl.tools.accesses import Access, find_accesses
 from tile_dsl.tools.notes import Note, take_notes
-from tile_dsl.tools.subject import Subject, find_subject
+from tile_dsl.tools.subject import Subject, cuda_target, find_subject
 from tile_dsl.tools.wording import by, counted, in_bytes, rounded
 
 _Line = tuple[str, int]
@@ -81,6 +87,8 @@ def explain(kernel: Any, /, *arguments: Any, target: str | None = None, **keywor
         target: Such as "cuda:sm_80". By default this machine's GPU, or Hopper if it has none. Where
             Blackwell's default, as in "auto:sm_100", is Triton, this shows what the kernel uses, with no estimate.
     """
+    if isinstance(kernel, FormulaKernel):
+        return _explain_formula(kernel, arguments, keywords, target)
     subject = find_subject(kernel, arguments, keywords)
     objections: tuple[Remark, ...] = ()
     if undecided := subject.open_target(target):
@@ -88,6 +96,44 @@ def explain(kernel: Any, /, *arguments: Any, target: str | None = None, **keywor
         if chosen.kind == "triton":
             return _explain_triton(subject, chosen)
     return call_with_room(_explain, subject, subject.cuda_target(target), objections)
+
+
+def _explain_formula(
+    kernel: FormulaKernel, arguments: tuple[Any, ...], keywords: dict[str, Any], asked: str | None
+) -> Explanation:
+    """What the schedule fused, stored and saved; and then each of its programs."""
+    target = cuda_target(asked, kernel._variants.settings.target)
+    root, plans, values = kernel.plans(arguments, keywords, target)
+    lines, reports, listings = [f"{root.formula.name} on {target}"], list[LaunchReport](), []
+    for plan in plans:
+        tensors = [
+            torch.empty(shape_of(x, values), dtype=torch_dtype(x.dtype), device="meta") for x in plan.formula.inputs
+        ]
+        explained = explain(plan.kernel, *plan.arguments(tensors, values), target=str(target))
+        notes = [("schedule", note) for note in plan.source.notes] + [("remark", str(r)) for r in plan.source.remarks]
+        lines += [
+            "",
+            plan.source.name,
+            *_table(notes + (_saving_notes(root, plan) if plan is plans[-1] and plans[1:] else [])),
+        ]
+        reports += explained.launches
+        listings += ["", explained.text]
+    return Explanation(str(target), tuple(reports), "\n".join(lines + listings))
+
+
+def _saving_notes(root: Derivation, backward: Plan) -> list[tuple[str, str]]:
+    parameters = [backward.formula.parameters[at] for at in backward.source.positions]
+    seeds = backward.formula.inputs[-len(root.floats) :]
+    saved = [item.name for item in parameters if isinstance(item, Tensor) and item not in seeds]
+    kept = root.saving(float_inputs(root)).loads
+    stores = [store.canonical() for store in root.formula.stores]
+    sums = [node for node in walk_formula(store.value for store in stores) if isinstance(node, Reduce)]
+    again = [node for node in sums if not any(node in elementwise([each]) for each in kept)]
+    why = "reductions that no gradient reads, or that are larger than an output, are not saved"
+    return [
+        ("saved", ", ".join(saved) or "nothing"),
+        *[("recomputed", f"{len(again)} of {len(sums)}: {why}")] * bool(again),
+    ]
 
 
 def local_datasheet(target: Target) -> Datasheet:

@@ -58,16 +58,7 @@ class Subject:
         return self.kernel._executable.options
 
     def cuda_target(self, asked: str | None) -> Target:
-        """What is asked for; else the kernel's or TILE_TARGET's architecture, this machine's, or Hopper's."""
-        target = parse_target(f"cuda:{asked}" if str(asked).startswith("sm_") else asked)
-        if target is not None and target.kind not in ("auto", "cuda", "emulator"):
-            remedy = 'Name an NVIDIA architecture, as in "cuda:sm_80". No GPU is needed.'
-            raise TileError(f"This shows what the CUDA back end does, and cannot for {target}.", remedy=remedy)
-        choices = [target, requested_target(self.kernel._target)]
-        if torch.cuda.is_available() and not any(choice and choice.architecture for choice in choices):
-            choices.append(gpu_target(torch.cuda.current_device()))
-        names = (choice.architecture for choice in choices if choice and choice.architecture.startswith("sm_"))
-        return Target("cuda", architecture_named(next(names, _WITHOUT_A_GPU)).name)
+        return cuda_target(asked, self.kernel._target)
 
     def open_target(self, asked: str | None) -> Target | None:
         """The target "auto", if a call would leave the choice of back end to the build."""
@@ -107,6 +98,19 @@ class Subject:
         span = all(shape) * (1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)))
         memory = (torch.randn if parameter.dtype.is_float else torch.zeros)(span, device=device)
         return memory.to(torch_dtype(parameter.dtype)).as_strided(shape, strides)
+
+
+def cuda_target(asked: str | None, own: str | None) -> Target:
+    """What is asked for; else the kernel's or TILE_TARGET's architecture, this machine's, or Hopper's."""
+    target = parse_target(f"cuda:{asked}" if str(asked).startswith("sm_") else asked)
+    if target is not None and target.kind not in ("auto", "cuda", "emulator"):
+        remedy = 'Name an NVIDIA architecture, as in "cuda:sm_80". No GPU is needed.'
+        raise TileError(f"This shows what the CUDA back end does, and cannot for {target}.", remedy=remedy)
+    choices = [target, requested_target(own)]
+    if torch.cuda.is_available() and not any(choice and choice.architecture for choice in choices):
+        choices.append(gpu_target(torch.cuda.current_device()))
+    names = (choice.architecture for choice in choices if choice and choice.architecture.startswith("sm_"))
+    return Target("cuda", architecture_named(next(names, _WITHOUT_A_GPU)).name)
 
 
 def _give(missing: Sequence[Var]) -> str:

@@ -1,5 +1,6 @@
 """Writes a random legal formula and its arguments. Small block sizes make several tiles of short axes."""
 
+import itertools
 import math
 import random
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 _MOST_STEPS = 6000  # of the innermost loops together, since the oracle is plain Python
+_MOST_SUBSCRIPTS = 20
 _DTYPES = [torch.float64] * 2 + [torch.float32] * 3 + [torch.float16]
 
 
@@ -21,8 +23,8 @@ class Case(NamedTuple):
 
 
 class _Writer:
-    def __init__(self, seed):
-        self.random, self.dtype = random.Random(seed), _DTYPES[seed % len(_DTYPES)]
+    def __init__(self, seed, attempt):
+        self.random, self.dtype = random.Random(f"{seed} {attempt}"), _DTYPES[seed % len(_DTYPES)]
         lengths = [self.random.choice(choices) for choices in ((1, 2, 3), (3, 5, 17, 19), (2, 7, 18, 33), (4, 9, 16))]
         lengths[self.random.randrange(4)] *= self.random.choice((1,) * 10 + (0, 9))
         self.sizes = dict(zip("ABCD", lengths, strict=True))
@@ -242,4 +244,6 @@ class _Writer:
 
 
 def generate(seed):
-    return _Writer(seed).case(seed)
+    """Each load adds launches to the backward pass, so long formulas are passed over."""
+    cases = (_Writer(seed, attempt).case(seed) for attempt in itertools.count())
+    return next(case for case in cases if case.source.count("[") <= _MOST_SUBSCRIPTS)

@@ -63,6 +63,10 @@ class Elements(Block):
         """Makes the reductions in `roots` known."""
         raise NotImplementedError
 
+    def consider_storing(self, node: Node, where: Where) -> None:
+        """For a costly vector that a mainloop needs anew in each iteration."""
+        raise NotImplementedError
+
     def count_passes(self, passes: Iterable[Sequence[Node]]) -> None:
         """A value that several loops over a tile need is worth keeping between them."""
         passes = list(passes)
@@ -128,6 +132,8 @@ class Elements(Block):
             or (level is not self.scope and self.scope.is_summing)
         )
         if (is_reused and (is_slow or loads)) or (is_slow and axes != order):
+            if axes != order and self.stages_loads and level.is_summing:
+                self.consider_storing(node, where)
             self.known[self.key(node, where)] = self.fill(node, where, axes, is_new=True)
             return True
         return False

@@ -228,6 +228,4 @@ class _Writer(Reductions):
         notes += ["a block size does not fit, and is not used"] * (
             not self.sizes.obeys and any(i.block_size for i in self.stores[0].indices)
         )
-        slow = ["a reduction for each element of a tile is no matmul, and takes one term at a time"]
-        slow *= any("a term at a time" in note for note in self.notes)
-        return Launch([header, *(INDENT + line for line in lines)], notes, slow), fits
+        return Launch([header, *(INDENT + line for line in lines)], notes, list(self.slow)), fits

@@ -47,6 +47,8 @@ from tile_dsl.formulas.schedule.scratch import NeedsRewrite, in_parts
 from tile_dsl.formulas.schedule.tiles import Tiles, width_up_to
 from tile_dsl.ir.dtypes import DType, float32, float64
 
+_MOST_STORED = 2**31 - 1  # elements of one value
+_WORDS = {"sum": "a sum", "max": "a maximum", "min": "a minimum"}
 _LEAST_SPLIT, _SPLIT_STEP = 2048, 256  # terms of a reduction that is cut into parts; and of which a part is a multiple
 
 
@@ -82,7 +84,7 @@ class Reductions(Loops):
     ) -> None:
         super().__init__(taken, float64 if setting.formula.is_wide else float32, names, False)
         self.setting, self.sizes, self.untiled, self._spans = setting, tiles, untiled, {}
-        self.notes: dict[str, None] = {}
+        self.notes, self.slow = dict[str, None](), dict[str, None]()
 
     def reduce_all(self, roots: Sequence[Node], where: Where, order: Axes) -> None:
         needs: dict[Reduce, list[Reduce]] = {}
@@ -115,11 +117,27 @@ class Reductions(Loops):
             with self.at(self.level(group[0].node, where)):
                 self._reduce(group, where)
 
+    def consider_storing(self, node: Node, where: Where) -> None:
+        parts = [part for part in factors(node, node.uses) if any(map(is_expensive, elementwise([part])))]
+        if repeated := [part for part in parts if part.uses and self._should_store(part, where)]:
+            reason = "a vector is stored, so that a mainloop need only load it"
+            raise NeedsRewrite({part: stored(part) for part in repeated}, reason)
+
     def _should_store(self, node: Node, where: Where) -> bool:
+        """Whether several blocks or iterations would compute it, and there is room for it."""
         axes = [axis for scope in self.level(node, where).chain() for axis in scope.axes]
         is_repeated = any(index not in node.free or where[index] is not axis for axis in axes for index in axis.indices)
-        is_fixed = not any(each.op == "held" for each in walk([node])) if is_repeated else False
-        return is_fixed and canonical(node)[0] not in self.setting.stored and storing(node, "", REAL) is not None
+        if (
+            not is_repeated
+            or any(each.op == "held" for each in walk([node]))
+            or canonical(node)[0] in self.setting.stored
+        ):
+            return False
+        store = storing(node, "", REAL)
+        if store and not self.setting.sizes.holds(compare("<=", integers.times(*store.target.shape), _MOST_STORED)):
+            self.slow["a value is too large to store, so each tile that needs it computes it anew"] = None
+            return False
+        return store is not None
 
     def _member(self, node: Reduce, where: Where, order: Axes) -> _Member:
         axes = self.axes_of(node, where, order)
@@ -313,8 +331,14 @@ class Reductions(Loops):
         pair = sides(body, all_of(*masks), rows, columns)
         assert pair
         dtype = operand_type(pair, self.setting.formula)
+        if (
+            self.setting.machine.gpu
+            and dtype is float32
+            and all(each.dtype.bits < 32 for each in self.setting.formula.data)
+        ):
+            self.slow["a matmul is in float32, since neither factor is a 16-bit tensor"] = None
         wanted = (total.axes[0], summed), (summed, total.axes[1])
-        self._consider_storing(node, pair, wanted, dtype, where)
+        self._consider_operands(node, pair, wanted, dtype, where)
         left = self._operand(pair[0], wanted[0], summed, dtype, where, "fragment", is_masked)
         self._rescale(total, rescaling)  # as late as can be, since it waits for the matmul before
         right = self._operand(pair[1], wanted[1], summed, dtype, where, "shared", is_masked)
@@ -338,7 +362,7 @@ class Reductions(Loops):
             found.name = "operand" if found.dtype is not self.real else found.name
         return found
 
-    def _consider_storing(
+    def _consider_operands(
         self, node: Reduce, pair: tuple[Side, Side], axes: tuple[Axes, Axes], dtype: DType, where: Where
     ) -> None:
         """An operand that costs more to compute than to load is stored, unless only one tile needs it."""
@@ -383,15 +407,17 @@ class Reductions(Loops):
             raise NeedsRewrite(in_parts([member.node for member in group], free[0], parts, step), reason)
 
     def _note(self, group: list[_Member], size: int, spans: bool, is_bounded: bool) -> None:
-        kinds = [
-            "a matmul" if m.is_matmul else {"sum": "a sum", "max": "a maximum", "min": "a minimum"}[m.node.op]
-            for m in group
-        ]
-        how = "whole, in one tile" if spans else f"{size} terms at a time" if size else "a term at a time"
+        kinds = ["a matmul" if m.is_matmul else _WORDS[m.node.op] for m in group]
         what = " and ".join(filter(None, (", ".join(kinds[:-1]), kinds[-1])))
-        note = f"{what} {'share a loop' if group[1:] else 'runs'}, {how}"
-        note += "; the sums are rescaled online as the maximum grows" * any(member.follows for member in group)
-        self.notes[note + "; tiles that its bounds hide are skipped" * (is_bounded and not spans)] = None
+        note = (
+            f"{what} in one tile"
+            if spans
+            else f"{what} in {'one loop' if group[1:] else 'a loop'} of {size or 1} at a time"
+        )
+        note += ", online" * any(member.follows for member in group)
+        self.notes[note + ", skipping hidden tiles" * (is_bounded and size > 0 and not spans)] = None
+        if group[0].is_serial and any(index.stop.op != "const" for index in group[0].node.bound):
+            self.slow["a reduction for each element of a tile is no matmul, so it takes one term at a time"] = None
 
 
 def _bytes_for_each(node: Load) -> float:

@@ -12,7 +12,7 @@ from tile_dsl.formulas.emit.block import INDENT
 from tile_dsl.formulas.emit.launches import Launch, write_launch
 from tile_dsl.formulas.emit.printer import Printer
 from tile_dsl.formulas.graph.formula import Formula, Store, unique
-from tile_dsl.formulas.graph.nodes import REAL, Node, Tensor, is_static, walk
+from tile_dsl.formulas.graph.nodes import REAL, Node, Reduce, Tensor, canonical, is_static, walk
 from tile_dsl.formulas.graph.rewriting import replacing
 from tile_dsl.formulas.graph.sizes import Sizes
 from tile_dsl.formulas.schedule import preparing
@@ -136,6 +136,7 @@ def _launches(setting: Setting, names: Mapping[Node, str]) -> tuple[list[Store],
         try:
             return stores, [write_launch(group, setting, taken, names) for group in groups], reasons
         except NeedsRewrite as need:
+            setting.stored |= {canonical(node)[0] for node in need.changes if not isinstance(node, Reduce)}
             stores = [store.rewritten(replacing(need.changes.get)) for store in stores]
             reasons[need.reason] = None
 

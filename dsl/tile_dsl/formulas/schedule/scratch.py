@@ -70,7 +70,7 @@ class Scratch:
         return name
 
     def with_marked_stored(self, stores: list[Store]) -> list[Store]:
-        """Each value that is marked as stored gets a store before its first use, which all its uses then load."""
+        """Each value that is marked as stored gets a store as early as can be, which all its uses then load."""
         position = 0
         while position < len(stores):
             store = stores[position]
@@ -87,7 +87,9 @@ class Scratch:
                 found[key] = self.made[key]
             if marked:
                 later = [each.rewritten(replacing(partial(self._loaded, found))) for each in stores[position:]]
-                stores = [*stores[:position], *new, *later]
+                needed = {tensor for each in new for tensor in each.reads}
+                first = max((at + 1 for at in range(position) if stores[at].target in needed), default=0)
+                stores, position = [*stores[:first], *new, *stores[first:position], *later], first
             else:
                 position += 1
         return stores

@@ -173,6 +173,8 @@ def _map(compute: Callable[..., Any], *iterables: Any) -> Any:
 
 
 def _length(value: Any) -> Any:
+    if isinstance(value, Series) and value.count is None:
+        return value_of(_folded("sum", pieces_of(value), lambda _: ONE))
     return (
         value_of(value.length())
         if isinstance(value, Series)

@@ -228,7 +228,12 @@ class View(Arithmetic):
             raise refuse("A formula takes no slices.", "Loop over that axis with tile_range.")
         subscripts = [integer_of(each, "An index") for each in keys]
         for subscript in subscripts:
-            if subscript.uses and () in (terms := integers.terms(subscript)) and max(terms.values()) < 0:
+            if (
+                subscript.uses
+                and ZERO not in {index.stop for index in subscript.uses}
+                and () in (terms := integers.terms(subscript))
+                and max(terms.values()) < 0
+            ):
                 raise refuse("Only a negative Python constant counts from the end.", "Write `X[N - 1 - i]`.")
         wrapped = (
             integers.plus(s, size) if s.op == "const" and s.label < 0 else s

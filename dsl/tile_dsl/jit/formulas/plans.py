@@ -21,7 +21,7 @@ from tile_dsl.formulas.graph.nodes import Tensor
 from tile_dsl.formulas.graph.sizes import Sizes, Values, evaluate
 from tile_dsl.frontend.signature import Definition
 from tile_dsl.frontend.tracer import trace
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import Remark, TileError
 from tile_dsl.jit.kernel import JITKernel, Origin
 from tile_dsl.jit.options import Settings
 from tile_dsl.library.fingerprints import digest
@@ -61,7 +61,7 @@ class Plan:
     def kernel(self) -> JITKernel:
         options = self._settings.options
         options = replace(options, fast_math=options.fast_math or self.source.is_approximate)
-        return _kernel_of(self.source.name, self.source.text, options, self._settings.target)
+        return _kernel_of(self.source.name, self.source.text, options, self._settings.target, self.source.remarks)
 
     def arguments(self, tensors: Tensors, values: Values) -> list[Any]:
         """The kernel's, from a tensor for each of the formula's inputs."""
@@ -76,13 +76,13 @@ class Plan:
 
 
 @lru_cache(maxsize=4096)
-def _kernel_of(name: str, text: str, options: Options, target: str | None) -> JITKernel:
+def _kernel_of(name: str, text: str, options: Options, target: str | None, remarks: tuple[Remark, ...]) -> JITKernel:
     file, scope = f"<tile source of {name}, {digest(text, 8)}>", dict[str, Any](T=T)
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     exec(compile(text, file, "exec", dont_inherit=True), scope)
     definition = Definition(scope[name])
     program = trace(definition, definition.parameters, {}, {}).program()
-    return JITKernel._of(program, Settings(target=target, options=options), Origin(name, Gradient()))
+    return JITKernel._of(program, Settings(target=target, options=options), Origin(name, Gradient(), remarks=remarks))
 
 
 class Derivation:
