@@ -24,7 +24,9 @@ def test_the_tutorial_runs(device, tmp_path, monkeypatch):
 def test_the_readme_runs(tmp_path, capsys):
     names = run_page("../README.md", tmp_path)
     torch.testing.assert_close(names["y"], torch.relu(names["x"] @ names["w"]))
-    assert "Replaced: 2" in capsys.readouterr().out
+    assert names["w"].grad.shape == names["w"].shape
+    printed = capsys.readouterr().out
+    assert "def relu_matmul_backward" in printed and "Replaced: 2" in printed
 
 
 def test_the_porting_guide_runs(tmp_path):
@@ -32,7 +34,14 @@ def test_the_porting_guide_runs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page, least", [("language.md", 1), ("operators.md", 1), ("warp_specialization.md", 1), ("quantization.md", 4)]
+    "page, least",
+    [
+        ("formulas.md", 1),
+        ("language.md", 1),
+        ("operators.md", 1),
+        ("warp_specialization.md", 1),
+        ("quantization.md", 4),
+    ],
 )
 def test_the_examples_that_check_themselves_pass(page, least, tmp_path):
     blocks = examples(page)
