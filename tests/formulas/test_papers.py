@@ -24,7 +24,7 @@ def check(name, dtype, device, tolerance):
 
 
 @pytest.mark.backends("cpu")
-@pytest.mark.parametrize("name", [name for name in PAPERS if name not in ("differential_attention", "max_sim")])
+@pytest.mark.parametrize("name", PAPERS)
 def test_formula_matches_torch(name, device):
     check(name, torch.float64, device, 1e-11)
 

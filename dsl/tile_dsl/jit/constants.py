@@ -123,6 +123,7 @@ def _token_by_value(value: Any) -> str:
         raise refuse(
             "A tensor was passed for a compile-time parameter.",
             "In an eager-style kernel, annotate the parameter with T.Tensor(shape, dtype). "
+            "A formula loops over tile_range, and annotates a 0-d tensor as in `gain: T.float32`. "
             "A factory takes only constants: pass tensors to the kernel that it returns.",
         )
     key = _exact(value)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tile_dsl.ir.errors import Location, TileError
+from tile_dsl.jit.formulas.kernel import FormulaKernel
 from tile_dsl.jit.per_thread import ThreadKernel
 from tile_dsl.tools.diagnosis import doctor
 from tile_dsl.tools.disk_cache import cache_size, clear_cache
@@ -74,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _subject(options: argparse.Namespace) -> Subject:
+def _chosen(options: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     source, words = options.source, list(options.words)
     source, _, function = (source, "", "") if os.path.exists(source) else source.partition(":")
     if not function and words and "=" not in words[0]:
@@ -85,11 +86,18 @@ def _subject(options: argparse.Namespace) -> Subject:
         if not isinstance(kernel, ThreadKernel):
             raise TileError("--grid and --block are for a @tile_dsl.kernel.", remedy="Leave them out.")
         kernel = kernel[options.grid, options.block] if options.grid and options.block else kernel
+    return kernel, values
+
+
+def _subject(options: argparse.Namespace) -> Subject:
+    kernel, values = _chosen(options)
     return find_subject(kernel, (), values)
 
 
 def _explain(options: argparse.Namespace) -> int:
-    print(explain(_subject(options), target=options.target))
+    kernel, values = _chosen(options)
+    subject, values = (kernel, values) if isinstance(kernel, FormulaKernel) else (find_subject(kernel, (), values), {})
+    print(explain(subject, target=options.target, **values))
     return 0
 
 

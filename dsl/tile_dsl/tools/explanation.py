@@ -23,7 +23,6 @@ from tile_dsl.backends.cuda.schedule.grid import place_blocks
 from tile_dsl.backends.interface import Lowered, Options
 from tile_dsl.formulas.graph.nodes import Reduce, Tensor, elementwise
 from tile_dsl.formulas.graph.nodes import walk as walk_formula
-from tile_dsl.frontend.scalar_types import torch_dtype
 from tile_dsl.ir.errors import Location, Remark, TileError
 from tile_dsl.ir.evaluate import evaluate
 from tile_dsl.ir.expr import Var
@@ -31,7 +30,7 @@ from tile_dsl.ir.stmt import Block, Launch
 from tile_dsl.ir.visit import walk
 from tile_dsl.jit.formulas.kernel import FormulaKernel
 from tile_dsl.jit.formulas.listing import float_inputs
-from tile_dsl.jit.formulas.plans import Derivation, Plan, shape_of
+from tile_dsl.jit.formulas.plans import Derivation, Plan
 from tile_dsl.runtime.stack import call_with_room
 from tile_dsl.targets.architectures import Datasheet, architecture_named
 from tile_dsl.targets.selection import Target, gpu_target
@@ -106,10 +105,7 @@ def _explain_formula(
     root, plans, values = kernel.plans(arguments, keywords, target)
     lines, reports, listings = [f"{root.formula.name} on {target}"], list[LaunchReport](), []
     for plan in plans:
-        tensors = [
-            torch.empty(shape_of(x, values), dtype=torch_dtype(x.dtype), device="meta") for x in plan.formula.inputs
-        ]
-        explained = explain(plan.kernel, *plan.arguments(tensors, values), target=str(target))
+        explained = explain(plan.kernel, *plan.meta_arguments(values), target=str(target))
         notes = [("schedule", note) for note in plan.source.notes] + [("remark", str(r)) for r in plan.source.remarks]
         lines += [
             "",

@@ -24,6 +24,7 @@ from tile_dsl.ir.stmt import Program
 from tile_dsl.ir.visit import variables
 from tile_dsl.jit.eager import EagerKernel
 from tile_dsl.jit.factory import KernelFactory
+from tile_dsl.jit.formulas.kernel import FormulaKernel
 from tile_dsl.jit.kernel import JITKernel
 from tile_dsl.jit.per_thread import ConfiguredKernel, ThreadKernel
 from tile_dsl.jit.shapes import bind_sizes
@@ -133,6 +134,11 @@ def find_subject(kernel: Any, arguments: Sequence[Any], keywords: Mapping[str, A
         name = kernel._operator.stem
         remedy = f"Pass `{name}[grid, block]`; on the command line, add --grid and --block."
         raise TileError(f"`{name}` needs a grid and a block.", remedy=remedy)
+    if isinstance(kernel, FormulaKernel):  # its forward program
+        _, (plan, *_), values = kernel.plans(
+            arguments, dict(keywords), cuda_target(None, kernel._variants.settings.target)
+        )
+        return find_subject(plan.kernel, plan.meta_arguments(values), {})
     if isinstance(kernel, EagerKernel):
         return _of_eager(kernel, arguments, dict(keywords))
     if not isinstance(kernel, KernelFactory | FunctionType | MethodType | partial):

@@ -18,16 +18,18 @@ from tests.formulas.fuzz.harness import check
 
 def verdict(options, deadline, seed):
     if time.time() > deadline:
-        return None
+        return "not started"
     file = options.out / f"formula_{seed}.py"
     try:
         check(generate(seed), file, "cuda" if options.target.startswith("cuda") else "cpu")
     except Exception as error:
+        if "only memory bounds their range" in str(error):  # the one limit that the manual states
+            return "declined"
         place = traceback.extract_tb(error.__traceback__)[-1]
         print(f"{file}: {type(error).__name__} in {place.name}: {' '.join(str(error).split())[:300]}", flush=True)
-        return False
+        return "failed"
     file.unlink()
-    return True
+    return "right"
 
 
 def main():
@@ -45,8 +47,8 @@ def main():
     seeds = [seed for part in ends for seed in (range(*part) if part[1:] else part)]
     with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
         verdicts = list(pool.imap_unordered(partial(verdict, options, time.time() + options.seconds), seeds))
-    print(f"{verdicts.count(True)} right, {verdicts.count(False)} failed, {verdicts.count(None)} not started")
-    sys.exit(False in verdicts)
+    print(", ".join(f"{verdicts.count(each)} {each}" for each in ("right", "failed", "declined", "not started")))
+    sys.exit("failed" in verdicts)
 
 
 if __name__ == "__main__":

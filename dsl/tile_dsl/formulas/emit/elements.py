@@ -112,7 +112,8 @@ class Elements(Block):
             with self.at(level):
                 self.prepare(node.children, where, ())
                 text = self.printer(where, ()).spelled(node)[0]
-                self.known[self.key(node, where)] = name = self.name(self.names.get(node) or _stem(node, "value"))
+                stem = _stem(node, "value") + "_" * isinstance(node, Load)  # no launch has a tile of that name
+                self.known[self.key(node, where)] = name = self.name(self.names.get(node) or stem)
                 self.write(f"{name} = {text}")
             return True
         is_streamed = self.stages_loads and level.is_summing and (node.dtype is REAL or len(axes) == 2)

@@ -123,14 +123,17 @@ class Reductions(Loops):
             reason = "a vector is stored, so that a mainloop need only load it"
             raise NeedsRewrite({part: stored(part) for part in repeated}, reason)
 
-    def _should_store(self, node: Node, where: Where) -> bool:
-        """Whether several blocks or iterations would compute it, and there is room for it."""
+    def _should_store(self, node: Node, where: Where, is_operand: bool = False) -> bool:
+        """Whether several blocks or iterations would compute it, and there is room for it.
+
+        An operand may ask for scratch that exists already, since the launch that fills that has no use for it as one.
+        """
         axes = [axis for scope in self.level(node, where).chain() for axis in scope.axes]
         is_repeated = any(index not in node.free or where[index] is not axis for axis in axes for index in axis.indices)
         if (
             not is_repeated
             or any(each.op == "held" for each in walk([node]))
-            or canonical(node)[0] in self.setting.stored
+            or (canonical(node)[0] in self.setting.stored and not is_operand)
         ):
             return False
         store = storing(node, "", REAL)
@@ -376,7 +379,7 @@ class Reductions(Loops):
                 continue
             parts = whole if has_sums else side.parts
             costly = only_where(all_of(*tests), product(parts), const(0.0))
-            if self._should_store(costly, where):
+            if self._should_store(costly, where, is_operand=True):
                 indices, condition, _ = node.opened
                 body = product(
                     [stored(costly, dtype), *(part for part in side.parts if part not in parts), *other.parts]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from tile_dsl.formulas.graph import integers
@@ -62,12 +63,23 @@ def _rewritten(formula: Formula, visit: Rewrite) -> Formula:
     return replace(formula, stores=tuple(stores), **changed)
 
 
-def _short(length: int) -> int | None:
-    return length if length <= _WIDEST_WINDOW else None
+@cache
+def _up_to(most: int) -> Callable[[int], int | None]:
+    return lambda length: length if length <= most else None
+
+
+def _digits(formula: Formula) -> Iterator[tuple[Node, int]]:
+    """The size that ends `j`, and 64, of a store at `64 * i + j`: only that size keeps the iterations apart."""
+    for subscript in (subscript for store in formula.stores for subscript in store.subscripts):
+        steps = {atoms[0]: abs(c) for atoms, c in integers.terms(subscript).items() if len(atoms) == 1}
+        for index, step in steps.items():
+            greater = [other // step for other in steps.values() if other > step]
+            if isinstance(index, Index) and index.stop.op == "size" and len(subscript.uses) > 1:
+                yield index.stop, min(greater, default=1)
 
 
 def with_sizes_joined(formula: Formula, sizes: Sizes) -> Formula:
-    """Equal axes that one subscript runs along get one size. A short window's length becomes a constant."""
+    """Equal axes that one subscript runs along get one size. Those of short windows and digits become constants."""
     alike: dict[Node, list[Node]] = defaultdict(list)
     for store in map(Store.canonical, formula.stores):
         accesses = [(each.tensor, each.subscripts) for each in loads_in(store.roots)]
@@ -85,7 +97,8 @@ def with_sizes_joined(formula: Formula, sizes: Sizes) -> Formula:
             first, second = sorted(map(leader, pair), key=lambda size: (size not in formula.names, size.label))
             if first is not second and sizes.holds(compare("==", first, second)):
                 leaders[second] = first
-    lengths = {leader(size): sizes.ask(_short, size) for size in formula.windows}
+    lengths = {leader(size): sizes.ask(_up_to(_WIDEST_WINDOW), size) for size in formula.windows}
+    lengths |= {leader(size): found for size, step in _digits(formula) if (found := sizes.ask(_up_to(step), size))}
     values = {size: leader(size) for size in (*leaders, *lengths)}
     values = {size: const(length) if (length := lengths.get(first)) else first for size, first in values.items()}
     return _rewritten(formula, substituting(values))

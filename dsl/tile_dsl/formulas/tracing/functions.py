@@ -90,6 +90,8 @@ def _python_range(*bounds: Any) -> Any:
 
 
 def _grid(*extents: Any, block_size: Any = None) -> Series:
+    if any(isinstance(extent, tuple | list) for extent in extents):
+        raise refuse("`tile_grid` takes each extent by itself.", "Write `tile_grid(*X.shape)`.")
     blocks = block_size if isinstance(block_size, tuple | list) else [block_size] * len(extents)
     pieces = [_range(extent, block_size=block).pieces[0] for extent, block in zip(extents, blocks, strict=True)]
     indices = tuple(index for piece in pieces for index in piece.indices)
@@ -156,7 +158,10 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
     if not any(isinstance(each, Series | View) for each in iterables):
         return list(zip(*iterables, strict=strict))
     lead = next((each for each in iterables if isinstance(each, Series)), None)
-    count = integers.extreme("least", *(node_of(_length(each)) for each in iterables))
+    lengths = [node_of(_length(each)) for each in iterables]
+    count = integers.extreme("least", *lengths)
+    if strict and not all(value_of(compare("==", length, count)) for length in lengths):
+        raise refuse(f"These have different lengths: {list(map(value_of, lengths))}.", "Check the shapes.")
     positions = series_of(ZERO, count, block_size=lead.pieces[0].indices[0].block_size if lead else None)
     return along(positions, lambda position: tuple(each[position] for each in iterables))
 
@@ -170,6 +175,13 @@ def _enumerate(iterable: Any, start: Any = 0) -> Any:
 def _map(compute: Callable[..., Any], *iterables: Any) -> Any:
     rows = _zip(*iterables)
     return along(rows, lambda row: compute(*row)) if isinstance(rows, Series) else [compute(*row) for row in rows]
+
+
+def _reversed(iterable: Any) -> Any:
+    if not isinstance(iterable, Series | View):
+        return list(reversed(iterable))
+    count = _length(iterable)
+    return along(_range(count), lambda position: iterable[count - 1 - position])
 
 
 def _length(value: Any) -> Any:
@@ -249,7 +261,8 @@ def _limit(name: str, dtype: Any) -> Any:
 
 
 def _listed(kind: type, iterable: Any = ()) -> Any:
-    return as_series(iterable) or kind(iterable)
+    series = as_series(iterable)
+    return Series(series.use(), series.first, series.count) if series else kind(iterable)
 
 
 MEANINGS: dict[Any, Callable[..., Any]] = {
@@ -267,6 +280,7 @@ MEANINGS: dict[Any, Callable[..., Any]] = {
     zip: _zip,
     enumerate: _enumerate,
     map: _map,
+    reversed: _reversed,
     len: _length,
     list: partial(_listed, list),
     tuple: partial(_listed, tuple),
@@ -315,6 +329,7 @@ ON_TERMS: dict[Any, Callable[..., Any]] = {
     bool: lifted(truth),
     math.log: _logarithm,
     math.pow: lifted(lambda base, exponent: arithmetic.real(power(base, exponent))),
+    math.hypot: lambda *sides: sum(side * side for side in sides) ** 0.5,
     math.fabs: lifted(partial(function, "abs")),
     torch.abs: lifted(magnitude),
     torch.where: lifted(lambda condition, a, b: where(truth(condition), a, b)),

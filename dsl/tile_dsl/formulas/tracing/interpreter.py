@@ -11,6 +11,8 @@ from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
+import torch
+
 from tile_dsl.formulas.graph.arithmetic import all_of, any_of, negate, truth
 from tile_dsl.formulas.graph.nodes import FALSE, TRUE, Node, is_static
 from tile_dsl.formulas.tracing import declarations
@@ -325,7 +327,10 @@ class Interpreter:
             case ast.Lambda():
                 return self._closure(node, scope)
             case ast.GeneratorExp(element, clauses) | ast.ListComp(element, clauses):
-                return self._comprehension(element, clauses, scope.inner())
+                result = self._comprehension(element, clauses, scope.inner())
+                if isinstance(result, Series):
+                    result.is_generator = isinstance(node, ast.GeneratorExp)
+                return result
             case ast.DictComp(key, element, clauses):
                 pair = ast.copy_location(ast.Tuple([key, element], ast.Load()), node)
                 return self._made(dict(self._comprehension(pair, clauses, scope.inner())))
@@ -454,6 +459,8 @@ def _natively(function: Any, arguments: Sequence[Any], keywords: dict[str, Any])
     module, name = str(getattr(function, "__module__", "")), getattr(function, "__name__", "this")
     if module.startswith(("tile_dsl.language", "tile_dsl.compat")):
         raise refuse(f"T.{name} belongs in a tile program, not in a formula.", "Leave it out, or use T.Kernel.")
+    if module.startswith("torch") and any(isinstance(argument, View) for argument in arguments):
+        raise refuse(f"torch.{name} cannot take a formula's tensor.", "Make tensors with T.empty, and index elements.")
     if function is next and recording.get().regions:
         raise refuse("An iterator would carry a value from one iteration to the next.", CARRIED)
     try:
@@ -469,6 +476,8 @@ def _is_same(target: ast.expr, other: ast.expr) -> bool:
 
 def _item(owner: Any, key: Any) -> Any:
     """A run-time index chooses among a few numbers."""
+    if isinstance(owner, torch.Tensor):
+        return node_of(owner)  # which refuses it
     if isinstance(owner, tuple | list) and isinstance(key, Term) and not is_static(key.node):
         result = 0
         for position, item in enumerate(owner):

@@ -184,7 +184,7 @@ class Recorder:
             if other.variable is variable and ("set" in (kind, other.kind) or kind != other.kind):
                 self._check_independent(other, access)
         self._accesses.append(access)
-        if not self._branches and variable.origin == "input":
+        if not self._branches and (variable.origin == "input" or kind != "load"):
             self._require(tensor, subscripts)
         return tensor
 
@@ -208,7 +208,7 @@ class Recorder:
             raise self.refuse(message, CARRIED)
 
     def _require(self, tensor: Tensor, subscripts: tuple[Node, ...]) -> None:
-        """An axis must fit a loop over another argument's size. Any other index outside a tensor reads 0."""
+        """An axis must fit a loop over another tensor's size. Any other index outside a tensor reads 0."""
         for axis, subscript in enumerate(subscripts):
             index = subscript.args[0] if subscript.op == "//" and is_static(subscript.args[1]) else subscript
             if isinstance(index, Index) and index.stop.op == "size" and subscript is not tensor.shape[axis]:

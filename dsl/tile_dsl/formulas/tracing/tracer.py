@@ -41,8 +41,9 @@ class Trace(NamedTuple):
             if type(actual) is type(needed) is int and actual < needed:
                 shape = tuple(evaluate(each, values) for each in tensor.shape)
                 message = (
-                    f"Argument `{tensor.name}` has shape {shape}, but this needs {needed} elements along its axis "
-                    f"{axis}, since axis {other.label[1]} of `{other.label[0]}` has {values[other]}."
+                    f"{'Argument ' * (tensor.origin == 'input')}`{tensor.name}` has shape {shape}, but this needs "
+                    f"{needed} elements along its axis {axis}, since axis {other.label[1]} of `{other.label[0]}` "
+                    f"has {values[other]}."
                 )
                 raise TileError(message, location, "Check the shapes, and the order of the arguments.")
 
@@ -82,6 +83,10 @@ def trace(
     for output in outputs:
         if output.origin == "empty" and ZERO not in output.shape:
             raise ProgramError(f"Nothing is stored to `{output.name}`.", definition.return_location, "Store to it.")
+    if not outputs and not written and recorder.stores:
+        raise ProgramError(
+            "This formula returns nothing, and writes no argument.", definition.location, "Add `return`."
+        )
     formula = Formula(definition.node.name, tuple(parameters), stores, outputs, written, recorder.is_wide)
     formula = replace(formula, given=frozenset(recorder.taken), windows=_windows(stores), names=recorder.names)
     return Trace(replace(formula, location=definition.location), sizes, tuple(recorder.requirements.values()))

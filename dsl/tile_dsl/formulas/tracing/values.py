@@ -180,6 +180,11 @@ class Term(Arithmetic):
     def __float__(self) -> float:
         return float(self._known(float, "a plain number"))
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise refuse(f"An element is a plain number, and has no `{name}`.", "Use a function, as in `T.exp(x)`.")
+
     def __hash__(self) -> int:
         return hash(self.__index__())
 
@@ -253,7 +258,8 @@ class View(Arithmetic):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        raise refuse(f"A formula's tensors have no `{name}`.", "They have shape, ndim and dtype, and can be indexed.")
+        remedy = "They have shape, ndim and dtype, and can be indexed. Reduce an axis as in `sum(X[i])`."
+        raise refuse(f"A formula's tensors have no `{name}`.", remedy)
 
 
 class Piece(NamedTuple):
@@ -277,6 +283,13 @@ class Series:
 
     def __init__(self, pieces: list[Piece], first: Node | None = None, count: Node | None = None) -> None:
         self.pieces, self.first, self.count = pieces, first, count
+        self.is_generator = self.is_spent = False
+
+    def use(self) -> list[Piece]:
+        if self.is_spent:
+            raise refuse("Python has used this generator up.", "Make it a list, with square brackets.")
+        self.is_spent = self.is_generator
+        return [piece.fresh() for piece in self.pieces]
 
     def length(self) -> Node:
         if self.count is None:
@@ -344,7 +357,7 @@ def as_series(iterable: Any) -> Series | None:
 def along(series: Series, compute: Callable[[Any], Any]) -> Series:
     """`compute` of each of its values."""
     pieces = []
-    for piece in map(Piece.fresh, series.pieces):
+    for piece in series.use():
         with recording.get().loop(piece.indices, piece.condition):
             pieces.append(piece._replace(value=compute(piece.value)))
     return Series(pieces, series.first, series.count)
@@ -352,7 +365,7 @@ def along(series: Series, compute: Callable[[Any], Any]) -> Series:
 
 def pieces_of(iterable: Any) -> list[Piece]:
     series = as_series(iterable)
-    return [piece.fresh() for piece in series.pieces] if series else [Piece((), TRUE, item) for item in iterable]
+    return series.use() if series else [Piece((), TRUE, item) for item in iterable]
 
 
 def chosen(condition: Node, if_true: Any, if_false: Any) -> Any:

@@ -35,13 +35,20 @@ def is_formula(function: FunctionType) -> bool:
     return loops
 
 
+def _takes_rows(call: ast.Call) -> bool:
+    name = getattr(call.func, "id", None)
+    return name == "zip" or (name in ("sum", "max", "min", "any", "all") and len(call.args) == 1)
+
+
 class FormulaDefinition(Definition):
     """A parameter with no annotation is a tensor if it is used as one, and otherwise a constant."""
 
     @cached_property
     def _tensors(self) -> set[str]:
         owners = (n.value for n in ast.walk(self.node) if isinstance(n, ast.Attribute) and n.attr in ("dtype", "size"))
-        return indexed_parameters(self.function) | {owner.id for owner in owners if isinstance(owner, ast.Name)}
+        calls = (node for node in ast.walk(self.node) if isinstance(node, ast.Call))
+        rows = (row for call in calls if _takes_rows(call) for row in call.args)
+        return indexed_parameters(self.function) | {each.id for each in (*owners, *rows) if isinstance(each, ast.Name)}
 
     def _parameter(self, parameter: inspect.Parameter) -> Parameter:
         found = super()._parameter(parameter)

@@ -19,6 +19,7 @@ from tile_dsl.formulas.emit.source import Source, write_source
 from tile_dsl.formulas.graph.formula import Formula
 from tile_dsl.formulas.graph.nodes import Tensor
 from tile_dsl.formulas.graph.sizes import Sizes, Values, evaluate
+from tile_dsl.frontend.scalar_types import torch_dtype
 from tile_dsl.frontend.signature import Definition
 from tile_dsl.frontend.tracer import trace
 from tile_dsl.ir.errors import Remark, TileError
@@ -70,6 +71,12 @@ class Plan:
             tensor = None if at is None else tensors[at]
             found.append(values[item] if tensor is None else tensor.permute(order) if order else tensor)
         return found + [values[size] for size in self.source.sizes]
+
+    def meta_arguments(self, values: Values) -> list[Any]:
+        inputs = self.formula.inputs
+        return self.arguments(
+            [torch.empty(shape_of(x, values), dtype=torch_dtype(x.dtype), device="meta") for x in inputs], values
+        )
 
     def run(self, tensors: Tensors, values: Values) -> list[torch.Tensor]:
         return self.kernel._launch_op(self.arguments(tensors, values))

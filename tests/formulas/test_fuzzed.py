@@ -1,0 +1,12 @@
+"""A seeded slice of the formula fuzzer."""
+
+import pytest
+
+from tests.formulas.fuzz.generate import generate
+from tests.formulas.fuzz.harness import check
+
+
+@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.parametrize("seed", [0, 1, 2, 51, 206])
+def test_a_fuzzed_formula_means_its_python(seed, device, tmp_path):
+    check(generate(seed), tmp_path / f"formula_{seed}.py", device)

@@ -1,0 +1,112 @@
+"""What a formula means, and what is refused at its line."""
+
+import math
+import runpy
+import textwrap
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tile_dsl
+
+_HEADER = """\
+import math, torch, tile_dsl, tile_dsl.language as T
+from tile_dsl import tile_grid, tile_range
+TABLE = torch.ones(9)
+@tile_dsl.jit
+def formula(X):
+    M, N = X.shape
+"""
+
+
+@pytest.fixture
+def formula(tmp_path):
+    def define(body):
+        (file := tmp_path / "user.py").write_text(_HEADER + textwrap.indent(body, "    ") + "\n    return Y\n")
+        return runpy.run_path(str(file))["formula"]
+
+    return define
+
+
+def for_each_row(value, before=""):
+    return f"Y = T.empty((M,), X.dtype)\nfor i in tile_range(M):\n{before}    Y[i] = {value}"
+
+
+MEANINGS = {
+    "a maximum of computed terms": (
+        for_each_row("max(sum(a * b for a, b in zip(X[i], X[k])) for k in tile_range(M) if k != i)"),
+        lambda x: (x @ x.T).fill_diagonal_(-math.inf).amax(1),
+    ),
+    "a maximum that is more than a shift": (
+        for_each_row("T.exp(X[i, 0] - top) / (1 + sum(T.exp(x - top) for x in X[i]))", "    top = max(X[i])\n"),
+        lambda x: (e := (x - x.amax(1, keepdim=True)).exp())[:, 0] / (1 + e.sum(1)),
+    ),
+    "a maximum of nothing": (
+        for_each_row("max((X[i, j] for j in tile_range(i)), default=7.0)"),
+        lambda x: torch.stack([row[:i].max() if i else x.new_tensor(7.0) for i, row in enumerate(x)]),
+    ),
+    "a maximum beyond the tensor": (
+        for_each_row(
+            "max(X[i, j + 3] - 9 * X[i, j + 3] ** 2 for j in tile_range(N)) + min(X[i, j + 30] for j in tile_range(N))"
+        ),
+        lambda x: ((y := F.pad(x, (0, 3))[:, 3:]) - 9 * y**2).amax(1) + F.pad(x, (0, 30))[:, 30:].amin(1),
+    ),
+    "an index of a maximum": (
+        for_each_row("X[i, max(tile_range(N), key=lambda j: X[i, j]) - 1 + N * 0] + sum(reversed(X[i]))"),
+        lambda x: F.pad(x, (1, 0)).gather(1, x.argmax(1, keepdim=True))[:, 0] + x.sum(1),
+    ),
+    "an arm that is not taken": (
+        for_each_row("sum(T.log(x) if x > 0 else math.hypot(x, 1) for x in X[i]) / len([x for x in X[i] if x < 9])"),
+        lambda x: torch.where(x > 0, x.abs().log(), (x * x + 1).sqrt()).mean(1),
+    ),
+    "a size that keeps stores apart": (
+        "Y = T.zeros((M * 40,), X.dtype)\nfor i, j in tile_grid(M, N):\n    Y[i * 40 + j] = X[i, j]",
+        lambda x: F.pad(x, (0, 3)).flatten(),
+    ),
+    "sums at a quotient": (
+        "Y = T.zeros((M, 10), X.dtype)\nfor i, j in tile_grid(M, N):\n    Y[i, j // 4] += X[i, j] ** 2",
+        lambda x: F.pad(x, (0, 3)).view(-1, 10, 4).square().sum(2),
+    ),
+}
+
+
+@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.parametrize("name", MEANINGS)
+def test_meaning(name, formula, device):
+    body, reference = MEANINGS[name]
+    x = torch.randn(6, 37, dtype=torch.float64, device=device, requires_grad=True)
+    ours, theirs = formula(body)(x), reference(x)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y in (ours, theirs)))
+
+
+LOOPS = "Y = T.empty((M, N), X.dtype)\nfor i, j in tile_grid(M, N):\n    "
+REFUSED = [
+    ("total = 0.0\n" + LOOPS + "total = total + X[i, j]", "carry a value"),
+    (LOOPS + "Y[i, j] = X[i, j]\n    Y[i, j + 1] = Y[i, j]", "Another iteration"),
+    (LOOPS + "Y[i, 0] = X[i, j]", "Several iterations"),
+    (LOOPS + "Y[i, j] += X[i, j]", "Nothing has written"),
+    (LOOPS + "Y[j, i] = X[i, j]", r"`Y` has shape \(3, 4\), but this needs 4"),
+    (LOOPS + "Y[i, j] = X[j, i]", r"Argument `X` has shape \(3, 4\)"),
+    (LOOPS + "Y[i, j] = sum(X[i, :2])", "no slices"),
+    (LOOPS + "Y[i, j] = X[i, j].exp()", "has no `exp`"),
+    (LOOPS + "Y[i, j] = TABLE[j]", "Pass it as an argument"),
+    (LOOPS + "terms = (x for x in X[i])\n    Y[i, j] = sum(terms) / max(terms)", "used this generator up"),
+    (LOOPS + "Y[i, j] = sum(a * b for a, b in zip(X[i], tile_range(M), strict=True))", "different lengths"),
+    (LOOPS + "tile = T.alloc_shared((4,), X.dtype)", "belongs in a tile program"),
+    ("rows = tile_range(M)\nY = torch.empty_like(X)", "T.empty"),
+    ("rows = tile_grid(X.shape)", r"\*X.shape"),
+]
+
+
+@pytest.mark.parametrize(("body", "words"), REFUSED)
+def test_refusal_names_the_line(body, words, formula):
+    with pytest.raises(tile_dsl.TileError, match=words) as caught:
+        formula(body)(torch.randn(3, 4))
+    assert caught.value.location.line == (_HEADER + body).count("\n") + 1
+
+
+def test_a_formula_with_no_effect_is_refused(formula):
+    with pytest.raises(tile_dsl.TileError, match="returns nothing"):
+        formula(LOOPS + "Y[i, j] = X[i, j]\nY = None")(torch.randn(3, 4))

@@ -1,0 +1,175 @@
+"""A formula is an operator like any other, with derivatives of every kind."""
+
+import runpy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+import tile_dsl
+import tile_dsl.language as T
+from examples import formulas
+from tile_dsl import tile_grid, tile_range
+
+pytestmark = pytest.mark.backends("cpu", "cuda")
+
+
+@tile_dsl.jit
+def soft_max_of(X, W, gain: T.float32):
+    Y = T.empty((len(X),), X.dtype)
+    for i in tile_range(len(X)):
+        terms = [x * w * gain for x, w in zip(X[i], W, strict=True)]
+        top = max(terms)
+        Y[i] = top + T.log(sum(T.exp(term - top) for term in terms))
+    return Y
+
+
+def reference(x, w, gain):
+    return (x * w * gain).logsumexp(1)
+
+
+def inputs(device, rows=5, dtype=torch.float32):
+    return [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in ((rows, 7), (7,))]
+
+
+def assert_same_gradients(ours, theirs, leaves):
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), leaves) for y in (ours, theirs)))
+
+
+def test_opcheck(device):
+    arguments = *inputs(device), 0.5
+    soft_max_of(*arguments)
+    assert set(torch.library.opcheck(soft_max_of.op, arguments).values()) == {"SUCCESS"}
+
+
+def test_one_graph_serves_all_batches_and_scalars(device):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda *given: soft_max_of(*given), backend=counter, fullgraph=True, dynamic=True)
+    for rows in (5, 9, 33):
+        leaves = inputs(device, rows)
+        assert_same_gradients(compiled(*leaves, 0.5), reference(*leaves, 0.5), leaves)
+    assert counter.frame_count == 1
+
+
+def test_export(device):
+    class Layer(torch.nn.Module):
+        def forward(self, x, w):
+            return soft_max_of(x, w, 0.5)
+
+    given = tuple(each.detach() for each in inputs(device))
+    program = torch.export.export(Layer(), given, dynamic_shapes=({0: torch.export.Dim("rows")}, None))
+    leaves = inputs(device, 11)
+    assert_same_gradients(program.module()(*leaves), reference(*leaves, 0.5), leaves)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_checkpointing(is_reentrant, device):
+    x, w = inputs(device)
+    checkpoint(soft_max_of, x, w, 0.5, use_reentrant=is_reentrant).sum().backward()
+    torch.testing.assert_close((x.grad, w.grad), torch.autograd.grad(reference(x, w, 0.5).sum(), (x, w)))
+
+
+def test_second_derivatives_and_forward_mode(device):
+    leaves = *inputs(device, 2, torch.float64), torch.tensor(0.5, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(soft_max_of, leaves, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(soft_max_of, leaves, fast_mode=True)
+
+
+def test_torch_func(device):
+    x, w = (each.detach() for each in inputs(device, 2))
+    ours, theirs = (
+        torch.func.vmap(torch.func.grad(lambda w, f=f: f(x, w, 0.5).sum()))(torch.stack([w, -w]))
+        for f in (soft_max_of, reference)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_autocast(device):
+    @tile_dsl.jit(autocast=True)
+    def double(X):
+        Y = T.empty(X.shape, X.dtype)
+        for i in tile_range(len(X)):
+            Y[i] = 2 * X[i]
+        return Y
+
+    x = torch.randn(9, device=device, requires_grad=True)
+    with torch.autocast(device, torch.bfloat16):
+        y = double(x)
+    torch.testing.assert_close(y, 2 * x.bfloat16())
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], torch.full_like(x, 2))
+
+
+def test_a_rule_replaces_the_derived_gradient(device):
+    @tile_dsl.jit
+    def rounded(X):
+        Y = T.empty(X.shape, X.dtype)
+        for i in tile_range(len(X)):
+            Y[i] = T.floor(X[i])
+        return Y
+
+    x = torch.randn(9, device=device, requires_grad=True)
+    assert not torch.autograd.grad(rounded(x).sum(), x)[0].any()
+    rounded.backward(lambda grad: grad)
+    assert torch.autograd.grad(rounded(x).sum(), x)[0].eq(1).all()
+
+
+def test_a_written_argument_has_a_gradient(device):
+    @tile_dsl.jit
+    def scale_rows(X, S):
+        for i, j in tile_grid(*X.shape):
+            X[i, j] = X[i, j] * S[j]
+
+    x, s = inputs(device)
+    scale_rows(y := x.clone(), s)
+    assert_same_gradients(y, x * s, (x, s))
+
+
+def test_strided_arguments(device):
+    x, w = torch.randn(7, 5, device=device, requires_grad=True), torch.randn(14, device=device, requires_grad=True)
+    assert_same_gradients(soft_max_of(x.T, w[::2], 0.5), reference(x.T, w[::2], 0.5), (x, w))
+
+
+def test_the_tile_source_runs_with_its_gradient(device, tmp_path):
+    leaves = inputs(device)
+    (file := tmp_path / "by_hand.py").write_text(soft_max_of.get_tile_source(*leaves, 0.5))
+    by_hand = runpy.run_path(str(file))["soft_max_of"]
+    assert_same_gradients(by_hand(*leaves, 0.5), reference(*leaves, 0.5), leaves)
+
+
+def test_a_scatter_has_no_atomics_when_torch_is_deterministic(device):
+    @tile_dsl.jit
+    def lookup(Table, Ids):
+        Y = T.empty((len(Ids), Table.shape[1]), Table.dtype)
+        for i, j in tile_grid(*Y.shape):
+            Y[i, j] = Table[Ids[i], j]
+        return Y
+
+    table, ids = inputs(device)[0], torch.randint(5, (40,), device=device)
+    assert "atomic_add" in lookup.get_tile_source(table, ids)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert "atomic_add" not in lookup.get_tile_source(table, ids)
+        assert_same_gradients(lookup(table, ids), F.embedding(ids, table), table)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_autotune_needs_no_configurations(device):
+    tuned = tile_dsl.autotune(formulas.matmul)
+    a, b, c = (torch.randn(shape, device=device) for shape in ((70, 30), (30, 50), (70, 50)))
+    tuned(a, b, c)
+    torch.testing.assert_close(c, a @ b)
+
+
+@pytest.mark.backends("cuda")
+def test_cuda_graphs(device):
+    x, w = (each.detach() for each in inputs(device))
+    soft_max_of(x, w, 0.5)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = soft_max_of(x, w, 0.5)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(y, reference(x, w, 0.5))
