@@ -114,3 +114,10 @@ def test_the_command_explains_a_formula(capsys):
         == 0
     )
     assert "causal_conv_backward" in capsys.readouterr().out
+
+
+def test_a_forward_pass_stores_no_logits(sources):
+    targets = torch.empty(8192, dtype=torch.int64, device="meta")
+    forward, _ = sources("token_log_probs", (8192, 2048), (128256, 2048), targets)
+    assert "T.gemm(" in forward
+    assert "(M, vocabulary)" not in forward

@@ -118,7 +118,7 @@ def test_a_rule_replaces_the_derived_gradient(device):
 
 def test_a_written_argument_has_a_gradient(device):
     @tile_dsl.jit
-    def scale_rows(X, S):
+    def scale_rows(X, S: torch.Tensor):
         for i, j in tile_grid(*X.shape):
             X[i, j] = X[i, j] * S[j]
 

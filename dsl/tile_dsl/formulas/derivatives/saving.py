@@ -57,7 +57,8 @@ def saving(formula: Formula, wanted: Collection[str], seeded: Collection[int]) -
         for node in (node for node in nodes if isinstance(node, Reduce) and node not in candidates):
             dtype = float64 if formula.is_wide and node.dtype.is_float else node.dtype
             is_small = any(node.free <= bound for bound in bounds) or any(node.free < row for row in rows)
-            if is_small and (kept := storing(node, unique(f"saved_{node.op}", taken), dtype)):
+            is_cheap = node.op == "sum" and node.height == 1 and {i.stop for i in node.bound} <= formula.windows
+            if is_small and not is_cheap and (kept := storing(node, unique(f"saved_{node.op}", taken), dtype)):
                 taken.add(kept.target.name)
                 candidates[node] = replace(kept, location=store.location)
 

@@ -244,13 +244,14 @@ class Elements(Block):
     ) -> Tile:
         """In shared memory, as it lies in its tensor. It is 0 past the end of a sum, and where a test fails."""
         ends = (axis for axis in axes if axis is summed or (axis.scope.is_summing and not axis.spans))
-        cuts = [axis for axis in ends if not is_padded(node.tensor, node.subscripts, axis)]
+        box = None if tests else self._box(node, where, axes)
+        is_spread = box and any(step > 1 for _, step in box.values())  # no matmul reads it, so its readers mask it
+        cuts = [axis for axis in ends if not is_spread and not is_padded(node.tensor, node.subscripts, axis)]
         mask = all_of(*tests, *(axis.inside for axis in cuts))
         whole = only_where(mask, node, ZERO)
-        key, box = (self.key(whole, where), "shared"), None if tests else self._box(node, where, axes)
+        key = self.key(whole, where), "shared"
         if isinstance(found := self.known.get(key), Tile) and set(found.axes) == set(axes):
             return found
-        box = None if box and cuts and any(step > 1 for _, step in box.values()) else box
         with self.at(
             max((axis.scope for axis in (*axes, *(where[i] for i in whole.free))), key=lambda scope: scope.depth)
         ):

@@ -35,6 +35,7 @@ from tile_dsl.formulas.graph.nodes import (
     conjuncts,
     const,
     elementwise,
+    loads_in,
     new_index,
     walk,
 )
@@ -48,6 +49,7 @@ from tile_dsl.formulas.schedule.tiles import Tiles, width_up_to
 from tile_dsl.ir.dtypes import DType, float32, float64
 
 _MOST_STORED = 2**31 - 1  # elements of one value
+_STREAMING_BLOCKS = 4  # for each SM, that keep memory busy with no pipeline
 _WORDS = {"sum": "a sum", "max": "a maximum", "min": "a minimum"}
 _LEAST_SPLIT, _SPLIT_STEP = 2048, 256  # terms of a reduction that is cut into parts; and of which a part is a multiple
 
@@ -112,10 +114,18 @@ class Reductions(Loops):
             if repeated := [node for node in nodes if self._should_store(node, where)]:
                 reason = "a reduction is stored, since several tiles would each repeat it"
                 raise NeedsRewrite({node: stored(node) for node in repeated}, reason)
+        if strided := [node for node in needs if self._strides_through(node, where, order)]:
+            raise NeedsRewrite({node: stored(node) for node in strided}, "a reduction along memory has its own launch")
         while pending := [node for node in needs if not self.lookup(node, where)]:
             group = self._mates(pending, needs, where, order)
             with self.at(self.level(group[0].node, where)):
                 self._reduce(group, where)
+
+    def _strides_through(self, node: Reduce, where: Where, order: Axes) -> bool:
+        """Whether each element of a tile would walk along a row of its own."""
+        loads = [each for each in loads_in([node]) if each.subscripts and each.uses > node.uses]
+        is_row = any(each.subscripts[-1] in node.opened.indices for each in loads)
+        return is_row and self._member(node, where, order).is_serial and self._can_store(node)
 
     def consider_storing(self, node: Node, where: Where) -> None:
         parts = [part for part in factors(node, node.uses) if any(map(is_expensive, elementwise([part])))]
@@ -124,17 +134,17 @@ class Reductions(Loops):
             raise NeedsRewrite({part: stored(part) for part in repeated}, reason)
 
     def _should_store(self, node: Node, where: Where, is_operand: bool = False) -> bool:
-        """Whether several blocks or iterations would compute it, and there is room for it.
+        """Whether several blocks or iterations would compute it, and there is room for it."""
+        level = self.level(node, where)
+        apart = self.untiled if level.is_summing else ()  # each of their values has other iterations of the loop
+        around = [(i, axis) for scope in level.chain() for axis in scope.axes for i in axis.indices if i not in apart]
+        is_repeated = any(index not in node.free or where[index] is not axis for index, axis in around)
+        return is_repeated and self._can_store(node, is_operand)
 
-        An operand may ask for scratch that exists already, since the launch that fills that has no use for it as one.
-        """
-        axes = [axis for scope in self.level(node, where).chain() for axis in scope.axes]
-        is_repeated = any(index not in node.free or where[index] is not axis for axis in axes for index in axis.indices)
-        if (
-            not is_repeated
-            or any(each.op == "held" for each in walk([node]))
-            or (canonical(node)[0] in self.setting.stored and not is_operand)
-        ):
+    def _can_store(self, node: Node, is_operand: bool = False) -> bool:
+        """An operand may ask for scratch that exists already, since the launch that fills that does not multiply it."""
+        is_stored = canonical(node)[0] in self.setting.stored and not is_operand
+        if is_stored or any(each.op == "held" for each in walk([node])):
             return False
         store = storing(node, "", REAL)
         if store and not self.setting.sizes.holds(compare("<=", integers.times(*store.target.shape), _MOST_STORED)):
@@ -368,21 +378,24 @@ class Reductions(Loops):
     def _consider_operands(
         self, node: Reduce, pair: tuple[Side, Side], axes: tuple[Axes, Axes], dtype: DType, where: Where
     ) -> None:
-        """An operand that costs more to compute than to load is stored, unless only one tile needs it."""
+        """An operand that is strided, or costs more to compute than to load, is stored if several tiles need it."""
         for side, other, own in zip(pair, pair[::-1], axes, strict=True):
             tests = [test for test in side.tests if test.reads_memory and self.axes_of(test, where, own) == own]
             whole = [part for part in side.parts if self.axes_of(part, where, own) == own]
             inner = [each for each in elementwise([*whole, *tests]) if self.axes_of(each, where, own) == own]
             loaded = sum(_bytes_for_each(each) for each in inner if isinstance(each, Load))
             has_sums = any(isinstance(each, Reduce) and not self.lookup(each, where) for each in inner)
-            if not (has_sums or loaded > dtype.bytes or any(map(is_expensive, inner))):
+            tiled = [index for axis in own for index in axis.indices]
+            is_strided = any(isinstance(each, Load) and each.subscripts[-1].uses.isdisjoint(tiled) for each in inner)
+            if not (has_sums or is_strided or loaded > dtype.bytes or any(map(is_expensive, inner))):
                 continue
             parts = whole if has_sums else side.parts
             costly = only_where(all_of(*tests), product(parts), const(0.0))
             if self._should_store(costly, where, is_operand=True):
                 indices, condition, _ = node.opened
+                along = [index for index in tiled if index in indices and index in costly.uses] if is_strided else []
                 body = product(
-                    [stored(costly, dtype), *(part for part in side.parts if part not in parts), *other.parts]
+                    [stored(costly, dtype, along), *(part for part in side.parts if part not in parts), *other.parts]
                 )
                 left = all_of(*(test for test in conjuncts(condition) if test not in tests))
                 reason = "an operand is stored, since each tile of the result would compute it anew"
@@ -397,12 +410,11 @@ class Reductions(Loops):
             return
         if any(storing(m.node, "", REAL) is None or any(i.is_ragged for i in m.node.free) for m in group):
             return
-        is_worth_it = all_of(
-            compare("<=", integers.times(self.blocks, 2), machine.sms), compare("<=", _LEAST_SPLIT, count_of(free))
-        )
-        if self.setting.sizes.holds(is_worth_it):
+        slots = machine.sms * (1 if self.stages_loads else _STREAMING_BLOCKS)
+        is_few = compare("<=", integers.times(self.blocks, 2), slots)
+        if self.setting.sizes.holds(all_of(is_few, compare("<=", _LEAST_SPLIT, count_of(free)))):
             step = _SPLIT_STEP if (free[0],) == tiled else 1
-            wanted = integers.floordiv(machine.sms * (1 if any(m.is_matmul for m in group) else 2), self.blocks)
+            wanted = integers.floordiv(slots, self.blocks)
             parts = integers.extreme(
                 "greatest", 1, integers.extreme("least", wanted, integers.ceildiv(free[0].stop, step))
             )
@@ -419,7 +431,10 @@ class Reductions(Loops):
         )
         note += ", online" * any(member.follows for member in group)
         self.notes[note + ", skipping hidden tiles" * (is_bounded and size > 0 and not spans)] = None
-        if group[0].is_serial and any(index.stop.op != "const" for index in group[0].node.bound):
+        has_matmul = any(
+            sides_of(n, *(axis.indices for axis in m.axes)) for m in group if m.is_serial for n in walk([m.node])
+        )
+        if group[0].is_serial and not has_matmul and any(index.stop.op != "const" for index in group[0].node.bound):
             self.slow["a reduction for each element of a tile is no matmul, so it takes one term at a time"] = None
 
 

@@ -251,9 +251,9 @@ def is_inexact(node: Node) -> bool:
     return len(steps) > 1 or any(step.op not in ("add", "sub", "mul") for step in steps)
 
 
-def stored(node: Node, dtype: DType | None = None) -> Node:
-    """The same value, which the schedule must pass through memory: whole, or rounded to `dtype`."""
-    return make(Node, "stored", (node,), node.dtype, dtype)
+def stored(node: Node, dtype: DType | None = None, along: Sequence[Index] = ()) -> Node:
+    """The same value, which the schedule must pass through memory: whole or rounded to `dtype`, with `along` last."""
+    return make(Node, "stored", (node, *along), node.dtype, dtype)
 
 
 def negate(condition: Node) -> Node:

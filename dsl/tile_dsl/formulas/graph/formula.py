@@ -166,13 +166,13 @@ def segment_of(index: Index) -> Index | None:
     return None
 
 
-def storing(node: Node, name: str, dtype: DType) -> Store | None:
-    """Into a new tensor with an axis for each index. None if a range has no bound but in memory."""
+def storing(node: Node, name: str, dtype: DType, along: Sequence[Node] = ()) -> Store | None:
+    """Into a new tensor with an axis for each index, `along` last. None if a range has no bound but in memory."""
     indices = in_order(node.free, [node])
     implied = {segment_of(index) for index in indices}
     shape, subscripts = [], []
     loaded = {index for each in loads_in([node]) for index in each.uses}
-    for index in sorted((index for index in indices if index not in implied), key=loaded.__contains__):
+    for index in sorted((index for index in indices if index not in implied), key=lambda i: (i in along, i in loaded)):
         first, last = integers.static_bound(index, False), integers.static_bound(index, True)
         if first is None or last is None:
             return None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tile_dsl.formulas.graph import integers
+from tile_dsl.formulas.graph.arithmetic import compare
 from tile_dsl.formulas.graph.formula import Formula, Store
 from tile_dsl.formulas.graph.nodes import Index, Node, Reduce, conjuncts, elementwise, loads_in, walk
 from tile_dsl.formulas.graph.sizes import Sizes
@@ -115,6 +116,9 @@ def choose_layout(stores: Sequence[Store], setting: Setting) -> Layout:
     for node in reductions:
         if layout := _as_matmul(node, indices, reductions, setting):
             return layout
+    for node in reductions:
+        if layout := _around_matmul(node, indices, reductions, setting):
+            return layout
     whole = [node for node in reductions if node.free >= set(indices)]
     for node in whole:
         for index in reversed(indices):
@@ -128,7 +132,7 @@ def choose_layout(stores: Sequence[Store], setting: Setting) -> Layout:
     if any(_runs_along_memory(node) for node in whole):
         return Layout("rows", _merged(indices))
     if whole and not any(node.free >= set(others) for node in reductions if node not in whole):
-        return Layout("columns", (), (last,))
+        return Layout("columns", (), (max(reversed(indices), key=contiguous_indices(whole).__contains__),))
     statistics = [node for node in reductions if node.free >= set(others) and last not in node.free]
     is_plain = not any(inner_matmuls(node, [index]) for node in statistics for index in others)
     if any(map(_runs_along_memory, statistics)) and is_plain:
@@ -147,6 +151,18 @@ def _runs_along_memory(node: Reduce) -> bool:
 def _same_side(indices: Collection[Index], own: Side, other: Side) -> list[Index]:
     foreign = {index for node in (*other.parts, *other.tests) for index in node.uses}
     return [index for index in indices if index not in foreign and any(index in part.uses for part in own.parts)]
+
+
+def _around_matmul(
+    node: Reduce, indices: Sequence[Index], reductions: Sequence[Reduce], setting: Setting
+) -> Layout | None:
+    """A reduction whose terms are whole matmuls, such as one over heads, unless its own index is the longer axis."""
+    for inner in (inner for inner in walk([node]) if isinstance(inner, Reduce) and inner is not node):
+        if (layout := _as_matmul(inner, indices, reductions, setting)) and not layout.is_inner:
+            own = count_of(node.opened.indices)
+            if all(setting.sizes.holds(compare("<=", own, count_of(axis))) for axis in (layout.rows, layout.columns)):
+                return layout
+    return None
 
 
 def _as_matmul(node: Reduce, indices: Sequence[Index], reductions: Sequence[Reduce], setting: Setting) -> Layout | None:

@@ -44,7 +44,7 @@ from tile_dsl.formulas.graph.nodes import (
 from tile_dsl.formulas.graph.reductions import combine, identity, reduction
 from tile_dsl.formulas.graph.rewriting import Rewrite, replacing, starting_from, substituting
 from tile_dsl.formulas.graph.sizes import Sizes
-from tile_dsl.formulas.schedule.layouts import outer_reductions
+from tile_dsl.formulas.schedule.layouts import outer_reductions, untiled_in
 from tile_dsl.formulas.schedule.matmuls import inner_matmuls, sides_of
 
 _WIDEST_WINDOW = 16
@@ -138,8 +138,9 @@ def _with_rows_freed(store: Store) -> Store:
     changes: dict[Node, Node] = {}
     for node in outer_reductions([store]):
         indices, condition, body = node.opened
-        pairs = itertools.permutations(node.uses, 2)
-        if any(sides_of(node, [a], [b]) for a, b in pairs) or any(inner_matmuls(node, [index]) for index in node.uses):
+        free = node.uses - untiled_in([store])
+        pairs = itertools.permutations(free, 2)
+        if any(sides_of(node, [a], [b]) for a, b in pairs) or any(inner_matmuls(node, [index]) for index in free):
             continue
         sums = [inner for inner in walk([body]) if isinstance(inner, Reduce)]
         rows = [

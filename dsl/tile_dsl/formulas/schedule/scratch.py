@@ -82,7 +82,7 @@ class Scratch:
                 if key not in found and not (
                     made and made.store.target in earlier and made.store.target.dtype is dtype
                 ):
-                    made = self.made[key] = self._new(node.args[0], dtype, store.location)
+                    made = self.made[key] = self._new(node, dtype, store.location)
                     new.append(made.store)
                 found[key] = self.made[key]
             if marked:
@@ -105,11 +105,12 @@ class Scratch:
         store, subscripts, own = found[key]
         return load(store.target, renamed(subscripts, dict(zip(own, indices, strict=True))))
 
-    def _new(self, value: Node, dtype: DType, location: Location | None) -> _Made:
+    def _new(self, marked: Node, dtype: DType, location: Location | None) -> _Made:
+        value, *along = marked.args
         name = self._name({"sum": "Sums", "max": "Maxima", "min": "Minima"}.get(value.op, "Terms"))
-        if found := _as_whole_tensor(value, name, dtype):
+        if not along and (found := _as_whole_tensor(value, name, dtype)):
             store, subscripts = found
-        elif made := storing(value, name, dtype):
+        elif made := storing(value, name, dtype, along):
             store, subscripts = made, made.subscripts
         else:
             message = "To find which terms equal their maximum they must be stored, but only memory bounds their range."
@@ -128,7 +129,9 @@ def _as_whole_tensor(value: Node, name: str, dtype: DType) -> tuple[Store, tuple
     """A function of elements at one place, which is 0 of zeros, is stored once however often it is gathered."""
     leaves = [node for node in walk([value], lambda node: not isinstance(node, Load)) if node.uses]
     loads = [node for node in leaves if isinstance(node, Load)]
-    places = {(each.tensor.shape, each.subscripts) for each in loads}
+    places = {
+        (tuple(integers.extreme("greatest", size, 0) for size in each.tensor.shape), each.subscripts) for each in loads
+    }
     if len(places) != 1 or any(isinstance(node, Index | Reduce) for node in leaves):
         return None
     ((shape, subscripts),) = places

@@ -7,8 +7,9 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from tile_dsl.formulas.graph import integers
+from tile_dsl.formulas.graph.arithmetic import compare
 from tile_dsl.formulas.graph.formula import Store
-from tile_dsl.formulas.graph.nodes import Index
+from tile_dsl.formulas.graph.nodes import Index, Reduce, walk
 from tile_dsl.formulas.schedule.layouts import Layout, Setting, count_of, outer_reductions, span_for
 from tile_dsl.formulas.schedule.matmuls import sides_of
 from tile_dsl.targets.cost import Work, launch_cost
@@ -24,6 +25,7 @@ _MATMULS = (
     (16, 64, 128),
 )
 _CHAINS = ((128, 128, 256), (128, 64, 256), (64, 64, 128), (64, 32, 128), (64, 32, 256), (32, 32, 128), (16, 16, 128))
+_FULL_STAGE = 320  # rows and columns together, of a tile that needs no deeper steps
 _LONGEST_ROW = 2**14  # that a block keeps in registers
 _STREAMED = 4096  # elements of a tile that only passes through
 
@@ -88,8 +90,10 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
     if layout.kind == "chain" or span:
         yield from (Tiles(rows, span or 0, threads, depth, sweep) for rows, sweep, threads in _CHAINS)
     elif layout.kind == "matmul":
-        matmuls = [node for node in outer_reductions(stores) if sides_of(node, layout.rows, layout.columns)]
-        room = min(128, most_registers(setting.machine, layout)) // len(matmuls)
+        nodes = [node for node in walk(outer_reductions(stores)) if isinstance(node, Reduce)]
+        held = [node for node in nodes if node.uses & {*layout.rows} and node.uses & {*layout.columns}]
+        matmuls = [node for node in held if sides_of(node, layout.rows, layout.columns)]
+        room = min(128, most_registers(setting.machine, layout)) // len(held)
         shapes = tuple(shape for shape in _MATMULS if shape[0] * shape[1] <= room * shape[2]) or _MATMULS[-1:]
         others = [
             index for index in max((s.indices for s in stores), key=len) if index not in layout.rows + layout.columns
@@ -100,6 +104,9 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
         best = sizes.ask(fastest, batch, count_of(layout.rows), count_of(layout.columns), summed)
         rest = [shape for shape in shapes if shape != best]
         rest.sort(key=lambda shape: shape[0] * shape[1] > best[0] * best[1])
+        deeper = depth * max(1, 1 << (_FULL_STAGE // (best[0] + best[1])).bit_length() >> 1)
+        if deeper > depth and sizes.holds(compare("<=", 8 * deeper, summed)):  # small tiles would wait for memory
+            yield Tiles(*best, deeper)
         yield from (Tiles(*shape, depth) for shape in (best, *rest))
     elif layout.kind == "rows":
         summed = integers.extreme("greatest", 1, *(count_of(node.opened.indices) for node in outer_reductions(stores)))

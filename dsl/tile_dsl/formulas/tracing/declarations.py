@@ -32,7 +32,7 @@ def _sizes(is_constant: bool, names: str, dtype: Any = None) -> Any:
 
 
 def declare(view: View, annotation: Any, scope: Scope) -> None:
-    if not hasattr(annotation, "shape"):
+    if isinstance(annotation, type) or not hasattr(annotation, "shape"):
         return
     name, dtype = view.variable.name, to_dtype(annotation.dtype)
     wanted = tuple(annotation.shape) if isinstance(annotation.shape, tuple | list) else (annotation.shape,)
