@@ -64,6 +64,11 @@ MEANINGS = {
         "Y = T.zeros((M * 40,), X.dtype)\nfor i, j in tile_grid(M, N):\n    Y[i * 40 + j] = X[i, j]",
         lambda x: F.pad(x, (0, 3)).flatten(),
     ),
+    "statistics of groups": (
+        "Y = T.empty((M, N), X.dtype)\nfor i, j in tile_grid(M, N):\n"
+        "    Y[i, j] = X[i, j] * sum(X[i, j // M * M + k] ** 2 for k in tile_range(M))",
+        lambda x: x * F.pad(x, (0, 5)).view(6, 7, 6).square().sum(2).repeat_interleave(6, 1)[:, :37],
+    ),
     "sums at a quotient": (
         "Y = T.zeros((M, 10), X.dtype)\nfor i, j in tile_grid(M, N):\n    Y[i, j // 4] += X[i, j] ** 2",
         lambda x: F.pad(x, (0, 3)).view(-1, 10, 4).square().sum(2),
@@ -76,8 +81,9 @@ MEANINGS = {
 def test_meaning(name, formula, device):
     body, reference = MEANINGS[name]
     x = torch.randn(6, 37, dtype=torch.float64, device=device, requires_grad=True)
-    ours, theirs = formula(body)(x), reference(x)
+    ours, theirs = (kernel := formula(body))(x), reference(x)
     torch.testing.assert_close(ours, theirs)
+    assert "atomic" not in kernel.get_tile_source()
     torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y in (ours, theirs)))
 
 
@@ -94,6 +100,7 @@ REFUSED = [
     (LOOPS + "Y[i, j] = TABLE[j]", "Pass it as an argument"),
     (LOOPS + "terms = (x for x in X[i])\n    Y[i, j] = sum(terms) / max(terms)", "used this generator up"),
     (LOOPS + "Y[i, j] = sum(a * b for a, b in zip(X[i], tile_range(M), strict=True))", "different lengths"),
+    (LOOPS + "c = 1\n    terms = (x * c for x in X[i])\n    c = 2\n    Y[i, j] = sum(terms)", "has changed"),
     (LOOPS + "tile = T.alloc_shared((4,), X.dtype)", "belongs in a tile program"),
     ("rows = tile_range(M)\nY = torch.empty_like(X)", "T.empty"),
     ("rows = tile_grid(X.shape)", r"\*X.shape"),

@@ -54,6 +54,23 @@ def test_one_graph_serves_all_batches_and_scalars(device):
     assert counter.frame_count == 1
 
 
+def test_a_compiled_gradient_is_of_the_state_that_its_forward_pass_saw(device):
+    state = {"gain": 3.0}
+
+    @tile_dsl.jit
+    def amplified(X):
+        Y = T.empty(X.shape, X.dtype)
+        for i in tile_range(len(X)):
+            Y[i] = state["gain"] * X[i]
+        return Y
+
+    x = torch.ones(9, device=device, requires_grad=True)
+    y = torch.compile(lambda x: amplified(x), backend="aot_eager", fullgraph=True)(x)
+    state["gain"] = 5.0
+    assert torch.autograd.grad(y.sum(), x)[0].eq(3).all()
+    assert amplified(x).eq(5).all()
+
+
 def test_export(device):
     class Layer(torch.nn.Module):
         def forward(self, x, w):

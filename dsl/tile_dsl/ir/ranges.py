@@ -182,7 +182,8 @@ class Ranges:
     def _nonnegative(self, linear: Linear, depth: int) -> bool:
         """Eliminates one atom at a time in favour of its symbolic bounds."""
         low, high = self.linear_bounds(linear)
-        if low >= 0 or any(self.linear_bounds(linear - fact)[0] >= 0 for fact in self._facts):
+        related = (fact for fact in self._facts if not fact.terms.keys().isdisjoint(linear.terms))
+        if low >= 0 or any(self.linear_bounds(linear - fact)[0] >= 0 for fact in related):
             return True
         self._steps -= 1
         if high < 0 or depth == 0 or self._steps < 0:

@@ -224,7 +224,9 @@ class _Writer(Reductions):
         lines += [line.format(stages=max(stages, 1), **keys) for line in self.root.lines]
         targets = ", ".join(dict.fromkeys(store.target.name for store in self.stores))
         notes = [f"{targets}, in tiles of {' by '.join(map(str, shape)) or 1}", *self.notes]
-        notes += ["indices come from memory, so it adds with atomics"] * any(s.kind == "scatter" for s in self.stores)
+        notes += ["it adds with atomics, since its indices come from memory or have no inverse"] * any(
+            s.kind == "scatter" for s in self.stores
+        )
         notes += ["a block size does not fit, and is not used"] * (
             not self.sizes.obeys and any(i.block_size for i in self.stores[0].indices)
         )

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import compare
-from tile_dsl.formulas.graph.formula import Formula, Store
+from tile_dsl.formulas.graph.formula import Formula, Store, segment_of
 from tile_dsl.formulas.graph.nodes import Index, Node, Reduce, conjuncts, elementwise, loads_in, walk
 from tile_dsl.formulas.graph.sizes import Sizes
 from tile_dsl.formulas.schedule.matmuls import Side, inner_matmuls, operand_type, sides_of
@@ -51,6 +51,11 @@ def span_for(length: int) -> int | None:
 def count_of(indices: Sequence[Index]) -> Node:
     """Of their iterations together. A range from memory counts as the most that it can be, or as long."""
     return integers.times(*(integers.static_bound(integers.extent(index), True) or 2**12 for index in indices))
+
+
+def usual_count_of(indices: Sequence[Index]) -> Node:
+    """A range from memory counts as its mean."""
+    return integers.ceildiv(count_of(indices), count_of([each for index in indices if (each := segment_of(index))]))
 
 
 def contiguous_indices(roots: Sequence[Node]) -> set[Index]:

@@ -21,10 +21,11 @@ from tile_dsl.formulas.graph.nodes import (
     is_static,
     new_index,
     new_tensor,
+    walk,
 )
 from tile_dsl.formulas.graph.overlap import determined
 from tile_dsl.formulas.graph.reductions import reduction
-from tile_dsl.formulas.graph.rewriting import substituting, total
+from tile_dsl.formulas.graph.rewriting import replacing, substituting, total
 from tile_dsl.formulas.graph.sizes import Sizes
 from tile_dsl.ir.dtypes import float64
 
@@ -104,7 +105,7 @@ def _owned(store: Store, sizes: Sizes, is_deterministic: bool) -> Store:
         replace(direct, condition=TRUE).covers or (direct.value.height and not is_bare)
     ):
         return direct
-    owners: set[Index] = set()
+    store, owners = _with_groups_split(store, sizes), set[Index]()
     for axis in sorted(
         range(len(store.subscripts)), key=lambda axis: any(i.is_ragged for i in store.subscripts[axis].uses)
     ):
@@ -123,6 +124,29 @@ def _owned(store: Store, sizes: Sizes, is_deterministic: bool) -> Store:
             owner = new_index(ZERO, size)
             store = _with_owner(store, axis, owner, _Solution({}, (), compare("==", store.subscripts[axis], owner)))
     return _summed_out(store)
+
+
+def _with_groups_split(store: Store, sizes: Sizes) -> Store:
+    """`c // G * G + k` is linear in the quotient and the remainder of `c`."""
+    for atom in (
+        atom for each in store.subscripts if each.op in ("+", "*") for atom in walk([each]) if atom.op == "//"
+    ):
+        index, divisor = atom.args
+        if not isinstance(index, Index) or index.start is not ZERO or any(each.is_ragged for each in store.indices):
+            continue
+        if is_static(divisor) and sizes.holds(compare("<", 0, divisor)):
+            group, member = new_index(ZERO, integers.ceildiv(index.stop, divisor)), new_index(ZERO, divisor)
+            value = integers.plus(integers.times(group, divisor), member)
+            quotient = replacing({atom: group}.get)
+            kept = replace(store, indices=tuple(each for each in store.indices if each is not index))
+            moved = replace(kept, subscripts=tuple(map(quotient, kept.subscripts))).rewritten(
+                substituting({index: value})
+            )
+            condition = all_of(moved.condition, compare("<", value, index.stop))
+            return _with_groups_split(
+                replace(moved, indices=(group, member, *moved.indices), condition=condition), sizes
+            )
+    return store
 
 
 def _with_owner(store: Store, axis: int, owner: Index, solution: _Solution) -> Store:

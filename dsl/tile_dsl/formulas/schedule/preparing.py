@@ -85,7 +85,7 @@ def with_sizes_joined(formula: Formula, sizes: Sizes) -> Formula:
         accesses = [(each.tensor, each.subscripts) for each in loads_in(store.roots)]
         for tensor, subscripts in (*accesses, (store.target, store.subscripts)):
             for subscript, size in zip(subscripts, tensor.shape, strict=True):
-                ends = [subscript.stop, size] if isinstance(subscript, Index) else [size]
+                ends = [*integers.arms("least", subscript.stop), size] if isinstance(subscript, Index) else [size]
                 alike[subscript] += [end for end in ends if end.op == "size" and subscript.uses]
     leaders: dict[Node, Node] = {}
 

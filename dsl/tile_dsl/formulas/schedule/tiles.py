@@ -10,7 +10,7 @@ from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import compare
 from tile_dsl.formulas.graph.formula import Store
 from tile_dsl.formulas.graph.nodes import Index, Reduce, walk
-from tile_dsl.formulas.schedule.layouts import Layout, Setting, count_of, outer_reductions, span_for
+from tile_dsl.formulas.schedule.layouts import Layout, Setting, count_of, outer_reductions, span_for, usual_count_of
 from tile_dsl.formulas.schedule.matmuls import sides_of
 from tile_dsl.targets.cost import Work, launch_cost
 from tile_dsl.targets.machines import Machine
@@ -76,12 +76,14 @@ def candidates(stores: Sequence[Store], layout: Layout, setting: Setting) -> lis
 
 
 def _on_cpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterator[Tiles]:
-    """Padding costs little there, so sizes hardly matter."""
+    """A matmul's padding costs little there."""
     if layout.kind in ("matmul", "chain"):
         span = setting.sizes.ask(span_for, count_of(layout.columns)) if layout.is_inner else None
         yield from (Tiles(rows, span or 128, depth=128, sweep=128) for rows in (64, 128, 32))
     else:
-        yield Tiles(4 if layout.kind == "rows" else 16, 256, elements=1024 if layout.kind == "rows" else _STREAMED)
+        columns = setting.sizes.ask(width_up_to(64), usual_count_of(layout.columns)) or 256
+        is_rows = layout.kind == "rows"
+        yield Tiles(4 if is_rows else 16, columns, elements=1024 if is_rows else _STREAMED, spans=is_rows)
 
 
 def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterator[Tiles]:
@@ -120,7 +122,10 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
     else:
         most = 1024 if layout.kind == "pointwise" and not _crosses(stores, layout) else 64 if layout.rows else 128
         columns = sizes.ask(width_up_to(most), count_of(layout.columns)) or most
-        yield Tiles(_STREAMED // columns, columns, 256) if layout.rows else Tiles(1, columns)
+        rows = _STREAMED // columns
+        if layout.rows and layout.rows[0].is_ragged:
+            rows = sizes.ask(width_up_to(rows), usual_count_of(layout.rows)) or rows
+        yield Tiles(rows, columns, 256 if rows * columns == _STREAMED else 128) if layout.rows else Tiles(1, columns)
 
 
 def _crosses(stores: Sequence[Store], layout: Layout) -> bool:

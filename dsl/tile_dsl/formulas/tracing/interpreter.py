@@ -328,8 +328,13 @@ class Interpreter:
                 return self._closure(node, scope)
             case ast.GeneratorExp(element, clauses) | ast.ListComp(element, clauses):
                 result = self._comprehension(element, clauses, scope.inner())
-                if isinstance(result, Series):
-                    result.is_generator = isinstance(node, ast.GeneratorExp)
+                if isinstance(result, Series) and isinstance(node, ast.GeneratorExp):
+                    read = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} - assigned_names(
+                        clause.target for clause in clauses
+                    )
+                    before = {name: scope.names[name] for name in sorted(read & scope.names.keys())}
+                    result.is_generator = True
+                    result.rebound = lambda: [name for name, old in before.items() if scope.names[name] is not old]
                 return result
             case ast.DictComp(key, element, clauses):
                 pair = ast.copy_location(ast.Tuple([key, element], ast.Load()), node)

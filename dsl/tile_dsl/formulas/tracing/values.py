@@ -284,10 +284,15 @@ class Series:
     def __init__(self, pieces: list[Piece], first: Node | None = None, count: Node | None = None) -> None:
         self.pieces, self.first, self.count = pieces, first, count
         self.is_generator = self.is_spent = False
+        self.rebound: Callable[[], list[str]] = list  # the names that a generator reads, and that have changed since
 
     def use(self) -> list[Piece]:
         if self.is_spent:
             raise refuse("Python has used this generator up.", "Make it a list, with square brackets.")
+        if names := self.rebound():
+            raise refuse(
+                f"`{names[0]}` has changed since this generator was made.", "Make it a list, or use it sooner."
+            )
         self.is_spent = self.is_generator
         return [piece.fresh() for piece in self.pieces]
 

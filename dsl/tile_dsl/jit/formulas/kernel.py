@@ -57,7 +57,9 @@ class FormulaKernel(EagerKernel):
         def run(derivation: Derivation, tensors: Tensors) -> list[torch.Tensor]:
             if is_plain_call(*(each for each in tensors if each is not None)):
                 return self._derivatives.run(derivation, tensors, values)
-            return list(self._derivatives.dispatch(derivation, tensors, call.kinds, values, arguments[-1]))
+            return list(
+                self._derivatives.dispatch(derivation, tensors, (call.kinds, traced.token), values, arguments[-1])
+            )
 
         written = [given[tensor.name] for tensor in formula.written]
         for tensor, state in zip(written, formula.written, strict=True):
@@ -116,21 +118,23 @@ class _Derivatives:
         integers = (value for node, value in values.items() if not node.dtype.is_float)
         return derivation.run(tensors, values, self._kernel._variants.circumstances(*tensors, *integers))
 
-    def dispatch(self, derivation: Derivation, tensors: Tensors, kinds: Kinds, values: Values, constants: str) -> Any:
+    def dispatch(
+        self, derivation: Derivation, tensors: Tensors, trace: tuple[Kinds, int], values: Values, constants: str
+    ) -> Any:
         floats = {node.label: value for node, value in values.items() if node.dtype.is_float}
         integers = [
             (value if node.dtype.is_integer else int(value))
             for node, value in values.items()
             if not node.dtype.is_float
         ]
-        text = json.dumps([_FORMAT, derivation.path, kinds])
+        text = json.dumps([_FORMAT, derivation.path, *trace])
         return self._operator.call(
             (list(tensors), integers, text, *(floats.get(name, 0.0) for name in self._floats), constants)
         )
 
     def _read(self, arguments: tuple[Any, ...]) -> tuple[Derivation, Values]:
         _, integers, text, *floats, constants = arguments
-        (path, kinds), kernel = _parsed(text), self._kernel
+        (path, kinds, token), kernel = _parsed(text), self._kernel
         named, rest, numbers = dict(zip(self._floats, floats, strict=True)), iter(integers), []
         for item, kind in zip(kernel._variants.run_time, kinds, strict=True):
             if kind and kind.empty_axes is None:
@@ -145,7 +149,7 @@ class _Derivatives:
                 numbers += [next(rest) for _ in kind.empty_axes]
         values = kernel._variants.values_of(kinds, numbers)
         given = dict(zip(kernel._constants, kernel._decoded(constants), strict=True))
-        return kernel._variants.traced(kinds, values, given).root.follow(path), values
+        return kernel._variants.traced(kinds, values, given, token).root.follow(path), values
 
     def _execute(self, *arguments: Any) -> list[torch.Tensor]:
         derivation, values = self._read(arguments)
@@ -166,10 +170,11 @@ class _Derivatives:
 
 
 @lru_cache(maxsize=1024)
-def _parsed(text: str) -> tuple[str, Kinds]:
-    version, path, kinds = json.loads(text)
+def _parsed(text: str) -> tuple[str, Kinds, int]:
+    version, path, kinds, token = json.loads(text)
     if version != _FORMAT:
         raise TileError(
             f"This graph names a derivative in format {version}.", remedy="Use the version that exported it."
         )
-    return path, tuple(kind and Kind(BY_NAME[kind[0]], None if kind[1] is None else tuple(kind[1])) for kind in kinds)
+    found = (kind and Kind(BY_NAME[kind[0]], None if kind[1] is None else tuple(kind[1])) for kind in kinds)
+    return path, tuple(found), token

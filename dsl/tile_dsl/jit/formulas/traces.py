@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -24,12 +25,14 @@ from tile_dsl.library.fingerprints import guard_graph
 from tile_dsl.runtime.stack import call_with_room
 
 Kinds = tuple[Kind | None, ...]
+_REMEMBERED_TRACES = 256
 
 
 class Traced(NamedTuple):
     trace: Trace
     root: Derivation
     is_current: Callable[[], bool]
+    token: int  # of its content
 
 
 class Call(NamedTuple):
@@ -78,12 +81,13 @@ class Traces(Variants):
                 nodes += [size(parameter.name, axis) for axis in range(len(kind.empty_axes))]
         return dict(zip(nodes, numbers, strict=True))
 
-    def traced(self, kinds: Kinds, values: Values, given: Mapping[str, Any]) -> Traced:
-        """Only the constants of `given` count."""
+    def traced(self, kinds: Kinds, values: Values, given: Mapping[str, Any], token: int | None = None) -> Traced:
+        """Only the constants of `given` count. A `token` asks for that trace, even if what it read has changed."""
         names = [item.name for item in self.definition.parameters if item.kind == "constant"]
         known = self._traces.setdefault((kinds, *(serialise(given[name]) for name in names)), [])
-        known[:] = [each for each in known if each.is_current()]
-        found = next((each for each in known if each.trace.sizes.agree_with(values)), None)
+        pinned = (each for each in known if each.token == token)
+        usable = chain(pinned, (each for each in reversed(known) if each.is_current()))
+        found = next((each for each in usable if each.trace.sizes.agree_with(values)), None)
         if found is None:
             constants, recording = self._prepared({name: given[name] for name in names})
             named = {item.name: kind for item, kind in zip(self.run_time, kinds, strict=True)}
@@ -91,11 +95,10 @@ class Traces(Variants):
                 made = call_with_room(trace, self.definition, named, constants, values)
             made.sizes.values = {}
             self._check(made)
-            known.append(
-                found := Traced(
-                    made, Derivation(made.formula, self.settings, self.chooser), recording.checks().compiled()
-                )
-            )
+            root = Derivation(made.formula, self.settings, self.chooser)
+            content = tuple(node.order for store in made.formula.stores for node in store.canonical().roots)
+            known.append(found := Traced(made, root, recording.checks().compiled(), hash(content)))
+            del known[:-_REMEMBERED_TRACES]
         return found
 
     def _check(self, made: Trace) -> None:
