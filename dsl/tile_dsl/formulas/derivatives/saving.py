@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tile_dsl.formulas.derivatives.reverse import backward
-from tile_dsl.formulas.graph.arithmetic import load
+from tile_dsl.formulas.graph.arithmetic import factors, load
 from tile_dsl.formulas.graph.formula import Formula, Store, filling, live, storing, unique
 from tile_dsl.formulas.graph.nodes import TRUE, ZERO, Load, Node, Reduce, Tensor, elementwise, new_tensor, walk
 from tile_dsl.formulas.graph.rewriting import substituting
-from tile_dsl.ir.dtypes import float64
+from tile_dsl.ir.dtypes import bfloat16, float64
 
 
 class Saving(NamedTuple):
@@ -56,6 +56,8 @@ def saving(formula: Formula, wanted: Collection[str], seeded: Collection[int]) -
         rows = [node.free for node in nodes if isinstance(node, Load)]
         for node in (node for node in nodes if isinstance(node, Reduce) and node not in candidates):
             dtype = float64 if formula.is_wide and node.dtype.is_float else node.dtype
+            if dtype.is_float and _is_pre_activation(node, nodes, store, formula):
+                dtype = bfloat16
             is_small = any(node.free <= bound for bound in bounds) or any(node.free < row for row in rows)
             is_cheap = node.op == "sum" and node.height == 1 and {i.stop for i in node.bound} <= formula.windows
             if is_small and not is_cheap and (kept := storing(node, unique(f"saved_{node.op}", taken), dtype)):
@@ -75,6 +77,14 @@ def saving(formula: Formula, wanted: Collection[str], seeded: Collection[int]) -
     outputs = *formula.outputs, *(store.target for store in added)
     positions = tuple(outputs.index(candidates[node].target) for node in loads)
     return Saving(replace(formula, stores=(*stores, *added), outputs=outputs), positions, loads)
+
+
+def _is_pre_activation(node: Reduce, nodes: list[Node], store: Store, formula: Formula) -> bool:
+    """A matmul for each bfloat16 element, which no other reduction reads. It is kept as torch keeps it."""
+    is_narrow = {tensor.dtype for tensor in (*formula.data, store.target)} == {bfloat16} and not formula.is_wide
+    is_matmul = node.op == "sum" and not any(node.uses <= part.uses for part in factors(node.opened.body))
+    is_alone = all(other.height == 1 for other in nodes if isinstance(other, Reduce))
+    return is_narrow and is_matmul and is_alone and node.free == set(store.indices)
 
 
 def _spares_a_reduction(store: Store, formula: Formula) -> bool:

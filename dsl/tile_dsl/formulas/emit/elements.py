@@ -9,7 +9,7 @@ from typing import Any
 from tile_dsl.formulas.emit.block import INDENT, Axis, Block, Scope, Tile, Where
 from tile_dsl.formulas.emit.printer import ATOM, Printer, Text, is_worth_a_name
 from tile_dsl.formulas.graph import integers
-from tile_dsl.formulas.graph.arithmetic import all_of
+from tile_dsl.formulas.graph.arithmetic import all_of, compare
 from tile_dsl.formulas.graph.formula import unique
 from tile_dsl.formulas.graph.nodes import (
     REAL,
@@ -49,6 +49,20 @@ def is_padded(tensor: Tensor, subscripts: Sequence[Node], axis: Axis) -> bool:
     return axis.inside is TRUE or any(
         s is first and size is first.stop for s, size in zip(subscripts, tensor.shape, strict=True)
     )
+
+
+def _bounds_of(node: Load) -> set[Node]:
+    """The tests that fail only where it gives 0 anyway."""
+    found = set()
+    for subscript, size in zip(node.subscripts, node.tensor.shape, strict=True):
+        lengths = [arm for arm in integers.arms("greatest", size) if arm is not ZERO]
+        found |= {compare("<=", 0, subscript), compare("<", subscript, lengths[0] if len(lengths) == 1 else size)}
+    return found
+
+
+def is_strided(node: Node, axes: Iterable[Axis]) -> bool:
+    """Whether it is a load that lies along none of the axes."""
+    return isinstance(node, Load) and all(node.subscripts[-1].uses.isdisjoint(axis.indices) for axis in axes)
 
 
 class Elements(Block):
@@ -132,7 +146,7 @@ class Elements(Block):
             or (node in self.shared and is_slow)
             or (level is not self.scope and self.scope.is_summing)
         )
-        if (is_reused and (is_slow or loads)) or (is_slow and axes != order):
+        if (is_reused and (is_slow or loads)) or ((is_slow or is_strided(node, axes)) and axes != order):
             if axes != order and self.stages_loads and level.is_summing:
                 self.consider_storing(node, where)
             self.known[self.key(node, where)] = self.fill(node, where, axes, is_new=True)
@@ -244,6 +258,7 @@ class Elements(Block):
     ) -> Tile:
         """In shared memory, as it lies in its tensor. It is 0 past the end of a sum, and where a test fails."""
         ends = (axis for axis in axes if axis is summed or (axis.scope.is_summing and not axis.spans))
+        tests = [test for test in tests if test not in _bounds_of(node)]
         box = None if tests else self._box(node, where, axes)
         is_spread = box and any(step > 1 for _, step in box.values())  # no matmul reads it, so its readers mask it
         cuts = [axis for axis in ends if not is_spread and not is_padded(node.tensor, node.subscripts, axis)]

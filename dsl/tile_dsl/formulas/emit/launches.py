@@ -16,6 +16,7 @@ from tile_dsl.formulas.graph.arithmetic import all_of, compare
 from tile_dsl.formulas.graph.formula import Store, segment_of
 from tile_dsl.formulas.graph.nodes import ONE, TRUE, ZERO, Index, Node, Reduce, conjuncts, const, walk
 from tile_dsl.formulas.schedule.layouts import Layout, Setting, choose_layout, count_of, outer_reductions, untiled_in
+from tile_dsl.formulas.schedule.matmuls import addends
 from tile_dsl.formulas.schedule.tiles import Tiles, candidates, most_registers
 
 _EPILOGUE_BYTES = 32 * 1024  # of shared memory, which the compiler wants for staging results
@@ -54,6 +55,7 @@ class _Writer(Reductions):
         self.stages_loads = layout.kind in ("matmul", "chain") and self.machine.gpu is not None
         self.host = Printer(self.real, names)
         roots = [root for store in stores for root in store.roots]
+        self.addends = addends(roots)
         self.count_passes([roots, *(node.opened[1:] for node in walk(roots) if isinstance(node, Reduce))])
 
     def launch(self) -> tuple[Launch, bool]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tile_dsl.formulas.emit.block import Axis, Tile, Where
-from tile_dsl.formulas.emit.elements import Axes, is_expensive, only_where
+from tile_dsl.formulas.emit.elements import Axes, is_expensive, is_strided, only_where
 from tile_dsl.formulas.emit.loops import Loops
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import (
@@ -80,6 +80,7 @@ class _Running(NamedTuple):
 
 class Reductions(Loops):
     blocks: Node  # of the launch
+    addends: Mapping[Reduce, Reduce]
 
     def __init__(
         self, setting: Setting, tiles: Tiles, untiled: set[Index], taken: set[str], names: Mapping[Node, str]
@@ -209,13 +210,15 @@ class Reductions(Loops):
         group = group[:1] if is_single else group
         self._consider_splitting(group, tiled, is_single)
         is_online = any(member.follows for member in group)
-        totals = {member.node: self._start(member, outer, is_single) for member in group}
+        plain = {member.node for member in group if member.is_matmul and not member.follows}
+        joined = {node: lead for node, lead in self.addends.items() if {node, lead} <= plain}
+        totals = {m.node: self._start(m, outer, is_single) for m in group if m.node not in joined}
         wide: dict[Reduce, Tile] = {}
         outside = self.scope
         with self.summing(indices, tiled, size, spans, tests, outer) as (where, axis, implied):
             running: dict[Reduce, _Running] = {}
             for member in sorted(group, key=lambda member: member.is_matmul):
-                node, total = member.node, totals[member.node]
+                node, total = member.node, totals[joined.get(member.node, member.node)]
                 masks, body = (
                     [test for test in conjuncts(node.opened.condition) if test not in implied],
                     node.opened.body,
@@ -257,6 +260,7 @@ class Reductions(Loops):
         for node, parts in wide.items():
             self._fold(node, parts, totals[node], parts.axes.index(axis) if axis else 0, False)
         self.known |= {self.key(node, outer): total for node, total in totals.items()}
+        self.known |= {self.key(node, outer): "0.0" for node in joined}
         self._note(group, size, spans, bool(implied) or any(test.op == ">=0" for test in tests))
 
     def _start(self, member: _Member, where: Where, is_single: bool) -> Tile:
@@ -381,24 +385,24 @@ class Reductions(Loops):
         self, node: Reduce, pair: tuple[Side, Side], axes: tuple[Axes, Axes], dtype: DType, where: Where
     ) -> None:
         """An operand that is strided, or costs more to compute than to load, is stored if several tiles need it."""
-        for side, other, own in zip(pair, pair[::-1], axes, strict=True):
+        for side, own in zip(pair, axes, strict=True):
             tests = [test for test in side.tests if test.reads_memory and self.axes_of(test, where, own) == own]
             whole = [part for part in side.parts if self.axes_of(part, where, own) == own]
             inner = [each for each in elementwise([*whole, *tests]) if self.axes_of(each, where, own) == own]
             loaded = sum(_bytes_for_each(each) for each in inner if isinstance(each, Load))
             has_sums = any(isinstance(each, Reduce) and not self.lookup(each, where) for each in inner)
-            tiled = [index for axis in own for index in axis.indices]
-            is_strided = any(isinstance(each, Load) and each.subscripts[-1].uses.isdisjoint(tiled) for each in inner)
-            if not (has_sums or is_strided or loaded > dtype.bytes or any(map(is_expensive, inner))):
+            strides = any(is_strided(each, own) for each in inner)
+            if not (has_sums or strides or loaded > dtype.bytes or any(map(is_expensive, inner))):
                 continue
             parts = whole if has_sums else side.parts
             costly = only_where(all_of(*tests), product(parts), const(0.0))
             if self._should_store(costly, where, is_operand=True):
-                indices, condition, _ = node.opened
-                along = [index for index in tiled if index in indices and index in costly.uses] if is_strided else []
-                body = product(
-                    [stored(costly, dtype, along), *(part for part in side.parts if part not in parts), *other.parts]
-                )
+                indices, condition, whole_body = node.opened
+                along = [i for axis in own for i in axis.indices if strides and i in indices and i in costly.uses]
+                rest = list(factors(whole_body))  # with the maximum itself, where `pair` has the one so far
+                for part in parts:
+                    rest.remove(part)
+                body = product([stored(costly, dtype, along), *rest])
                 left = all_of(*(test for test in conjuncts(condition) if test not in tests))
                 reason = "an operand is stored, since each tile of the result would compute it anew"
                 raise NeedsRewrite({node: closed("sum", indices, left, body, node.initial)}, reason)

@@ -16,7 +16,8 @@ from tile_dsl.ir.dtypes import DType, float32
 from tile_dsl.targets.machines import Machine
 
 _SPANS = (16, 32, 64, 96, 128, 192, 256)  # the widths at which one tile of a matmul takes a whole axis
-_TYPICAL_TILE, _WELL_FILLED = 128, 0.85
+_LEAST_TILE, _WELL_FILLED = 64, 0.6  # merged indices are gathered, at a fraction of the speed of a box
+_WIDE_ROW = 256
 
 
 @dataclass
@@ -66,7 +67,7 @@ def contiguous_indices(roots: Sequence[Node]) -> set[Index]:
 
 
 def _fills_tiles(length: int) -> bool:
-    return length >= _WELL_FILLED * (length + -length % _TYPICAL_TILE)
+    return length >= _WELL_FILLED * (length + -length % _LEAST_TILE)
 
 
 def _is_long(length: int) -> bool:
@@ -88,8 +89,9 @@ def one_axis(
     for index in reversed(rest):
         if index in lasts and setting.sizes.ask(_is_long, integers.extent(index)):
             return (index,)
-    if setting.machine.gpu and setting.sizes.ask(_fills_tiles, integers.extent(rest[-1])):
-        return (rest[-1],)
+    for index in reversed(rest) if setting.machine.gpu else ():
+        if setting.sizes.ask(_fills_tiles, integers.extent(index)):
+            return (index,)
     return tuple(rest)
 
 
@@ -142,7 +144,11 @@ def choose_layout(stores: Sequence[Store], setting: Setting) -> Layout:
     is_plain = not any(inner_matmuls(node, [index]) for node in statistics for index in others)
     if any(map(_runs_along_memory, statistics)) and is_plain:
         return Layout("rows", _merged(others), (last,), is_inner=True)
-    return Layout("pointwise", _merged(others), (last,))
+    is_wide = len(others) > 1 and setting.sizes.holds(compare("<=", _WIDE_ROW, count_of([last])))
+    is_shifted = any(
+        s.op == "+" and s.uses & {*others[-1:]} for store in stores for x in store.loads for s in x.subscripts
+    )
+    return Layout("pointwise", _merged(others[-1:] if is_wide and is_shifted else others), (last,))
 
 
 def _merged(indices: Sequence[Index]) -> tuple[Index, ...]:

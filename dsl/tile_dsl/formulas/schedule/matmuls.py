@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tile_dsl.formulas.graph.arithmetic import factors
@@ -51,6 +52,23 @@ def inner_matmuls(node: Reduce, indices: Collection[Index]) -> list[tuple[Side, 
     """Those inside `node`, whose rows are among `indices` and whose columns are its own."""
     found = (sides_of(inner, indices, node.opened.indices) for inner in walk(node.opened[1:]))
     return [pair for pair in found if pair]
+
+
+def addends(roots: Sequence[Node]) -> dict[Reduce, Reduce]:
+    """Sums that are only added to another of the same loop, and so can use its accumulator; each with that other."""
+    nodes, found = list(walk(roots)), dict[Reduce, Reduce]()
+    readers = Counter([*roots, *(child for node in nodes for child in node.children)])
+
+    def terms(node: Node) -> list[Node]:
+        own = (arg for arg in node.args if readers[arg] == 1)
+        return [term for arg in own for term in terms(arg)] if node.op == "add" else [node]
+
+    for node in nodes:
+        sums = [term for term in terms(node) if isinstance(term, Reduce) and term.op == "sum"]
+        for term in sums:
+            lead = next(s for s in sums if (s.uses, s.opened.indices) == (term.uses, term.opened.indices))
+            found |= {term: lead} if lead is not term else {}
+    return found
 
 
 def operand_type(pair: tuple[Side, Side], formula: Formula) -> DType:

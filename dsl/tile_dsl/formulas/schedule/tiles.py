@@ -11,7 +11,7 @@ from tile_dsl.formulas.graph.arithmetic import compare
 from tile_dsl.formulas.graph.formula import Store
 from tile_dsl.formulas.graph.nodes import Index, Reduce, walk
 from tile_dsl.formulas.schedule.layouts import Layout, Setting, count_of, outer_reductions, span_for, usual_count_of
-from tile_dsl.formulas.schedule.matmuls import sides_of
+from tile_dsl.formulas.schedule.matmuls import addends, sides_of
 from tile_dsl.targets.cost import Work, launch_cost
 from tile_dsl.targets.machines import Machine
 
@@ -95,7 +95,8 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
         nodes = [node for node in walk(outer_reductions(stores)) if isinstance(node, Reduce)]
         held = [node for node in nodes if node.uses & {*layout.rows} and node.uses & {*layout.columns}]
         matmuls = [node for node in held if sides_of(node, layout.rows, layout.columns)]
-        room = min(128, most_registers(setting.machine, layout)) // len(held)
+        joined = addends([root for store in stores for root in store.roots])
+        room = min(128, most_registers(setting.machine, layout)) // len([node for node in held if node not in joined])
         shapes = tuple(shape for shape in _MATMULS if shape[0] * shape[1] <= room * shape[2]) or _MATMULS[-1:]
         others = [
             index for index in max((s.indices for s in stores), key=len) if index not in layout.rows + layout.columns
@@ -119,6 +120,9 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
                 columns = sizes.ask(width_up_to(width), count_of(layout.columns)) or width
                 yield Tiles(rows, columns, threads, elements=rows * width, spans=True)
         yield Tiles(1, _STREAMED, 256)
+    elif layout.rows and _has_strided_vectors(stores, layout):  # each thread uses what it gathered for many rows
+        columns = sizes.ask(width_up_to(256), count_of(layout.columns)) or 256
+        yield Tiles(2 * _STREAMED // columns, columns)
     else:
         most = 1024 if layout.kind == "pointwise" and not _crosses(stores, layout) else 64 if layout.rows else 128
         columns = sizes.ask(width_up_to(most), count_of(layout.columns)) or most
@@ -126,6 +130,11 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
         if layout.rows and layout.rows[0].is_ragged:
             rows = sizes.ask(width_up_to(rows), usual_count_of(layout.rows)) or rows
         yield Tiles(rows, columns, 256 if rows * columns == _STREAMED else 128) if layout.rows else Tiles(1, columns)
+
+
+def _has_strided_vectors(stores: Sequence[Store], layout: Layout) -> bool:
+    loads = (each for store in stores for each in store.loads if each.uses == set(layout.columns))
+    return any(not each.subscripts[-1].uses for each in loads)
 
 
 def _crosses(stores: Sequence[Store], layout: Layout) -> bool:
