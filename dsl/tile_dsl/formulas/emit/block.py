@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.formula import unique
@@ -92,6 +93,9 @@ class Tile:
         return self.reuses.home if self.reuses else self
 
 
+_kind = attrgetter("axes", "steps", "dtype", "memory", "scope")
+
+
 class Block:
     def __init__(self, taken: set[str]) -> None:
         self.taken = set(taken)
@@ -144,14 +148,8 @@ class Block:
     def settle_tiles(self) -> list[Tile]:
         """Those that need memory. A tile takes the place of one that is last read to compute it."""
         for tile, source, line in self.successors:
-            is_alike = (tile.axes, tile.dtype, tile.memory, tile.scope) == (
-                source.axes,
-                source.dtype,
-                source.memory,
-                source.scope,
-            )
             if (
-                is_alike
+                _kind(tile) == _kind(source)
                 and source.last_line == line
                 and not tile.reuses
                 and all(t.reuses is not source for t in self.tiles)

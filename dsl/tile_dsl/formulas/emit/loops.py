@@ -9,7 +9,8 @@ from typing import NamedTuple
 from tile_dsl.formulas.emit.block import Axis, Scope, Where, digit_of
 from tile_dsl.formulas.emit.elements import Elements
 from tile_dsl.formulas.graph import integers
-from tile_dsl.formulas.graph.nodes import ZERO, Index, Node
+from tile_dsl.formulas.graph.arithmetic import is_positive, real
+from tile_dsl.formulas.graph.nodes import ONE, ZERO, Index, Node
 
 
 class Limits(NamedTuple):
@@ -18,6 +19,16 @@ class Limits(NamedTuple):
     start: Node
     stop: Node
     implied: set[Node]
+
+
+def _line(gap: Node, index: Index) -> tuple[Node, Node, Node]:
+    """`step * (index // unit) + rest`, or a step of 0."""
+    for atom in (atom for atoms in integers.terms(gap) for atom in atoms):
+        if atom.op == "//" and atom.args[0] is index and is_positive(real(unit := atom.args[1])) and not unit.free:
+            step, rest = integers.split_multiple(gap, atom)
+            if index not in rest.uses:
+                return step, rest, unit
+    return *(integers.coefficient(gap, index) or (ZERO, ZERO)), ONE
 
 
 class Loops(Elements):
@@ -43,11 +54,11 @@ class Loops(Elements):
         starts, stops, implied = [index.start], [index.stop], set()
         for test in (test for test in tests if test.op in (">=0", "==0")):
             for gap in (test.args[0], integers.times(test.args[0], -1))[: 1 + (test.op == "==0")]:
-                step, rest = integers.coefficient(gap, index) or (ZERO, ZERO)
+                step, rest, unit = _line(gap, index)
                 if step is ZERO or step.op != "const" or (most := integers.bound(rest, True, extremes)) is None:
                     continue
                 room = integers.floordiv(most, abs(step.label))
-                end = integers.times(room, -1) if step.label > 0 else integers.plus(room, 1)
+                end = integers.times(integers.times(room, -1) if step.label > 0 else integers.plus(room, 1), unit)
                 (starts if step.label > 0 else stops).append(end)
                 if most is rest and test.op == ">=0" and integers.mod(integers.minus(end, index.start), size) is ZERO:
                     implied.add(test)

@@ -114,6 +114,8 @@ def subtract(left: Operand, right: Operand) -> Node:
         return integers.minus(a, b)
     if b.op == "const":
         return add(a, -b.label)
+    if b.op == "where" and const(math.inf) in b.args:
+        return add(a, where(b.args[0], *map(negative, b.args[1:])))
     condition, a = masked(a, NOTHING)
     return where(condition, make(Node, "sub", (a, b), REAL), NOTHING)
 

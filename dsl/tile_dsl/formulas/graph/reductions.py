@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -102,6 +103,10 @@ def _sum(indices: Sequence[Index], condition: Node, body: Node, parts: list[Node
     first = min(partial, key=lambda index: len(frozenset().union(*(part.free for part in users(index)))))
     deep = [index for index in partial if users(index) == users(first)]
     tests = [part for part in conjuncts(condition) if not part.free.isdisjoint(deep)]
+    if body.free <= frozenset().union(*(part.free for part in (*users(first), *tests))) and _is_matmul(
+        [*varying, *conjuncts(condition)], body.free - own
+    ):  # sinking would save no work, and would lose the matmul
+        return closed("sum", indices, condition, body, zero(body.dtype))
     inner = reduction("sum", deep, all_of(*tests), product(users(first)))
     rest = [part for part in varying if part not in users(first)]
     left_over = all_of(*(part for part in conjuncts(condition) if part not in tests))
@@ -110,6 +115,11 @@ def _sum(indices: Sequence[Index], condition: Node, body: Node, parts: list[Node
             "sum", [index for index in indices if index not in deep], left_over, _scaled(inner, rest, False), const(0.0)
         )
     return reduction("sum", [index for index in indices if index not in deep], left_over, product([inner, *rest]))
+
+
+def _is_matmul(parts: Sequence[Node], outer: Iterable[Index]) -> bool:
+    pairs = itertools.combinations(outer, 2)
+    return any(not any({a, b} <= part.free for part in parts) for a, b in pairs)
 
 
 def _contracts(term: Node, indices: set[Index]) -> bool:

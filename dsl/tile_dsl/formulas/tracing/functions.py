@@ -16,6 +16,7 @@ from tile_dsl.formulas.graph.arithmetic import all_of, any_of, compare, function
 from tile_dsl.formulas.graph.nodes import FALSE, ONE, REAL, TRUE, ZERO, Node, const, is_static, make
 from tile_dsl.formulas.graph.reductions import combine, identity, is_populated, reduction
 from tile_dsl.formulas.tracing.recorder import Variable
+from tile_dsl.formulas.tracing.spellings import by_position
 from tile_dsl.formulas.tracing.values import (
     Piece,
     Series,
@@ -99,7 +100,7 @@ def _grid(*extents: Any, block_size: Any = None) -> Series:
 
 
 def _folded(op: str, pieces: list[Piece], value: Callable[[Any], Node] = node_of) -> Node:
-    parts = [reduction(op, piece.indices, piece.condition, value(piece.value)) for piece in pieces]
+    parts = [reduction(op, *by_position(piece.indices, piece.condition, value(piece.value))) for piece in pieces]
     if any(part.dtype is REAL for part in parts):
         parts = [identity(op, REAL) if part is identity(op, part.dtype) else part for part in parts]
     return reduce(partial(combine, op), parts) if parts else identity(op, int32 if op == "sum" else REAL)

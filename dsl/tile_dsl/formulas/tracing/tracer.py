@@ -14,6 +14,7 @@ from tile_dsl.formulas.tracing import declarations
 from tile_dsl.formulas.tracing.interpreter import Interpreter
 from tile_dsl.formulas.tracing.recorder import Recorder, Variable
 from tile_dsl.formulas.tracing.scopes import Scope
+from tile_dsl.formulas.tracing.spellings import with_temporaries_inlined
 from tile_dsl.formulas.tracing.values import Term, View, recording
 from tile_dsl.frontend import source
 from tile_dsl.frontend.signature import Definition
@@ -77,7 +78,8 @@ def trace(
         recorder.taken |= kinds.keys()
         outputs = tuple(map(recorder.state_of, _returned(definition, interpreter.run(definition.node, scope))))
         written = tuple(state for each in inputs if (state := recorder.state_of(each)).origin == "store")
-        stores = live(recorder.finished(), (*outputs, *written))
+        results = *outputs, *written
+        stores = live(with_temporaries_inlined(recorder.finished(), results, recorder.cast), results)
     finally:
         recording.reset(token)
     for output in outputs:
