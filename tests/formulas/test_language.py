@@ -69,6 +69,7 @@ MEANINGS = {
         "    Y[i, j] = X[i, j] * sum(X[i, j // M * M + k] ** 2 for k in tile_range(M))",
         lambda x: x * F.pad(x, (0, 5)).view(6, 7, 6).square().sum(2).repeat_interleave(6, 1)[:, :37],
     ),
+    "a range of one": (for_each_row("sum(X[i, j + 2] ** 2 for j in tile_range(1))"), lambda x: x[:, 2] ** 2),
     "sums at a quotient": (
         "Y = T.zeros((M, 10), X.dtype)\nfor i, j in tile_grid(M, N):\n    Y[i, j // 4] += X[i, j] ** 2",
         lambda x: F.pad(x, (0, 3)).view(-1, 10, 4).square().sum(2),

@@ -192,7 +192,8 @@ def _solve(subscript: Node, owner: Node, known: set[Index], sizes: Sizes) -> _So
         step, gap = integers.times(step, sign), integers.times(integers.minus(owner, rest), sign)
         if not is_positive(step):
             continue
-        for digit in (other for other in unknown if other.args == (ZERO, step) and lines[other][0] is ONE and sign > 0):
+        digits = (other for other in unknown if other is not index and other.args == (ZERO, step))
+        for digit in (other for other in digits if lines[other][0] is ONE and sign > 0):
             whole = integers.plus(gap, digit)
             return _Solution({index: integers.floordiv(whole, step), digit: integers.mod(whole, step)})
         return _Solution({index: integers.floordiv(gap, step)}, (), compare("==", integers.mod(gap, step), 0))
