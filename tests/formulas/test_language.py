@@ -69,6 +69,12 @@ MEANINGS = {
         "    Y[i, j] = X[i, j] * sum(X[i, j // M * M + k] ** 2 for k in tile_range(M))",
         lambda x: x * F.pad(x, (0, 5)).view(6, 7, 6).square().sum(2).repeat_interleave(6, 1)[:, :37],
     ),
+    "zeros from outside win a maximum": (
+        for_each_row("max(X[i, j + 36] for j in tile_range(N)) + min(X[i, i * 20], X[i, i * 9])"),
+        lambda x: (
+            x[:, 36].relu() + torch.stack([F.pad(row, (0, 99))[[i * 20, i * 9]].amin() for i, row in enumerate(x)])
+        ),
+    ),
     "a range of one": (for_each_row("sum(X[i, j + 2] ** 2 for j in tile_range(1))"), lambda x: x[:, 2] ** 2),
     "sums at a quotient": (
         "Y = T.zeros((M, 10), X.dtype)\nfor i, j in tile_grid(M, N):\n    Y[i, j // 4] += X[i, j] ** 2",

@@ -58,6 +58,7 @@ def write_source(
     formula = with_owners(formula, sizes, is_deterministic)
     approximate = machine.gpu is not None and _tolerates_fast_math(formula)
     formula = preparing.with_reductions_settled(preparing.with_zeros_filled(formula), approximate)
+    formula = preparing.with_outside_as_data(formula)
     names = _size_names(formula)
     stores, launches, reasons = _launches(Setting(formula, sizes, machine, variant), names)
     formula = replace(formula, stores=tuple(stores))

@@ -12,6 +12,7 @@ from typing import Any
 
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import (
+    all_of,
     compare,
     factors,
     function,
@@ -238,6 +239,27 @@ def _scale_of(node: Node) -> tuple[Node, Node]:
     parts = list(factors(node, node.uses)) if node.uses else [node]
     scales = [part for part in parts if is_positive(part)]
     return product(scales), product(part for part in parts if part not in scales) if scales else node
+
+
+def with_outside_as_data(formula: Formula) -> Formula:
+    """A tile program's maximum skips the zeros outside a tensor. A formula's counts them, so they are spelled out."""
+    stores = [store.canonical() for store in formula.stores]
+    contests = ("max", "min", "fmax", "fmin", *("<", "<=") * bool(formula.written))  # an update may keep the best
+
+    def is_contest(node: Node) -> bool:
+        return node.op in contests or (node.op in ("least", "greatest") and all(a.reads_memory for a in node.args))
+
+    found = filter(is_contest, walk(root for store in stores for root in store.roots))
+    rivals = set(walk(found, lambda node: is_contest(node) or node.op in ("cast", "real", "where")))
+
+    def spelled_out(node: Node) -> Node:
+        if not isinstance(node, Load) or node not in rivals:
+            return node
+        pairs = zip(node.subscripts, node.tensor.shape, strict=True)
+        tests = (all_of(compare("<=", 0, subscript), compare("<", subscript, size)) for subscript, size in pairs)
+        return where(all_of(*tests), node, zero(node.dtype))
+
+    return replace(formula, stores=tuple(store.rewritten(replacing(lambda _: None, spelled_out)) for store in stores))
 
 
 def with_zeros_filled(formula: Formula) -> Formula:

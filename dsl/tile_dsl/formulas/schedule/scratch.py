@@ -108,7 +108,7 @@ class Scratch:
     def _new(self, marked: Node, dtype: DType, location: Location | None) -> _Made:
         value, *along = marked.args
         name = self._name({"sum": "Sums", "max": "Maxima", "min": "Minima"}.get(value.op, "Terms"))
-        if not along and (found := _as_whole_tensor(value, name, dtype)):
+        if marked.label and not along and (found := _as_whole_tensor(value, name, dtype)):
             store, subscripts = found
         elif made := storing(value, name, dtype, along):
             store, subscripts = made, made.subscripts

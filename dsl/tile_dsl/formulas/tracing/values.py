@@ -232,9 +232,10 @@ class View(Arithmetic):
         if any(each is None or isinstance(each, slice | type(...)) for each in keys):
             raise refuse("A formula takes no slices.", "Loop over that axis with tile_range.")
         subscripts = [integer_of(each, "An index") for each in keys]
-        for subscript in subscripts:
+        for subscript, size in zip(subscripts, sizes, strict=False):
             if (
                 subscript.uses
+                and size is not ZERO
                 and ZERO not in {index.stop for index in subscript.uses}
                 and () in (terms := integers.terms(subscript))
                 and max(terms.values()) < 0
