@@ -75,6 +75,11 @@ MEANINGS = {
             x[:, 36].relu() + torch.stack([F.pad(row, (0, 99))[[i * 20, i * 9]].amin() for i, row in enumerate(x)])
         ),
     ),
+    "a pool": (
+        "Y = T.empty((M, N // 2), X.dtype)\nfor i, j in tile_grid(*Y.shape):\n"
+        "    Y[i, j] = max(X[i, 2 * j + a] for a in range(-2, 3) if 0 <= 2 * j + a < N)",
+        lambda x: F.max_pool1d(x, 5, 2, 2)[:, :18],
+    ),
     "a range of one": (for_each_row("sum(X[i, j + 2] ** 2 for j in tile_range(1))"), lambda x: x[:, 2] ** 2),
     "sums at a quotient": (
         "Y = T.zeros((M, 10), X.dtype)\nfor i, j in tile_grid(M, N):\n    Y[i, j // 4] += X[i, j] ** 2",

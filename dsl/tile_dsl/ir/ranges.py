@@ -33,6 +33,7 @@ class Ranges:
         self._sized: set[Expr] = set()
         self._facts: list[Linear] = []
         self._steps = 0
+        self._unproven: set[object] = set()  # claims, with their facts, on which a long search was lost
 
     @staticmethod
     def of(program: Program, launch: Launch) -> Ranges:
@@ -176,8 +177,15 @@ class Ranges:
         return None
 
     def is_nonnegative(self, linear: Linear) -> bool:
+        if self.linear_bounds(linear)[0] >= 0:
+            return True
+        claim = tuple((*each.terms.items(), each.constant) for each in (linear, *self._facts))
+        if claim in self._unproven:
+            return False
         self._steps = _PROOF_STEPS
-        return self._nonnegative(linear, _PROOF_DEPTH)
+        if not (holds := self._nonnegative(linear, _PROOF_DEPTH)) and self._steps < _PROOF_STEPS // 2:
+            self._unproven.add(claim)
+        return holds
 
     def _nonnegative(self, linear: Linear, depth: int) -> bool:
         """Eliminates one atom at a time in favour of its symbolic bounds."""

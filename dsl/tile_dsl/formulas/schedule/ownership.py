@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tile_dsl.formulas.graph import integers
-from tile_dsl.formulas.graph.arithmetic import all_of, compare, where, working_type, zero
-from tile_dsl.formulas.graph.formula import Formula, Store, filling, unique
+from tile_dsl.formulas.graph.arithmetic import all_of, compare, load, where, working_type, zero
+from tile_dsl.formulas.graph.formula import Formula, Store, filling, storing, unique
 from tile_dsl.formulas.graph.nodes import (
     ONE,
+    REAL,
     TRUE,
     ZERO,
     Index,
@@ -27,7 +28,10 @@ from tile_dsl.formulas.graph.overlap import determined
 from tile_dsl.formulas.graph.reductions import reduction
 from tile_dsl.formulas.graph.rewriting import replacing, substituting, total
 from tile_dsl.formulas.graph.sizes import Sizes
-from tile_dsl.ir.dtypes import float64
+from tile_dsl.ir.dtypes import DType, float64
+
+_SHARED_RUNS = range(4, 33)  # additions to one tensor; each takes scratch, and a program only so many tensors
+_MANY_LOADS = 3
 
 
 class _Solution(NamedTuple):
@@ -49,10 +53,25 @@ def with_owners(formula: Formula, sizes: Sizes, is_deterministic: bool) -> Formu
         elif store.target in added_to and store.target not in read:
             runs[store.target] = [*runs.pop(store.previous, []), store]
         else:
-            run = [_owned(each.fresh(), sizes, is_deterministic) for each in (*runs.pop(store.previous, []), store)]
+            run = [each.fresh() for each in (*runs.pop(store.previous, []), store)]
+            for at, each in enumerate(run if len(run) in _SHARED_RUNS else ()):
+                if terms := _costly_terms(each, unique("Terms", taken), float64 if formula.is_wide else REAL):
+                    stores.append(terms)
+                    taken.add(terms.target.name)
+                    run[at] = replace(each, condition=TRUE, value=load(terms.target, terms.subscripts))
+            run = [_owned(each, sizes, is_deterministic) for each in run]
             stores += _summed(run, unique(f"{store.target.name}_sums", taken), formula.is_wide)
             taken |= {each.target.name for each in stores}
     return replace(formula, stores=tuple(stores))
+
+
+def _costly_terms(store: Store, name: str, dtype: DType) -> Store | None:
+    """A window's contributions share their work where they are made, and would not where each element gathers them."""
+    is_shifted = not all(isinstance(subscript, Index) for subscript in store.subscripts)
+    if not is_shifted or store.value.dtype is not REAL or store.value.height or len(store.loads) < _MANY_LOADS:
+        return None
+    terms = storing(where(store.condition, store.value, 0.0), name, dtype)
+    return terms and replace(terms, location=store.location)
 
 
 def _summed(run: list[Store], name: str, is_wide: bool) -> Iterator[Store]:

@@ -164,6 +164,11 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
     if strict and not all(value_of(compare("==", length, count)) for length in lengths):
         raise refuse(f"These have different lengths: {list(map(value_of, lengths))}.", "Check the shapes.")
     positions = series_of(ZERO, count, block_size=lead.pieces[0].indices[0].block_size if lead else None)
+    if lead and lead.count is count and lead.pieces[0].indices[0].is_ragged:  # its own index knows its segment
+        piece = lead.pieces[0]
+        positions = Series(
+            [piece._replace(value=value_of(integers.minus(piece.indices[0], lead.first or ZERO)))], lead.first, count
+        )
     return along(positions, lambda position: tuple(each[position] for each in iterables))
 
 
