@@ -94,7 +94,7 @@ def test_attention_becomes_flash_attention(sources):
 
 
 def test_batch_and_length_do_not_change_the_programs(sources):
-    assert sources("causal_attention", *[(4, 16, 4096, 64)] * 3) == sources("causal_attention", *[(9, 16, 777, 64)] * 3)
+    assert sources("causal_attention", *[(4, 16, 4096, 64)] * 3) == sources("causal_attention", *[(9, 16, 17, 64)] * 3)
 
 
 def test_matmuls_share_a_loop_and_their_stored_operands(sources):

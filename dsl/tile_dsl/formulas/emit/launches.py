@@ -12,12 +12,12 @@ from tile_dsl.formulas.emit.elements import is_padded
 from tile_dsl.formulas.emit.printer import Printer
 from tile_dsl.formulas.emit.reductions import Reductions
 from tile_dsl.formulas.graph import integers
-from tile_dsl.formulas.graph.arithmetic import all_of, compare
+from tile_dsl.formulas.graph.arithmetic import all_of
 from tile_dsl.formulas.graph.formula import Store, segment_of
 from tile_dsl.formulas.graph.nodes import ONE, TRUE, ZERO, Index, Node, Reduce, conjuncts, const, walk
 from tile_dsl.formulas.schedule.layouts import Layout, Setting, choose_layout, count_of, outer_reductions, untiled_in
 from tile_dsl.formulas.schedule.matmuls import addends
-from tile_dsl.formulas.schedule.tiles import Tiles, candidates, most_registers
+from tile_dsl.formulas.schedule.tiles import Tiles, candidates, most_registers, width_up_to
 
 _EPILOGUE_BYTES = 32 * 1024  # of shared memory, which the compiler wants for staging results
 _LANES = 8  # blocks that share a range whose length only memory tells
@@ -92,7 +92,7 @@ class _Writer(Reductions):
         if self.layout.kind != "rows":
             return True
         is_possible = self.sizes.spans and not self.layout.columns[0].is_ragged
-        return is_possible and self.setting.sizes.holds(compare("<=", count_of(self.layout.columns), size))
+        return is_possible and bool(self.setting.width(width_up_to(size), count_of(self.layout.columns)))
 
     def _grid(self, axes: list[tuple[tuple[Index, ...], int]], where: dict[Index, Axis], stack: ExitStack) -> str:
         """Binds the blocks' indices, and gives the `with` line. Blocks share out a range from memory in a loop."""

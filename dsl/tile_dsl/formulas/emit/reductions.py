@@ -42,7 +42,7 @@ from tile_dsl.formulas.graph.nodes import (
 from tile_dsl.formulas.graph.reductions import identity
 from tile_dsl.formulas.graph.rewriting import replacing
 from tile_dsl.formulas.graph.shifts import online_rate
-from tile_dsl.formulas.schedule.layouts import Setting, contiguous_indices, count_of, one_axis, span_for, usual_count_of
+from tile_dsl.formulas.schedule.layouts import Setting, contiguous_indices, count_of, one_axis, short_width, span_for
 from tile_dsl.formulas.schedule.matmuls import Side, inner_matmuls, operand_type, sides, sides_of
 from tile_dsl.formulas.schedule.scratch import NeedsRewrite, in_parts
 from tile_dsl.formulas.schedule.tiles import Tiles, width_up_to
@@ -182,7 +182,7 @@ class Reductions(Loops):
             group[0].node.opened.indices,
             [m.node for m in group],
             self.sizes,
-            self.setting.sizes.ask,
+            self.setting.width,
         )
         candidates = [] if group[0].is_serial else [index for index in indices if index not in self.untiled]
         tiled = one_axis(candidates, sorted(tests, key=lambda test: test.order), nodes, self.setting)
@@ -197,8 +197,7 @@ class Reductions(Loops):
             return tiled, span or tiles.size(tiled, tiles.depth), span is not None, False
         spanned = next((axis for axis in self._spans.values() if axis.indices == tiled), None)
         room = max(8, tiles.elements // max(math.prod(axis.size for axis in member.axes) for member in group))
-        if tiled[0].is_ragged and not spanned:
-            room = ask(width_up_to(room), usual_count_of(tiled)) or room
+        room = min(room, short_width(tiled, self.setting) or room)
         span = spanned.size if spanned else ask(width_up_to(room), count) if is_plain and tiles.spans else None
         return tiled, span or tiles.size(tiled, min(room, 2048)), span is not None and is_plain, False
 

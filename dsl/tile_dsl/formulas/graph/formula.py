@@ -131,6 +131,14 @@ class Formula:
         floats = [tensor for tensor in self.inputs if tensor.dtype.is_float and tensor.name in self.given]
         return [tensor for tensor in floats if len(tensor.shape) == max(len(each.shape) for each in floats)]
 
+    @cached_property
+    def lengths(self) -> set[Node]:
+        """The sizes that are taken to differ between calls: of vectors, and the first matrix's but for its last."""
+        shapes = [tensor.shape for tensor in self.inputs if tensor.name in self.given]
+        matrices = [shape for shape in shapes if shape[1:]]
+        vectors = {shape[0] for shape in shapes if len(shape) == 1} - {size for shape in matrices for size in shape}
+        return vectors | ({size for shape in matrices[:1] for size in shape} - {shape[-1] for shape in matrices})
+
     @property
     def tensor_names(self) -> set[str]:
         return {tensor.name for tensor in (*self.inputs, *self.outputs, *(store.target for store in self.stores))}

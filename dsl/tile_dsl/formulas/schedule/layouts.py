@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -17,7 +17,7 @@ from tile_dsl.targets.machines import Machine
 
 _SPANS = (16, 32, 64, 96, 128, 192, 256)  # the widths at which one tile of a matmul takes a whole axis
 _LEAST_TILE, _WELL_FILLED = 64, 0.6  # merged indices are gathered, at a fraction of the speed of a box
-_WIDE_ROW = 256
+_WIDE_ROW, _SHORT_SEGMENT = 256, 32
 
 
 @dataclass
@@ -29,6 +29,10 @@ class Setting:
     machine: Machine
     variant: int = 0
     stored: set[Node] = field(default_factory=set)  # what has been put in scratch, or cannot be, in canonical form
+
+    def width(self, function: Callable[[int], int | None], count: Node) -> int | None:
+        """A tile's, to span `count`. None for a batch or a length, so that those compile nothing new."""
+        return self.sizes.ask(function, count) if self.formula.lengths.isdisjoint(walk([count])) else None
 
 
 class Layout(NamedTuple):
@@ -54,9 +58,12 @@ def count_of(indices: Sequence[Index]) -> Node:
     return integers.times(*(integers.static_bound(integers.extent(index), True) or 2**12 for index in indices))
 
 
-def usual_count_of(indices: Sequence[Index]) -> Node:
-    """A range from memory counts as its mean."""
-    return integers.ceildiv(count_of(indices), count_of([each for index in indices if (each := segment_of(index))]))
+def short_width(indices: Sequence[Index], setting: Setting) -> int | None:
+    """For ranges from memory whose mean is short, as a graph's edges are."""
+    if not (segments := [each for index in indices if (each := segment_of(index))]):
+        return None
+    is_short = compare("<=", count_of(indices), integers.times(count_of(segments), _SHORT_SEGMENT))
+    return _SHORT_SEGMENT if setting.sizes.holds(is_short) else None
 
 
 def contiguous_indices(roots: Sequence[Node]) -> set[Index]:
@@ -190,7 +197,7 @@ def _as_matmul(node: Reduce, indices: Sequence[Index], reductions: Sequence[Redu
         return None
     shared = [n for n in walk(reductions) if isinstance(n, Reduce) and n.uses.isdisjoint(columns) and n.uses & {*rows}]
     is_chain = any(inner_matmuls(each, rows) for each in reductions)
-    is_inner = bool(shared) and not columns[0].is_ragged and setting.sizes.ask(span_for, count_of(columns)) is not None
+    is_inner = bool(shared) and not columns[0].is_ragged and setting.width(span_for, count_of(columns)) is not None
     return Layout(
         "chain" if is_chain and is_inner else "matmul", rows, columns, is_inner, operand_type(pair, setting.formula)
     )

@@ -7,10 +7,9 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from tile_dsl.formulas.graph import integers
-from tile_dsl.formulas.graph.arithmetic import compare
 from tile_dsl.formulas.graph.formula import Store
 from tile_dsl.formulas.graph.nodes import Index, Reduce, walk
-from tile_dsl.formulas.schedule.layouts import Layout, Setting, count_of, outer_reductions, span_for, usual_count_of
+from tile_dsl.formulas.schedule.layouts import Layout, Setting, count_of, outer_reductions, short_width, span_for
 from tile_dsl.formulas.schedule.matmuls import addends, sides_of
 from tile_dsl.targets.cost import Work, launch_cost
 from tile_dsl.targets.machines import Machine
@@ -78,17 +77,17 @@ def candidates(stores: Sequence[Store], layout: Layout, setting: Setting) -> lis
 def _on_cpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterator[Tiles]:
     """A matmul's padding costs little there."""
     if layout.kind in ("matmul", "chain"):
-        span = setting.sizes.ask(span_for, count_of(layout.columns)) if layout.is_inner else None
+        span = setting.width(span_for, count_of(layout.columns)) if layout.is_inner else None
         yield from (Tiles(rows, span or 128, depth=128, sweep=128) for rows in (64, 128, 32))
     else:
-        columns = setting.sizes.ask(width_up_to(64), usual_count_of(layout.columns)) or 256
+        columns = setting.width(width_up_to(64), count_of(layout.columns)) or 256
         is_rows = layout.kind == "rows"
         yield Tiles(4 if is_rows else 16, columns, elements=1024 if is_rows else _STREAMED, spans=is_rows)
 
 
 def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterator[Tiles]:
     sizes, depth = setting.sizes, 64 if layout.operands.bits == 16 else 16
-    span = sizes.ask(span_for, count_of(layout.columns)) if layout.is_inner and layout.kind != "rows" else None
+    span = setting.width(span_for, count_of(layout.columns)) if layout.is_inner and layout.kind != "rows" else None
     if layout.kind == "chain" or span:
         yield from (Tiles(rows, span or 0, threads, depth, sweep) for rows, sweep, threads in _CHAINS)
     elif layout.kind == "matmul":
@@ -108,27 +107,27 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
         rest = [shape for shape in shapes if shape != best]
         rest.sort(key=lambda shape: shape[0] * shape[1] > best[0] * best[1])
         deeper = depth * max(1, 1 << (_FULL_STAGE // (best[0] + best[1])).bit_length() >> 1)
-        if deeper > depth and sizes.holds(compare("<=", 8 * deeper, summed)):  # small tiles would wait for memory
+        if deeper > depth and not setting.width(width_up_to(4 * deeper), summed):  # or small tiles wait for memory
             yield Tiles(*best, deeper)
         yield from (Tiles(*shape, depth) for shape in (best, *rest))
     elif layout.kind == "rows":
         summed = integers.extreme("greatest", 1, *(count_of(node.opened.indices) for node in outer_reductions(stores)))
-        width = sizes.ask(width_up_to(_LONGEST_ROW), summed) or 0
+        width = setting.width(width_up_to(_LONGEST_ROW), summed) or 0
         rows = max(1, 2048 // width) if width and layout.rows else 1
         for threads in (128, 256, 512) if width else ():
             if rows * width <= 32 * threads:
-                columns = sizes.ask(width_up_to(width), count_of(layout.columns)) or width
+                columns = setting.width(width_up_to(width), count_of(layout.columns)) or width
                 yield Tiles(rows, columns, threads, elements=rows * width, spans=True)
         yield Tiles(1, _STREAMED, 256)
     elif layout.rows and _has_strided_vectors(stores, layout):  # each thread uses what it gathered for many rows
-        columns = sizes.ask(width_up_to(256), count_of(layout.columns)) or 256
+        columns = setting.width(width_up_to(256), count_of(layout.columns)) or 256
         yield Tiles(2 * _STREAMED // columns, columns)
     else:
         most = 1024 if layout.kind == "pointwise" and not _crosses(stores, layout) else 64 if layout.rows else 128
-        columns = sizes.ask(width_up_to(most), count_of(layout.columns)) or most
-        rows = _STREAMED // columns
-        if layout.rows and layout.rows[0].is_ragged:
-            rows = sizes.ask(width_up_to(rows), usual_count_of(layout.rows)) or rows
+        if layout.rows and not setting.formula.lengths.isdisjoint(walk([count_of(layout.columns)])):
+            most = 64
+        columns = setting.width(width_up_to(most), count_of(layout.columns)) or most
+        rows = min(_STREAMED // columns, short_width(layout.rows, setting) or _STREAMED)
         yield Tiles(rows, columns, 256 if rows * columns == _STREAMED else 128) if layout.rows else Tiles(1, columns)
 
 
