@@ -77,6 +77,10 @@ def _fills_tiles(length: int) -> bool:
     return length >= _WELL_FILLED * (length + -length % _LEAST_TILE)
 
 
+def _if_wide(length: int) -> int | None:
+    return _WIDE_ROW if length >= _WIDE_ROW else None
+
+
 def _is_long(length: int) -> bool:
     return length >= _SPANS[0]
 
@@ -151,11 +155,14 @@ def choose_layout(stores: Sequence[Store], setting: Setting) -> Layout:
     is_plain = not any(inner_matmuls(node, [index]) for node in statistics for index in others)
     if any(map(_runs_along_memory, statistics)) and is_plain:
         return Layout("rows", _merged(others), (last,), is_inner=True)
-    is_wide = len(others) > 1 and setting.sizes.holds(compare("<=", _WIDE_ROW, count_of([last])))
     is_shifted = any(
         s.op == "+" and s.uses & {*others[-1:]} for store in stores for x in store.loads for s in x.subscripts
     )
-    return Layout("pointwise", _merged(others[-1:] if is_wide and is_shifted else others), (last,))
+    return Layout(
+        "pointwise",
+        _merged(others[-1:] if is_shifted and setting.width(_if_wide, count_of([last])) else others),
+        (last,),
+    )
 
 
 def _merged(indices: Sequence[Index]) -> tuple[Index, ...]:
