@@ -47,7 +47,7 @@ CASES = {  # torch's version, and the arguments, where a tuple is the shape of a
     ),
     "conv_relu": (
         lambda x, w, stride: F.conv2d(x.movedim(3, 1), w.movedim(3, 1), stride=stride).relu().movedim(1, 3),
-        [(1, 9, 10, 16), (24, 3, 3, 16), 2],
+        [(1, 5, 90, 16), (24, 3, 3, 16), 2],
     ),
     "int4_linear": (int4_linear, [(5, 128), (torch.arange(24 * 64) * 37).byte().view(24, 64), (24, 2), 64]),
 }

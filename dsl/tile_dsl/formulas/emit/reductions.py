@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tile_dsl.formulas.emit.block import Axis, Tile, Where
-from tile_dsl.formulas.emit.elements import Axes, is_expensive, is_strided, only_where
-from tile_dsl.formulas.emit.loops import Loops
+from tile_dsl.formulas.emit.elements import Axes, only_where
+from tile_dsl.formulas.emit.matmuls import Matmuls
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import (
     all_of,
@@ -27,14 +27,10 @@ from tile_dsl.formulas.graph.nodes import (
     REAL,
     ZERO,
     Index,
-    Load,
     Node,
     Reduce,
-    canonical,
-    closed,
     conjuncts,
     const,
-    elementwise,
     loads_in,
     new_index,
     walk,
@@ -42,13 +38,11 @@ from tile_dsl.formulas.graph.nodes import (
 from tile_dsl.formulas.graph.reductions import identity
 from tile_dsl.formulas.graph.rewriting import replacing
 from tile_dsl.formulas.graph.shifts import online_rate
-from tile_dsl.formulas.schedule.layouts import Setting, contiguous_indices, count_of, one_axis, short_width, span_for
-from tile_dsl.formulas.schedule.matmuls import Side, inner_matmuls, operand_type, sides, sides_of
+from tile_dsl.formulas.schedule.layouts import contiguous_indices, count_of, one_axis, short_width, span_for
+from tile_dsl.formulas.schedule.matmuls import inner_matmuls, sides_of
 from tile_dsl.formulas.schedule.scratch import NeedsRewrite, in_parts
-from tile_dsl.formulas.schedule.tiles import Tiles, width_up_to
-from tile_dsl.ir.dtypes import DType, float32, float64
+from tile_dsl.formulas.schedule.tiles import width_up_to
 
-_MOST_STORED = 2**31 - 1  # elements of one value
 _STREAMING_BLOCKS = 4  # for each SM, that keep memory busy with no pipeline
 _WORDS = {"sum": "a sum", "max": "a maximum", "min": "a minimum"}
 _LEAST_SPLIT, _SPLIT_STEP = 2048, 256  # terms of a reduction that is cut into parts; and of which a part is a multiple
@@ -78,16 +72,9 @@ class _Running(NamedTuple):
     rescales: dict[Node, Tile]
 
 
-class Reductions(Loops):
+class Reductions(Matmuls):
     blocks: Node  # of the launch
     addends: Mapping[Reduce, Reduce]
-
-    def __init__(
-        self, setting: Setting, tiles: Tiles, untiled: set[Index], taken: set[str], names: Mapping[Node, str]
-    ) -> None:
-        super().__init__(taken, float64 if setting.formula.is_wide else float32, names, False)
-        self.setting, self.sizes, self.untiled, self._spans = setting, tiles, untiled, {}
-        self.notes, self.slow = dict[str, None](), dict[str, None]()
 
     def reduce_all(self, roots: Sequence[Node], where: Where, order: Axes) -> None:
         needs: dict[Reduce, list[Reduce]] = {}
@@ -127,31 +114,6 @@ class Reductions(Loops):
         loads = [each for each in loads_in([node]) if each.subscripts and each.uses > node.uses]
         is_row = any(each.subscripts[-1] in node.opened.indices for each in loads)
         return is_row and self._member(node, where, order).is_serial and self._can_store(node)
-
-    def consider_storing(self, node: Node, where: Where) -> None:
-        parts = [part for part in factors(node, node.uses) if any(map(is_expensive, elementwise([part])))]
-        if repeated := [part for part in parts if part.uses and self._should_store(part, where)]:
-            reason = "a vector is stored, so that a mainloop need only load it"
-            raise NeedsRewrite({part: stored(part) for part in repeated}, reason)
-
-    def _should_store(self, node: Node, where: Where, is_operand: bool = False) -> bool:
-        """Whether several blocks or iterations would compute it, and there is room for it."""
-        level = self.level(node, where)
-        apart = self.untiled if level.is_summing else ()  # each of their values has other iterations of the loop
-        around = [(i, axis) for scope in level.chain() for axis in scope.axes for i in axis.indices if i not in apart]
-        is_repeated = any(index not in node.free or where[index] is not axis for index, axis in around)
-        return is_repeated and self._can_store(node, is_operand)
-
-    def _can_store(self, node: Node, is_operand: bool = False) -> bool:
-        """An operand may ask for scratch that exists already, since the launch that fills that does not multiply it."""
-        is_stored = canonical(node)[0] in self.setting.stored and not is_operand
-        if is_stored or any(each.op == "held" for each in walk([node])):
-            return False
-        store = storing(node, "", REAL)
-        if store and not self.setting.sizes.holds(compare("<=", integers.times(*store.target.shape), _MOST_STORED)):
-            self.slow["a value is too large to store, so each tile that needs it computes it anew"] = None
-            return False
-        return store is not None
 
     def _member(self, node: Reduce, where: Where, order: Axes) -> _Member:
         axes = self.axes_of(node, where, order)
@@ -300,11 +262,6 @@ class Reductions(Loops):
         value = self.hold(tile, REAL, marker)
         return only_where(compare("==", value, identity(top.op, REAL)), const(otherwise), value)
 
-    def _rescale(self, total: Tile, rescaling: list[Tile]) -> None:
-        lines = (f"{self.element(total, total.axes)} *= {self.element(by, total.axes)}" for by in rescaling)
-        if rescaling:
-            self.parallel(total.axes, [], {}, lambda _: lines)
-
     def _follow(
         self, member: _Member, masks: list[Node], where: Where, running: _Running
     ) -> tuple[Node, list[Node], bool]:
@@ -332,79 +289,6 @@ class Reductions(Loops):
             else set()
         )
         return body, [test for test in masks if test not in hidden], is_zero
-
-    def _multiply(
-        self,
-        node: Reduce,
-        body: Node,
-        masks: list[Node],
-        total: Tile,
-        summed: Axis,
-        where: Where,
-        is_single: bool,
-        is_masked: bool,
-        rescaling: list[Tile],
-    ) -> None:
-        rows, columns = ([index for index in axis.indices if where.get(index) is axis] for axis in total.axes)
-        pair = sides(body, all_of(*masks), rows, columns)
-        assert pair
-        dtype = operand_type(pair, self.setting.formula)
-        if (
-            self.setting.machine.gpu
-            and dtype is float32
-            and all(each.dtype.bits < 32 for each in self.setting.formula.data)
-        ):
-            self.slow["a matmul is in float32, since neither factor is a 16-bit tensor"] = None
-        wanted = (total.axes[0], summed), (summed, total.axes[1])
-        self._consider_operands(node, pair, wanted, dtype, where)
-        left = self._operand(pair[0], wanted[0], summed, dtype, where, "fragment", is_masked)
-        self._rescale(total, rescaling)  # as late as can be, since it waits for the matmul before
-        right = self._operand(pair[1], wanted[1], summed, dtype, where, "shared", is_masked)
-        options = ", transpose_A=True" * (left.axes != wanted[0]) + ", transpose_B=True" * (right.axes != wanted[1])
-        tiles = ", ".join(map(self.mention, (left, right, total)))
-        self.write(f"T.gemm({tiles}{options}{', clear_accum=True' * is_single})")
-
-    def _operand(
-        self, side: Side, axes: Axes, summed: Axis, dtype: DType, where: Where, memory: str, is_masked: bool
-    ) -> Tile:
-        if side.raw and side.raw.tensor.dtype is dtype and self.axes_of(side.raw, where, axes) == axes:
-            tile = self.staged(side.raw, where, axes, summed, side.tests)
-            if set(tile.steps) == {1}:
-                return tile
-        is_padding_zero = is_masked and any(node.op == "held" for node in walk(side.parts))
-        mask = all_of(*side.tests, *[summed.inside] * (not is_padding_zero))
-        value = only_where(mask, product(side.parts), const(0.0))
-        key = self.key(value, where), axes, dtype, memory
-        if not isinstance(found := self.known.get(key), Tile):
-            self.known[key] = found = self.fill(value, where, axes, dtype, memory)
-            found.name = "operand" if found.dtype is not self.real else found.name
-        return found
-
-    def _consider_operands(
-        self, node: Reduce, pair: tuple[Side, Side], axes: tuple[Axes, Axes], dtype: DType, where: Where
-    ) -> None:
-        """An operand that is strided, or costs more to compute than to load, is stored if several tiles need it."""
-        for side, own in zip(pair, axes, strict=True):
-            tests = [test for test in side.tests if test.reads_memory and self.axes_of(test, where, own) == own]
-            whole = [part for part in side.parts if self.axes_of(part, where, own) == own]
-            inner = [each for each in elementwise([*whole, *tests]) if self.axes_of(each, where, own) == own]
-            loaded = sum(_bytes_for_each(each) for each in inner if isinstance(each, Load))
-            has_sums = any(isinstance(each, Reduce) and not self.lookup(each, where) for each in inner)
-            strides = any(is_strided(each, own) for each in inner)
-            if not (has_sums or strides or loaded > dtype.bytes or any(map(is_expensive, inner))):
-                continue
-            parts = whole if has_sums else side.parts
-            costly = only_where(all_of(*tests), product(parts), const(0.0))
-            if self._should_store(costly, where, is_operand=True):
-                indices, condition, whole_body = node.opened
-                along = [i for axis in own for i in axis.indices if strides and i in indices and i in costly.uses]
-                rest = list(factors(whole_body))  # with the maximum itself, where `pair` has the one so far
-                for part in parts:
-                    rest.remove(part)
-                body = product([stored(costly, dtype, along), *rest])
-                left = all_of(*(test for test in conjuncts(condition) if test not in tests))
-                reason = "an operand is stored, since each tile of the result would compute it anew"
-                raise NeedsRewrite({node: closed("sum", indices, left, body, node.initial)}, reason)
 
     def _consider_splitting(self, group: list[_Member], tiled: tuple[Index, ...], is_single: bool) -> None:
         """Where there are too few tiles to fill a GPU, several blocks share a long reduction."""
@@ -441,14 +325,6 @@ class Reductions(Loops):
         )
         if group[0].is_serial and not has_matmul and any(index.stop.op != "const" for index in group[0].node.bound):
             self.slow["a reduction for each element of a tile is no matmul, so it takes one term at a time"] = None
-
-
-def _bytes_for_each(node: Load) -> float:
-    """For each lane. Several share an element that is found by a quotient."""
-    divisors = (s.args[1] for s in node.subscripts if s.op == "//" and s.uses)
-    return float(
-        node.tensor.dtype.bytes / math.prod(each.label if each.op == "const" else math.inf for each in divisors)
-    )
 
 
 def _linear_tests(node: Reduce) -> set[Node]:
