@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tile_dsl.formulas.derivatives.reverse import backward
-from tile_dsl.formulas.graph.arithmetic import factors, load
+from tile_dsl.formulas.graph.arithmetic import load
 from tile_dsl.formulas.graph.formula import Formula, Store, filling, live, storing, unique
 from tile_dsl.formulas.graph.nodes import TRUE, ZERO, Load, Node, Reduce, Tensor, elementwise, new_tensor, walk
+from tile_dsl.formulas.graph.reductions import is_matmul
 from tile_dsl.formulas.graph.rewriting import substituting
 from tile_dsl.ir.dtypes import bfloat16, float64
 
@@ -82,9 +83,8 @@ def saving(formula: Formula, wanted: Collection[str], seeded: Collection[int]) -
 def _is_pre_activation(node: Reduce, nodes: list[Node], store: Store, formula: Formula) -> bool:
     """A matmul for each bfloat16 element, which no other reduction reads. It is kept as torch keeps it."""
     is_narrow = {tensor.dtype for tensor in (*formula.data, store.target)} == {bfloat16} and not formula.is_wide
-    is_matmul = node.op == "sum" and not any(node.uses <= part.uses for part in factors(node.opened.body))
     is_alone = all(other.height == 1 for other in nodes if isinstance(other, Reduce))
-    return is_narrow and is_matmul and is_alone and node.free == set(store.indices)
+    return is_narrow and is_matmul(node) and is_alone and node.free == set(store.indices)
 
 
 def _spares_a_reduction(store: Store, formula: Formula) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from tile_dsl.formulas.emit.block import INDENT, Axis, Block, Scope, Tile, Where
 from tile_dsl.formulas.emit.printer import ATOM, Printer, Text, is_worth_a_name
 from tile_dsl.formulas.graph import integers
-from tile_dsl.formulas.graph.arithmetic import all_of, compare
+from tile_dsl.formulas.graph.arithmetic import all_of, bounds_of
 from tile_dsl.formulas.graph.formula import unique
 from tile_dsl.formulas.graph.nodes import (
     REAL,
@@ -20,6 +20,7 @@ from tile_dsl.formulas.graph.nodes import (
     Node,
     Reduce,
     Tensor,
+    conjuncts,
     elementwise,
     make,
     scalar,
@@ -49,15 +50,6 @@ def is_padded(tensor: Tensor, subscripts: Sequence[Node], axis: Axis) -> bool:
     return axis.inside is TRUE or any(
         s is first and size is first.stop for s, size in zip(subscripts, tensor.shape, strict=True)
     )
-
-
-def _bounds_of(node: Load) -> set[Node]:
-    """The tests that fail only where it gives 0 anyway."""
-    found = set()
-    for subscript, size in zip(node.subscripts, node.tensor.shape, strict=True):
-        lengths = [arm for arm in integers.arms("greatest", size) if arm is not ZERO]
-        found |= {compare("<=", 0, subscript), compare("<", subscript, lengths[0] if len(lengths) == 1 else size)}
-    return found
 
 
 def is_strided(node: Node, axes: Iterable[Axis]) -> bool:
@@ -258,7 +250,7 @@ class Elements(Block):
     ) -> Tile:
         """In shared memory, as it lies in its tensor. It is 0 past the end of a sum, and where a test fails."""
         ends = (axis for axis in axes if axis is summed or (axis.scope.is_summing and not axis.spans))
-        tests = [test for test in tests if test not in _bounds_of(node)]
+        tests = [test for test in tests if test not in conjuncts(bounds_of(node.tensor, node.subscripts))]
         box = None if tests else self._box(node, where, axes)
         is_spread = box and any(step > 1 for _, step in box.values())  # no matmul reads it, so its readers mask it
         cuts = [axis for axis in ends if not is_spread and not is_padded(node.tensor, node.subscripts, axis)]

@@ -57,6 +57,15 @@ def load(tensor: Tensor, subscripts: Sequence[Node]) -> Node:
     return make(Load, "load", (tensor, *subscripts), working_type(tensor.dtype))
 
 
+def bounds_of(tensor: Tensor, subscripts: Sequence[Node]) -> Node:
+    """Whether the element is inside its tensor."""
+    tests = []
+    for subscript, size in zip(subscripts, tensor.shape, strict=True):
+        lengths = [arm for arm in integers.arms("greatest", size) if arm is not ZERO]
+        tests += [compare("<=", 0, subscript), compare("<", subscript, lengths[0] if len(lengths) == 1 else size)]
+    return all_of(*tests)
+
+
 def real(value: Operand) -> Node:
     node = as_node(value)
     if node.dtype is REAL:

@@ -29,6 +29,8 @@ from tile_dsl.formulas.graph.rewriting import Rewrite, substitute
 from tile_dsl.ir.dtypes import DType
 from tile_dsl.ir.errors import Location
 
+SHORT_WINDOW = 16  # taps, up to which a filter's length is a constant
+
 
 @dataclass(frozen=True, eq=False)
 class Store:

@@ -103,7 +103,7 @@ def _sum(indices: Sequence[Index], condition: Node, body: Node, parts: list[Node
     first = min(partial, key=lambda index: len(frozenset().union(*(part.free for part in users(index)))))
     deep = [index for index in partial if users(index) == users(first)]
     tests = [part for part in conjuncts(condition) if not part.free.isdisjoint(deep)]
-    if body.free <= frozenset().union(*(part.free for part in (*users(first), *tests))) and _is_matmul(
+    if body.free <= frozenset().union(*(part.free for part in (*users(first), *tests))) and _has_two_sides(
         [*varying, *conjuncts(condition)], body.free - own
     ):  # sinking would save no work, and would lose the matmul
         return closed("sum", indices, condition, body, zero(body.dtype))
@@ -117,7 +117,13 @@ def _sum(indices: Sequence[Index], condition: Node, body: Node, parts: list[Node
     return reduction("sum", [index for index in indices if index not in deep], left_over, product([inner, *rest]))
 
 
-def _is_matmul(parts: Sequence[Node], outer: Iterable[Index]) -> bool:
+def is_matmul(node: Node) -> bool:
+    """A sum of products, no factor of which uses all its indices."""
+    is_sum = isinstance(node, Reduce) and node.op == "sum" and node.dtype is REAL
+    return is_sum and not any(node.uses <= part.uses for part in factors(node.children[1]))
+
+
+def _has_two_sides(parts: Sequence[Node], outer: Iterable[Index]) -> bool:
     pairs = itertools.combinations(outer, 2)
     return any(not any({a, b} <= part.free for part in parts) for a, b in pairs)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import (
-    all_of,
+    bounds_of,
     compare,
     factors,
     function,
@@ -26,7 +26,7 @@ from tile_dsl.formulas.graph.arithmetic import (
     where,
     zero,
 )
-from tile_dsl.formulas.graph.formula import Formula, Store, filling, storing
+from tile_dsl.formulas.graph.formula import SHORT_WINDOW, Formula, Store, filling, storing
 from tile_dsl.formulas.graph.nodes import (
     FALSE,
     REAL,
@@ -42,13 +42,12 @@ from tile_dsl.formulas.graph.nodes import (
     loads_in,
     walk,
 )
-from tile_dsl.formulas.graph.reductions import combine, identity, reduction
+from tile_dsl.formulas.graph.reductions import combine, identity, is_matmul, reduction
 from tile_dsl.formulas.graph.rewriting import Rewrite, replacing, starting_from, substituting
 from tile_dsl.formulas.graph.sizes import Sizes
 from tile_dsl.formulas.schedule.layouts import outer_reductions, untiled_in
 from tile_dsl.formulas.schedule.matmuls import inner_matmuls, sides_of
 
-_WIDEST_WINDOW = 16
 _MOST_UNROLLED, _MOST_UNROLLED_OF_WINDOWS = 8, 64  # terms of a reduction
 
 
@@ -98,7 +97,7 @@ def with_sizes_joined(formula: Formula, sizes: Sizes) -> Formula:
             first, second = sorted(map(leader, pair), key=lambda size: (size not in formula.names, size.label))
             if first is not second and sizes.holds(compare("==", first, second)):
                 leaders[second] = first
-    lengths = {leader(size): sizes.ask(_up_to(_WIDEST_WINDOW), size) for size in formula.windows}
+    lengths = {leader(size): sizes.ask(_up_to(SHORT_WINDOW), size) for size in formula.windows}
     lengths |= {leader(size): found for size, step in _digits(formula) if (found := sizes.ask(_up_to(step), size))}
     values = {size: leader(size) for size in (*leaders, *lengths)}
     values = {size: const(length) if (length := lengths.get(first)) else first for size, first in values.items()}
@@ -202,17 +201,12 @@ def _unscaled(node: Node) -> Node:
     return node
 
 
-def _is_matmul(node: Node) -> bool:
-    is_sum = isinstance(node, Reduce) and node.op == "sum" and node.dtype is REAL
-    return is_sum and not any(node.uses <= part.uses for part in factors(node.children[1]))
-
-
 def _by_reciprocal(node: Node) -> Node:
     """One division serves a whole row of a matmul's results, or of a softmax."""
     if node.op != "div" or not node.args[1].uses or not node.args[1].uses < node.args[0].uses:
         return node
     is_weight = node.args[0].op == "exp" and isinstance(node.args[1], Reduce)
-    return multiply(node.args[0], reciprocal(node.args[1])) if is_weight or _is_matmul(node.args[0]) else node
+    return multiply(node.args[0], reciprocal(node.args[1])) if is_weight or is_matmul(node.args[0]) else node
 
 
 def _regrouped(node: Node) -> Node:
@@ -230,7 +224,7 @@ def _in_base_two(node: Node) -> Node:
         return node
     scale, rest = _scale_of(node.args[0])
     scale = multiply(scale, math.log2(math.e))
-    if rest.op == "sub" and _is_matmul((first := _scale_of(rest.args[0]))[1]):
+    if rest.op == "sub" and is_matmul((first := _scale_of(rest.args[0]))[1]):
         return function("exp2", subtract(multiply(first[1], multiply(first[0], scale)), multiply(rest.args[1], scale)))
     return function("exp2", multiply(rest, scale))
 
@@ -255,9 +249,7 @@ def with_outside_as_data(formula: Formula) -> Formula:
     def spelled_out(node: Node) -> Node:
         if not isinstance(node, Load) or node not in rivals:
             return node
-        pairs = zip(node.subscripts, node.tensor.shape, strict=True)
-        tests = (all_of(compare("<=", 0, subscript), compare("<", subscript, size)) for subscript, size in pairs)
-        return where(all_of(*tests), node, zero(node.dtype))
+        return where(bounds_of(node.tensor, node.subscripts), node, zero(node.dtype))
 
     return replace(formula, stores=tuple(store.rewritten(replacing(lambda _: None, spelled_out)) for store in stores))
 

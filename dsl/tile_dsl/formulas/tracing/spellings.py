@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from tile_dsl.formulas.graph import integers
-from tile_dsl.formulas.graph.arithmetic import all_of, compare
-from tile_dsl.formulas.graph.formula import Store
+from tile_dsl.formulas.graph.arithmetic import all_of, bounds_of, compare
+from tile_dsl.formulas.graph.formula import SHORT_WINDOW, Store
 from tile_dsl.formulas.graph.nodes import (
     REAL,
+    TRUE,
     ZERO,
     Index,
     Load,
@@ -25,7 +26,6 @@ from tile_dsl.formulas.graph.rewriting import replacing, substitute, substitutin
 from tile_dsl.ir.dtypes import DType
 
 Cast = Callable[[Node, DType], Node]
-_SHORT_WINDOW = 16
 
 
 def by_position(indices: Sequence[Index], condition: Node, body: Node) -> tuple[Sequence[Index], Node, Node]:
@@ -37,7 +37,7 @@ def by_position(indices: Sequence[Index], condition: Node, body: Node) -> tuple[
     place = places.pop() if len(places) == 1 else lag
     step, rest = integers.coefficient(place, lag) or (ZERO, ZERO)
     first, last = (integers.static_bound(place, is_upper) for is_upper in (False, True))
-    is_short = integers.is_nonnegative(integers.minus(_SHORT_WINDOW, integers.extent(lag)))
+    is_short = integers.is_nonnegative(integers.minus(SHORT_WINDOW, integers.extent(lag)))
     if is_short or step.label not in (1, -1) or not (first and last and rest.uses and rest.uses <= sums[0].uses):
         return indices, condition, body
     first = ZERO if compare("<=", 0, place) in conjuncts(condition) else first
@@ -56,15 +56,12 @@ def with_temporaries_inlined(stores: Sequence[Store], results: Collection[Tensor
         if store.kind != "set" or not store.covers or not store.value.height or store.target in results:
             continue
         loads = [each for later in stores[at + 1 :] for each in later.loads if each.tensor is store.target]
-        if store.value.dtype is REAL and all(map(_is_inside, loads)):
+        if store.value.dtype is REAL and all(
+            bounds_of(each.tensor, each.subscripts) is TRUE and {*each.subscripts} <= each.uses for each in loads
+        ):
             inlined = replacing(partial(_value_of, store.fresh(), cast))
             stores[at + 1 :] = [later.rewritten(inlined) for later in stores[at + 1 :]]
     return stores
-
-
-def _is_inside(node: Load) -> bool:
-    pairs = zip(node.subscripts, node.tensor.shape, strict=True)
-    return all(isinstance(index, Index) and index.args == (ZERO, size) for index, size in pairs)
 
 
 def _value_of(store: Store, cast: Cast, node: Node) -> Node | None:

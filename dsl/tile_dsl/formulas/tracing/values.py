@@ -14,6 +14,7 @@ import torch
 
 from tile_dsl.formulas.graph import arithmetic, integers
 from tile_dsl.formulas.graph.arithmetic import all_of, compare, function, negate, where
+from tile_dsl.formulas.graph.formula import SHORT_WINDOW
 from tile_dsl.formulas.graph.nodes import (
     REAL,
     TRUE,
@@ -35,7 +36,6 @@ from tile_dsl.ir.errors import TileError
 recording: ContextVar[Recorder] = ContextVar("recording")
 
 _LONGEST_PRODUCT = 8  # that a power is written out as
-_SHORT_WINDOW = 16
 
 
 def refuse(message: str, remedy: str) -> TileError:
@@ -337,7 +337,7 @@ def series_of(start: Node, stop: Node, step: int = 1, block_size: int | None = N
 def _slides(first: Node, width: Node) -> bool:
     moving = [(atoms, c) for atoms, c in integers.terms(first).items() if any(atom.uses for atom in atoms)]
     is_chunk = all((len(atoms) > 1 or c != 1) and all(a.op != "//" or not a.uses for a in atoms) for atoms, c in moving)
-    return bool(moving) and (is_chunk or first.reads_memory or (width.op == "const" and width.label <= _SHORT_WINDOW))
+    return bool(moving) and (is_chunk or first.reads_memory or (width.op == "const" and width.label <= SHORT_WINDOW))
 
 
 def _hull(end: Node, is_stop: bool) -> Node:
