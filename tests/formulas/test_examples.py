@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import tile_dsl
 from examples import formulas
+from tile_dsl.formulas.schedule import chunks
 from tile_dsl.tools.command import main
 
 
@@ -72,6 +74,16 @@ def test_values_and_gradients(name, device):
         assert (actual - expected).norm() <= 1e-2 * expected.norm()
 
 
+@pytest.mark.backends("cpu", "cuda")
+def test_chunks_of_scratch(device, monkeypatch):
+    monkeypatch.setattr(chunks, "_CHUNK", 2**16)
+    kernel, (reference, _) = tile_dsl.jit(formulas.token_log_probs.__wrapped__), CASES["token_log_probs"]
+    arguments = torch.randn(150, 300) / 8, torch.randn(1100, 300), IDS * 27
+    ours, theirs = (results(function, arguments, torch.float32, device) for function in (kernel, reference))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    assert "(M, vocabulary)" not in kernel.get_tile_source()
+
+
 @pytest.fixture
 def sources(monkeypatch):
     """The forward and the backward program, for Hopper."""
@@ -116,8 +128,8 @@ def test_the_command_explains_a_formula(capsys):
     assert "causal_conv_backward" in capsys.readouterr().out
 
 
-def test_a_forward_pass_stores_no_logits(sources):
+def test_no_pass_stores_all_logits(sources):
     targets = torch.empty(8192, dtype=torch.int64, device="meta")
-    forward, _ = sources("token_log_probs", (8192, 2048), (128256, 2048), targets)
+    forward, backward = sources("token_log_probs", (8192, 2048), (128256, 2048), targets)
     assert "T.gemm(" in forward
-    assert "(M, vocabulary)" not in forward
+    assert "(M, vocabulary)" not in forward + backward

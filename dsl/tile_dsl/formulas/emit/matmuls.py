@@ -36,7 +36,7 @@ from tile_dsl.formulas.schedule.scratch import NeedsRewrite
 from tile_dsl.formulas.schedule.tiles import Tiles
 from tile_dsl.ir.dtypes import DType, float32, float64
 
-_MOST_STORED = 2**31 - 1  # elements of one value
+_MOST_STORED = 2**31 - 1  # elements of one value; an operand may have more, since it is used a chunk at a time
 
 
 class Matmuls(Loops):
@@ -67,7 +67,8 @@ class Matmuls(Loops):
         if is_stored or any(each.op == "held" for each in walk([node])):
             return False
         store = storing(node, "", REAL)
-        if store and not self.setting.sizes.holds(compare("<=", integers.times(*store.target.shape), _MOST_STORED)):
+        most = _MOST_STORED * (4 if is_operand else 1)
+        if store and not self.setting.sizes.holds(compare("<=", integers.times(*store.target.shape), most)):
             self.slow["a value is too large to store, so each tile that needs it computes it anew"] = None
             return False
         return store is not None

@@ -16,6 +16,7 @@ from tile_dsl.formulas.graph.nodes import REAL, Node, Reduce, Tensor, canonical,
 from tile_dsl.formulas.graph.rewriting import replacing
 from tile_dsl.formulas.graph.sizes import Sizes
 from tile_dsl.formulas.schedule import preparing
+from tile_dsl.formulas.schedule.chunks import in_chunks
 from tile_dsl.formulas.schedule.grouping import grouped, overwritten
 from tile_dsl.formulas.schedule.layouts import Setting
 from tile_dsl.formulas.schedule.ownership import with_owners
@@ -135,7 +136,10 @@ def _launches(setting: Setting, names: Mapping[Node, str]) -> tuple[list[Store],
             reasons[f"{tensor.name} is copied first, since its old values are read while it is written"] = None
             continue
         try:
-            return stores, [write_launch(group, setting, taken, names) for group in groups], reasons
+            launches = [write_launch(group, setting, taken, names) for group in groups]
+            if (chunked := in_chunks(stores, scratch, setting.sizes)) is None:
+                return stores, launches, reasons
+            stores, reasons["large scratch is made and used up a chunk at a time"] = chunked, None
         except NeedsRewrite as need:
             setting.stored |= {canonical(node)[0] for node in need.changes if not isinstance(node, Reduce)}
             stores = [store.rewritten(replacing(need.changes.get)) for store in stores]

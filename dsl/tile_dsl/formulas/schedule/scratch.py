@@ -65,7 +65,7 @@ class Scratch:
         self.real, self.taken = real, taken
         self.made: dict[Node, _Made] = {}  # by the value's canonical form
 
-    def _name(self, stem: str) -> str:
+    def name(self, stem: str) -> str:
         self.taken.add(name := unique(stem, self.taken))
         return name
 
@@ -107,7 +107,7 @@ class Scratch:
 
     def _new(self, marked: Node, dtype: DType, location: Location | None) -> _Made:
         value, *along = marked.args
-        name = self._name({"sum": "Sums", "max": "Maxima", "min": "Minima"}.get(value.op, "Terms"))
+        name = self.name({"sum": "Sums", "max": "Maxima", "min": "Minima"}.get(value.op, "Terms"))
         if marked.label and not along and (found := _as_whole_tensor(value, name, dtype)):
             store, subscripts = found
         elif made := storing(value, name, dtype, along):
@@ -119,7 +119,7 @@ class Scratch:
 
     def with_snapshot(self, stores: Sequence[Store], tensor: Tensor) -> list[Store]:
         """Whatever reads this state of a tensor reads a copy."""
-        copy = filling(new_tensor(self._name(f"old_{tensor.name}"), tensor.shape, tensor.dtype, "empty"), tensor)
+        copy = filling(new_tensor(self.name(f"old_{tensor.name}"), tensor.shape, tensor.dtype, "empty"), tensor)
         first = next(at for at, store in enumerate(stores) if tensor in (store.previous, *store.reads))
         later = [store.fresh().rewritten(substituting({tensor: copy.target})).canonical() for store in stores[first:]]
         return [*stores[:first], replace(copy, location=stores[first].location).canonical(), *later]
