@@ -248,8 +248,8 @@ def in_order(indices: Iterable[Index], roots: Iterable[Node]) -> tuple[Index, ..
 
 def canonical(node: Node) -> tuple[Node, tuple[Index, ...]]:
     """One node for all that differ only in the names of their indices; and this one's indices in that one's order."""
-    indices = in_order(node.free, [node])
-    return renamed([node], canonical_names(indices))[0], indices
+    names = canonical_names(in_order(node.free, [node]))
+    return renamed([node], names)[0], tuple(sorted(names, key=lambda index: names[index].order))
 
 
 def conjuncts(condition: Node) -> tuple[Node, ...]:
