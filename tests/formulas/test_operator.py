@@ -72,9 +72,11 @@ def test_a_compiled_gradient_is_of_the_state_that_its_forward_pass_saw(device):
 
 
 def test_export(device):
+    untraced = tile_dsl.jit(soft_max_of.__wrapped__)
+
     class Layer(torch.nn.Module):
         def forward(self, x, w):
-            return soft_max_of(x, w, 0.5)
+            return untraced(x, w, 0.5)
 
     given = tuple(each.detach() for each in inputs(device))
     program = torch.export.export(Layer(), given, dynamic_shapes=({0: torch.export.Dim("rows")}, None))

@@ -14,6 +14,7 @@ from tile_dsl.frontend import source
 from tile_dsl.frontend.signature import own_nodes
 from tile_dsl.library.fingerprints import is_library
 
+_BUILTINS = dict(vars(builtins))  # torch.export replaces `max` and `min` while it traces
 UNSUPPORTED = (
     ast.Try,
     ast.With,
@@ -45,8 +46,8 @@ class Scope:
             try:
                 return self.outer[name]
             except KeyError:
-                if hasattr(builtins, name):
-                    return getattr(builtins, name)
+                if name in _BUILTINS:
+                    return _BUILTINS[name]
                 raise refuse(f"`{name}` is not defined here.", "Check its spelling, and its import.") from None
         value = self.names[name]
         if isinstance(value, Unusable):
