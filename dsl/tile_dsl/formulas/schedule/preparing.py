@@ -273,5 +273,5 @@ def with_zeros_filled(formula: Formula) -> Formula:
                 store = replace(store, previous=cleared(store.previous, store.location), is_apart=False)
         stores.append(store)
     outputs = tuple(cleared(each, formula.location) if each.origin == "zeros" else each for each in formula.outputs)
-    idle = [s for s in stores if s.condition is FALSE or any(integers.extent(index) is ZERO for index in s.indices)]
+    idle = [s for s in stores if s.condition is FALSE or ZERO in (*s.target.shape, *map(integers.extent, s.indices))]
     return replace(formula, stores=tuple(store for store in stores if store not in idle), outputs=outputs)
