@@ -330,7 +330,7 @@ class Call {
     Description description;
     if (!Torch::get().describe(operand.allocated, description))
       refuse_tensor(t, "could not be given real memory", "call the kernel's operator when tracing");
-    operand.view.data = static_cast<char*>(description.data) + description.byte_offset;
+    operand.view.data = description.address();
   }
 
   const Signature& signature_;

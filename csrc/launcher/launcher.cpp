@@ -4,7 +4,7 @@
 #include <memory>
 #include <unordered_map>
 
-#include "launcher/build.h"
+#include "launcher/replay.h"
 
 namespace tile {
 
@@ -20,6 +20,8 @@ struct Placement {
 
 // While this is set, a thread's calls are checked and their builds asked for, but nothing is launched.
 thread_local bool precompiling = false;
+// Is told of each of a thread's launches. It holds a reference.
+thread_local PyObject* launch_listener = nullptr;
 
 class Launcher {
  public:
@@ -33,10 +35,25 @@ class Launcher {
     call.allocate(placement.allocate);
     const Build* build = call.has_blocks() ? build_for(placement, call) : nullptr;
     if (build && !precompiling) build->run(signature_, call);
+    if (launch_listener) report(call, build);
     return call.finish();
   }
 
  private:
+  // With a `Launched`, or None if nothing ran; the operands; and those of them that the launcher allocated.
+  void report(Call call, const Build* build) {
+    py::list operands, allocated;
+    for (Operand& operand : call.operands) {
+      operands.append(operand.allocated ? py::handle(operand.allocated) : operand.given);
+      if (operand.allocated) allocated.append(operand.allocated);
+      operand.given = operand.allocated = py::object();
+    }
+    const py::object self = py::cast(this, py::return_value_policy::reference);
+    const auto launched = std::make_shared<Launched>(Launched{self, &signature_, build, std::move(call)});
+    const py::handle listener = launch_listener;
+    listener(build && !precompiling ? launched : nullptr, operands, allocated);
+  }
+
   Placement& placement_for(const Call& call) {
     // With no tensor to say where to run, torch's current device does, and that can change between calls.
     if (call.first_tensor < 0) {
@@ -88,12 +105,43 @@ class Launcher {
   std::list<Placement> placements_;  // a list, so that adding one moves none that a call is using
 };
 
+// A built-in function, which is called in a fraction of the time of a bound class's `__call__`.
+template <class Function>
+py::object as_builtin(Function function) {
+  static PyMethodDef definition = {
+      "builtin",
+      [](PyObject* self, PyObject* arguments) -> PyObject* {
+        try {
+          const auto* called = static_cast<Function*>(PyCapsule_GetPointer(self, nullptr));
+          return (*called)(py::reinterpret_borrow<py::args>(arguments)).release().ptr();
+        } catch (py::error_already_set& error) {
+          error.restore();
+        } catch (const std::exception& error) {
+          PyErr_SetString(PyExc_RuntimeError, error.what());
+        }
+        return nullptr;
+      },
+      METH_VARARGS, nullptr};
+  const py::capsule self(new Function(std::move(function)), [](void* held) { delete static_cast<Function*>(held); });
+  return checked(PyCFunction_New(&definition, self.ptr()));
+}
+
 }  // namespace tile
 
 PYBIND11_MODULE(_launcher, module) {
   using namespace tile;
   Torch::get();
   module.def("set_precompiling", [](bool value) { precompiling = value; });
+  module.def("report_launches", [](py::object listener) {
+    Py_XSETREF(launch_listener, listener.is_none() ? nullptr : listener.release().ptr());
+  });
+  module.def("key_maker", [](py::tuple switches) { return as_builtin(CallKey(std::move(switches))); });
+  py::class_<Launched, std::shared_ptr<Launched>>(module, "Launched");
+  module.def("tape", [](size_t count, py::object allocator, py::list allocations, py::list steps, py::object results) {
+    return as_builtin([tape = Tape(count, allocator, allocations, steps, results)](const py::args& arguments) {
+      return tape.run(arguments, !precompiling);
+    });
+  });
   py::class_<HostLibrary>(module, "HostLibrary").def(py::init<const std::string&>());
   py::class_<CudaModule>(module, "CudaModule").def(py::init([](const std::string& image, int ordinal) {
     const cuda::RelaxedCaptureScope relaxed;

@@ -33,8 +33,10 @@ struct Description {
   const int64_t* strides;
   uint64_t byte_offset;
 
+  char* address() const { return static_cast<char*>(data) + byte_offset; }
+
   void copy_to(View& view) const {
-    view.data = static_cast<char*>(data) + byte_offset;
+    view.data = address();
     view.rank = rank;
     view.element_bytes = type.bits / 8;
     std::copy_n(sizes, rank, view.sizes);
@@ -59,11 +61,17 @@ class Torch {
     return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()));
   }
 
+  bool is_plain(py::handle value) const {
+    const py::handle type = py::type::handle_of(value);
+    return type.is(tensor_type_) || type.is(parameter_type_);
+  }
+
+  bool is_dtype(py::handle value) const { return py::type::handle_of(value).is(dtype_type_); }
+
   // False for a tensor with no memory of its own to point at: sparse, meta, fake or distributed, say.
   bool describe(py::handle tensor, Description& description) const {
-    const py::handle type = py::type::handle_of(tensor);
-    const bool plain = type.is(tensor_type_) || type.is(parameter_type_) ||
-                       type.attr("__torch_dispatch__").is(tensor_type_.attr("__torch_dispatch__"));
+    const bool plain = is_plain(tensor) ||
+                       py::type::handle_of(tensor).attr("__torch_dispatch__").is(tensor_type_.attr("__torch_dispatch__"));
     if (plain && exchange_->describe(tensor.ptr(), &description) == 0) return true;
     PyErr_Clear();
     return false;
@@ -72,6 +80,8 @@ class Torch {
   bool is_negated(py::handle tensor) const {
     return checked(PyObject_CallOneArg(is_neg_.ptr(), tensor.ptr())).ptr() == Py_True;
   }
+
+  bool requires_grad(py::handle tensor) const { return tensor.attr(requires_grad_).ptr() == Py_True; }
 
   int threads() const { return checked(PyObject_CallNoArgs(get_num_threads_.ptr())).cast<int>(); }
 
@@ -92,6 +102,8 @@ class Torch {
     const py::module_ torch = py::module_::import("torch");
     tensor_type_ = torch.attr("Tensor");
     parameter_type_ = torch.attr("nn").attr("Parameter");
+    dtype_type_ = torch.attr("dtype");
+    requires_grad_ = checked(PyUnicode_InternFromString("requires_grad"));
     is_neg_ = tensor_type_.attr("is_neg");
     get_num_threads_ = torch.attr("get_num_threads");
     const py::object table = py::getattr(tensor_type_, "__dlpack_c_exchange_api__", py::none());
@@ -100,7 +112,7 @@ class Torch {
     if (!exchange_ || !exchange_->describe) throw py::import_error("tile_dsl needs torch 2.11 or later");
   }
 
-  py::object tensor_type_, parameter_type_, is_neg_, get_num_threads_;
+  py::object tensor_type_, parameter_type_, dtype_type_, requires_grad_, is_neg_, get_num_threads_;
   const Exchange* exchange_ = nullptr;
 };
 

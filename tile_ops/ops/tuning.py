@@ -18,6 +18,7 @@ import torch
 import tile_dsl
 from tile_dsl import TileError
 from tile_dsl.autotuner import Choice
+from tile_dsl.library import forget_replays
 
 F = TypeVar("F", bound=Callable[..., Any])
 Tiling = TypeVar("Tiling")
@@ -95,6 +96,7 @@ def on_change(listener: Callable[[], None]) -> None:
 
 
 def _forget_plans() -> None:
+    forget_replays()
     for listener in _listeners:
         listener()
 

@@ -22,11 +22,26 @@ increment_versions: Callable[[Iterable[torch.Tensor]], None] = torch._C._increme
 is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
 with_function_modes: Any = torch._C._EnableTorchFunction
+without_function_modes: Any = torch._C.DisableTorchFunction
 without_autocast: Any = functools.partial(torch._C._ExcludeDispatchKeyGuard, _AUTOCAST)
 
 _function_modes = torch._C._is_torch_function_mode_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
+
+# What `is_observed` asks, and torch's settings that change what a call launches. None has a Python frame.
+SWITCHES: tuple[Callable[[], object], ...] = (
+    _function_modes,
+    _dispatch_modes,
+    is_transforming,
+    _jit_tracing,
+    functools.partial(getattr, profiler, "_is_profiler_enabled"),
+    dual_level,
+    is_autocasting,
+    torch.is_grad_enabled,
+    torch._C._get_deterministic_algorithms,
+    functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
+)
 
 
 def is_observed() -> bool:
@@ -45,6 +60,11 @@ def node_maker(function: Any) -> Callable[..., Any]:
     """An autograd.Function's `apply`, without the Python that serves torch.func and takes longer than the rest."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
     return apply
+
+
+def tensors_to_save(ctx: Any) -> tuple[Any, ...]:
+    """What an autograd.Function's `forward` has passed to `save_for_backward`."""
+    return tuple(ctx.to_save or ())
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -21,6 +21,7 @@ from tile_dsl.jit.options import Settings, read_settings
 from tile_dsl.library.casts import AutocastRule
 from tile_dsl.library.gradients import call_reference
 from tile_dsl.library.operator import PLAIN_TENSORS, Operator
+from tile_dsl.library.replay import call_key, thread
 from tile_dsl.library.schema import as_list, inferred_schema, location_of, parsed_schema, tensors_in
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,7 +36,9 @@ class CustomOp(CallableOp):
 
     _loops_under_vmap = False
 
-    def __init__(self, function: Callable[..., Any], settings: Settings, text: str | None, is_reserved: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], settings: Settings, text: str | None, is_reserved: bool, replay: bool
+    ) -> None:
         functools.update_wrapper(self, function)
         name, written = settings.name or function.__name__, settings.writes or ()
         schema = inferred_schema(function, written) if text is None else parsed_schema(text)
@@ -43,6 +46,10 @@ class CustomOp(CallableOp):
         for missing in sorted(set(written) - {item.name for item in operands if item.is_written and item.is_tensor}):
             message = f"`writes` names `{missing}`, which is not a tensor parameter that `{name}` may write."
             raise TileError(message, location_of(function), "Name a tensor, and mark it `Tensor(a!)` in any `schema`.")
+        if replay and any(item.is_written for item in operands):
+            raise TileError(
+                f"`{name}` writes an argument, so it cannot be replayed.", location_of(function), "Drop `replay=True`."
+            )
         parameters = inspect.signature(function).parameters.values()
         self._keywords = tuple(item.name for item in parameters if item.kind is item.KEYWORD_ONLY)
         self._names = tuple(item.name for item in operands)
@@ -61,7 +68,9 @@ class CustomOp(CallableOp):
         stem, names, identity = op_names(function, settings.name)
         self._stem = stem
         gradient = settings.gradient()
-        self._adopt(Operator(self, schema, gradient, settings.autocast, stem, lambda: names, identity, is_reserved))
+        self._adopt(
+            Operator(self, schema, gradient, settings.autocast, stem, lambda: names, identity, is_reserved, replay)
+        )
         self._operator.define()
 
     def fake(self, function: F) -> F:
@@ -79,22 +88,29 @@ class CustomOp(CallableOp):
             arguments = tuple(
                 [values[name] if name in values else default_of(self._token, name) for name in self._names]
             )
-        if is_dynamo_compiling() or not self._is_plain(arguments):
-            result = self._call_op(arguments)
-        elif torch.is_grad_enabled() and dispatcher.any_requires_grad(*arguments):
-            result = self._operator.derivatives.record(self._execute, arguments)
-        else:
-            result = self._execute(*arguments)
+        result = self._call_op(arguments) if is_dynamo_compiling() else self._call_eagerly(arguments)
         return self._visible(result) if self._saved_count else result
 
+    def _call_eagerly(self, arguments: tuple[Any, ...]) -> Any:
+        op, records = self._operator, torch.is_grad_enabled() and dispatcher.any_requires_grad(*arguments)
+        if op.replays and (replay := op.replays[records].get(call_key(*arguments))):
+            return replay(*arguments)
+        if not self._is_plain(arguments):
+            return self._call_op(arguments)
+        if (op.cast or op.replays) and dispatcher.is_autocasting():
+            arguments = op.cast(arguments) if op.cast else arguments
+            with dispatcher.without_autocast():
+                return self._call_eagerly(arguments)
+        return op.record(*arguments) if records else op.execute(*arguments)
+
     def _is_plain(self, arguments: tuple[Any, ...]) -> bool:
-        """Whether the dispatcher would neither convert an argument nor do more than hand the call on."""
+        """Whether the dispatcher would neither convert an argument nor do more than autocast and autograd do."""
         if not all(map(operator.contains, self._plain_types, map(type, arguments))):
             return False
         for position in self._tensors:
             if (tensor := arguments[position]) is not None and (tensor.is_meta or not has_storage(tensor)):
                 return False
-        return not (dispatcher.is_observed() or (self._operator.cast is not None and dispatcher.is_autocasting()))
+        return not dispatcher.is_observed() or thread.is_recording
 
     def _run(self, *arguments: Any) -> Any:
         if dispatcher.is_autocasting():  # a compiled graph runs without it, and must give the same
@@ -156,6 +172,7 @@ def custom_op(
     autocast: AutocastRule = False,
     schema: str | None = None,
     reserved: bool = False,
+    replay: bool = False,
     **unknown: Any,
 ) -> Any:
     """Makes one op of a function that launches kernels. Its annotations give the schema.
@@ -165,9 +182,11 @@ def custom_op(
         writes: The tensor parameters that the function changes.
         schema: Replaces the annotations, as in "(Tensor x, int size=1) -> Tensor".
         reserved: For a package's ops, which must keep their names: a kernel with the same name is renamed.
+        replay: Promises that what the function and its rules launch depends only on the arguments' kinds and values,
+            and not on the tensors' contents. Frequent calls then repeat those launches, and run no Python.
     """
     for keyword in sorted(unknown):
-        known = "name, writes, reference, saved, nondifferentiable, autocast, schema and reserved"
+        known = "name, writes, reference, saved, nondifferentiable, autocast, schema, reserved and replay"
         raise refuse(f"There is no option `{keyword}`.", f"The options are {known}.")
     settings = read_settings(
         name=name,
@@ -179,5 +198,5 @@ def custom_op(
     )
     if func is not None and not callable(func):
         raise refuse(f"custom_op takes a function, not {func!r}.", 'Give options by name: `custom_op(name="f")`.')
-    make = functools.partial(CustomOp, settings=settings, text=schema, is_reserved=reserved)
+    make = functools.partial(CustomOp, settings=settings, text=schema, is_reserved=reserved, replay=replay)
     return make if func is None else make(func)

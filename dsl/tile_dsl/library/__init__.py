@@ -6,5 +6,14 @@ from tile_dsl.library.casts import autocast_argument
 from tile_dsl.library.fingerprints import fingerprint
 from tile_dsl.library.namespace import reserve
 from tile_dsl.library.operator import is_plain_call
+from tile_dsl.library.replay import forget_replays
 
-__all__ = ["autocast_argument", "fingerprint", "is_plain_call", "register_sharding", "reserve", "target_override"]
+__all__ = [
+    "autocast_argument",
+    "fingerprint",
+    "forget_replays",
+    "is_plain_call",
+    "register_sharding",
+    "reserve",
+    "target_override",
+]

@@ -89,7 +89,7 @@ class Derivatives:
         """`run(*arguments)`, as a node of the graph."""
         if self.written:
             return self._record_writes(run, arguments)
-        return _Call(self, ()).apply(run, arguments, self.named(arguments))
+        return Call(self, ()).apply(run, arguments, self.named(arguments))
 
     def _record_writes(self, run: Run, arguments: tuple[Any, ...]) -> Any:
         given, dirty, copies = self.named(arguments), [], {}
@@ -110,7 +110,7 @@ class Derivatives:
             map_tensors(lambda tensor: copies.get(id(tensor), tensor), value) if operand.is_written else value
             for operand, value in zip(self.schema.operands, arguments, strict=True)
         )
-        call, values = _Call(self, dirty), self.named(arguments)
+        call, values = Call(self, dirty), self.named(arguments)
         for name in self.written:
             is_read = self.gradient.reference is not None if call.rule is None else f"old_{name}" in call.rule.names
             if is_read:
@@ -145,7 +145,7 @@ def _at(values: Mapping[str, Any], place: Place) -> Any:
     return value[position] if isinstance(value, list | tuple) and position < len(value) else None
 
 
-class _Call:
+class Call:
     """What the backward pass of one call needs, but for the tensors, which autograd holds.
 
     A saved tensor that is neither an argument nor a differentiable output is *opaque*: autograd does not know what it
@@ -399,7 +399,7 @@ class _Call:
 
 class TileOp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, details: tuple[Run, tuple[Any, ...], Values], *tensors: Tensor) -> Any:
+    def forward(ctx: Any, call: Call, details: tuple[Run, tuple[Any, ...], Values], *tensors: Tensor) -> Any:
         ctx.call, ctx.size = call, len(tensors)
         return call.forward(ctx, *details)
 

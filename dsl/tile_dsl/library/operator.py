@@ -18,6 +18,8 @@ from tile_dsl.library.autograd import Derivatives, Redispatch, has_tangents
 from tile_dsl.library.casts import AutocastRule, casts_for
 from tile_dsl.library.fingerprints import fingerprint, tag_compile_caches
 from tile_dsl.library.gradients import Gradient
+from tile_dsl.library.replay import Replays
+from tile_dsl.library.replayed_autograd import RecordedReplays
 from tile_dsl.library.schema import Schema, tensors_in
 
 PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -69,6 +71,7 @@ class Operator:
         names: Callable[[], list[str]],
         identity: object = None,
         is_reserved: bool = False,
+        replay: bool = False,
     ) -> None:
         self.implementation, self.schema, self.gradient, self.autocast = implementation, schema, gradient, autocast
         self.stem, self.names, self.identity, self.is_reserved = stem, names, identity, is_reserved
@@ -78,6 +81,14 @@ class Operator:
         self.floats = tuple(at for at, item in enumerate(schema.operands) if item.is_float and not is_reserved)
         self.cast = casts_for(stem, schema, autocast)
         self.derivatives = Derivatives(stem, schema, gradient, implementation._named, is_reserved)
+        # For real tensors: the op with no gradient, and as a node of the graph.
+        self.execute: Callable[..., Any] = implementation._execute
+        self.record: Callable[..., Any] = lambda *arguments: self.derivatives.record(self.execute, arguments)
+        self.replays: tuple[Replays, ...] = ()  # of those two
+        if replay:
+            self.replays = Replays(self.execute), RecordedReplays(self.derivatives, self.execute)
+            self.execute, self.record = (each.call for each in self.replays)
+            gradient.watchers.append(self.replays[1].clear)
         self._defaults = tuple(operand.default for operand in schema.operands)
         self._library: Any = None
         self._overload: Any = None
@@ -106,7 +117,7 @@ class Operator:
 
     def _add(self, library: Any, overload: str, schema: Schema, read: Callable[..., Any], *tags: torch.Tag) -> None:
         """`read` gives the op's arguments from this overload's, and from whether the tensors are real."""
-        execute, defaults, is_default = self.implementation._execute, self._defaults, schema is self.schema
+        execute, defaults, is_default = self.execute, self._defaults, schema is self.schema
         count = len(defaults)
 
         def differentiable(keys: Any, *given: Any) -> Any:
@@ -194,11 +205,11 @@ class Operator:
         is_recorded = not is_dual or (is_grad_enabled() and any_requires_grad(*arguments))
         if (is_dual and has_tangents(arguments)) or (is_recorded and dispatcher.is_transforming()):
             return self._by_reference(arguments)
-        run = self.implementation._execute
-        if not reaches_device(keys.raw_repr()):
-            run = Redispatch(self._redispatch, keys)
-            if self.gradient.hooks()[0] is not None:  # it will stand in for the op, and so for the fake
-                self._note_trace(arguments)
+        if reaches_device(keys.raw_repr()):
+            return self.record(*arguments) if is_recorded else self.execute(*arguments)
+        run = Redispatch(self._redispatch, keys)
+        if self.gradient.hooks()[0] is not None:  # it will stand in for the op, and so for the fake
+            self._note_trace(arguments)
         return self.derivatives.record(run, arguments) if is_recorded else run(*arguments)
 
     def _redispatch(self, keys: Any, *arguments: Any) -> Any:

@@ -58,7 +58,7 @@ class Placement:
             selection.check_runs_on(self._target, self._machine)
         if self._target.kind == "auto" and not multiplies(program):  # so that the tuner can estimate it
             self._target = Target(self._machine.kind, self._target.architecture)
-        self.allocate = _allocator(self.ordinal)
+        self.allocate = allocator_for(self.ordinal)
         self.allows_tf32 = torch_allows_tf32 if can_use_tf32(program, self._target) else None
         self.counts_bytes = is_amd(self._target)
 
@@ -132,7 +132,7 @@ def torch_allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def _allocator(ordinal: int) -> Allocator:
+def allocator_for(ordinal: int) -> Allocator:
     device = torch.device("cpu") if ordinal < 0 else torch.device("cuda", ordinal)
     direct = dispatcher.direct_allocator(device.type)
     if direct is not None and (ordinal < 0 or torch.cuda.device_count() == 1):

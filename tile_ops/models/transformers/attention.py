@@ -104,7 +104,7 @@ def attend(
         return out.transpose(1, 2).contiguous(), None
     packed = operands if pattern.starts is None else [_as_one_row(operand) for operand in operands]
     tensors = *packed, mask, None, pattern.starts, pattern.starts, seed_for(dropout, query.device)
-    out = attention(*tensors, scaling, softcap, dropout, pattern.left, pattern.right, pattern.from_end, False)[0]
+    out = attention(*tensors, scaling, softcap, float(dropout), pattern.left, pattern.right, pattern.from_end, False)[0]
     return out.transpose(1, 2).contiguous().view(query.shape[0], query.shape[2], query.shape[1], value.shape[3]), None
 
 

@@ -20,12 +20,12 @@ _SAVED = "Tensor out, Tensor lse, Tensor? lost, Tensor grad_out, Tensor? grad_ls
 _SAVED_COUNT = 6
 
 
-@custom_op(schema=f"({_CALL}) -> (Tensor, Tensor)", reserved=True)
+@custom_op(schema=f"({_CALL}) -> (Tensor, Tensor)", reserved=True, replay=True)
 def attention(*given: Any) -> tuple[Tensor, ...]:
     return tuple(launch.forward(Call(*given)))
 
 
-@custom_op(schema=f"({_CALL}) -> (Tensor, Tensor, Tensor)", reserved=True)
+@custom_op(schema=f"({_CALL}) -> (Tensor, Tensor, Tensor)", reserved=True, replay=True)
 def _attention_with_remainder(*given: Any) -> tuple[Tensor, ...]:
     return tuple(launch.forward(Call(*given), True))
 
@@ -65,7 +65,7 @@ def _gradients(
     return {"query": query, "key": key, "value": value, "mask": mask}
 
 
-@custom_op(schema=f"({_SAVED}, {_CALL}) -> (Tensor, Tensor, Tensor, Tensor)", reserved=True)
+@custom_op(schema=f"({_SAVED}, {_CALL}) -> (Tensor, Tensor, Tensor, Tensor)", reserved=True, replay=True)
 def _attention_backward(*given: Any) -> tuple[Tensor, ...]:
     return tuple(launch.backward(Call(*given[_SAVED_COUNT:]), *given[:_SAVED_COUNT]))
 
@@ -100,6 +100,7 @@ def check_with_cache(*given: Any) -> Call:
     "float? scale, float softcap, int left, int right, SymInt appended, int splits, Tensor? mask=None)"
     " -> (Tensor, Tensor)",
     reserved=True,
+    replay=True,
 )
 def attention_with_cache(*given: Any) -> tuple[Tensor, ...]:
     return tuple(launch.with_cache(*_cached_call(*given)))

@@ -31,7 +31,6 @@ class Signature(NamedTuple):
     op: str
     left: str
     right: str
-    transposes_left: bool = False
 
     @property
     def is_linear(self) -> bool:
@@ -44,7 +43,6 @@ class Signature(NamedTuple):
 MATMUL = Signature("matmul", "a", "b")
 MATMUL_RELU = Signature("matmul_relu", "a", "b")
 LINEAR = Signature("linear", "x", "weight")
-WEIGHT_GRADIENT = Signature("matmul", "a", "b", transposes_left=True)  # of two matrices with the same rows
 
 
 def check(signature: Signature, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, activation: str) -> Shape:

@@ -16,7 +16,7 @@ from tile_ops.kernels.activations import ACTIVATIONS
 from tile_ops.kernels.gemm import fused_gemm
 from tile_ops.ops import tiling, tuning
 from tile_ops.ops.compiling import Launch, compiled
-from tile_ops.ops.gemm.arguments import MATMUL, WEIGHT_GRADIENT, Shape, Signature, check, check_kind, result_shape
+from tile_ops.ops.gemm.arguments import Shape, Signature, check, check_kind, result_shape
 from tile_ops.ops.gemm.operands import UNIT, Axis, Matrices, Operand, Preparation, fold_batch, is_shared, operand
 from tile_ops.ops.gemm.problem import LINE_BYTES, VECTOR_BYTES, Problem, Storage
 from tile_ops.ops.machine import machine_for, machine_of
@@ -83,16 +83,11 @@ def activation_backward(
     pulls, columns = kept is not None, math.prod(gradient.shape[-1:])
     if gradient.numel() == 0:
         return gradient.new_empty(gradient.shape if pulls else 0), gradient.new_zeros(columns if sum_rows else 0)
-    results = _pulled(gradient.reshape(-1, columns), kept, activation, sum_rows)
+    rows = gradient.reshape(-1, columns)
+    launch, chunks = _pulling(rows.shape, rows.dtype, pulls, activation, sum_rows, machine_of(rows))
+    results = launch(rows, chunks) if kept is None else launch(rows, kept.reshape(rows.shape), chunks)
     pulled = results[0].resize_(gradient.shape) if pulls else gradient.new_empty(0)
     return pulled, results[-1] if sum_rows else gradient.new_empty(0)
-
-
-def _pulled(gradient: Tensor, kept: Tensor | None, activation: str, sum_rows: bool) -> list[Tensor]:
-    launch, chunks = _pulling(
-        gradient.shape, gradient.dtype, kept is not None, activation, sum_rows, machine_of(gradient)
-    )
-    return launch(gradient, chunks) if kept is None else launch(gradient, kept.reshape(gradient.shape), chunks)
 
 
 @lru_cache(maxsize=_MOST_PLANS)
@@ -103,21 +98,6 @@ def _pulling(
     kinds = (2, dtype), (2, dtype) if pulls else None
     launch = compiled(fused_activation_gradient, kinds, 1, activation=ACTIVATIONS[activation], sum_columns=sum_rows)
     return launch, min(rows, tile_dsl.cdiv(machine.sms * _BLOCKS_PER_SM, columns))
-
-
-def linear_gradients(
-    gradient: Tensor, x: Tensor, weight: Tensor, kept: Tensor | None, activation: str, has_bias: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Those of a layer that trains whole. It makes no views but the rows, since each costs as much as a launch."""
-    shape, sums = x.shape, None
-    gradient, x = gradient.reshape(-1, weight.shape[0]), x.reshape(-1, shape[-1])
-    if has_bias or kept is not None:
-        results = _pulled(gradient, kept, activation, has_bias)
-        gradient, sums = gradient if kept is None else results[0], results[-1] if has_bias else None
-    grad_x = gemm(MATMUL, gradient, weight, None, "none")[0].resize_(shape)
-    if weight.stride(0) == 1:  # autograd would copy a gradient that lay otherwise
-        return grad_x, gemm(WEIGHT_GRADIENT, x, gradient, None, "none")[0].mT, sums
-    return grad_x, gemm(WEIGHT_GRADIENT, gradient, x, None, "none")[0], sums
 
 
 def _allows_tf32(tensor: Tensor) -> bool:
@@ -146,12 +126,11 @@ def _plan(
     allows_tf32: bool,
 ) -> _Plan:
     check_kind(signature, dtype, activation)
-    order = -1 if signature.transposes_left else 1
-    shape = result_shape(signature, a_shape[::order], b_shape)
+    shape = result_shape(signature, a_shape, b_shape)
     if 0 in shape:
         return _Plan(None, None, None, (), shape)
     a_axes, b_axes = tuple(map(Axis, a_shape, a_strides)), tuple(map(Axis, b_shape, b_strides))
-    a = Matrices(a_axes[:-2], *(UNIT, *a_axes)[-2:][::order])
+    a = Matrices(a_axes[:-2], *(UNIT, *a_axes)[-2:])
     b = Matrices(
         b_axes[:-2], *(b_axes[::-1] if signature.is_linear else b_axes[-2:] if b_axes[1:] else (*b_axes, UNIT))
     )

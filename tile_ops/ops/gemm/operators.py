@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tile_dsl import custom_op
-from tile_dsl.library import is_plain_call
 from tile_ops.kernels.repack import LONG_ROW_BYTES
 from tile_ops.ops.gemm import launch
 from tile_ops.ops.gemm.arguments import LINEAR, MATMUL, MATMUL_RELU, TORCH_ACTIVATIONS, check
@@ -57,12 +56,12 @@ def _transformable_matmul(a: Tensor, b: Tensor) -> Tensor:
     return result.squeeze(-1) if b.dim() == 1 else result
 
 
-@custom_op(name="matmul", reference=_transformable_matmul, autocast=True, reserved=True)
+@custom_op(name="matmul", reference=_transformable_matmul, autocast=True, reserved=True, replay=True)
 def matmul_op(a: Tensor, b: Tensor) -> Tensor:
     return gemm(MATMUL, a, b, None, "none")[0]
 
 
-@custom_op(name="matmul_relu", reference=lambda a, b: matmul_op(a, b).relu(), autocast=True, reserved=True)
+@custom_op(name="matmul_relu", reference=lambda a, b: matmul_op(a, b).relu(), autocast=True, reserved=True, replay=True)
 def _matmul_relu(a: Tensor, b: Tensor) -> Tensor:
     return gemm(MATMUL_RELU, a, b, None, "relu")[0]
 
@@ -106,7 +105,7 @@ def _unfused_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: 
     return TORCH_ACTIVATIONS[activation](result if bias is None else result + bias)
 
 
-@custom_op(name="linear", reference=_unfused_linear, autocast=True, reserved=True)
+@custom_op(name="linear", reference=_unfused_linear, autocast=True, reserved=True, replay=True)
 def linear_op(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
     return gemm(LINEAR, x, weight, bias, activation)[0]
 
@@ -137,15 +136,6 @@ def _linear_forward(
 def _linear_backward(
     gradient: Tensor, x: Tensor, weight: Tensor, activation: str, needs_grad: set[str], kept: Tensor | None = None
 ) -> tuple[Tensor | None, ...]:
-    is_whole = "x" in needs_grad and "weight" in needs_grad and not torch.is_grad_enabled()
-    if (
-        is_whole
-        and is_plain_call(gradient, x, weight)
-        and x.numel()
-        and weight.numel()
-        and not _would_be_repacked(gradient)
-    ):
-        return launch.linear_gradients(gradient, x, weight, kept, activation, "bias" in needs_grad)
     grad_bias = None
     if kept is not None or "bias" in needs_grad:
         pulled, grad_bias = _activation_backward(gradient, kept, activation, "bias" in needs_grad)
@@ -160,7 +150,7 @@ def _linear_backward(
     return grad_x, matmul_op(_rows(gradient).mT, _rows(x)), grad_bias
 
 
-@custom_op(reserved=True)
+@custom_op(reserved=True, replay=True)
 def _linear_with_preactivation(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor]:
@@ -181,7 +171,7 @@ def _padding(x: Tensor) -> int:
     return -x.shape[-1] % (LINE_BYTES // x.dtype.itemsize)
 
 
-@custom_op(reference=lambda x: F.pad(x, (0, _padding(x))), reserved=True)
+@custom_op(reference=lambda x: F.pad(x, (0, _padding(x))), reserved=True, replay=True)
 def _aligned_rows(x: Tensor) -> Tensor:
     """Long rows, padded with zeros to whole cache lines."""
     return aligned_rows(_rows(x)[None]).resize_(*x.shape[:-1], x.shape[-1] + _padding(x))
@@ -203,7 +193,7 @@ def _unfused_activation_backward(
     return empty if kept is None else gradient, gradient.sum_to_size(gradient.shape[-1:]) if sum_rows else empty
 
 
-@custom_op(reference=_unfused_activation_backward, reserved=True)
+@custom_op(reference=_unfused_activation_backward, reserved=True, replay=True)
 def _activation_backward(
     gradient: Tensor, kept: Tensor | None, activation: str, sum_rows: bool
 ) -> tuple[Tensor, Tensor]:

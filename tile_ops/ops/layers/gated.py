@@ -21,7 +21,7 @@ def _reference(
     return TORCH_ACTIVATIONS[activation](linear_op(x, gate_weight, gate_bias)) * linear_op(x, up_weight, up_bias)
 
 
-@custom_op(name="gated_linear", reference=_reference, autocast=True, reserved=True)
+@custom_op(name="gated_linear", reference=_reference, autocast=True, reserved=True, replay=True)
 def gated_linear_op(
     x: Tensor,
     gate_weight: Tensor,
@@ -65,18 +65,19 @@ def _gradients(
     schema="(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor? gate_bias, Tensor? up_bias, str activation)"
     " -> (Tensor, Tensor, Tensor)",
     reserved=True,
+    replay=True,
 )
 def _gated_linear_with_factors(*given: Any) -> tuple[Tensor, ...]:
     return gated_gemm(_check(*given), given, True)
 
 
-@custom_op(reserved=True)
+@custom_op(reserved=True, replay=True)
 def _gated_linear_backward(gradient: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     grad_gate, grad_up = gated_gradient(gradient, gate, up, activation)
     return grad_gate, grad_up
 
 
-@custom_op(reserved=True)
+@custom_op(reserved=True, replay=True)
 def _gated_linear_input_gradient(grad_gate: Tensor, grad_up: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
     total: Tensor = matmul_op(grad_gate, gate_weight)
     add_matmul(as_rows(total), as_rows(grad_up), up_weight)

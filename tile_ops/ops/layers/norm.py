@@ -108,7 +108,9 @@ def _norm(centre: bool, adds: bool) -> Callable[[Callable[..., Any]], Any]:
     def define(function: Callable[..., Any]) -> Any:
         name = function.__name__.removesuffix("_op")
         autocast = autocast_like((torch.ops.aten.layer_norm if centre else torch.ops.aten.rms_norm).default)
-        op = custom_op(function, name=name, reference=partial(_reference, centre), autocast=autocast, reserved=True)
+        op = custom_op(
+            function, name=name, reference=partial(_reference, centre), autocast=autocast, reserved=True, replay=True
+        )
         op.fake(partial(_fake, name))
         op.backward(partial(_gradients, centre), materialize_grads=False)
         if adds:
@@ -161,6 +163,7 @@ def _gradient_reference(
     "ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
     reference=_gradient_reference,
     reserved=True,
+    replay=True,
 )
 def _norm_backward(
     gradient: Tensor, passed: Tensor | None, x: Tensor, weight: Tensor | None, eps: float, centre: bool, *dtypes: Dtype

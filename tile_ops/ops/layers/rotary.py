@@ -23,7 +23,7 @@ def _reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x.float() * cos.unsqueeze(-2) + _swapped(x.float()) * sin.unsqueeze(-2)
 
 
-@custom_op(name="rotary", reference=_reference, reserved=True)
+@custom_op(name="rotary", reference=_reference, reserved=True, replay=True)
 def rotary_op(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     _check(x, cos, sin)
     return _rotate(x, cos, sin, transposed=False)
@@ -53,7 +53,7 @@ def _gradient_reference(gradient: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return gradient.float() * cos.unsqueeze(-2) - _swapped(gradient.float() * sin.unsqueeze(-2))
 
 
-@custom_op(reference=_gradient_reference, reserved=True)
+@custom_op(reference=_gradient_reference, reserved=True, replay=True)
 def _rotary_backward(gradient: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _rotate(gradient, cos, sin, transposed=True)
 

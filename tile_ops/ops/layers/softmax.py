@@ -15,7 +15,11 @@ Tensor = torch.Tensor
 
 
 @custom_op(
-    name="softmax", reference=lambda x: x.softmax(-1), autocast=autocast_like(torch.ops.aten.softmax.int), reserved=True
+    name="softmax",
+    reference=lambda x: x.softmax(-1),
+    autocast=autocast_like(torch.ops.aten.softmax.int),
+    reserved=True,
+    replay=True,
 )
 def _softmax(x: Tensor) -> Tensor:
     check_input("softmax", x)
@@ -32,7 +36,7 @@ def _gradient_reference(gradient: Tensor, y: Tensor) -> Tensor:
     return y * (gradient - (gradient.float() * y).sum(-1, keepdim=True))
 
 
-@custom_op(reference=_gradient_reference, reserved=True)
+@custom_op(reference=_gradient_reference, reserved=True, replay=True)
 def _softmax_backward(gradient: Tensor, y: Tensor) -> Tensor:
     return _along_rows(gradient, y)
 

@@ -114,7 +114,7 @@ def _fake_activations(x: Tensor, granularity: str, dtype: torch.dtype | None) ->
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(_scale_shape(x, granularity, dtype), dtype=torch.float32)
 
 
-@custom_op(name="quantize_activations", reserved=True)
+@custom_op(name="quantize_activations", reserved=True, replay=True)
 def _activations(x: Tensor, granularity: str = "row", dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
     dtype = dtype or torch.float8_e4m3fn
     shape = _scale_shape(x, granularity, dtype)

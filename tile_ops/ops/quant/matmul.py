@@ -17,7 +17,7 @@ Tensor = torch.Tensor
 _TILES = "Tensor codes, Tensor scales, Tensor? zeros, Tensor? order, Tensor? shifts, str layout"
 
 _dense = custom_op(
-    dense_tiles, name="_dequantize_tiles", schema=f"({_TILES}, ScalarType dtype) -> Tensor", reserved=True
+    dense_tiles, name="_dequantize_tiles", schema=f"({_TILES}, ScalarType dtype) -> Tensor", reserved=True, replay=True
 )
 
 
@@ -46,6 +46,7 @@ dequant_matmul_op = custom_op(
     reference=_reference,
     autocast={"x": True},
     reserved=True,
+    replay=True,
 )
 
 
@@ -76,7 +77,7 @@ def _gradients(
     return found
 
 
-_scaled_mm = custom_op(scaled_gemm, name="scaled_mm", reserved=True)
+_scaled_mm = custom_op(scaled_gemm, name="scaled_mm", reserved=True, replay=True)
 
 
 @_scaled_mm.fake
