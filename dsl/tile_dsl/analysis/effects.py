@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from tile_dsl.ir.expr import Buffer
 from tile_dsl.ir.stmt import Effects, Program, Stmt
-from tile_dsl.ir.visit import expressions, loads, walk
+from tile_dsl.ir.visit import loads_of, walk
 
 _own: WeakKeyDictionary[Stmt, Effects] = WeakKeyDictionary()  # nearly every pass asks
 
@@ -16,7 +16,7 @@ def own_effects(stmt: Stmt) -> Effects:
     """The effects of `stmt` apart from the statements nested in it."""
     if (known := _own.get(stmt)) is None:
         declared = stmt.effects()
-        loaded = (load.buffer for load in loads(*expressions(stmt)))
+        loaded = (load.buffer for load in loads_of(stmt))
         known = _own[stmt] = Effects(declared.reads.union(loaded), declared.writes, declared.updates)
     return known
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from tile_dsl.ir.expr import TRUE, Binary, Call, Cast, Expr, Load, Select, Var, all_of, binary, const, negate, select
 from tile_dsl.ir.reductions import UPDATES, neutral
 from tile_dsl.ir.stmt import Atomic, AtomicOp, Block, Let, Reduce, Stmt, Store
-from tile_dsl.ir.visit import expressions, map_expressions, subexpressions, variables, walk
+from tile_dsl.ir.visit import map_expressions, nodes_of, variables, walk
 
 EXTREMES = ("max", "min", "max_nan", "min_nan")
 
@@ -38,7 +38,7 @@ class Extremes:
         for store in (stmt for stmt in statements if isinstance(stmt, Store)):
             old, values = Load(store.buffer, store.indices), self._candidates(store.value)
             self._running |= {(old, value) for value in values if isinstance(value, Load) and value != old}
-        nodes = (node for stmt in statements for expr in expressions(stmt) for node in subexpressions(expr))
+        nodes = (node for stmt in statements for node in nodes_of(stmt))
         has_tiles = any(isinstance(stmt, Reduce | Atomic) and stmt.op in EXTREMES for stmt in statements)
         self.exist = has_tiles or any(self._competitors(node) or self._challenger(node) for node in nodes)
 

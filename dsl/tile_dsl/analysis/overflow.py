@@ -14,7 +14,7 @@ from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import COMPARISONS, Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var, as_expr
 from tile_dsl.ir.ranges import Interval, binary_bounds
 from tile_dsl.ir.stmt import Atomic, For, Launch, Let, Parallel, Program, Stmt, Store
-from tile_dsl.ir.visit import bound_variables, expressions, loads, regions_of, subexpressions, walk
+from tile_dsl.ir.visit import bound_variables, expressions, loads_of, nodes_of, regions_of, walk
 
 _LONG_AXIS = 2**30  # from here on, an index that is only a little past the end may not fit
 _HUGE = 2**64
@@ -70,7 +70,7 @@ class Overflow:
         roots = [*self._sizes, *(index for _, _, index in self._indices())]
         for stmt in self._statements:
             roots += expressions(stmt) if isinstance(stmt, For | Parallel | Launch) else ()
-            for node in (node for expr in expressions(stmt) for node in subexpressions(expr)):
+            for node in nodes_of(stmt):
                 if isinstance(node, Binary) and node.op in COMPARISONS and node.left.dtype.is_integer:
                     sources = self._behind(node.operands, through_masks=False)
                     roots += node.operands if any(isinstance(s, Var) and s in self._exact for s in sources) else ()
@@ -137,7 +137,7 @@ class Overflow:
 
     def _indices(self) -> Iterator[tuple[Buffer, int, Expr]]:
         for stmt in self._statements:
-            accesses: list[Load | Store | Atomic] = [*loads(*expressions(stmt))]
+            accesses: list[Load | Store | Atomic] = [*loads_of(stmt)]
             accesses += [stmt] if isinstance(stmt, Store | Atomic) else []
             for access in accesses:
                 yield from ((access.buffer, axis, index) for axis, index in enumerate(access.indices))

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from tile_dsl.ir.explicit import Signal, ThreadGroup
 from tile_dsl.ir.stmt import Block, Stmt
-from tile_dsl.ir.visit import child_blocks, walk
+from tile_dsl.ir.visit import child_blocks, contains
 
 
 def has_signals(body: Block) -> bool:
-    return any(isinstance(stmt, Signal) for stmt in walk(body))
+    return contains(body, Signal)
 
 
 def by_thread_group(body: Block, members: range) -> Iterator[tuple[Stmt, range]]:

@@ -9,22 +9,17 @@ from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.analysis.thread_groups import by_thread_group
 from tile_dsl.ir.explicit import ExternalCall, ThreadGroup
 from tile_dsl.ir.expr import Buffer, Expr, Load, Var
-from tile_dsl.ir.stmt import (
-    Allocate,
-    Atomic,
-    Block,
-    Break,
-    Continue,
-    For,
-    If,
-    Launch,
-    Let,
-    Parallel,
-    Stmt,
-    Store,
-    While,
+from tile_dsl.ir.stmt import Atomic, Block, Break, Continue, For, If, Launch, Let, Parallel, Stmt, Store, While
+from tile_dsl.ir.visit import (
+    allocated,
+    child_blocks,
+    contains,
+    expressions,
+    inner_variables,
+    leaves_loop,
+    subexpressions,
+    used_variables,
 )
-from tile_dsl.ir.visit import child_blocks, expressions, inner_variables, subexpressions, used_variables, walk
 
 # A statement stands for the control flow inside it, and None for that outside all statements.
 _Node = Var | Buffer | Stmt | None
@@ -52,23 +47,20 @@ class Uniformity:
     def diverges(self, stmt: Stmt) -> bool:
         """Whether threads that reach this branch or loop together may take different paths through it."""
         if isinstance(stmt, For | While):
-            return self.differs(*expressions(stmt)) or self._leaves_unevenly(stmt.body, divergent=False)
+            return self.differs(*expressions(stmt)) or self._leaves_unevenly(stmt.body)
         return isinstance(stmt, If) and self.differs(stmt.condition)
 
     def from_threads(self, loop: Stmt) -> set[Var | Buffer]:
         """What a loop takes from outside that differs between threads."""
-        own = {stmt.buffer for stmt in walk([loop]) if isinstance(stmt, Allocate)} | inner_variables([loop])
+        own = allocated([loop]) | inner_variables([loop])
         return self.varying & (used_variables([loop]) | effects([loop]).reads) - own
 
-    def _leaves_unevenly(self, block: Block, divergent: bool) -> bool:
-        for stmt in block:
-            if isinstance(stmt, Break | Continue) and divergent:
-                return True
-            if isinstance(stmt, If):
-                inside = divergent or self.differs(stmt.condition)
-                if any(self._leaves_unevenly(child, inside) for child in child_blocks(stmt)):
-                    return True
-        return False
+    def _leaves_unevenly(self, block: Block) -> bool:
+        return any(
+            leaves_loop((stmt,)) if self.differs(stmt.condition) else self._leaves_unevenly(stmt.body + stmt.orelse)
+            for stmt in block
+            if isinstance(stmt, If)
+        )
 
     def _link(self, block: Block, control: _Node, loop: _Node) -> None:
         """`control` varies if threads may not all run `block`, and `loop` is the innermost loop around it."""
@@ -99,7 +91,7 @@ class Uniformity:
 
     def _link_across_thread_groups(self, launch: Launch) -> None:
         """A local that a thread group changes differs for readers of whom only some are in that thread group."""
-        if not any(isinstance(stmt, ThreadGroup) for stmt in walk(launch.body)):
+        if not contains(launch.body, ThreadGroup):
             return
         uses = [(own_effects(stmt), members) for stmt, members in by_thread_group(launch.body, range(launch.threads))]
         writers = {(b, members) for effect, members in uses for b in effect.writes if b.scope == "local"}

@@ -27,7 +27,7 @@ from tile_dsl.autotuner.candidates import Candidate, reason_for
 from tile_dsl.autotuner.workers import Failure, ended_by, set_alarm
 from tile_dsl.ir.explicit import ExternalCall
 from tile_dsl.ir.stmt import While
-from tile_dsl.ir.visit import walk
+from tile_dsl.ir.visit import contains
 from tile_dsl.jit.pointers import taking_pointers
 from tile_dsl.profiler.comparing import outcome_of
 from tile_dsl.runtime import serial
@@ -105,7 +105,7 @@ def is_needed(candidate: Candidate, device: torch.device) -> bool:
     program = candidate.kernel.program
     if any(view.is_absolute for view in program.views):  # its addresses mean nothing in another process
         return False
-    return device.type == "cuda" or any(isinstance(stmt, While | ExternalCall) for stmt in walk(program.launches))
+    return device.type == "cuda" or contains(program.launches, While, ExternalCall)
 
 
 def start(device: torch.device) -> _Guard:

@@ -24,7 +24,7 @@ from tile_dsl.ir.explicit import Signal, SyncWarp, ThreadGroup
 from tile_dsl.ir.expr import Buffer, Const, Expr, Var
 from tile_dsl.ir.linear import Linear
 from tile_dsl.ir.stmt import Block, Launch, Parallel, Store
-from tile_dsl.ir.visit import expressions, inner_variables, loads, variables, walk
+from tile_dsl.ir.visit import contains, expressions, inner_variables, loads, variables
 
 _POINTS = 1 << 16
 _INNER_ITERATIONS = 8
@@ -47,7 +47,7 @@ def check_races(launch: Launch, facts: Facts, uniformity: Uniformity) -> None:
 
 def _unordered(block: Block, path: Path) -> Iterator[tuple[Block, Path]]:
     """The stretches of a thread-dependent block that hold no barrier of the user's."""
-    for orders, run in groupby(block, lambda stmt: any(isinstance(s, Signal | SyncWarp) for s in walk([stmt]))):
+    for orders, run in groupby(block, lambda stmt: contains([stmt], Signal, SyncWarp)):
         if orders:
             for child, inner in (pair for stmt in run for pair in children(stmt, path)):
                 yield from _unordered(child, inner)

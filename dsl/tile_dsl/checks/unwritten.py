@@ -66,8 +66,8 @@ def check_unwritten(program: Program) -> None:
         if any(isinstance(stmt, While) or (isinstance(stmt, Atomic) and stmt.previous) for stmt in statements):
             hidden |= {buffer for buffer in started if buffer.scope == "global"}
         owners = {program.owner(buffer) for buffer in started}
-        allocated = {stmt.buffer for stmt in statements if type(stmt) is Allocate}
-        _check_order(body, (allocated | unwritten) - hidden)
+        tiles = {stmt.buffer for stmt in statements if type(stmt) is Allocate}
+        _check_order(body, (tiles | unwritten) - hidden)
         with suppress(_OutOfWork):
             state = dict.fromkeys(unwritten - hidden, _Garbage(np.True_))
             _Run(hidden, set(program.scratch)).block(body, _Lanes.of(launch), state)

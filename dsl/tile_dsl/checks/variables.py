@@ -32,12 +32,14 @@ from tile_dsl.ir.stmt import (
     iteration_count,
 )
 from tile_dsl.ir.visit import (
+    allocated,
     child_blocks,
     expressions,
+    find_all,
     inner_variables,
     loads,
-    map_expressions,
-    rewrite,
+    loads_of,
+    rewrite_statement,
     transform,
     variables,
     walk,
@@ -70,9 +72,7 @@ _Shares = dict[Var | Buffer, _Share]
 
 
 def check_variables_in_loops(launch: Launch, uniformity: Uniformity) -> None:
-    if any(
-        buffer.scope == "local" for s in walk(launch.body) if isinstance(s, Parallel) for buffer in effects([s]).writes
-    ):
+    if any(buffer.scope == "local" for s in find_all(launch.body, Parallel) for buffer in effects([s]).writes):
         _Threads(uniformity).block(launch.body, (), {}, launch.threads)
 
 
@@ -117,7 +117,7 @@ class _Threads:
         carried = _Iteration(loop, {key: s.name for key, s in shares.items() if not s.is_exchanged}).carried()
         is_small = threads <= WARP or (iteration_count(loop) or math.inf) <= WARP
         for buffer in (buffer for buffer in effects(loop.body).writes if buffer.scope == "local"):
-            stores = (stmt for stmt in walk(loop.body) if isinstance(stmt, Store) and stmt.buffer is buffer)
+            stores = (stmt for stmt in find_all(loop.body, Store) if stmt.buffer is buffer)
             folds = {fold.op.removesuffix("_nan") if fold else None for fold in map(as_fold, stores)}
             fold = folds.pop() if len(folds) == 1 else None
             is_gathered = buffer in carried or (buffer in shares and shares[buffer].is_gathered)
@@ -184,7 +184,7 @@ def _shares_among(exprs: Iterable[Expr], shares: _Shares) -> list[_Share]:
 def _by_element(loop: Parallel) -> Parallel:
     """With a variable for each element of the local arrays that the loop subscripts with constants alone."""
     statements = list(walk(loop.body))
-    accesses: list[Load | Store] = [load for stmt in statements for load in loads(*expressions(stmt))]
+    accesses: list[Load | Store] = [load for stmt in statements for load in loads_of(stmt)]
     accesses += [stmt for stmt in statements if isinstance(stmt, Store)]
     whole = {access.buffer for access in accesses if None in map(known_int, access.indices)}
     whole |= {stmt.buffer for stmt in statements if isinstance(stmt, Allocate)}
@@ -200,7 +200,7 @@ def _by_element(loop: Parallel) -> Parallel:
         return Load(element, ()) if element else node
 
     def rule(stmt: Stmt) -> Stmt:
-        stmt = map_expressions(stmt, lambda expr: rewrite(expr, read))
+        stmt = rewrite_statement(stmt, read)
         if isinstance(stmt, Store) and (element := elements.get((stmt.buffer, stmt.indices))):
             return replace(stmt, buffer=element, indices=())
         return stmt
@@ -233,15 +233,13 @@ class _Iteration:
     """Follows one iteration. `stale` is what earlier loops have left in each thread."""
 
     def __init__(self, loop: Parallel, stale: _Names) -> None:
-        own = {stmt.buffer for stmt in walk(loop.body) if isinstance(stmt, Allocate)}
+        own = allocated(loop.body)
         self.loop, self.inner = loop, inner_variables([loop])
         self.written = {buffer for buffer in effects(loop.body).writes - own if buffer.scope == "local"}
         self.stale = stale | {buffer: buffer.name for buffer in self.written}
         self.set_under: dict[Var | Buffer, list[set[Expr]]] = defaultdict(list)  # the guards of each clean assignment
         self.inherited: set[Var | Buffer] = set()
-        self.first_iterations = {
-            binary("==", stmt.var, stmt.start) for stmt in walk(loop.body) if isinstance(stmt, For)
-        }
+        self.first_iterations = {binary("==", stmt.var, stmt.start) for stmt in find_all(loop.body, For)}
 
     def carried(self) -> set[Buffer]:
         """The locals that an iteration may read before it writes them."""
@@ -289,7 +287,7 @@ class _Iteration:
         if self._is_shared(
             branch.condition
         ):  # all iterations assign here or none does, which is enough if nothing else assigns
-            alike = set(walk(s for s in walk(self.loop.body) if isinstance(s, If) and s.condition == branch.condition))
+            alike = set(walk(s for s in find_all(self.loop.body, If) if s.condition == branch.condition))
             elsewhere = {buffer for s in walk(self.loop.body) if s not in alike for buffer in own_effects(s).writes}
             for target, known in self.set_under.items():
                 if target not in elsewhere and any(under <= guards | more for under in known for more in arms):

@@ -17,8 +17,8 @@ from tile_dsl.frontend.values import Value, truth
 from tile_dsl.frontend.variables import VariableType, variable
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.explicit import ExternalCall, WarpOperation
-from tile_dsl.ir.stmt import Allocate, Assert, Block, If, Print, Stmt
-from tile_dsl.ir.visit import loads, walk
+from tile_dsl.ir.stmt import Assert, Block, If, Print, Stmt
+from tile_dsl.ir.visit import allocated, find_all, loads, walk
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,9 +34,9 @@ def evaluated_if(builder: Builder, guard: Callable[[], Any], arm: Callable[[], A
         reads = type(value) in (Value, Element) and loads(value.use())
         return Value(value.use(), truth(guard())) if reads else value
     shows = _has_side_effects(emitted)
-    if exchange := next((stmt for stmt in walk(emitted) if isinstance(stmt, WarpOperation)), None):
+    if exchanges := find_all(emitted, WarpOperation):
         if shows:
-            message = f"Every lane must reach {exchange.function}, but this arm also has side effects."
+            message = f"Every lane must reach {exchanges[0].function}, but this arm also has side effects."
             raise refuse(message, "Assign the result of the warp operation to a name on a line above.")
         return value
     if may_run_anyway and not shows:
@@ -55,10 +55,9 @@ def evaluated_if(builder: Builder, guard: Callable[[], Any], arm: Callable[[], A
 
 
 def _has_side_effects(block: Block) -> bool:
-    statements = list(walk(block))
-    own = {stmt.buffer for stmt in statements if isinstance(stmt, Allocate)}
-    calls = (stmt for stmt in statements if not isinstance(stmt, WarpOperation))
-    return bool(effects(block).changed - own) or any(isinstance(stmt, Print | Assert | ExternalCall) for stmt in calls)
+    calls = (stmt for stmt in walk(block) if not isinstance(stmt, WarpOperation))
+    changed = effects(block).changed - allocated(block)
+    return bool(changed) or any(isinstance(stmt, Print | Assert | ExternalCall) for stmt in calls)
 
 
 class ShortCircuiting(Generic[P, R]):

@@ -8,7 +8,7 @@ from operator import is_not
 from typing import Any, TypeVar
 
 from tile_dsl.ir.expr import Buffer, Expr, Load, Var
-from tile_dsl.ir.stmt import Atomic, Block, Break, Continue, If, Region, Stmt, Store
+from tile_dsl.ir.stmt import Allocate, Atomic, Block, Break, Continue, If, Region, Stmt, Store
 
 S = TypeVar("S", bound=Stmt)
 
@@ -79,12 +79,24 @@ def child_blocks(stmt: Stmt) -> list[Block]:
     return [getattr(stmt, name) for name in _BLOCK_FIELDS if hasattr(stmt, name)]
 
 
-def walk(block: Iterable[Stmt]) -> Iterator[Stmt]:
+def walk(block: Iterable[Stmt], but_inside: tuple[type[Stmt], ...] = ()) -> Iterator[Stmt]:
     """Every statement in source order, nested ones included."""
     for stmt in block:
         yield stmt
-        for child in child_blocks(stmt):
-            yield from walk(child)
+        for child in () if isinstance(stmt, but_inside) else child_blocks(stmt):
+            yield from walk(child, but_inside)
+
+
+def find_all(block: Iterable[Stmt], kind: type[S]) -> list[S]:
+    return [stmt for stmt in walk(block) if isinstance(stmt, kind)]
+
+
+def contains(block: Iterable[Stmt], *kinds: type[Stmt]) -> bool:
+    return any(isinstance(stmt, kinds) for stmt in walk(block))
+
+
+def allocated(block: Iterable[Stmt]) -> set[Buffer]:
+    return {stmt.buffer for stmt in find_all(block, Allocate)}
 
 
 def expressions(stmt: Stmt) -> list[Expr]:
@@ -103,6 +115,14 @@ def expressions(stmt: Stmt) -> list[Expr]:
     for name in _operands(stmt):
         collect(getattr(stmt, name))
     return found
+
+
+def nodes_of(stmt: Stmt) -> list[Expr]:
+    return [node for expr in expressions(stmt) for node in subexpressions(expr)]
+
+
+def loads_of(stmt: Stmt) -> list[Load]:
+    return loads(*expressions(stmt))
 
 
 def regions_of(stmt: Stmt) -> Iterator[Region]:
@@ -136,13 +156,21 @@ def transform(block: Iterable[Stmt], rule: Callable[[Stmt], Stmt | Iterable[Stmt
     return tuple(result)
 
 
+def rewrite_statement(stmt: S, rule: Callable[[Expr], Expr]) -> S:
+    return map_expressions(stmt, lambda expr: rewrite(expr, rule))
+
+
+def substitute_statement(stmt: S, values: Mapping[Var, Expr]) -> S:
+    return map_expressions(stmt, lambda expr: substitute(expr, values))
+
+
 def rewrite_block(block: Iterable[Stmt], rule: Callable[[Expr], Expr]) -> Block:
     """Applies `rule` to every expression node in the block."""
-    return transform(block, lambda stmt: map_expressions(stmt, lambda expr: rewrite(expr, rule)))
+    return transform(block, lambda stmt: rewrite_statement(stmt, rule))
 
 
 def substitute_block(block: Iterable[Stmt], values: Mapping[Var, Expr]) -> Block:
-    return transform(block, lambda stmt: map_expressions(stmt, lambda expr: substitute(expr, values)))
+    return transform(block, lambda stmt: substitute_statement(stmt, values))
 
 
 def redirect(stmt: Stmt, buffers: Mapping[Buffer, Buffer]) -> Stmt:
@@ -151,7 +179,7 @@ def redirect(stmt: Stmt, buffers: Mapping[Buffer, Buffer]) -> Stmt:
     def rule(node: Expr) -> Expr:
         return replace(node, buffer=buffers[node.buffer]) if isinstance(node, Load) and node.buffer in buffers else node
 
-    stmt = map_expressions(stmt, lambda expr: rewrite(expr, rule))
+    stmt = rewrite_statement(stmt, rule)
     if isinstance(stmt, Store | Atomic) and stmt.buffer in buffers:
         return replace(stmt, buffer=buffers[stmt.buffer])
     return stmt

@@ -18,7 +18,7 @@ from tile_dsl.ir.errors import Location
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
 from tile_dsl.ir.expr import Binary, Buffer, Call, Expr, Load, Select, Var
 from tile_dsl.ir.stmt import Block, For, If, Let, Stmt, Store
-from tile_dsl.ir.visit import child_blocks, expressions, rewrite, subexpressions, walk
+from tile_dsl.ir.visit import child_blocks, expressions, nodes_of, rewrite, subexpressions, walk
 from tile_dsl.targets.architectures import WARP
 
 BANKS, BANK_BYTES = 32, 4
@@ -196,4 +196,4 @@ def _is_move(node: Expr | Stmt) -> bool:
 def _matters(stmt: Stmt) -> bool:
     if _is_move(stmt) or (isinstance(stmt, Store) and not stmt.buffer.shape):
         return True
-    return any(_is_move(node) for expr in expressions(stmt) for node in subexpressions(expr))
+    return any(_is_move(node) for node in nodes_of(stmt))

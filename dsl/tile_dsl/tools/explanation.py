@@ -27,7 +27,7 @@ from tile_dsl.ir.errors import Location, Remark, TileError
 from tile_dsl.ir.evaluate import evaluate
 from tile_dsl.ir.expr import Var
 from tile_dsl.ir.stmt import Block, Launch
-from tile_dsl.ir.visit import walk
+from tile_dsl.ir.visit import find_all, walk
 from tile_dsl.jit.formulas.kernel import FormulaKernel
 from tile_dsl.jit.formulas.listing import float_inputs
 from tile_dsl.jit.formulas.plans import Derivation, Plan
@@ -266,7 +266,7 @@ def _totals(
         parts += "; some share their bytes"
     memory = f"{in_bytes(report.shared_bytes)} of {in_bytes(context.architecture.shared_bytes)}"
     registers = f"{report.registers or f'about {estimate.registers}'} a thread"
-    calls = (stmt for stmt in walk(lowered) if isinstance(stmt, Intrinsic))
+    calls = find_all(lowered, Intrinsic)
     if shares := sorted({int(c.template[0]) for c in calls if c.function in ("grow_registers", "shrink_registers")}):
         registers += f" at the start; the thread groups then trade them, to {' and '.join(map(str, shares))}"
     spills = {None: "unknown", 0: "none"}.get(report.spilled_bytes, f"{report.spilled_bytes} bytes a thread")

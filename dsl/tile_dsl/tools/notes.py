@@ -34,7 +34,7 @@ from tile_dsl.ir.errors import Location
 from tile_dsl.ir.explicit import AllocateBarriers, ThreadGroup
 from tile_dsl.ir.expr import Buffer, Call
 from tile_dsl.ir.stmt import Allocate, Block, For, Gemm, Parallel, Stmt
-from tile_dsl.ir.visit import expressions, subexpressions, walk
+from tile_dsl.ir.visit import find_all, nodes_of, walk
 from tile_dsl.targets.architectures import WARP
 from tile_dsl.tools.accesses import Access
 from tile_dsl.tools.wording import by, counted, in_bytes
@@ -84,7 +84,7 @@ def describe_shared(layout: SharedLayout) -> str:
 
 
 def _declared(context: Context) -> list[Buffer]:
-    return [stmt.buffer for stmt in walk(context.launch.body) if isinstance(stmt, Allocate)]
+    return [stmt.buffer for stmt in find_all(context.launch.body, Allocate)]
 
 
 def _buffers(context: Context) -> Iterator[Note]:
@@ -110,7 +110,7 @@ def _statement(context: Context, stmt: Stmt) -> Iterator[Note]:
     where = stmt.location
     match stmt:
         case LaidOut() if stmt.layout.shape:
-            used = {getattr(node, "buffer", None) for s in walk(stmt.body) for node in (s, *_nodes(s))}
+            used = {getattr(node, "buffer", None) for s in walk(stmt.body) for node in (s, *nodes_of(s))}
             alike = [b.name for b in _declared(context) if b in used and context.layouts.get(b) == stmt.layout]
             if alike or any(isinstance(s, Parallel) and s.location == where for s in walk(context.launch.body)):
                 yield Note(where, "layout", f"as {alike[0]}" if alike else describe_fragment(stmt.layout))
@@ -136,10 +136,6 @@ def _statement(context: Context, stmt: Stmt) -> Iterator[Note]:
         yield Note(where, "instruction", f"each warp gathers its rows in {stmt.staging.name}")
 
 
-def _nodes(stmt: Stmt) -> list[object]:
-    return [node for expr in expressions(stmt) for node in subexpressions(expr)]
-
-
 def _pipeline(context: Context, loop: For) -> Iterator[Note]:
     loads = [stmt for stmt in walk(loop.body) if isinstance(stmt, Acquire | CopyAhead)]
     tiles = [load.pipeline.buffers[0] if isinstance(load, Acquire) else load.destination.buffer for load in loads]
@@ -154,13 +150,9 @@ def _pipeline(context: Context, loop: For) -> Iterator[Note]:
 
 def _matmuls(scheduled: Schedule, lowered: Block) -> Iterator[Note]:
     chosen = {stmt.location: stmt for stmt in walk(scheduled.body) if isinstance(stmt, Wgmma | Mma)}
-    waits = [stmt for stmt in walk(scheduled.body) if isinstance(stmt, Wait)]
-    columns = {
-        _site(stmt): stmt.template[0]
-        for stmt in walk(lowered)
-        if isinstance(stmt, Intrinsic) and stmt.function == "Wgmma"
-    }
-    for written in (stmt for stmt in walk(scheduled.context.launch.body) if isinstance(stmt, Gemm)):
+    waits = find_all(scheduled.body, Wait)
+    columns = {_site(stmt): stmt.template[0] for stmt in find_all(lowered, Intrinsic) if stmt.function == "Wgmma"}
+    for written in find_all(scheduled.context.launch.body, Gemm):
         matmul, text = chosen.get(written.location), "multiply-adds, without tensor cores"
         if matmul is not None:
             dtype = matmul.a.buffer.dtype
@@ -187,7 +179,7 @@ def _instructions(context: Context, lowered: Block) -> Iterator[Note]:
     loads = [(where, effect.writes) for where, effect in effects if any(b.scope == "global" for b in effect.reads)]
     shuffles: dict[Location | None, set[object]] = defaultdict(set)
     for stmt in walk(lowered):
-        for node in _nodes(stmt):
+        for node in nodes_of(stmt):
             if isinstance(node, Call) and node.function == "shuffle_xor":
                 shuffles[_site(node)].add(node.arguments[1])
         if not isinstance(stmt, Intrinsic):

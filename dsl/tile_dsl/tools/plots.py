@@ -20,7 +20,7 @@ from tile_dsl.ir.evaluate import evaluate
 from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.stmt import Allocate
-from tile_dsl.ir.visit import walk
+from tile_dsl.ir.visit import find_all
 from tile_dsl.language.tiles import layouts
 from tile_dsl.targets.architectures import WARP
 from tile_dsl.targets.selection import Target
@@ -92,11 +92,9 @@ def _kernel_pictures(subject: Subject, chosen: Target, buffer: str | None, regio
         # A fragment that had to move to shared memory is a new buffer with the same place in the source.
         shared = {tile.location: tile for tile in context.offsets if tile.location}
         thread_groups = [
-            (stmt.members.start, effects(stmt.body).touched)
-            for stmt in walk(launch.body)
-            if isinstance(stmt, ThreadGroup)
+            (stmt.members.start, effects(stmt.body).touched) for stmt in find_all(launch.body, ThreadGroup)
         ]
-        for tile in (stmt.buffer for stmt in walk(launch.body) if isinstance(stmt, Allocate)):
+        for tile in (stmt.buffer for stmt in find_all(launch.body, Allocate)):
             if tile in context.layouts or tile.location in shared:
                 count = sum(other.name == tile.name for other, *_ in tiles.values())
                 layout = context.layouts.get(tile) or SharedLayout.of(tile)

@@ -22,7 +22,7 @@ from tile_dsl.backends.interface import Assumptions, Site
 from tile_dsl.ir.errors import Location, Remark, TileError
 from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.stmt import Launch
-from tile_dsl.ir.visit import walk
+from tile_dsl.ir.visit import find_all
 from tile_dsl.runtime import _launcher
 from tile_dsl.runtime.compilation import Artifact, Compiler
 from tile_dsl.runtime.placement import Placement
@@ -241,9 +241,7 @@ def _read(
 
 def _roles(launch: Launch, activities: Mapping[int, set[int]]) -> dict[int, str]:
     """Each warp is named by what its group does. Those that only fill the added producer's warpgroup are left out."""
-    thread_groups = [
-        stmt.members for stmt in walk(launch.body) if isinstance(stmt, ThreadGroup) and len(stmt.members) >= WARP
-    ]
+    thread_groups = [stmt.members for stmt in find_all(launch.body, ThreadGroup) if len(stmt.members) >= WARP]
     groups: dict[tuple[bool, ...], list[int]] = defaultdict(list)
     for warp, own in activities.items():
         if warp * WARP < launch.threads or Activity.LOAD in own:

@@ -55,9 +55,10 @@ from tile_dsl.ir.stmt import (
 )
 from tile_dsl.ir.visit import (
     child_blocks,
-    expressions,
+    contains,
     inner_variables,
     loads,
+    loads_of,
     map_blocks,
     subexpressions,
     substitute,
@@ -165,7 +166,7 @@ def _axes(loop: Parallel) -> set[Var]:
 
 def _subscripts(block: Block, buffer: Buffer) -> Iterator[tuple[Expr, ...]]:
     for stmt in walk(block):
-        yield from (load.indices for load in loads(*expressions(stmt)) if load.buffer is buffer)
+        yield from (load.indices for load in loads_of(stmt) if load.buffer is buffer)
         if isinstance(stmt, Store | Atomic) and stmt.buffer is buffer:
             yield stmt.indices
 
@@ -195,7 +196,7 @@ def lower_accumulations(launch: Launch, subscripts: Subscripts, uniformity: Unif
                 result.append(_as_atomic(map_blocks(stmt, lambda child: visit(child, count))))  # noqa: B023
         return tuple(result)
 
-    has_any = any(isinstance(stmt, _Accumulate) for stmt in walk(launch.body))
+    has_any = contains(launch.body, _Accumulate)
     return replace(launch, body=visit(launch.body, launch.threads)) if has_any else launch
 
 

@@ -13,7 +13,7 @@ from tile_dsl.ir.errors import ProgramError
 from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.stmt import Atomic, Block, Launch, Let, Parallel, Stmt, Store
-from tile_dsl.ir.visit import expressions, map_blocks, walk
+from tile_dsl.ir.visit import contains, expressions, map_blocks, walk
 from tile_dsl.transforms.elementwise import once
 
 
@@ -30,7 +30,7 @@ def settle_atomics(launch: Launch, uniformity: Uniformity) -> Launch:
             stmt, lambda child: visit(child, len(stmt.members) if isinstance(stmt, ThreadGroup) else threads)
         )
 
-    if launch.style == "threads" or not any(isinstance(stmt, Atomic) for stmt in walk(launch.body)):
+    if launch.style == "threads" or not contains(launch.body, Atomic):
         return launch
     return replace(launch, body=visit(launch.body, launch.threads))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tile_dsl.ir.expr import Load, Var
 from tile_dsl.ir.stmt import Block, If, Let, Parallel, Stmt, Store
-from tile_dsl.ir.visit import expressions, loads, map_blocks, map_expressions, rewrite
+from tile_dsl.ir.visit import loads, loads_of, map_blocks, rewrite_statement
 
 
 def forward_stores(block: Block) -> Block:
@@ -17,7 +17,7 @@ def forward_stores(block: Block) -> Block:
         if isinstance(last, Store) and last.buffer.scope == "shared" and isinstance(stmt, Let | If):
             element, value = Load(last.buffer, last.indices), Var(last.buffer.name, last.buffer.dtype)
             is_fixed = all(load.buffer is not last.buffer for load in loads(*last.indices))
-            if is_fixed and element in loads(*expressions(stmt)):
+            if is_fixed and element in loads_of(stmt):
                 result[-1:] = Let(value, last.value, location=last.location), replace(last, value=value)
                 stmt = _with_value(stmt, element, value)
         result.append(stmt if isinstance(stmt, Parallel) else map_blocks(stmt, forward_stores))
@@ -25,4 +25,4 @@ def forward_stores(block: Block) -> Block:
 
 
 def _with_value(stmt: Stmt, element: Load, value: Var) -> Stmt:
-    return map_expressions(stmt, lambda expr: rewrite(expr, lambda node: value if node == element else node))
+    return rewrite_statement(stmt, lambda node: value if node == element else node)

@@ -15,17 +15,7 @@ from tile_dsl.ir.linear import INDEX_DTYPES, Linear
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.simplify import simplify
 from tile_dsl.ir.stmt import Block, For, If, Parallel, Stmt, Store, iteration_count
-from tile_dsl.ir.visit import (
-    expressions,
-    inner_variables,
-    loads,
-    map_blocks,
-    rewrite_block,
-    subexpressions,
-    transform,
-    variables,
-    walk,
-)
+from tile_dsl.ir.visit import inner_variables, loads, map_blocks, nodes_of, rewrite_block, transform, variables, walk
 from tile_dsl.transforms.rename import renamed
 
 _FEWEST_ITERATIONS = 1024  # a mask on less costs about as much as the test
@@ -44,7 +34,7 @@ def peel_masks(body: Block, ranges: Ranges, uniformity: Uniformity) -> Block:
 
 def _split(loop: Parallel, ranges: Ranges, uniformity: Uniformity) -> Stmt:
     inner = inner_variables(loop.body)
-    nodes = (node for stmt in walk(loop.body) for expr in expressions(stmt) for node in subexpressions(expr))
+    nodes = (node for stmt in walk(loop.body) for node in nodes_of(stmt))
     tests: dict[Expr, None] = {}
     passing: dict[Expr, bool] = {}  # the value of each comparison in a tile that the mask does not cut
 

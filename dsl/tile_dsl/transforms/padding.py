@@ -60,14 +60,14 @@ from tile_dsl.ir.stmt import (
 )
 from tile_dsl.ir.visit import (
     child_blocks,
-    expressions,
+    contains,
     leaves_loop,
     loads,
+    loads_of,
     map_blocks,
     regions_of,
     transform,
     variables,
-    walk,
 )
 from tile_dsl.transforms.elementwise import as_parallel, index_variables, serially
 from tile_dsl.transforms.rename import renamed
@@ -110,7 +110,7 @@ class _Tracker:
         self.flags: dict[Buffer, Buffer] = {}
         self.tests: dict[tuple[Var, int], Var] = {}  # whether each cause holds for a named value
         self.has_masked = False
-        self._has_thread_groups = any(isinstance(stmt, ThreadGroup | Signal | ThreadCopy) for stmt in walk(launch.body))
+        self._has_thread_groups = contains(launch.body, ThreadGroup, Signal, ThreadCopy)
         self._named: dict[Expr, list[_Cause]] = {}
         self._copies: dict[Buffer, Copy] = {}  # the tiles that are still as a copy from a tensor left them
         self._behind: dict[Var, frozenset[Var]] = {}
@@ -141,7 +141,7 @@ class _Tracker:
     def _excluded_bits(self, element: Load) -> set[int]:
         """The axes along which an element that is as it was copied is known to be inside, as it is under a mask."""
         copy = self._copies.get(element.buffer)
-        if copy is None or self._has_thread_groups or isinstance(copy.source, Patches) or loads(*expressions(copy)):
+        if copy is None or self._has_thread_groups or isinstance(copy.source, Patches) or loads_of(copy):
             return set()
         source, axes = copy.source, copy.destination.axes
         indices = source.element(tuple(element.indices[axis] for axis in axes))

@@ -12,8 +12,8 @@ from dataclasses import replace
 from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.ir.expr import Buffer, Load
-from tile_dsl.ir.stmt import Allocate, Block, Copy, Fill, Launch, Parallel, Region, Stmt, Store
-from tile_dsl.ir.visit import child_blocks, expressions, loads, redirect, transform
+from tile_dsl.ir.stmt import Allocate, Block, Copy, Fill, Launch, Parallel, Stmt, Store
+from tile_dsl.ir.visit import child_blocks, loads_of, redirect, regions_of, transform
 from tile_dsl.transforms.elementwise import as_parallel, serially
 
 _MOST_ELEMENTS = 1024
@@ -36,14 +36,14 @@ def _private_fragments(launch: Launch) -> set[Buffer]:
             if isinstance(stmt, Parallel):
                 tiles.update(effects([stmt]).touched)
                 continue
-            elements: list[Load | Store] = [*loads(*expressions(stmt))]
+            elements: list[Load | Store] = [*loads_of(stmt)]
             if isinstance(stmt, Store):
                 elements.append(stmt)
                 if stmt.buffer.scope == "fragment" and (is_uneven or uniformity.differs(stmt.value)):
                     private.add(stmt.buffer)
             elif type(stmt) is Copy:
                 tiles.add(stmt.source.buffer)
-            elif not isinstance(stmt, Fill) and any(isinstance(field, Region) for field in vars(stmt).values()):
+            elif not isinstance(stmt, Fill) and any(regions_of(stmt)):
                 tiles.update(own_effects(stmt).touched)
             tiles.update(each.buffer for each in elements if uniformity.differs(*each.indices))
             for child in child_blocks(stmt):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tile_dsl.ir.expr import Expr, Var
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Atomic, Block, For, Let, Parallel, Stmt
-from tile_dsl.ir.visit import map_blocks, map_expressions, substitute
+from tile_dsl.ir.visit import map_blocks, substitute_statement
 
 
 def renamed(block: Block, ranges: Ranges, values: Mapping[Var, Expr] | None = None) -> Block:
@@ -20,7 +20,7 @@ def renamed(block: Block, ranges: Ranges, values: Mapping[Var, Expr] | None = No
         return new
 
     def visit(stmt: Stmt) -> Stmt:
-        stmt = map_expressions(stmt, lambda expr: substitute(expr, mapping))
+        stmt = substitute_statement(stmt, mapping)
         if isinstance(stmt, Let | For):
             stmt = replace(stmt, var=fresh(stmt.var))
         elif isinstance(stmt, Parallel):

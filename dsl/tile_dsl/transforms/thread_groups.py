@@ -18,6 +18,7 @@ from tile_dsl.ir.expr import TRUE, Binary, Buffer, Expr, Var, all_of, as_expr, c
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import TILE_STATEMENTS, Barrier, Block, If, Launch, Let, Parallel, Stmt
 from tile_dsl.ir.visit import (
+    contains,
     leaves_loop,
     loads,
     map_blocks,
@@ -26,7 +27,6 @@ from tile_dsl.ir.visit import (
     subexpressions,
     substitute,
     variables,
-    walk,
 )
 from tile_dsl.targets.architectures import WARP
 
@@ -39,12 +39,8 @@ def form_thread_groups(launch: Launch) -> Launch:
     return replace(launch, body=former.assign_fragments(body)) if former.threads else launch
 
 
-def _holds(block: Block, *kinds: type[Stmt]) -> bool:
-    return any(isinstance(stmt, kinds) for stmt in walk(block))
-
-
 def _needs_thread_group(block: Block) -> bool:
-    return _holds(block, *TILE_STATEMENTS, Barrier, Signal)
+    return contains(block, *TILE_STATEMENTS, Barrier, Signal)
 
 
 class _Former:
@@ -105,7 +101,7 @@ class _Former:
             is_whole = len(group) == 1 or group == members or not (group.start % WARP or len(group) % WARP)
             if _needs_thread_group(body) and len(group) == len(threads) and is_whole:
                 groups.append((group, body))
-            elif _holds(body, *TILE_STATEMENTS, Barrier):
+            elif contains(body, *TILE_STATEMENTS, Barrier):
                 return None
             else:
                 groups.append((condition, body))

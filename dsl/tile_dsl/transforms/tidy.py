@@ -10,7 +10,7 @@ from tile_dsl.ir.linear import Linear
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.simplify import simplify
 from tile_dsl.ir.stmt import Block, Copy, For, If, Let, Parallel, Region, Stmt, Store, iteration_count
-from tile_dsl.ir.visit import loads, map_blocks, map_expressions, substitute, transform, variables
+from tile_dsl.ir.visit import loads, map_blocks, map_expressions, substitute_statement, transform, variables
 
 _LARGEST_INLINED = 60  # nodes; without a bound, a chain of definitions would grow exponentially
 
@@ -67,7 +67,7 @@ def region_of(
 def inline_indices(block: Block, values: dict[Var, Expr], changed: frozenset[Buffer]) -> Block:
     result: list[Stmt] = []
     for stmt in block:
-        stmt = map_expressions(stmt, lambda expr: substitute(expr, values))
+        stmt = substitute_statement(stmt, values)
         if (
             isinstance(stmt, Let)
             and not stmt.var.dtype.is_float

@@ -22,7 +22,7 @@ from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.explicit import AllocateBarriers, Signal, ThreadGroup, at_once
 from tile_dsl.ir.passes import PassRunner
 from tile_dsl.ir.stmt import Program
-from tile_dsl.ir.visit import transform, walk
+from tile_dsl.ir.visit import contains, transform
 from tile_dsl.targets.selection import Target
 from tile_dsl.transforms.elementwise import gather_patches
 
@@ -42,7 +42,7 @@ def generate(program: Program, target: Target, assumptions: Assumptions, options
         # Ranges are known for variables, and the next pass turns some of them into arrays.
         launch = run(drop_needless_checks, program, launch)
         launch = run(prefetch_tiles, run(vectorise_loops, program, launch))
-        has_coroutines = any(isinstance(stmt, ThreadGroup | Signal | AllocateBarriers) for stmt in walk(launch.body))
+        has_coroutines = contains(launch.body, ThreadGroup, Signal, AllocateBarriers)
         serial = (
             run(serialise_coroutines, launch, is_ordered_by_hand) if has_coroutines else run(serialise_threads, launch)
         )

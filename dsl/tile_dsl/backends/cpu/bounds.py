@@ -12,12 +12,11 @@ from tile_dsl.ir.linear import INDEX_DTYPES, Linear
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Block, If, Launch, Let, Parallel, Program, Stmt, Store
 from tile_dsl.ir.visit import (
-    expressions,
     inner_variables,
     loads,
+    loads_of,
     map_blocks,
-    map_expressions,
-    rewrite,
+    rewrite_statement,
     substitute,
     variables,
     walk,
@@ -55,7 +54,7 @@ class _Prover:
             value = substitute(stmt.value, self._definitions)
             if value.dtype in INDEX_DTYPES and value.weight <= _HEAVIEST_DEFINITION:
                 self._definitions[stmt.var] = value
-        marked = map_expressions(stmt, lambda expr: rewrite(expr, self._load))
+        marked = rewrite_statement(stmt, self._load)
         match marked:
             case Store() if (indices := self._inside(marked.buffer, marked.indices)) is not None:
                 return UncheckedStore(marked.buffer, indices, marked.value, location=marked.location)
@@ -173,7 +172,7 @@ class _Prover:
 
 def _is_unchecked(loop: Parallel, but_in_tensors: bool = False) -> bool:
     for stmt in walk(loop.body):
-        accesses: list[Load | Store] = [*loads(*expressions(stmt)), *([stmt] if isinstance(stmt, Store) else [])]
+        accesses: list[Load | Store] = [*loads_of(stmt), *([stmt] if isinstance(stmt, Store) else [])]
         checked = (access for access in accesses if not isinstance(access, UncheckedLoad | UncheckedStore))
         if not all(but_in_tensors and access.buffer.scope == "global" for access in checked):
             return False

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from tile_dsl.backends.cpu.nodes import Prefetch, VectorStore
 from tile_dsl.ir.expr import Expr, Var, known_int
-from tile_dsl.ir.stmt import Block, Copy, For, Launch, Let, Parallel, Region, Stmt
-from tile_dsl.ir.visit import loads, substitute, transform, variables, walk
+from tile_dsl.ir.stmt import Block, Copy, For, Launch, Let, Parallel, Region
+from tile_dsl.ir.visit import contains, loads, substitute, transform, variables
 
 _LINE_BYTES = 64
 _LEAST_BYTES = 1024  # less is mostly what every block reads again, and so is cached
@@ -32,15 +32,11 @@ def _loop(loop: For) -> For:
             is_large = math.prod(box.extents) * box.buffer.dtype.bytes >= _LEAST_BYTES
             if is_large and starts != box.starts and not loads(*starts):
                 boxes.append(replace(box, starts=starts))
-        elif isinstance(stmt, Parallel) and len(stmt.vars) == 1 and _is_vectorised(stmt):
+        elif isinstance(stmt, Parallel) and len(stmt.vars) == 1 and contains(stmt.body, VectorStore):
             stmt = replace(stmt, body=(*(each for box in boxes for each in _share(box, stmt)), *stmt.body))
             boxes = []
         body.append(stmt)
     return replace(loop, body=tuple(body))
-
-
-def _is_vectorised(loop: Stmt) -> bool:
-    return any(isinstance(stmt, VectorStore) for stmt in walk([loop]))
 
 
 def _share(box: Region, loop: Parallel) -> Block:

@@ -14,7 +14,7 @@ from tile_dsl.backends.cpu.threads import Serialiser
 from tile_dsl.ir.explicit import Arrive, Await, NamedBarrier, ThreadGroup
 from tile_dsl.ir.expr import Var, as_expr, binary
 from tile_dsl.ir.stmt import TILE_STATEMENTS, Barrier, Block, For, If, Launch, Let, Print, Stmt, Store, While
-from tile_dsl.ir.visit import child_blocks, transform, walk
+from tile_dsl.ir.visit import child_blocks, contains, transform, walk
 
 
 def serialise_coroutines(launch: Launch, is_ordered_by_hand: bool) -> Launch:
@@ -24,7 +24,7 @@ def serialise_coroutines(launch: Launch, is_ordered_by_hand: bool) -> Launch:
 
 
 def _waits(stmt: Stmt) -> bool:
-    return any(isinstance(inner, Await | NamedBarrier) for inner in walk([stmt]))
+    return contains([stmt], Await, NamedBarrier)
 
 
 class _CoroutineSerialiser(Serialiser):

@@ -33,7 +33,7 @@ from tile_dsl.ir.expr import (
 )
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Allocate, Block, For, Gemm, If, Launch, Let, Parallel, Program, Region, Stmt, Store
-from tile_dsl.ir.visit import loads, map_blocks, map_expressions, substitute, walk
+from tile_dsl.ir.visit import child_blocks, loads, map_blocks, substitute, substitute_statement, walk
 
 _LONGEST_RUN = 128
 _HEAVIEST_VALUE = 400
@@ -130,7 +130,7 @@ class _Vectoriser:
             if not isinstance(let, Let):
                 return None
             values[let.var] = substitute(let.value, values)
-        store = map_expressions(store, lambda expr: substitute(expr, values))
+        store = substitute_statement(store, values)
         if sum(expr.weight for expr in (store.value, *store.indices)) > _HEAVIEST_VALUE:
             return None
         # Both arms of a select are computed, and a value that is not used is dropped: neither may fault.
@@ -181,7 +181,7 @@ def _interior(stmt: Stmt) -> Stmt:
 def _filled_operands(parent: Stmt) -> dict[Gemm, tuple[Stmt, Region]]:
     """Float32 matmuls along the rows of both operands, each with the loop just before it that fills one of those."""
     found = {}
-    for block in (getattr(parent, "body", ()), getattr(parent, "orelse", ())):
+    for block in child_blocks(parent):
         statements = [stmt for stmt in block if not isinstance(stmt, Let)]
         for filling, gemm in pairwise(statements):
             if not isinstance(gemm, Gemm) or gemm.transpose_a or not gemm.transpose_b or loads(gemm.clear):

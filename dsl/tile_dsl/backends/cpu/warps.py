@@ -10,22 +10,18 @@ from tile_dsl.ir.dtypes import int32, uint64
 from tile_dsl.ir.explicit import AllocateBarriers, Arrive, Await, Shuffle, WarpOperation
 from tile_dsl.ir.expr import Expr, Load, as_expr, binary, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Barrier, Block, Launch, Stmt, Store
-from tile_dsl.ir.visit import map_blocks, walk
+from tile_dsl.ir.visit import contains, find_all, map_blocks, walk
 from tile_dsl.targets.architectures import WARP
-
-
-def _has_any(stmt: Stmt) -> bool:
-    return any(isinstance(inner, WarpOperation) for inner in walk([stmt]))
 
 
 def expand_warp_operations(launch: Launch) -> Launch:
     """Where warps take different paths, each meets at an mbarrier of its own, which makes every thread a coroutine."""
-    if not _has_any(launch):
+    if not contains(launch.body, WarpOperation):
         return launch
     uniformity, thread, is_ordered_by_hand = Uniformity(launch), launch.thread, has_signals(launch.body)
     counts = tuple(min(WARP, launch.threads - first) for first in range(0, launch.threads, WARP))
     barriers, parity = tile_buffer("warps", [len(counts)], uint64, "shared"), tile_buffer("parity", [], int32, "local")
-    dtypes = dict.fromkeys(stmt.arguments[0].dtype for stmt in walk(launch.body) if isinstance(stmt, Shuffle))
+    dtypes = dict.fromkeys(stmt.arguments[0].dtype for stmt in find_all(launch.body, Shuffle))
     lanes = {dtype: tile_buffer("lanes", [len(counts) * WARP], dtype, "shared") for dtype in dtypes}
 
     def expand(block: Block, is_uneven: bool) -> Block:
@@ -33,7 +29,7 @@ def expand_warp_operations(launch: Launch) -> Launch:
 
     def statement(stmt: Stmt, is_uneven: bool) -> Block:
         if not isinstance(stmt, WarpOperation):
-            parts = not is_uneven and uniformity.diverges(stmt) and _has_any(stmt)
+            parts = not is_uneven and uniformity.diverges(stmt) and contains([stmt], WarpOperation)
             around = (Barrier(location=stmt.location),) if parts and not is_ordered_by_hand else ()
             return *around, map_blocks(stmt, lambda child: expand(child, is_uneven or parts)), *around
         meeting: Block = (Barrier(location=stmt.location),)

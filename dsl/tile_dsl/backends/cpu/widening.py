@@ -8,7 +8,7 @@ from tile_dsl.analysis.effects import own_effects
 from tile_dsl.ir.dtypes import float32
 from tile_dsl.ir.expr import Buffer, cast
 from tile_dsl.ir.stmt import Allocate, Block, Copy, Gemm, Region, Stmt, Store
-from tile_dsl.ir.visit import expressions, loads, transform, walk
+from tile_dsl.ir.visit import loads_of, transform, walk
 
 
 def widen_operands(body: Block) -> Block:
@@ -42,7 +42,7 @@ def widen_operands(body: Block) -> Block:
 
 
 def _needs_own_dtype(stmt: Stmt) -> set[Buffer]:
-    loaded = {load.buffer for load in loads(*expressions(stmt))}
+    loaded = {load.buffer for load in loads_of(stmt)}
     match stmt:
         case Store():
             return loaded

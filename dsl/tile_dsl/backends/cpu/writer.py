@@ -59,7 +59,7 @@ from tile_dsl.ir.stmt import (
     Store,
     While,
 )
-from tile_dsl.ir.visit import walk
+from tile_dsl.ir.visit import contains, walk
 
 _STACK_BYTES = 256  # a larger buffer lives in the worker's `Tiles`
 _WIDEST_VECTOR_BYTES = 64
@@ -111,7 +111,7 @@ class HostWriter(CppWriter):
             members.append(f"tile::u8 packing[{self._packing_bytes}]")
         self.lines[top:top] = ["struct Tiles {", *(f"  alignas(64) {member};" for member in members), "};", ""]
         self.lines += ["", f"}}  // namespace {symbol}", ""]
-        waits, repeats = (_boolean(any(isinstance(s, kind) for s in walk(launch.body))) for kind in (Pause, While))
+        waits, repeats = (_boolean(contains(launch.body, kind)) for kind in (Pause, While))
         with self.braces(f"TILE_ENTRY int {symbol}_launch(tile::HostLaunch* launch)"):
             self.line(f"return tile::run_blocks<{symbol}::Tiles, {symbol}::run>(*launch, {waits}, {repeats});")
         x, y, z, *_ = (*launch.grid, as_expr(1), as_expr(1))

@@ -12,7 +12,7 @@ from tile_dsl.ir.errors import Location
 from tile_dsl.ir.explicit import AsyncCopy
 from tile_dsl.ir.expr import Buffer, Expr, Load, Template, as_expr
 from tile_dsl.ir.stmt import Barrier, Copy, Effects, For, Gemm, Parallel, Region, Stmt, no_effects
-from tile_dsl.ir.visit import expressions, loads
+from tile_dsl.ir.visit import loads_of
 
 # The wrappers by which a thread itself moves elements, and what each does to the memory that it is given.
 MOVES = dict.fromkeys(
@@ -236,7 +236,7 @@ class SiteNumber(Expr):
 def ordinary_reads(stmt: Stmt) -> frozenset[Buffer]:
     """What `stmt` itself reads other than by TMA or wgmma."""
     if isinstance(stmt, Wgmma | Wait | Acquire | BulkStore | AsyncCopy):
-        return frozenset(load.buffer for load in loads(*expressions(stmt)))
+        return frozenset(load.buffer for load in loads_of(stmt))
     return own_effects(stmt).reads
 
 

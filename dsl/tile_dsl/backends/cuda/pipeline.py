@@ -42,7 +42,7 @@ from tile_dsl.ir.errors import Remark, TileError, UnsupportedError
 from tile_dsl.ir.expr import FALSE, Template
 from tile_dsl.ir.passes import PassRunner
 from tile_dsl.ir.stmt import Block, Copy, Fill, Launch, Program
-from tile_dsl.ir.visit import transform, walk
+from tile_dsl.ir.visit import find_all, transform, walk
 from tile_dsl.targets.architectures import architecture_named
 from tile_dsl.targets.selection import Target
 from tile_dsl.transforms.elementwise import as_parallel
@@ -196,7 +196,7 @@ def lower_program(program: Program, target: Target, assumptions: Assumptions, op
         remarks |= dict.fromkeys(
             [*context.remarks, *(Remark(why, where) for where, why in context.unpipelined.items())]
         )
-        shapes |= {stmt.template: None for stmt in walk(body) if isinstance(stmt, Intrinsic) and stmt.member}
+        shapes |= {stmt.template: None for stmt in find_all(body, Intrinsic) if stmt.member}
     specialisations = "".join(wrappers(cast(Shape, shape)) for shape in shapes)
     headers = (("wgmma_shapes.cuh", f"namespace tile {{\n{specialisations}}}\n"),) if shapes else ()
     includes = "".join(f'#include "{name}"\n' for name in ("cuda/device.cuh", *(name for name, _ in headers)))

@@ -45,7 +45,7 @@ from tile_dsl.ir.expr import Buffer, Expr, Var, as_expr, cast, const, known_int
 from tile_dsl.ir.passes import PassRunner
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Allocate, Assert, Block, Copy, Fill, For, Gemm, Launch, Parallel, Program, Stmt
-from tile_dsl.ir.visit import transform, walk
+from tile_dsl.ir.visit import contains, find_all, transform, walk
 from tile_dsl.targets.architectures import TENSOR_ROWS, Architecture, architecture_named
 from tile_dsl.targets.selection import Target
 from tile_dsl.transforms.elementwise import as_parallel, gather_patches
@@ -88,7 +88,7 @@ def _schedule(
     ranges.bind_all(body)
     body, reloading = run(reload_operands, body, architecture)
     # A branch between two matmuls hides from Triton that one feeds the other. Only warpgroups keep whole rows anyway.
-    pipelined = (loop for loop in walk(body) if isinstance(loop, For) and loop.stages)
+    pipelined = (loop for loop in find_all(body, For) if loop.stages)
     if architecture.has_warpgroups and not any(map(_resists_branches, pipelined)):
         body = run(peel_masks, body, ranges, Uniformity(replace(launch, body=body)))
     described = described_copies(program, body, ranges, assumptions) if architecture.has_triton_tma else set()
@@ -97,9 +97,7 @@ def _schedule(
     launch = run(remove_jumps, launch)  # its flags and counters are local buffers
     launch = run(widen_locals, launch)
     in_memory = tiles_in_memory(launch, ranges)
-    described = {
-        copy for copy in walk(launch.body) if isinstance(copy, Copy) and copy.destination.buffer not in in_memory
-    }
+    described = {copy for copy in find_all(launch.body, Copy) if copy.destination.buffer not in in_memory}
     if in_memory:
         launch = replace(launch, body=run(_as_loops, run(isolate_operands, launch.body, in_memory), ranges, described))
     for tile, location in in_memory.items():
@@ -120,20 +118,16 @@ def _resists_branches(loop: For) -> bool:
     is_matmul = [isinstance(stmt, Gemm) for stmt in loop.body if isinstance(stmt, Gemm | Parallel)]
     if (True, True, False) in zip(is_matmul, is_matmul[1:], is_matmul[2:], strict=False):
         return True
-    copied = {copy.destination.buffer for copy in walk(loop.body) if isinstance(copy, Copy) and _is_load(copy)}
-    read = effects(stmt for stmt in walk(loop.body) if isinstance(stmt, Parallel)).reads
+    copied = {copy.destination.buffer for copy in find_all(loop.body, Copy) if copy.source.buffer.scope == "global"}
+    read = effects(find_all(loop.body, Parallel)).reads
     return any(buffer in copied or buffer.scope == "global" for buffer in read)
 
 
 def _k_pack(launch: Launch, architecture: Architecture) -> int:
     """Triton 3.6 packs a matmul that is too shallow for it all the same, and then adds every term twice, or fails."""
-    matmuls = (stmt for stmt in walk(launch.body) if isinstance(stmt, Gemm))
+    matmuls = find_all(launch.body, Gemm)
     fits = all(each.sizes[2] >= architecture.k_pack * least_depth(each.a.buffer.dtype) for each in matmuls)
     return architecture.k_pack if fits else 1
-
-
-def _is_load(copy: Copy) -> bool:
-    return copy.source.buffer.scope == "global"
 
 
 def _plainly(stmt: Stmt) -> Stmt | Block:
@@ -172,7 +166,7 @@ def _check_sizes(launch: Launch, in_memory: dict[Buffer, Location | None]) -> No
 
 def _check_accumulators(launch: Launch, most: int) -> None:
     """Triton 3.6 fails an assertion on one that is too large by itself. Their sum is checked after compiling."""
-    for matmul in (stmt for stmt in walk(launch.body) if isinstance(stmt, Gemm)):
+    for matmul in find_all(launch.body, Gemm):
         if (columns := math.prod(block_shape(matmul.c.buffer)) // TENSOR_ROWS) > most:
             message = f"`{matmul.c.buffer.name}` needs {columns} columns of tensor memory, and there are {most}"
             raise UnsupportedError(message, matmul.location, "use a smaller accumulator")
@@ -223,7 +217,7 @@ class _Kernel:
             "num_warps": warps,
             "k_pack": _k_pack(launch, architecture),
             "fast_math": options.fast_math,
-            "debug": any(isinstance(stmt, Assert) for stmt in walk(launch.body)),
+            "debug": contains(launch.body, Assert),
         }
         grid = block_count(launch), as_expr(1), as_expr(1)
         arguments = tuple(argument for _, argument in parameters.values())

@@ -37,7 +37,7 @@ from tile_dsl.ir.stmt import (
     Store,
     View,
 )
-from tile_dsl.ir.visit import map_expressions, rewrite, transform, variables, walk
+from tile_dsl.ir.visit import find_all, rewrite_statement, transform, variables
 from tile_dsl.transforms.elementwise import as_parallel, index_variables
 from tile_dsl.transforms.tidy import region_of
 
@@ -142,7 +142,7 @@ class _Resolver:
     def _place_tiles(self, root: Buffer, aliases: list[Buffer]) -> None:
         """The alias that matmuls use becomes the real tile, since they cannot work through indices."""
         dtype = self._storage_type(aliases)
-        multiplied = effects(stmt for stmt in walk(self.launch.body) if isinstance(stmt, Gemm)).touched
+        multiplied = effects(find_all(self.launch.body, Gemm)).touched
         whole = [
             alias
             for alias in aliases
@@ -161,7 +161,7 @@ class _Resolver:
         if isinstance(stmt, Allocate):
             yield replace(stmt, buffer=self.allocated.get(stmt.buffer, stmt.buffer))
             return
-        stmt = map_expressions(stmt, lambda expr: rewrite(expr, self._load))
+        stmt = rewrite_statement(stmt, self._load)
         if isinstance(stmt, Store | Atomic) and stmt.buffer in self.placements:
             yield from self.placements[stmt.buffer].write(stmt)
             return

@@ -14,7 +14,7 @@ from tile_dsl.frontend.values import Value, describe, integer, scalar
 from tile_dsl.ir.explicit import ExternalCall, ImportSource
 from tile_dsl.ir.expr import Expr, Load
 from tile_dsl.ir.stmt import Block, Launch, Let, Region, Stmt
-from tile_dsl.ir.visit import transform, used_variables, walk
+from tile_dsl.ir.visit import find_all, transform, used_variables
 from tile_dsl.language.memory import allocate
 
 _NO_RESULT = ("handle", "void", "")
@@ -97,11 +97,11 @@ def call_extern(*operands: Any, dtype: Any = None) -> Value | None:
 def _without_unused_results(launch: Launch) -> Launch:
     """Programs also give a dtype to functions that return nothing."""
     used = used_variables(launch.body)
-    results = {stmt.result for stmt in walk(launch.body) if isinstance(stmt, ExternalCall)}
+    results = {stmt.result for stmt in find_all(launch.body, ExternalCall)}
     unused = {
         stmt.value.buffer: stmt
-        for stmt in walk(launch.body)
-        if isinstance(stmt, Let) and isinstance(stmt.value, Load) and stmt.value.buffer in results
+        for stmt in find_all(launch.body, Let)
+        if isinstance(stmt.value, Load) and stmt.value.buffer in results
         if stmt.var not in used
     }
 

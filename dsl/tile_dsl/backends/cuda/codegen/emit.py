@@ -10,7 +10,7 @@ from tile_dsl.backends.interface import Argument, PointerArgument, ScalarArgumen
 from tile_dsl.ir.dtypes import float32, float64, int64, uint64
 from tile_dsl.ir.expr import FUNCTIONS, Binary, Call, Expr, Load, Var, as_expr, cast, known_int
 from tile_dsl.ir.stmt import Allocate, Assert, Block, For, Let, Print, Stmt, Store, While
-from tile_dsl.ir.visit import expressions, loads, used_variables, walk
+from tile_dsl.ir.visit import loads_of, used_variables, walk
 
 _ATOM = 20
 _LONGEST_UNROLLED = 1024
@@ -21,7 +21,7 @@ class CudaWriter(CppWriter):
         """Writes one kernel, and returns the arguments that it takes."""
         self.context, program = context, context.program
         used = used_variables(body)
-        pointed = {load.buffer for stmt in walk(body) for load in loads(*expressions(stmt))}
+        pointed = {load.buffer for stmt in walk(body) for load in loads_of(stmt)}
         arguments: list[Argument] = []
         parameters: list[str] = []
         narrow: list[Stmt] = []

@@ -16,7 +16,7 @@ from tile_dsl.ir import stmt as ir
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
 from tile_dsl.ir.expr import Binary, Buffer, Call, Expr, Load, Var
-from tile_dsl.ir.visit import child_blocks, expressions, subexpressions
+from tile_dsl.ir.visit import child_blocks, nodes_of
 
 _SAMPLES = 256
 _GUESSED_ITERATIONS = 8
@@ -118,7 +118,7 @@ class _Counter:
             case ir.Store() | ir.Atomic() | ir.Let():
                 if not isinstance(stmt, ir.Let):
                     self._move(stmt.buffer, runs * lanes)
-                nodes = [node for expr in expressions(stmt) for node in subexpressions(expr)]
+                nodes = nodes_of(stmt)
                 counts.operations += runs * lanes * sum(map(_cost, nodes))
                 read = [node.buffer for node in nodes if isinstance(node, Load) and node.buffer.scope == "global"]
                 for buffer in read:

@@ -40,8 +40,9 @@ from tile_dsl.ir.stmt import (
     iteration_count,
 )
 from tile_dsl.ir.visit import (
+    allocated,
     expressions,
-    loads,
+    loads_of,
     map_blocks,
     redirect,
     rewrite_block,
@@ -71,7 +72,7 @@ def infer_layouts(context: Context, body: Block) -> tuple[Block, Decisions]:
 
 def _needs_one_owner(loop: Parallel) -> bool:
     """Whether it would show if several threads ran the same iteration."""
-    own = {stmt.buffer for stmt in walk(loop.body) if isinstance(stmt, Allocate)}
+    own = allocated(loop.body)
     effect = effects(loop.body)
     returns = any(isinstance(stmt, Atomic) and stmt.previous for stmt in walk(loop.body))
     return returns or any(buffer.scope != "fragment" for buffer in (effect.reads & effect.changed) - own)
@@ -123,7 +124,7 @@ class _Inference:
         for stmt in walk(block):
             if isinstance(stmt, Store | Atomic):
                 found[stmt.buffer, stmt.indices, True] = None
-            found |= {(load.buffer, load.indices, False): None for load in loads(*expressions(stmt))}
+            found |= {(load.buffer, load.indices, False): None for load in loads_of(stmt)}
         return [Access.of(*key, self.counters) for key in found if key[0].scope == "fragment"]
 
     def solve(self, preferred: dict[Buffer, Layout]) -> None:

@@ -11,8 +11,8 @@ from tile_dsl.backends.cuda.layout.vectors import preferred_vector
 from tile_dsl.backends.cuda.nodes import LaidOut
 from tile_dsl.ir.dtypes import int32, int64
 from tile_dsl.ir.expr import TRUE, Expr, Load, Var, as_expr, binary, cast, known_int
-from tile_dsl.ir.stmt import Allocate, For, Parallel, Stmt, Store, While
-from tile_dsl.ir.visit import map_expressions, rewrite, substitute, transform, used_variables, walk
+from tile_dsl.ir.stmt import For, Parallel, Stmt, Store, While
+from tile_dsl.ir.visit import allocated, contains, map_expressions, rewrite, substitute, transform, used_variables
 
 _BATCH = 32  # iterations whose loads are issued together
 _FLAT_VECTORS = 4
@@ -114,11 +114,11 @@ class RoundRobin(Iterations):
     def __init__(self, context: Context, loop: Parallel) -> None:
         super().__init__(context, loop)
         inner, self.width = preferred_vector(context, loop)
-        own = {stmt.buffer for stmt in walk(loop.body) if isinstance(stmt, Allocate)}
+        own = allocated(loop.body)
         keeps_state = any(buffer.scope == "local" for buffer in effects(loop.body).changed - own)
         if keeps_state or context.thread in used_variables(loop.body) or context.as_written.from_threads(loop):
             inner, self.width = len(loop.vars) - 1, 1  # the assignment shows, so it is the one that the CPU uses too
-        is_long = any(isinstance(stmt, For | While) for stmt in walk(loop.body))
+        is_long = contains(loop.body, For, While)
         self.width = 1 if is_long else self.width
         dtype = (
             int64

@@ -25,7 +25,7 @@ from tile_dsl.ir.expr import (
 )
 from tile_dsl.ir.linear import Linear
 from tile_dsl.ir.stmt import Atomic, Block, Parallel, Stmt, Store, iteration_count
-from tile_dsl.ir.visit import expressions, loads, substitute, variables, walk
+from tile_dsl.ir.visit import find_all, loads_of, substitute, variables, walk
 
 
 def is_vector_addition(context: Context, stmt: Stmt) -> bool:
@@ -45,7 +45,7 @@ def preferred_vector(context: Context, loop: Parallel) -> tuple[int, int]:
     writes = [stmt for stmt in walk(loop.body) if isinstance(stmt, Store | Atomic)]
     accesses = [(s.buffer, s.indices) for s in writes if isinstance(s, Store) or is_vector_addition(context, s)]
     stored = [stmt.buffer for stmt in writes]
-    accesses += [(load.buffer, load.indices) for stmt in walk(loop.body) for load in loads(*expressions(stmt))]
+    accesses += [(load.buffer, load.indices) for stmt in walk(loop.body) for load in loads_of(stmt)]
     touched = effects(loop.body).touched
     # What the loop only broadcasts along some axis is little memory, and has no say beside what it walks in full.
     in_memory = [(buffer, indices) for buffer, indices in accesses if buffer.scope in ("global", "shared")]
@@ -183,10 +183,8 @@ def _ends(context: Context, check: Expr, lane: Var, width: int) -> tuple[Expr, b
 
 def remark_on_additions(context: Context, body: Block) -> tuple[Block, Decisions]:
     decided = Decisions()
-    for loop in (stmt for stmt in walk(body) if isinstance(stmt, Parallel)):
-        for atomic in (
-            stmt for stmt in walk(loop.body) if isinstance(stmt, Atomic) and is_vector_addition(context, stmt)
-        ):
+    for loop in find_all(body, Parallel):
+        for atomic in (stmt for stmt in find_all(loop.body, Atomic) if is_vector_addition(context, stmt)):
             walks_rows = atomic.indices and any(Linear.of(atomic.indices[-1]).terms.get(var) == 1 for var in loop.vars)
             if walks_rows and not context.has_aligned_rows(atomic.buffer, 2):
                 decided.remark(

@@ -40,17 +40,7 @@ from tile_dsl.ir.expr import (
 )
 from tile_dsl.ir.linear import Linear
 from tile_dsl.ir.stmt import Allocate, Atomic, Block, For, If, Let, Parallel, Print, Stmt, Store
-from tile_dsl.ir.visit import (
-    expressions,
-    inner_variables,
-    loads,
-    map_expressions,
-    rewrite,
-    substitute,
-    transform,
-    variables,
-    walk,
-)
+from tile_dsl.ir.visit import expressions, inner_variables, loads, rewrite_block, substitute, transform, variables, walk
 from tile_dsl.transforms.rename import renamed
 
 _LARGEST_PAIRED = 400  # nodes
@@ -147,7 +137,7 @@ class _Batch:
                     gathered[node] = self._gather(node)
                 return gathered.get(node, node)
 
-            result += transform([stmt], lambda inner: map_expressions(inner, lambda expr: rewrite(expr, rule)))  # noqa: B023
+            result += rewrite_block([stmt], rule)
             stale |= changes
         return tuple(result)
 

@@ -27,7 +27,7 @@ from tile_dsl.ir.expr import (
     tile_buffer,
 )
 from tile_dsl.ir.stmt import Allocate, Block, Break, Continue, If, Let, Program, Stmt, Store
-from tile_dsl.ir.visit import child_blocks, expressions, map_blocks, subexpressions, walk
+from tile_dsl.ir.visit import child_blocks, find_all, map_blocks, nodes_of, walk
 from tile_dsl.targets.architectures import MOST_THREADS, WARP, WARPGROUP
 
 
@@ -109,10 +109,6 @@ def _ending_with(block: Block, ending: Block) -> Block:
     return block + ending
 
 
-def _nodes(stmt: Stmt) -> list[Expr]:
-    return [node for expr in expressions(stmt) for node in subexpressions(expr)]
-
-
 class _Stamper:
     def __init__(self, context: Context, records: Records) -> None:
         self.context, self.records = context, records
@@ -174,7 +170,7 @@ class _Stamper:
     @staticmethod
     def _is_divided(stmt: Stmt, activity: Activity) -> bool:
         """Loops of loads, stores, arithmetic and mma.sync are one span: stamps inside would cost more than they do."""
-        calls = [inner.function for inner in walk([stmt]) if isinstance(inner, Intrinsic)]
+        calls = [inner.function for inner in find_all([stmt], Intrinsic)]
         if isinstance(stmt, If) and not _TMA.isdisjoint(calls):
             return True  # only some warps take the branch
         is_one_matmul = activity == Activity.ISSUE_MATMUL and "wgmma_commit" not in calls
@@ -183,7 +179,7 @@ class _Stamper:
     def _activity(self, stmt: Stmt) -> Activity | None:
         """Of the statement without those nested in it. None if it takes next to no time."""
         function = stmt.function if isinstance(stmt, Intrinsic) else ""
-        pointed = [node.buffer for node in _nodes(stmt) if isinstance(node, Address)]
+        pointed = [node.buffer for node in nodes_of(stmt) if isinstance(node, Address)]
         for pipeline in self.context.pipelines.values() if function == "mbarrier_wait" else ():
             if pointed[0] in (pipeline.full, pipeline.empty):
                 return Activity.WAIT_FOR_LOAD if pointed[0] is pipeline.full else Activity.WAIT_FOR_FREE_STAGE
@@ -208,7 +204,7 @@ class _Stamper:
             for inner in (inner for inner in own if self._activity(inner) == activity):
                 if activity == Activity.COMPUTE and inner.location:
                     return SiteNumber(inner.location)
-                if sites := [node for node in _nodes(inner) if isinstance(node, SiteNumber) and node.location]:
+                if sites := [node for node in nodes_of(inner) if isinstance(node, SiteNumber) and node.location]:
                     return SiteNumber(sites[0].location) if activity == Activity.COMPUTE else sites[0]
         return SiteNumber(None)
 

@@ -57,15 +57,7 @@ from tile_dsl.ir.dtypes import boolean, int32
 from tile_dsl.ir.explicit import AsyncCopy, AwaitCopies, CommitCopies, Shuffle, Signal, SyncWarp, ThreadGroup
 from tile_dsl.ir.expr import Buffer, Call, Expr, Load, Var, as_expr, binary, cast, const
 from tile_dsl.ir.stmt import Allocate, Block, For, If, Let, Parallel, Reduce, Stmt, Store, While
-from tile_dsl.ir.visit import (
-    expressions,
-    loads,
-    map_blocks,
-    map_expressions,
-    rewrite,
-    transform,
-    walk,
-)
+from tile_dsl.ir.visit import contains, loads_of, map_blocks, rewrite_statement, transform, walk
 from tile_dsl.targets.architectures import WARP, WARPGROUP
 from tile_dsl.transforms.rename import renamed
 
@@ -77,7 +69,7 @@ def specialise_warps(context: Context, body: Block, occupancy: Occupancy, block_
     consumers = _Consumers(context, body, occupancy.blocks).lower()
     thread = Call("thread_index", (), int32)
     warp = Call("uniform", (binary("quot", thread, WARP),), int32)
-    needs_warp = any(isinstance(stmt, Wgmma | StagedStore | Acquire | ThreadGroup) for stmt in walk(body))
+    needs_warp = contains(body, Wgmma, StagedStore, Acquire, ThreadGroup)
     start: Block = (Let(context.thread, thread), *([Let(context.warp, warp)] if needs_warp else []), *block_indices)
     # Everything up to here overlaps the end of the previous kernel.
     joins = (
@@ -130,7 +122,7 @@ class _Consumers:
         matmuls = [stmt for stmt in statements if isinstance(stmt, Wgmma)]
         self.asynchronous = {b for gemm in matmuls for b in (gemm.a.buffer, gemm.c.buffer) if b.scope == "fragment"}
         self.read_by_lanes = effects(stmt for stmt in statements if isinstance(stmt, Parallel | BulkStore)).touched
-        self.read_by_lanes |= {load.buffer for stmt in statements for load in loads(*expressions(stmt))}
+        self.read_by_lanes |= {load.buffer for stmt in statements for load in loads_of(stmt)}
         self.signals = explicit.Signals(context, body)
         self.stages_stores = any(isinstance(stmt, StagedStore) for stmt in statements)
 
@@ -303,7 +295,7 @@ class _Consumers:
                 else node
             )
 
-        stmt = map_expressions(stmt, lambda expr: rewrite(expr, rule))
+        stmt = rewrite_statement(stmt, rule)
         if isinstance(stmt, Store) and stmt.buffer.scope == "fragment":
             return Store(*register(stmt), stmt.value, location=stmt.location)
         return stmt

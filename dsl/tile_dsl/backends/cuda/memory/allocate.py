@@ -15,7 +15,7 @@ from tile_dsl.backends.cuda.nodes import Acquire, CopyByThread, StagedStore
 from tile_dsl.ir.explicit import AllocateBarriers, ThreadGroup
 from tile_dsl.ir.expr import Buffer
 from tile_dsl.ir.stmt import Allocate, Block, For, Parallel, Stmt, While
-from tile_dsl.ir.visit import child_blocks, walk
+from tile_dsl.ir.visit import child_blocks, contains, find_all
 
 
 @dataclass
@@ -78,10 +78,10 @@ def shared_bytes(context: Context, buffer: Buffer) -> int:
 def allocate_shared(context: Context, body: Block) -> tuple[Block, Decisions]:
     """Decides the offsets, and the bytes needed."""
     lives = {buffer: life for buffer, life in lifetimes(body).items() if buffer.scope == "shared"}
-    staged = [stmt for stmt in walk(body) if isinstance(stmt, StagedStore)]
+    staged = find_all(body, StagedStore)
     for store in staged:  # TMA may read it until the block ends
         lives[store.memory].last = math.inf
-    if context.is_ordered_by_hand or any(isinstance(stmt, ThreadGroup | CopyByThread) for stmt in walk(body)):
+    if context.is_ordered_by_hand or contains(body, ThreadGroup, CopyByThread):
         lives = dict.fromkeys(lives, Lifetime(0, math.inf))  # source order then says nothing of time
     spans: dict[Buffer, tuple[int, int]] = {}
     order = sorted(lives, key=lambda b: (-SharedLayout.of(b).alignment, -shared_bytes(context, b), lives[b].first))

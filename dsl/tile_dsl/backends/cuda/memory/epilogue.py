@@ -19,7 +19,7 @@ from tile_dsl.backends.cuda.nodes import BulkStore, LaidOut, Mma, StagedStore, a
 from tile_dsl.ir.dtypes import DType, boolean
 from tile_dsl.ir.expr import TRUE, Buffer, Call, Expr, Load, all_of, as_expr, binary, bounds_checks, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Atomic, Block, Copy, If, Let, Region, Stmt, Store
-from tile_dsl.ir.visit import expressions, inner_variables, loads, transform, variables, walk
+from tile_dsl.ir.visit import find_all, inner_variables, loads, loads_of, transform, variables, walk
 from tile_dsl.targets.architectures import WARP
 from tile_dsl.transforms.masks import holds_throughout
 from tile_dsl.transforms.tidy import region_of
@@ -48,7 +48,7 @@ def _only_added_to(body: Block) -> set[Buffer]:
     if _orders_memory(body):
         return set()
     everything = effects(body)
-    ordered = {stmt.buffer for stmt in walk(body) if isinstance(stmt, Atomic) and (stmt.op != "add" or stmt.previous)}
+    ordered = {stmt.buffer for stmt in find_all(body, Atomic) if stmt.op != "add" or stmt.previous}
     return {
         buffer
         for buffer in everything.updates - everything.reads - everything.writes - ordered
@@ -58,7 +58,7 @@ def _only_added_to(body: Block) -> set[Buffer]:
 
 def gather_results(context: Context, body: Block) -> Block:
     """Sends a 16-bit result of mma.sync through shared memory. From registers, a warp writes only 16 bytes of a row."""
-    results = {stmt.c.buffer for stmt in walk(body) if isinstance(stmt, Mma)}
+    results = {stmt.c.buffer for stmt in find_all(body, Mma)}
 
     def rule(copy: Stmt) -> Stmt | Block:
         if not (isinstance(copy, Copy) and copy.source.buffer in results and copy.source.is_whole):
@@ -84,7 +84,7 @@ def find_bulk_stores(context: Context, body: Block) -> Block:
         tile = stmt.source.buffer
         if tile.scope != "shared" or not stmt.source.is_whole or tile.size * tile.dtype.bytes < _SMALLEST_BULK_BYTES:
             return stmt
-        if loads(*expressions(stmt)) or tma.obstacle(context, stmt.destination, tile, stores=True):
+        if loads_of(stmt) or tma.obstacle(context, stmt.destination, tile, stores=True):
             return stmt
         return _where_possible(
             context, all_of(binary("<=", 0, start) for start in stmt.destination.starts), BulkStore(**vars(stmt)), stmt

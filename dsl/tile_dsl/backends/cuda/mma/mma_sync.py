@@ -12,7 +12,7 @@ from tile_dsl.ir.dtypes import DType
 from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import FALSE, Buffer, Expr, as_expr, const, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Block, Copy, Fill, For, Gemm, Region, Stmt
-from tile_dsl.ir.visit import transform, walk
+from tile_dsl.ir.visit import allocated, contains, find_all, transform, walk
 from tile_dsl.targets.architectures import WARP
 
 ROWS, COLUMNS, DEPTH_BYTES = 16, 8, 32  # of one instruction
@@ -106,11 +106,11 @@ def lag_matmuls(context: Context, body: Block) -> tuple[Block, Decisions]:
     def rule(loop: Stmt) -> Stmt | Block:
         if not (isinstance(loop, For) and loop.stages > 1):
             return loop
-        matmuls = [stmt for stmt in walk(loop.body) if isinstance(stmt, Mma)]
-        if len(matmuls) != 1 or any(isinstance(stmt, ThreadGroup) for stmt in walk(loop.body)):
+        matmuls = find_all(loop.body, Mma)
+        if len(matmuls) != 1 or contains(loop.body, ThreadGroup):
             return loop
         (mma,) = matmuls
-        declared = {stmt.buffer for stmt in walk(loop.body) if isinstance(stmt, Allocate)}
+        declared = allocated(loop.body)
         users = [stmt for stmt in walk(loop.body) if mma.c.buffer in own_effects(stmt).touched]
         if users != [mma] or mma.c.buffer in declared or mma.a.buffer not in declared or not mma.a.is_whole:
             return loop

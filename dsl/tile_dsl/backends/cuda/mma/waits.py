@@ -16,7 +16,7 @@ from tile_dsl.backends.cuda.nodes import Acquire, AsyncWgmma, CopyAhead, CpAsync
 from tile_dsl.ir.explicit import Arrive, AwaitMatmuls, NamedBarrier
 from tile_dsl.ir.expr import Buffer, Expr, binary
 from tile_dsl.ir.stmt import Block, For, Let, Stmt
-from tile_dsl.ir.visit import child_blocks, leaves_loop, map_blocks, walk
+from tile_dsl.ir.visit import child_blocks, contains, leaves_loop, map_blocks, walk
 
 
 @dataclass(eq=False)
@@ -41,9 +41,7 @@ class _Flight:
             return stmt.a.buffer is c or stmt.c.buffer is a
         if isinstance(stmt, Acquire | Release) or (isinstance(stmt, CopyAhead) and stmt.steady):  # of another stage
             return False
-        if any(isinstance(inner, Arrive | NamedBarrier) for inner in walk([stmt])) and not isinstance(
-            self.gemm, AsyncWgmma
-        ):
+        if contains([stmt], Arrive, NamedBarrier) and not isinstance(self.gemm, AsyncWgmma):
             return True  # other threads may now overwrite what it reads
         if isinstance(stmt, CpAsyncWait):  # the stage that it reads is about to be refilled
             return True

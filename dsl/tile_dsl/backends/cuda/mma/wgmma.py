@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from tile_dsl.backends.cuda.nodes import Intrinsic, LaidOut, Wait, Wgmma, addres
 from tile_dsl.ir.dtypes import DType, int32, uint64
 from tile_dsl.ir.expr import Buffer, Call, Expr, Var, as_expr, binary, cast, negate
 from tile_dsl.ir.stmt import Block, For, Gemm, Let, Region, Stmt, Store, While
-from tile_dsl.ir.visit import child_blocks
+from tile_dsl.ir.visit import walk
 from tile_dsl.targets.architectures import REGISTER_FILE, WARP, WARPGROUP
 
 _ROWS = 64  # of one instruction
@@ -156,14 +155,8 @@ def lower_wait(context: Context, wait: Wait) -> Block:
 
 def held_operands(loop: For | While) -> list[Buffer]:
     """The register operands of the loop's own matmuls that an iteration may leave as it found them."""
-
-    def own(block: Block) -> Iterator[Stmt]:
-        for stmt in block:
-            yield stmt
-            if not isinstance(stmt, For | While):
-                yield from (inner for child in child_blocks(stmt) for inner in own(child))
-
-    operands = dict.fromkeys(stmt.a.buffer for stmt in own(loop.body) if isinstance(stmt, Wgmma))
+    own = walk(loop.body, but_inside=(For, While))
+    operands = dict.fromkeys(stmt.a.buffer for stmt in own if isinstance(stmt, Wgmma))
     return [a for a in operands if a.scope == "fragment" and not any(defines(stmt, a) for stmt in loop.body)]
 
 

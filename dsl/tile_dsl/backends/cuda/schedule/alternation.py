@@ -29,7 +29,7 @@ from tile_dsl.backends.cuda.schedule.occupancy import most_fragment_registers, p
 from tile_dsl.ir.explicit import ExternalCall, ThreadGroup
 from tile_dsl.ir.expr import Buffer
 from tile_dsl.ir.stmt import Allocate, Block, For, If, Let, Reduce, Store
-from tile_dsl.ir.visit import child_blocks, leaves_loop, map_blocks, walk
+from tile_dsl.ir.visit import allocated, child_blocks, contains, leaves_loop, map_blocks, walk
 from tile_dsl.targets.architectures import WARPGROUP
 
 _LEAST_ACCUMULATORS = 64  # registers; the epilogue of a smaller tile is too short to hide
@@ -40,9 +40,7 @@ def alternate_consumers(context: Context, body: Block) -> tuple[Block, Decisions
     work = [stmt for stmt in body if not isinstance(stmt, Let | Allocate)]
     if len(work) != 1 or type(loop := work[0]) is not For or not context.pipelines or not _has_room(context, body):
         return body, Decisions()
-    multiplies = [
-        any(isinstance(inner, Acquire | Release | Wgmma | Wait) for inner in walk([stmt])) for stmt in loop.body
-    ]
+    multiplies = [contains([stmt], Acquire, Release, Wgmma, Wait) for stmt in loop.body]
     end = len(multiplies) - multiplies[::-1].index(True) if any(multiplies) else 0
     mainloop, epilogue = loop.body[:end], loop.body[end:]
     if (
@@ -92,7 +90,7 @@ def _are_independent(context: Context, mainloop: Block, epilogue: Block) -> bool
         and not any(buffer in context.changed for buffer in own.touched if buffer.scope == "global")
         and all(pipeline.refilled for pipeline in context.pipelines.values())
         and effects(epilogue).touched.isdisjoint(context.pipelines)
-        and not any(isinstance(stmt, ExternalCall | ThreadGroup | CpAsyncWait) for stmt in walk(epilogue))
+        and not contains(epilogue, ExternalCall, ThreadGroup, CpAsyncWait)
     )
 
 
@@ -110,7 +108,7 @@ def _carries(iteration: Block) -> bool:
                     return True
             else:
                 effect = effects([stmt])
-                fresh |= {inner.buffer for inner in walk([stmt]) if isinstance(inner, Allocate)}
+                fresh |= allocated([stmt])
                 fresh |= {buffer for buffer in effect.writes if defines(stmt, buffer)}
                 if isinstance(stmt, Reduce) and stmt.clear and stmt.destination.is_whole:
                     fresh.add(stmt.destination.buffer)
@@ -127,7 +125,7 @@ def _in_registers(buffers: Iterable[Buffer]) -> set[Buffer]:
 
 def _after_last_acquire(block: Block, give: PingPong) -> Block:
     """The other consumer may start while this one's last matmul still runs."""
-    last = max((n for n, stmt in enumerate(block) if any(isinstance(s, Acquire) for s in walk([stmt]))), default=None)
+    last = max((n for n, stmt in enumerate(block) if contains([stmt], Acquire)), default=None)
     if last is None:
         return give, *block
     stmt = block[last]

@@ -7,7 +7,6 @@ into the stage that the previous iteration has just finished with.
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.backends.cuda.context import Context, Decisions
@@ -25,8 +24,7 @@ from tile_dsl.ir.visit import (
     inner_variables,
     leaves_loop,
     loads,
-    map_expressions,
-    substitute,
+    substitute_statement,
     transform,
     variables,
     walk,
@@ -51,7 +49,7 @@ def pipeline_copies(context: Context, body: Block) -> tuple[Block, Decisions]:
         chosen: dict[Stmt, Copy] = {}
         for position, stmt in enumerate(loop.body):
             copy = as_gather(stmt, context.ranges) if context.budget.adds_tiles else stmt
-            ahead = map_expressions(copy, partial(substitute, values=definitions))
+            ahead = substitute_statement(copy, definitions)
             exprs = expressions(ahead)
             if variables(*exprs) & inner or any(load.buffer in moving for load in loads(*exprs)):
                 continue
@@ -116,7 +114,7 @@ def _pipeline(context: Context, loop: For, chosen: dict[Stmt, Copy], decided: De
     decided.copied_ahead.update(copy.location for copy in chosen.values())
 
     def start(iteration: Expr, stage: Expr, steady: bool) -> Block:
-        copies = (map_expressions(copy, partial(substitute, values={loop.var: iteration})) for copy in chosen.values())
+        copies = (substitute_statement(copy, {loop.var: iteration}) for copy in chosen.values())
         exists = binary("<", *((iteration, loop.stop) if loop.step > 0 else (loop.stop, iteration)))
         issue = (CopyAhead(**vars(copy), stage=stage, exists=exists, steady=steady) for copy in copies)
         return (*issue, call("copy_async_commit"))

@@ -26,13 +26,13 @@ from tile_dsl.ir.expr import (
 )
 from tile_dsl.ir.linear import Linear
 from tile_dsl.ir.stmt import Allocate, Block, Break, For, Let, Patches, Stmt, Store
-from tile_dsl.ir.visit import loads, transform, variables, walk
+from tile_dsl.ir.visit import contains, loads, transform, variables, walk
 from tile_dsl.transforms.elementwise import within_limits
 
 
 def peel_interior(context: Context, body: Block) -> Block:
     def rule(loop: Stmt) -> Stmt | Block:
-        if not isinstance(loop, For) or not any(isinstance(stmt, Mma) for stmt in walk(loop.body)):
+        if not isinstance(loop, For) or not contains(loop.body, Mma):
             return loop
         copies = [stmt for stmt in loop.body if isinstance(stmt, CopyAhead) and loop.var in variables(stmt.exists)]
         copies = [copy for copy in copies if not isinstance(copy.source, Patches | Rows)]  # whose corners say nothing

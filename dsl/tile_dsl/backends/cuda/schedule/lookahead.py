@@ -19,10 +19,12 @@ from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Expr, Load, Var, as_expr, binary, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Block, For, Let, Parallel, Region, Stmt, Store, iteration_count
 from tile_dsl.ir.visit import (
-    expressions,
+    contains,
+    find_all,
     inner_variables,
     leaves_loop,
     loads,
+    loads_of,
     rewrite_block,
     substitute,
     transform,
@@ -43,7 +45,7 @@ def _is_simple_pipeline(stmt: Stmt) -> bool:
         and stmt.stages > 1
         and stmt.step == 1
         and not leaves_loop(stmt.body)
-        and not any(isinstance(inner, ThreadGroup) for inner in walk(stmt.body))
+        and not contains(stmt.body, ThreadGroup)
     )
 
 
@@ -112,7 +114,7 @@ def prefetch_loads(context: Context, body: Block) -> tuple[Block, Decisions]:
                 definitions[stmt.var] = substitute(stmt.value, definitions)
             placed = _placed(context, stmt) if type(stmt) is Parallel and _is_copy(stmt) else stmt
             if isinstance(placed, LaidOut):
-                found = dict.fromkeys(load for inside in walk(placed.body) for load in loads(*expressions(inside)))
+                found = dict.fromkeys(load for inside in walk(placed.body) for load in loads_of(inside))
                 ahead: dict[Expr, Expr] = {
                     load: early(placed, load)
                     for load in found
@@ -130,7 +132,7 @@ def _is_copy(loop: Parallel) -> bool:
     """Whether all that it does is to fill a tile from a tensor, perhaps with some arithmetic on the way."""
     match loop.body:
         case (Store(buffer=tile) as store,) if tile.scope in ("fragment", "shared"):
-            return [load.buffer.scope for load in loads(*expressions(store))] == ["global"]
+            return [load.buffer.scope for load in loads_of(store)] == ["global"]
     return False
 
 
@@ -159,7 +161,7 @@ def double_operands(context: Context, body: Block) -> tuple[Block, Decisions]:
     def rule(loop: Stmt) -> Stmt | Block:
         if not (isinstance(loop, For) and _is_simple_pipeline(loop)):
             return loop
-        matmuls = [stmt for stmt in walk(loop.body) if isinstance(stmt, Wgmma)]
+        matmuls = find_all(loop.body, Wgmma)
         if not matmuls or matmuls[0].a.buffer in decided.layouts or not _is_worth_doubling(context, matmuls[0]):
             return loop
         operand, result = matmuls[0].a.buffer, matmuls[0].c.buffer

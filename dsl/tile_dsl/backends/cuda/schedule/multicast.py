@@ -12,7 +12,7 @@ from tile_dsl.backends.cuda.schedule.producer import acquires_of
 from tile_dsl.ir.dtypes import boolean, int64, uint64
 from tile_dsl.ir.expr import FALSE, TRUE, Call, Expr, Load, Var, all_of, as_expr, binary, cast, const, tile_buffer
 from tile_dsl.ir.stmt import Block, For, If, Let, Region
-from tile_dsl.ir.visit import expressions, subexpressions, substitute, walk
+from tile_dsl.ir.visit import expressions, find_all, subexpressions, substitute, walk
 from tile_dsl.targets.cost import LEAST_MULTICAST_BLOCKS, LEAST_MULTICAST_BYTES, LEAST_MULTICAST_ITERATIONS
 
 _LEAST_STAGES = 3  # a stage is refilled later when both blocks must be done with it
@@ -28,12 +28,12 @@ def find_multicast(context: Context, body: Block) -> tuple[Block, Decisions]:
     if not all(isinstance(s, Let | If | Acquire) or (isinstance(s, For) and s.step > 0) for s in walk(steps)):
         return body, Decisions()
     outer = [stmt for stmt in steps if isinstance(stmt, For)]
-    inner = [stmt for loop in outer for stmt in walk(loop.body) if isinstance(stmt, For) and stmt.stages]
-    acquires = [stmt for loop in inner for stmt in walk(loop.body) if isinstance(stmt, Acquire)]
-    operands = {region.buffer for stmt in walk(body) if isinstance(stmt, Wgmma) for region in (stmt.a, stmt.b)}
+    inner = [stmt for loop in outer for stmt in find_all(loop.body, For) if stmt.stages]
+    acquires = [stmt for loop in inner for stmt in find_all(loop.body, Acquire)]
+    operands = {region.buffer for stmt in find_all(body, Wgmma) for region in (stmt.a, stmt.b)}
     if len(acquires) != 1 or (pipeline := acquires[0].pipeline).stages < _LEAST_STAGES:
         return body, Decisions()
-    everywhere = [stmt for stmt in walk(steps) if isinstance(stmt, Acquire) and stmt.pipeline is pipeline]
+    everywhere = [stmt for stmt in find_all(steps, Acquire) if stmt.pipeline is pipeline]
     sources = dict(zip(pipeline.buffers, acquires[0].sources, strict=True))
     tiles = tuple(
         t

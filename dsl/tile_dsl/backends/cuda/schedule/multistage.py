@@ -19,7 +19,7 @@ from tile_dsl.ir.dtypes import int32, uint64
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.expr import Buffer, as_expr, const, negate, tile_buffer
 from tile_dsl.ir.stmt import Block, Copy, For, If, Parallel, Stmt, Store, While
-from tile_dsl.ir.visit import child_blocks, expressions, leaves_loop, loads, map_blocks, transform, walk
+from tile_dsl.ir.visit import child_blocks, expressions, leaves_loop, loads_of, map_blocks, transform, walk
 from tile_dsl.targets.architectures import MOST_THREADS, WARP
 from tile_dsl.transforms.elementwise import index_variables, within_limits
 
@@ -153,7 +153,7 @@ class _Finder:
             return "it fills only part of the tile"
         if copy.source.buffer in self.changed:
             return f"this kernel also writes {copy.source.buffer.name}"
-        if not known or self.unknown.differs(*expressions(copy)) or loads(*expressions(copy)):
+        if not known or self.unknown.differs(*expressions(copy)) or loads_of(copy):
             return "where or whether it copies depends on values that the kernel computes on chip"
         return tma.obstacle(self.context, copy.source, copy.destination.buffer, stores=False)
 

@@ -10,7 +10,7 @@ from tile_dsl.backends.cuda.memory.allocate import live_registers
 from tile_dsl.backends.cuda.nodes import Wgmma, call
 from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.stmt import Block
-from tile_dsl.ir.visit import walk
+from tile_dsl.ir.visit import find_all
 from tile_dsl.targets.architectures import MOST_THREADS, REGISTER_FILE, RESERVED_SHARED_BYTES, WARP, WARPGROUP
 
 _MOST_REGISTERS = 255
@@ -87,7 +87,7 @@ def has_room_for_two(context: Context, body: Block) -> bool:
     if not needs or 2 * (context.shared_bytes + RESERVED_SHARED_BYTES) > context.architecture.shared_bytes:
         return False
     # One instruction must also fit the registers that the kernel starts with.
-    widest = max((min(stmt.sizes[1], 256) // 2 for stmt in walk(body) if isinstance(stmt, Wgmma)), default=0)
+    widest = max((min(stmt.sizes[1], 256) // 2 for stmt in find_all(body, Wgmma)), default=0)
     shares = (
         share_registers(needs, 2)
         if widest and widest + _SCRATCH_REGISTERS <= _registers_each(context.threads, 2)

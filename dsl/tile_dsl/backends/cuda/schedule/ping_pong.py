@@ -8,7 +8,7 @@ from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.nodes import Acquire, PingPong, Wgmma
 from tile_dsl.backends.cuda.schedule.rotate import Rotated
 from tile_dsl.ir.stmt import Block, Let, Stmt
-from tile_dsl.ir.visit import walk
+from tile_dsl.ir.visit import contains
 from tile_dsl.targets.architectures import WARPGROUP
 
 
@@ -31,4 +31,4 @@ def ping_pong(context: Context, body: Block) -> Block:
 
     alternates = context.threads > 2 * WARPGROUP and not context.is_ordered_by_hand
     result = context.transform(body, rule) if alternates else body
-    return (PingPong("start"), *result) if any(isinstance(stmt, PingPong) for stmt in walk(result)) else body
+    return (PingPong("start"), *result) if contains(result, PingPong) else body

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tile_dsl.analysis.uniformity import inputs
 from tile_dsl.backends.cuda.nodes import Acquire
 from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.stmt import Allocate, Block, Break, Continue, For, If, Let, Stmt, Store, While
-from tile_dsl.ir.visit import child_blocks, expressions, loads, map_blocks, variables
+from tile_dsl.ir.visit import child_blocks, expressions, map_blocks
 
 
 def acquires_of(body: Block) -> Block:
@@ -32,7 +33,7 @@ def acquires_of(body: Block) -> Block:
                 wanted = isinstance(stmt, Acquire) or (exits and isinstance(stmt, Break | Continue))
             if wanted:
                 result.append(stmt)
-                needed.update(variables(*expressions(stmt)), (load.buffer for load in loads(*expressions(stmt))))
+                needed.update(inputs(*expressions(stmt)))
         return tuple(result)
 
     while True:

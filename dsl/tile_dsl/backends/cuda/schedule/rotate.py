@@ -23,7 +23,7 @@ from tile_dsl.backends.cuda.schedule.occupancy import most_fragment_registers
 from tile_dsl.ir.explicit import AwaitCopies, AwaitMatmuls, CommitCopies, ExternalCall, Signal, ThreadGroup
 from tile_dsl.ir.expr import Buffer, Expr, Var, binary
 from tile_dsl.ir.stmt import Allocate, Assert, Atomic, Barrier, Block, For, Let, Print, Stmt
-from tile_dsl.ir.visit import leaves_loop, loads, used_variables, walk
+from tile_dsl.ir.visit import contains, leaves_loop, loads, used_variables, walk
 from tile_dsl.transforms.rename import renamed
 
 _ORDERED = (Barrier, Print, Assert, Signal, ThreadGroup, AwaitMatmuls, AwaitCopies, CommitCopies, ExternalCall)
@@ -83,7 +83,7 @@ def _rotate(context: Context, loop: For, decided: Decisions) -> Block | None:
         elif not isinstance(stmt, Allocate):
             others.append(stmt)
     parts = _parts(tuple(others))
-    if parts is None or any(isinstance(stmt, _ORDERED) for stmt in walk(loop.body)):
+    if parts is None or contains(loop.body, *_ORDERED):
         return None
     head, middle, tail = parts
     first, between, last = map(_Footprint.of, parts)

@@ -12,7 +12,7 @@ from tile_dsl.backends.cuda.context import Context
 from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Var
 from tile_dsl.ir.stmt import Block, For, If, Let, Stmt
-from tile_dsl.ir.visit import child_blocks, expressions, leaves_loop, loads, map_blocks, variables
+from tile_dsl.ir.visit import child_blocks, expressions, leaves_loop, loads_of, map_blocks, variables, walk
 from tile_dsl.transforms.rename import renamed
 
 
@@ -23,7 +23,8 @@ def separate_thread_groups(context: Context, body: Block) -> Block:
         start -= 1
     while start < len(body) and isinstance(body[start], Let):
         start += 1
-    groups = {stmt.members: stmt for stmt in _outermost_groups(body[start:])}
+    outermost = walk(body[start:], but_inside=(ThreadGroup,))
+    groups = {stmt.members: stmt for stmt in outermost if isinstance(stmt, ThreadGroup)}
     members = [thread for each in groups for thread in each]
     is_shared = any(not isinstance(stmt, ThreadGroup) for stmt in body[start:])
     if not (context.is_ordered_by_hand and is_shared and len(groups) > 1 and len(members) == len(set(members))):
@@ -48,13 +49,5 @@ def _is_only_control(stmt: Stmt, thread: Var) -> bool:
     if isinstance(stmt, ThreadGroup):
         return not leaves_loop(stmt.body)
     inner = (each for child in child_blocks(stmt) for each in child)
-    is_plain = not loads(*expressions(stmt)) and thread not in variables(*expressions(stmt))
+    is_plain = not loads_of(stmt) and thread not in variables(*expressions(stmt))
     return isinstance(stmt, Let | If | For) and is_plain and all(_is_only_control(each, thread) for each in inner)
-
-
-def _outermost_groups(block: Block) -> Iterator[ThreadGroup]:
-    for stmt in block:
-        if isinstance(stmt, ThreadGroup):
-            yield stmt
-        else:
-            yield from (group for child in child_blocks(stmt) for group in _outermost_groups(child))

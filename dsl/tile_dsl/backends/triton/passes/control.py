@@ -39,15 +39,7 @@ from tile_dsl.ir.stmt import (
     Store,
     While,
 )
-from tile_dsl.ir.visit import (
-    child_blocks,
-    map_blocks,
-    map_expressions,
-    rewrite,
-    substitute_block,
-    transform,
-    walk,
-)
+from tile_dsl.ir.visit import allocated, child_blocks, map_blocks, rewrite_statement, substitute_block, transform, walk
 
 _LANES_PER_THREAD = 8  # in one piece of a loop that is cut up
 _MOST_LANES_PER_THREAD = 64  # in a loop that no tile holds together
@@ -60,7 +52,7 @@ def bound_parallel_loops(launch: Launch, ranges: Ranges, remarks: list[Remark]) 
     def rule(stmt: Stmt) -> Stmt | Block:
         if not isinstance(stmt, Parallel):
             return stmt
-        own = {inner.buffer for inner in walk(stmt.body) if isinstance(inner, Allocate)}
+        own = allocated(stmt.body)
         touched = effects(stmt.body).touched - own
         if uses_threads(stmt, uniformity):
             remarks.append(
@@ -77,7 +69,7 @@ def bound_parallel_loops(launch: Launch, ranges: Ranges, remarks: list[Remark]) 
 
 
 def uses_threads(loop: Parallel, uniformity: Uniformity) -> bool:
-    own = {stmt.buffer for stmt in walk(loop.body) if isinstance(stmt, Allocate)}
+    own = allocated(loop.body)
     return bool(uniformity.from_threads(loop) or uniformity.varying & effects(loop.body).writes - own)
 
 
@@ -173,7 +165,7 @@ def widen_locals(launch: Launch) -> Launch:
         return node
 
     def visit(stmt: Stmt, lanes: Lanes) -> Stmt:
-        stmt = map_expressions(stmt, lambda expr: rewrite(expr, load))
+        stmt = rewrite_statement(stmt, load)
         if isinstance(stmt, Allocate) and stmt.buffer.scope == "local" and stmt.buffer in varying:
             sizes = (as_expr(extent) for extent in lanes.extents.values())
             wider[stmt.buffer] = replace(stmt.buffer, shape=(*sizes, *stmt.buffer.shape)), tuple(lanes.extents)

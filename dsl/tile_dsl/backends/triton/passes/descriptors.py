@@ -9,7 +9,7 @@ from tile_dsl.ir.dtypes import boolean, int32, int64
 from tile_dsl.ir.expr import Buffer, cast, known_int
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Block, Copy, For, Gemm, Program, Region
-from tile_dsl.ir.visit import walk
+from tile_dsl.ir.visit import find_all, walk
 
 _MOST_AXES = 5
 _LONGEST_SIDE = 256
@@ -20,15 +20,14 @@ def described_copies(program: Program, body: Block, ranges: Ranges, assumptions:
     """Loads of whole operands of pipelined matmuls, from tensors that the launch does not change."""
     aligned = {tensor for tensor, is_aligned in zip(program.tensors, assumptions.aligned, strict=True) if is_aligned}
     usable = aligned - effects(body).changed
-    pipelined = walk(loop for loop in walk(body) if isinstance(loop, For) and loop.stages)
+    pipelined = walk(loop for loop in find_all(body, For) if loop.stages)
     operands = {region.buffer for stmt in pipelined if isinstance(stmt, Gemm) for region in (stmt.a, stmt.b)}
     # Triton's lowering of TMA can fail on a tile that is multiplied by itself.
-    operands -= {stmt.a.buffer for stmt in walk(body) if isinstance(stmt, Gemm) and stmt.a.buffer is stmt.b.buffer}
+    operands -= {stmt.a.buffer for stmt in find_all(body, Gemm) if stmt.a.buffer is stmt.b.buffer}
     return {
         copy
-        for copy in walk(body)
-        if isinstance(copy, Copy)
-        and copy.source.buffer in usable
+        for copy in find_all(body, Copy)
+        if copy.source.buffer in usable
         and copy.destination.buffer in operands
         and copy.destination.is_whole
         and copy.source.buffer.dtype == copy.destination.buffer.dtype != boolean

@@ -22,7 +22,7 @@ from tile_dsl.ir.stmt import (
     Store,
     While,
 )
-from tile_dsl.ir.visit import child_blocks, expressions, loads, map_blocks
+from tile_dsl.ir.visit import child_blocks, loads_of, map_blocks
 
 _LARGEST_TABLE = 256  # elements of a block that may be read at any indices
 
@@ -33,7 +33,7 @@ def tiles_in_memory(launch: Launch, ranges: Ranges) -> dict[Buffer, Location | N
     found: dict[Buffer, Location | None] = {}
 
     def visit(stmt: Stmt, lanes: Lanes, masked: Axes) -> None:
-        for load in loads(*expressions(stmt)):
+        for load in loads_of(stmt):
             is_tile = load.buffer.scope != "global" and load.buffer.size > _LARGEST_TABLE
             if is_tile and digits_of(load.buffer, load.indices, lanes, spread, ranges) is None:
                 found.setdefault(load.buffer, load.location or stmt.location)

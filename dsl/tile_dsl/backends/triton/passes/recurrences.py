@@ -6,20 +6,16 @@ passes between iterations also reaches a second matmul: two matmuls into one acc
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from tile_dsl.analysis.effects import effects
 from tile_dsl.backends.triton.passes.homes import is_private
 from tile_dsl.ir.expr import Buffer
-from tile_dsl.ir.stmt import Allocate, Block, For, Gemm, Parallel, Reduce, Stmt
-from tile_dsl.ir.visit import child_blocks, walk
+from tile_dsl.ir.stmt import Block, For, Gemm, Parallel
+from tile_dsl.ir.visit import allocated, find_all, walk
 
 
 def has_matmul_recurrence(loop: For) -> bool:
-    inside = list(walk(loop.body))
-    matmuls = [stmt for stmt in inside if isinstance(stmt, Gemm)]
-    own = {stmt.buffer for stmt in inside if isinstance(stmt, Allocate)}
-    repeated = set(walk(stmt for stmt in inside if isinstance(stmt, For) and stmt.unroll))
+    matmuls, own = find_all(loop.body, Gemm), allocated(loop.body)
+    repeated = set(walk(inner for inner in find_all(loop.body, For) if inner.unroll))
     for matmul in matmuls:
         reached = _reached_from(matmul.c.buffer, loop.body)
         others = (each for each in matmuls if each is not matmul or each in repeated)
@@ -31,17 +27,8 @@ def has_matmul_recurrence(loop: For) -> bool:
 
 def _reached_from(accumulator: Buffer, body: Block) -> set[Buffer]:
     """The tiles that take its elements. A reduction's result, as in an online softmax, is never in tensor memory."""
-    steps = [effects([stmt]) for stmt in _elementwise(body)]
+    steps = [effects([stmt]) for stmt in find_all(body, Parallel)]
     reached = {accumulator}
     while more := {b for step in steps if step.reads & reached for b in step.changed if b.scope != "global"} - reached:
         reached |= more
     return reached
-
-
-def _elementwise(block: Block) -> Iterator[Stmt]:
-    for stmt in block:
-        if isinstance(stmt, Parallel):
-            yield stmt
-        elif not isinstance(stmt, Gemm | Reduce):
-            for child in child_blocks(stmt):
-                yield from _elementwise(child)

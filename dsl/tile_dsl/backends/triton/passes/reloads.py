@@ -11,7 +11,7 @@ from dataclasses import replace
 from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.stmt import Block, Break, Continue, Copy, For, Gemm, Stmt
-from tile_dsl.ir.visit import expressions, loads, map_blocks, transform, walk
+from tile_dsl.ir.visit import contains, find_all, loads_of, map_blocks, transform, walk
 from tile_dsl.targets.architectures import Architecture
 
 
@@ -28,7 +28,7 @@ def reload_operands(body: Block, architecture: Architecture) -> tuple[Block, set
         others = [stmt for stmt in walk(body) if stmt is not copy and tile in own_effects(stmt).touched]
         if len(others) != 1 or not isinstance(matmul := others[0], Gemm) or matmul.c.buffer is tile:
             return None
-        around = (loop for loop in walk(later) if isinstance(loop, For) and any(s is matmul for s in loop.body))
+        around = (loop for loop in find_all(later, For) if any(s is matmul for s in loop.body))
         return next(((loop, matmul) for loop in around), None)
 
     def visit(block: Block) -> Block:
@@ -51,12 +51,12 @@ def reload_operands(body: Block, architecture: Architecture) -> tuple[Block, set
 
 def can_move(copy: Copy, changed: frozenset[Buffer]) -> bool:
     source = copy.source.buffer
-    return source.scope == "global" and source not in changed and not loads(*expressions(copy))
+    return source.scope == "global" and source not in changed and not loads_of(copy)
 
 
 def _loaded_late(block: Block, changed: frozenset[Buffer]) -> Block:
     """Each operand is loaded just before its first matmul. Triton 3.6 brings it to registers where it is loaded."""
-    if any(isinstance(stmt, Break | Continue) for stmt in walk(block)):
+    if contains(block, Break, Continue):
         return block
     ordered = list(block)
     for copy in (stmt for stmt in block if isinstance(stmt, Copy) and can_move(stmt, changed)):

@@ -15,12 +15,12 @@ from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Buffer, Load, binary, const, tile_buffer
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Allocate, Assert, Atomic, Block, If, Launch, Let, Parallel, Print, Stmt, Store
-from tile_dsl.ir.visit import expressions, map_blocks, substitute_block, walk
+from tile_dsl.ir.visit import contains, expressions, map_blocks, substitute_block
 
 
 def dissolve_thread_groups(launch: Launch) -> Launch:
     """The whole block does a thread group's tile statements, and its members alone do what a thread does for itself."""
-    if not any(isinstance(stmt, ThreadGroup) for stmt in walk(launch.body)):
+    if not contains(launch.body, ThreadGroup):
         return launch
     uniformity, users = Uniformity(launch), defaultdict[Buffer, set[range]](set)
     for stmt, members in by_thread_group(launch.body, range(launch.threads)):
