@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from tile_dsl.ir.expr import Expr, Var, binary
-from tile_dsl.ir.stmt import Let
+from collections.abc import Sequence
+
+from tile_dsl.ir.dtypes import int64
+from tile_dsl.ir.expr import Expr, Var, binary, cast, product
+from tile_dsl.ir.stmt import Launch, Let
 
 UNEVEN_GROUP = 8  # for blocks that differ in length, if the program asks for no rasterisation group
 
@@ -18,6 +21,11 @@ class BlockOrder:
         self.lets.append(Let(var := Var(name), value))
         return var
 
+    def bound(self, launch: Launch, indices: Sequence[Expr]) -> tuple[Let, ...]:
+        """`lets`, and then the launch's block indices."""
+        pairs = zip(launch.blocks, indices, strict=False)
+        return *self.lets, *(Let(var, cast(index, var.dtype)) for var, index in pairs)
+
     def rasterised(self, place: Expr, width: Expr, height: Expr, raster_group: int, order: str) -> tuple[Expr, Expr]:
         """A column and a row. Blocks that run together share a few of each, rather than one row and every column."""
         along, across = (width, height) if order == "row" else (height, width)
@@ -30,3 +38,8 @@ class BlockOrder:
 def divide(number: Expr, by: Expr | int) -> tuple[Expr, Expr]:
     """`divmod`, where neither is negative."""
     return binary("quot", number, by), binary("rem", number, by)
+
+
+def block_count(launch: Launch) -> Expr:
+    """For the launcher, which skips an empty grid and refuses one of 2**31 blocks or more."""
+    return product(cast(binary("max", size, 0), int64) for size in launch.grid)

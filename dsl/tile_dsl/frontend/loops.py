@@ -12,7 +12,7 @@ from tile_dsl.frontend.builder import Builder, in_kernel
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.values import integer
 from tile_dsl.ir.dtypes import promote
-from tile_dsl.ir.expr import TRUE, Expr, Var, as_expr, binary, cast, known_int
+from tile_dsl.ir.expr import TRUE, Expr, Var, as_expr, binary, cast, known_int, unravelled
 from tile_dsl.ir.stmt import For, If, Let, Parallel, Store
 from tile_dsl.ir.visit import loads, transform, variables, walk
 from tile_dsl.transforms.elementwise import serially
@@ -153,11 +153,7 @@ def persistent_loop(
             return
         if isinstance(tile, Var):
             builder.offer_name(tile, "tile")
-        rest = tile // group
-        coordinates: list[Expr] = []
-        for size in reversed(others):
-            coordinates.insert(0, rest % size)
-            rest //= size
+        rest, *coordinates = unravelled(tile // group, others)
         coordinates.append(rest * group + tile % group)
         is_padded = known_int(last % group) != 0
         with guarded(builder, binary("<", coordinates[-1], last) if is_padded else TRUE):

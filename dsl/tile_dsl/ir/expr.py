@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, Literal
@@ -376,8 +376,29 @@ def bounds_checks(buffer: Buffer, indices: tuple[Expr, ...]) -> list[Expr]:
     return [check for index, size in pairs for check in (binary("<=", 0, index), binary("<", index, size))]
 
 
+def is_between(value: Expr, first: Expr | int, end: Expr | int) -> Expr:
+    return binary("and", binary("<=", first, value), binary("<", value, end))
+
+
 def total(terms: Iterable[Expr]) -> Expr:
     return reduce(operator.add, terms, as_expr(0))
+
+
+def product(factors: Iterable[Expr]) -> Expr:
+    return reduce(operator.mul, factors, as_expr(1))
+
+
+def flat_index(indices: Iterable[Expr], shape: Iterable[Expr | int], dtype: DType = int32) -> Expr:
+    """The position in row-major order, in `dtype` at least."""
+    position = cast(as_expr(0), dtype)
+    for index, size in zip(indices, shape, strict=True):
+        position = position * size + index
+    return position
+
+
+def unravelled(position: Expr, sizes: Sequence[Expr | int]) -> tuple[Expr, ...]:
+    """The indices of a row-major position, after the number of whole arrays of these `sizes` that lie before it."""
+    return (*unravelled(position // sizes[-1], sizes[:-1]), position % sizes[-1]) if sizes else (position,)
 
 
 def contiguous_strides(shape: tuple[Expr, ...]) -> tuple[Expr, ...]:

@@ -16,7 +16,7 @@ from typing import ClassVar, Literal
 
 from tile_dsl.ir.dtypes import DType, float32, float64, int32, int64
 from tile_dsl.ir.errors import Location
-from tile_dsl.ir.expr import TRUE, Buffer, Expr, Var, as_expr, binary, known_int, negate, select
+from tile_dsl.ir.expr import TRUE, Buffer, Expr, Var, as_expr, is_between, known_int, negate, select
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Patches(Region):
         reach = 2 * self.padding - (self.kernel - 1) * self.dilation - 1
         height, width = ((side + reach) // self.stride + 1 for side in sides)
         top, left = (place * self.stride - self.padding for place in (row // width % height, row % width))
-        exists = binary("and", binary("<=", 0, column), binary("<", column, channels * self.kernel**2))
+        exists = is_between(column, 0, channels * self.kernel**2)
         tap = column // channels
         corner = select(exists, row // (height * width), images), top, left, column % channels
         return corner, tap // self.kernel % self.kernel * self.dilation, tap % self.kernel * self.dilation

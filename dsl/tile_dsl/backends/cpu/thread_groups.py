@@ -12,7 +12,7 @@ from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.backends.cpu.nodes import AddTotals, Coroutines, Gather, NamedBarrierAs, Yield
 from tile_dsl.backends.cpu.threads import Serialiser
 from tile_dsl.ir.explicit import Arrive, Await, NamedBarrier, ThreadGroup
-from tile_dsl.ir.expr import Var, as_expr, binary
+from tile_dsl.ir.expr import Var, as_expr, binary, is_between
 from tile_dsl.ir.stmt import TILE_STATEMENTS, Barrier, Block, For, If, Launch, Let, Print, Stmt, Store, While
 from tile_dsl.ir.visit import child_blocks, contains, transform, walk
 
@@ -36,15 +36,8 @@ class _CoroutineSerialiser(Serialiser):
         statements = list(walk(launch.body))
         thread_groups = [stmt for stmt in statements if isinstance(stmt, ThreadGroup)]
         self.kept |= {thread_group.thread: launch.thread - thread_group.members.start for thread_group in thread_groups}
-        edges = {
-            0,
-            launch.threads,
-            *(
-                edge
-                for thread_group in thread_groups
-                for edge in (thread_group.members.start, thread_group.members.stop)
-            ),
-        }
+        ranges = [range(launch.threads), *(thread_group.members for thread_group in thread_groups)]
+        edges = {edge for members in ranges for edge in (members.start, members.stop)}
         # Threads that wait on paths of their own may be waiting for their neighbours.
         is_uneven = any(
             _waits(stmt) and (self.uniformity.diverges(stmt) or (isinstance(stmt, Await) and self.differs(stmt)))
@@ -63,9 +56,7 @@ class _CoroutineSerialiser(Serialiser):
             case Arrive():
                 return (self.for_each_thread(stmt),)
             case NamedBarrier():
-                return (
-                    NamedBarrierAs(stmt.number, stmt.count, stmt.waits, self.end - self.first, location=stmt.location),
-                )
+                return (NamedBarrierAs(**vars(stmt), threads=self.end - self.first),)
             case While() if is_branch and in_memory:
                 return self.statement(stmt.tested_inside(Yield()))
             case If() if is_branch and in_memory:
@@ -83,11 +74,7 @@ class _CoroutineSerialiser(Serialiser):
     def _thread_group(self, thread_group: ThreadGroup) -> Block:
         around, self.members = self.members, thread_group.members
         body, self.members = self.block(thread_group.body), around
-        inside = binary(
-            "and",
-            binary("<=", thread_group.members.start, self.first),
-            binary("<", self.first, thread_group.members.stop),
-        )
+        inside = is_between(self.first, thread_group.members.start, thread_group.members.stop)
         return If(inside, body), *(() if self.is_ordered_by_hand else self._gather(thread_group))
 
     def _gather(self, stmt: Stmt) -> Block:
@@ -97,7 +84,7 @@ class _CoroutineSerialiser(Serialiser):
     def for_each_thread(self, *body: Stmt) -> Stmt:
         def alone(stmt: Stmt) -> Stmt:
             if isinstance(stmt, NamedBarrier):
-                return NamedBarrierAs(stmt.number, stmt.count, stmt.waits, as_expr(1), location=stmt.location)
+                return NamedBarrierAs(**vars(stmt), threads=as_expr(1))
             is_waiting = isinstance(stmt, While) and not self.changed.isdisjoint(effects([stmt]).reads)
             return replace(stmt, body=(Yield(), *child_blocks(stmt)[0])) if is_waiting else stmt  # type: ignore[call-arg]
 

@@ -9,7 +9,7 @@ from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.backends.cpu.nodes import AllocatePerThread, UncheckedLoad, UncheckedStore
 from tile_dsl.ir.dtypes import int64
 from tile_dsl.ir.explicit import ExternalCall
-from tile_dsl.ir.expr import Buffer, Expr, Var, as_expr, cast, tile_buffer
+from tile_dsl.ir.expr import Buffer, Expr, Var, as_expr, cast, flat_index, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Atomic, Barrier, Block, For, If, Launch, Let, Parallel, Stmt, Store, While
 from tile_dsl.ir.visit import expressions, map_blocks, substitute_block, transform, used_variables
 from tile_dsl.transforms.elementwise import serially
@@ -79,8 +79,6 @@ class Serialiser:
     def _parallel(self, loop: Parallel) -> Block:
         body, thread = self.in_one_thread(loop.body), self.launch.thread
         if thread in used_variables(body) or not self._arrays.isdisjoint(effects(body).touched):
-            position = cast(as_expr(0), int64)
-            for var, extent in zip(loop.vars, loop.extents, strict=True):
-                position = position * extent + var
+            position = flat_index(loop.vars, loop.extents, int64)
             body = (Let(thread, cast(position % len(self.members) + self.members.start, thread.dtype)), *body)
         return serially(replace(loop, body=body))

@@ -244,8 +244,8 @@ def call(function: str, *arguments: Expr | int, template: Template = ()) -> Intr
     return Intrinsic(function, tuple(map(as_expr, arguments)), template)
 
 
-def site(stmt: Stmt, buffer: Buffer | None = None) -> SiteNumber:
-    return SiteNumber(stmt.location, buffer.name if buffer else "")
+def site(at: Stmt | Load, buffer: Buffer | None = None) -> SiteNumber:
+    return SiteNumber(at.location, buffer.name if buffer else "")
 
 
 def address(buffer: Buffer, offset: Expr | int | None = None) -> Address:

@@ -24,7 +24,8 @@ from tile_dsl.backends.interface import (
     ScalarArgument,
     Site,
 )
-from tile_dsl.backends.triton.codegen.accesses import Memory, offset_type, scratch_memory, stored_as
+from tile_dsl.backends.rasterization import block_count
+from tile_dsl.backends.triton.codegen.accesses import Memory, offset_type, stored_as
 from tile_dsl.backends.triton.codegen.expressions import Value
 from tile_dsl.backends.triton.codegen.helpers import helpers_for
 from tile_dsl.backends.triton.codegen.statements import StatementWriter
@@ -32,7 +33,7 @@ from tile_dsl.backends.triton.lanes import Lanes, block_shape, padded
 from tile_dsl.backends.triton.passes.control import bound_parallel_loops, remove_jumps, widen_locals
 from tile_dsl.backends.triton.passes.deep_matmuls import slice_deep_matmuls
 from tile_dsl.backends.triton.passes.descriptors import described_copies, descriptor_argument
-from tile_dsl.backends.triton.passes.grid import bind_blocks, block_count, running_blocks
+from tile_dsl.backends.triton.passes.grid import bind_blocks, running_blocks
 from tile_dsl.backends.triton.passes.homes import sink_allocations, tiles_in_memory
 from tile_dsl.backends.triton.passes.index_checks import assert_indices
 from tile_dsl.backends.triton.passes.operands import isolate_operands, least_depth
@@ -41,7 +42,7 @@ from tile_dsl.backends.triton.passes.thread_groups import dissolve_thread_groups
 from tile_dsl.ir.dtypes import DType, float32, int32
 from tile_dsl.ir.errors import Location, Remark, UnsupportedError
 from tile_dsl.ir.explicit import AllocateBarriers, ExternalCall, ImportSource, Signal, WarpOperation, at_once
-from tile_dsl.ir.expr import Buffer, Expr, Var, as_expr, cast, const, known_int
+from tile_dsl.ir.expr import Buffer, Expr, Var, as_expr, cast, const, contiguous_strides, known_int
 from tile_dsl.ir.passes import PassRunner
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Allocate, Assert, Block, Copy, Fill, For, Gemm, Launch, Parallel, Program, Stmt
@@ -287,7 +288,7 @@ class _Kernel:
             scratch[parameter] = "*" + self._signature_type(tile.dtype), size * tile.dtype.bytes
             self._multiples[parameter] = 16
             writer.line(f"{pointer} = {parameter} + tl.program_id(0).to(tl.int64) * {size}")
-            writer.memory[tile] = scratch_memory(pointer, tile)
+            writer.memory[tile] = Memory(pointer, contiguous_strides(tile.shape), int32)
         body = (*bind_blocks(launch, number, writer.architecture), *launch.body)
         writer.values[launch.thread] = writer.constant(const(0, launch.thread.dtype))
         with writer.over(Lanes.of(launch)):

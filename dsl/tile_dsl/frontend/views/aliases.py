@@ -6,7 +6,6 @@ accesses to a single buffer. Any other view of a tensor reaches the back end as 
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
@@ -18,7 +17,7 @@ from tile_dsl.frontend.views.placements import Placement, is_contiguous, offset_
 from tile_dsl.ir.dtypes import DType, int64
 from tile_dsl.ir.errors import ProgramError
 from tile_dsl.ir.explicit import ExternalCall
-from tile_dsl.ir.expr import Binary, Buffer, Cast, Expr, Load, Var, as_expr, cast, known_int, tile_buffer
+from tile_dsl.ir.expr import Binary, Buffer, Cast, Expr, Load, Var, as_expr, cast, known_int, product, tile_buffer
 from tile_dsl.ir.simplify import simplify
 from tile_dsl.ir.stmt import (
     Allocate,
@@ -125,9 +124,7 @@ class _Resolver:
                 self.placements[alias] = Placement(alias, storage, None, address.value)
 
     def _flat(self, root: Buffer, dtype: DType, address: Address | None) -> Buffer:
-        count = (
-            math.prod((cast(size, int64) for size in root.shape), start=as_expr(1)) * root.dtype.bytes // dtype.bytes
-        )
+        count = product(cast(size, int64) for size in root.shape) * root.dtype.bytes // dtype.bytes
         known = known_int(count)
         size = _ALL_MEMORY if address else count if known is None else as_expr(known)
         flat = Buffer(f"{root.name}_flat", (size,), dtype, "global", (as_expr(1),), root.location)

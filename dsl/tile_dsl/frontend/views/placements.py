@@ -26,6 +26,7 @@ from tile_dsl.ir.expr import (
     known_int,
     select,
     total,
+    unravelled,
 )
 from tile_dsl.ir.stmt import Atomic, If, Let, Stmt, Store
 
@@ -94,11 +95,7 @@ class Placement:
         return [self._unravelled(self.origin + first + piece) for piece in range(max(1, own // stored))]
 
     def _unravelled(self, offset: Expr) -> Indices:
-        indices: list[Expr] = []
-        for size in reversed(self.storage.shape[1:]):
-            indices.insert(0, offset % size)
-            offset //= size
-        return (offset, *indices) if self.storage.shape else ()
+        return unravelled(offset, self.storage.shape[1:]) if self.storage.shape else ()
 
     def _holds(self, indices: Indices) -> Expr:
         """A view of a tensor is checked on its own axes."""

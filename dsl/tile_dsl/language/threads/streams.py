@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from tile_dsl.analysis.effects import effects
@@ -12,8 +11,7 @@ from tile_dsl.frontend.builder import in_kernel
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.values import Value, converted
 from tile_dsl.ir.dtypes import float32, float64, uint64
-from tile_dsl.ir.explicit import ThreadGroup
-from tile_dsl.ir.expr import Load, Var, as_expr, cast, const, tile_buffer
+from tile_dsl.ir.expr import Load, as_expr, cast, const, flat_index, product, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Block, Launch, Parallel, Stmt, Store
 from tile_dsl.ir.visit import map_blocks, redirect, transform
 from tile_dsl.language.launch import get_block_binding, get_thread_binding, get_thread_extent
@@ -28,30 +26,27 @@ class _Stream:
     """The state in one launch. Called, it expands that launch."""
 
     def __init__(self, launch: Launch) -> None:
-        self.thread = launch.thread
+        self.thread, self.threads = launch.thread, launch.threads
         self.state = [tile_buffer(name, (), uint64, "local", here()) for name in ("seed", "sequence", "position")]
 
     def __call__(self, launch: Launch) -> Launch:
         if launch.thread is not self.thread:
             return launch
         zeros = [Store(buffer, (), const(0, uint64)) for buffer in self.state]
-        return replace(
-            launch, body=(*map(Allocate, self.state), *zeros, *self._block(launch.body, launch.thread, launch.threads))
-        )
+        return replace(launch, body=(*map(Allocate, self.state), *zeros, *self._block(launch.body)))
 
-    def _block(self, block: Block, thread: Var, threads: int) -> Block:
+    def _block(self, block: Block) -> Block:
         result: list[Stmt] = []
         for stmt in block:
             if isinstance(stmt, Parallel) and self.state[-1] in effects(stmt.body).writes:
-                result += self._dealt(stmt, thread, threads)
+                result += self._dealt(stmt)
             else:
-                thread_group = (stmt.thread, len(stmt.members)) if isinstance(stmt, ThreadGroup) else (thread, threads)
-                result.append(map_blocks(stmt, partial(self._block, thread=thread_group[0], threads=thread_group[1])))
+                result.append(map_blocks(stmt, self._block))
         return tuple(result)
 
-    def _dealt(self, loop: Parallel, thread: Var, threads: int) -> Block:
+    def _dealt(self, loop: Parallel) -> Block:
         """Which thread runs an iteration is the compiler's choice. So equal runs of them use the threads' streams."""
-        position = self.state[-1]
+        position, thread, threads = self.state[-1], self.thread, self.threads
         own = {buffer: replace(buffer) for buffer in self.state}
         is_seeded_inside = self.state[0] in effects(loop.body).writes
 
@@ -60,10 +55,7 @@ class _Stream:
                 stmt = replace(stmt, value=Load(position, ()) + const(_FAR, uint64))
             return redirect(stmt, own)
 
-        number, count = as_expr(0), as_expr(1)
-        for var, extent in zip(loop.vars, loop.extents, strict=True):
-            number, count = number * extent + var, count * extent
-        run = (count + (threads - 1)) // threads
+        number, run = flat_index(loop.vars, loop.extents), (product(loop.extents) + (threads - 1)) // threads
         before: list[Stmt] = []
         first: list[Stmt] = []
         for buffer, mine in own.items():

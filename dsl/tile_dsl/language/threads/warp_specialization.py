@@ -35,6 +35,7 @@ from tile_dsl.ir.expr import (
     binary,
     cast,
     const,
+    is_between,
     is_plain_constant,
     select,
     tile_buffer,
@@ -61,7 +62,7 @@ def ws(*warp_group_idx: int) -> Iterator[None]:
             "Raise `threads=`, or write one `with T.ws(g):` for each group.",
         )
     first, end = groups[0] * _WARPGROUP, (groups[-1] + 1) * _WARPGROUP
-    with guarded(builder, binary("and", binary("<=", first, launch.thread), binary("<", launch.thread, end))):
+    with guarded(builder, is_between(launch.thread, first, end)):
         yield
 
 

@@ -14,7 +14,7 @@ from tile_dsl.frontend.values import Value, constant, integer, scalar, truth, wi
 from tile_dsl.frontend.variables import VariableType, variable
 from tile_dsl.ir.dtypes import int32
 from tile_dsl.ir.explicit import Shuffle, SyncWarp
-from tile_dsl.ir.expr import Expr, Load, binary, cast, const, select
+from tile_dsl.ir.expr import Expr, Load, binary, cast, const, is_between, select
 from tile_dsl.ir.reductions import identity
 from tile_dsl.language.memory import allocate
 from tile_dsl.language.threads import scalars
@@ -39,10 +39,9 @@ def _shuffle(what: str, value: Any, by: Any, width: Any, mask: Any, source: Call
         raise refuse(f"A warp of {_WARP} lanes has no groups of {width}.", "Make `width` a power of two, at most 32.")
     own = lane % width
     other = builder.let("lane", source(own, cast(integer(by, "A lane"), int32)))
-    inside = binary("and", binary("<=", 0, other), binary("<", other, width))
     sent = builder.let("sent", scalar(widened(value)))
     result = allocate("received", (), str(sent.dtype), "local").buffer
-    builder.emit(Shuffle(what, (sent, select(inside, lane - own + other, lane)), (), result))
+    builder.emit(Shuffle(what, (sent, select(is_between(other, 0, width), lane - own + other, lane)), (), result))
     return Value(builder.let("received", Load(result, ())))
 
 

@@ -10,7 +10,7 @@ from tile_dsl.backends.cuda.layout.algebra import prime_modes
 from tile_dsl.backends.cuda.layout.vectors import preferred_vector
 from tile_dsl.backends.cuda.nodes import LaidOut
 from tile_dsl.ir.dtypes import int32, int64
-from tile_dsl.ir.expr import TRUE, Expr, Load, Var, as_expr, binary, cast, known_int
+from tile_dsl.ir.expr import TRUE, Expr, Load, Var, as_expr, binary, cast, known_int, product
 from tile_dsl.ir.stmt import For, Parallel, Stmt, Store, While
 from tile_dsl.ir.visit import allocated, contains, map_expressions, rewrite, substitute, transform, used_variables
 
@@ -120,16 +120,12 @@ class RoundRobin(Iterations):
             inner, self.width = len(loop.vars) - 1, 1  # the assignment shows, so it is the one that the CPU uses too
         is_long = contains(loop.body, For, While)
         self.width = 1 if is_long else self.width
-        dtype = (
-            int64
-            if context.assumptions.wide and known_int(math.prod(loop.extents, start=as_expr(1))) is None
-            else int32
-        )
+        dtype = int64 if context.assumptions.wide and known_int(product(loop.extents)) is None else int32
         self.order = sorted(reversed(range(len(loop.vars))), key=lambda axis: axis != inner)
         self.counts = [context.simplify(binary("max", cast(loop.extents[axis], dtype), 0)) for axis in self.order]
         if self.counts:
             self.counts[0] = context.simplify((self.counts[0] + (self.width - 1)) // self.width)
-        self.vectors = context.simplify(math.prod(self.counts, start=as_expr(1)))
+        self.vectors = context.simplify(product(self.counts))
         rounds = context.simplify((self.vectors + (context.threads - 1)) // context.threads)
         known = 1 if is_long else known_int(rounds) or 1
         together = max(count for count in range(1, _FLAT_VECTORS + 1) if known % count == 0)

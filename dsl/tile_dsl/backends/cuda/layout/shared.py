@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tile_dsl.ir.expr import Buffer, Expr, as_expr, binary
+from tile_dsl.ir.expr import Buffer, Expr, as_expr, binary, flat_index
 
 CHUNK_BYTES = 16
 PATTERN_ROWS = 8
@@ -48,10 +48,7 @@ class SharedLayout:
         return -(-math.prod(self.shape) * self.element_bytes // self.alignment) * self.alignment
 
     def row(self, indices: tuple[Expr, ...]) -> Expr:
-        row = as_expr(0)
-        for index, extent in zip(indices[:-1], self.shape, strict=False):
-            row = row * extent + index
-        return row
+        return flat_index(indices[:-1], self.shape[:-1])
 
     def offset(self, indices: tuple[Expr, ...]) -> Expr:
         """In elements."""

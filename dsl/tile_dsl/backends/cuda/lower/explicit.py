@@ -11,7 +11,7 @@ from tile_dsl.analysis.thread_groups import by_thread_group
 from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.shared import PATTERN_ROWS, SharedLayout
 from tile_dsl.backends.cuda.memory import tma
-from tile_dsl.backends.cuda.memory.addressing import flat_offset
+from tile_dsl.backends.cuda.memory.addressing import element_address
 from tile_dsl.backends.cuda.nodes import BulkStore, CopyByThread, Intrinsic, Wgmma, address, call, ordinary_reads, site
 from tile_dsl.ir.explicit import (
     AllocateBarriers,
@@ -25,7 +25,7 @@ from tile_dsl.ir.explicit import (
     ThreadCopy,
     ThreadGroup,
 )
-from tile_dsl.ir.expr import Buffer, Expr, all_of, as_expr, binary, bounds_checks, select, tile_buffer
+from tile_dsl.ir.expr import Buffer, Expr, all_of, as_expr, binary, bounds_checks, is_between, select, tile_buffer
 from tile_dsl.ir.stmt import Block, Copy, If, Let, Parallel, Stmt
 from tile_dsl.ir.visit import loads, map_blocks, transform
 from tile_dsl.targets.architectures import WARP
@@ -119,8 +119,7 @@ def lower_thread_group(context: Context, thread_group: ThreadGroup, body: Block)
         Let(thread_group.thread, context.thread - first),
         Let(context.warp_of(thread_group.members), context.warp - first // WARP),
     )
-    ends = binary("<=", first // WARP, context.warp), binary("<", context.warp, (first + count) // WARP)
-    return If(all_of(ends), (*own, *body))
+    return If(is_between(context.warp, first // WARP, (first + count) // WARP), (*own, *body))
 
 
 def initialise_barriers(body: Block) -> Iterator[Stmt]:
@@ -131,7 +130,7 @@ def initialise_barriers(body: Block) -> Iterator[Stmt]:
 
 
 def _barrier(context: Context, stmt: Arrive | Await | AsyncCopy) -> Expr:
-    return address(stmt.barriers, flat_offset(context, stmt.barriers, (stmt.index,), stmt.location))
+    return element_address(context, stmt.barriers, (stmt.index,), stmt.location)
 
 
 def lower_async_copy(context: Context, copy: AsyncCopy) -> Block:
@@ -150,8 +149,7 @@ def lower_thread_copy(context: Context, copy: CopyByThread) -> Stmt:
     size = source.extents[-1] * tile.dtype.bytes
     wanted = all_of([copy.wanted, *bounds_checks(source.buffer, source.starts)])
     target, origin = (
-        address(region.buffer, flat_offset(context, region.buffer, region.starts, copy.location))
-        for region in (copy.destination, source)
+        element_address(context, region.buffer, region.starts, copy.location) for region in (copy.destination, source)
     )
     return call(
         "copy_async", target, origin, select(wanted, as_expr(size), as_expr(0)), site(copy, tile), template=(size,)

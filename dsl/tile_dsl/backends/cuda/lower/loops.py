@@ -18,9 +18,9 @@ from tile_dsl.backends.cuda.layout.iterations import ByLayout, Iterations, Round
 from tile_dsl.backends.cuda.layout.vectors import Run, can_realign_loads, find_loose_run, find_run, is_vector_addition
 from tile_dsl.backends.cuda.lower.comparisons import against_constants
 from tile_dsl.backends.cuda.lower.pairs import gains_from_pairs, is_pairable, pair
-from tile_dsl.backends.cuda.memory.addressing import flat_offset
+from tile_dsl.backends.cuda.memory.addressing import element_address
 from tile_dsl.backends.cuda.mma.ldmatrix import move_matrices
-from tile_dsl.backends.cuda.nodes import LaidOut, SiteNumber, address, call, site
+from tile_dsl.backends.cuda.nodes import LaidOut, address, call, site
 from tile_dsl.ir.dtypes import float32, int32
 from tile_dsl.ir.expr import (
     TRUE,
@@ -170,12 +170,12 @@ class _Batch:
             return context.when(bind(guard, slot), [fetch], zero(slot))
 
         def vector(run: Run, slot: Expr) -> Block:
-            source = address(buffer, flat_offset(context, buffer, run.indices, load.location))
+            source = element_address(context, buffer, run.indices, load.location)
             fetch = call(
                 "load_vector",
                 address(values, slot),
                 source,
-                SiteNumber(load.location, buffer.name),
+                site(load, buffer),
                 template=(run.width,),
             )
             edge = context.loop("lane", run.width, lambda lane: (one if run.ragged else zero)(slot + lane))
@@ -199,9 +199,9 @@ class _Batch:
         if run is None:
             return None
         chunks = tile_buffer(f"{tensor.name}_chunks", [2 * values.size], tensor.dtype, "local")
-        source = address(tensor, flat_offset(context, tensor, run.indices, load.location))
+        source = element_address(context, tensor, run.indices, load.location)
         held, vector = address(chunks, group * 2 * width), address(values, group * width)
-        fetch = call("load_chunks", held, source, run.first, run.end, SiteNumber(load.location, tensor.name))
+        fetch = call("load_chunks", held, source, run.first, run.end, site(load, tensor))
         shift = call("realign", vector, held, Call("misalignment", (source,), int32))
         bodies = (fetch,), (shift, call("trim", vector, run.first, run.end))
         loops = (For(group, as_expr(0), as_expr(values.size // width), body, unroll=True) for body in bodies)
@@ -270,7 +270,7 @@ class _Batch:
             return context.when(bind(guard, slot), [replace(store, indices=indices, value=Load(values, (slot,)))])
 
         def vector(run: Run, slot: Expr) -> Block:
-            target = address(buffer, flat_offset(context, buffer, run.indices, store.location))
+            target = element_address(context, buffer, run.indices, store.location)
             function = "store_vector" if isinstance(store, Store) else "atomic_add_vector"
             write = call(function, target, address(values, slot), site(store, buffer), template=(run.width,))
             return context.when(

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.lower.fields import Field
-from tile_dsl.backends.cuda.memory.addressing import flat_offset
-from tile_dsl.backends.cuda.nodes import SiteNumber, address
+from tile_dsl.backends.cuda.memory.addressing import element_address
+from tile_dsl.backends.cuda.nodes import site
 from tile_dsl.ir.dtypes import DType, bfloat16, float16, float32, int32, uint8, uint32
 from tile_dsl.ir.expr import (
     Binary,
@@ -119,13 +119,9 @@ def _by_byte(context: Context, word: Expr) -> Expr | None:
     for atom, stride in whole.terms.items():
         field = Field.of(context, atom)
         if field and field.mask == 255 and stride > 0 and context.ranges.is_multiple(field.shift, 8):
-            start = address(
-                word.buffer, flat_offset(context, word.buffer, (whole.without(atom).expr(),), word.location)
-            )
-            where = SiteNumber(word.location, word.buffer.name)
-            return Call(
-                "load_by_byte", (start, as_expr(stride), cast(field.word, uint32), field.shift // 8, where), uint32
-            )
+            start = element_address(context, word.buffer, (whole.without(atom).expr(),), word.location)
+            arguments = start, as_expr(stride), cast(field.word, uint32), field.shift // 8, site(word, word.buffer)
+            return Call("load_by_byte", arguments, uint32)
     return None
 
 

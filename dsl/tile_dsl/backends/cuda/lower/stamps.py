@@ -6,7 +6,6 @@ between a matmul's fence and its commit, and none touches a fragment or branches
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -23,6 +22,8 @@ from tile_dsl.ir.expr import (
     binary,
     cast,
     contiguous_strides,
+    flat_index,
+    product,
     select,
     tile_buffer,
 )
@@ -120,10 +121,8 @@ class _Stamper:
         """The recorded blocks are spread evenly, from the first to about the last."""
         launch, (_, blocks, warps, _) = self.context.launch, self.records.static_shape
         grid = [cast(size, int64) for size in launch.grid]
-        number, thread = as_expr(0), Call("thread_index", (), int32)
-        for index, size in reversed(list(zip(launch.blocks, grid, strict=True))):
-            number = number * size + index
-        step = binary("max", (math.prod(grid, start=as_expr(1)) - 1) // max(1, blocks - 1), 1)
+        number, thread = flat_index(launch.blocks[::-1], grid[::-1]), Call("thread_index", (), int32)
+        step = binary("max", (product(grid) - 1) // max(1, blocks - 1), 1)
         slot = cast(number // step, int32) + self.context.program.launches.index(launch) * blocks
         is_sampled = binary("and", binary("==", number % step, 0), binary("<", number // step, blocks))
         is_chosen = binary("and", is_sampled, binary("==", thread % WARP, 0))

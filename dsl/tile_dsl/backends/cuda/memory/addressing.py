@@ -26,6 +26,7 @@ from tile_dsl.ir.expr import (
     bounds_checks,
     cast,
     const,
+    flat_index,
     select,
     total,
 )
@@ -56,10 +57,11 @@ def flat_offset(context: Context, buffer: Buffer, indices: tuple[Expr, ...], loc
     indices = tuple(checked(index, extent) for index, extent in zip(indices, buffer.shape, strict=True))
     if buffer.scope == "shared":
         return context.simplify(stage_offset(context, buffer) + SharedLayout.of(buffer).offset(indices))
-    offset = as_expr(0)
-    for index, extent in zip(indices, buffer.shape, strict=True):
-        offset = offset * extent + index
-    return context.simplify(offset)
+    return context.simplify(flat_index(indices, buffer.shape))
+
+
+def element_address(context: Context, buffer: Buffer, indices: tuple[Expr, ...], location: Location | None) -> Address:
+    return address(buffer, flat_offset(context, buffer, indices, location))
 
 
 def flatten(context: Context, block: Block) -> Block:
@@ -89,8 +91,15 @@ def _flatten(context: Context, stmt: Stmt) -> Iterator[Stmt]:
         buffer, offset = node.buffer, flat_offset(context, node.buffer, node.indices, node.location)
         if buffer.scope == "local":
             return Load(buffer, (offset,))
-        value = Call("load", (address(buffer, offset), SiteNumber(node.location, buffer.name)), buffer.dtype)
+        value = Call("load", (address(buffer, offset), site(node, buffer)), buffer.dtype)
         return select(_guard(context, buffer, node.indices), value, const(0, buffer.dtype))
+
+    def pointed_at(item: Expr | Region) -> Expr:
+        if not isinstance(item, Region):
+            return item
+        return (
+            element_address(context, item.buffer, item.starts, stmt.location) if item.starts else address(item.buffer)
+        )
 
     if isinstance(stmt, Atomic) and stmt.is_ordered:
         yield from (call("fence_memory"), *_flatten(context, replace(stmt, is_ordered=False)), call("fence_memory"))
@@ -107,20 +116,9 @@ def _flatten(context: Context, stmt: Stmt) -> Iterator[Stmt]:
         case Store() if stmt.buffer.scope == "local":
             yield replace(stmt, indices=(flat_offset(context, stmt.buffer, stmt.indices, stmt.location),))
         case ExternalCall():
-            yield replace(
-                stmt,
-                arguments=tuple(
-                    address(
-                        item.buffer,
-                        flat_offset(context, item.buffer, item.starts, stmt.location) if item.starts else None,
-                    )
-                    if isinstance(item, Region)
-                    else item
-                    for item in stmt.arguments
-                ),
-            )
+            yield replace(stmt, arguments=tuple(map(pointed_at, stmt.arguments)))
         case Store() | Atomic():
-            place = address(stmt.buffer, flat_offset(context, stmt.buffer, stmt.indices, stmt.location))
+            place = element_address(context, stmt.buffer, stmt.indices, stmt.location)
             arguments = place, stmt.value, site(stmt, stmt.buffer)
             guard, function, template = _guard(context, stmt.buffer, stmt.indices), "store", tuple[str, ...]()
             if isinstance(stmt, Atomic):

@@ -13,7 +13,7 @@ from tile_dsl.backends.cuda.layout.iterations import ByLayout
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.backends.cuda.lower.loops import lower_iterations
 from tile_dsl.backends.cuda.memory import tma
-from tile_dsl.backends.cuda.memory.addressing import flat_offset, stage_offset
+from tile_dsl.backends.cuda.memory.addressing import element_address, stage_offset
 from tile_dsl.backends.cuda.mma.wgmma import Split
 from tile_dsl.backends.cuda.nodes import BulkStore, LaidOut, Mma, StagedStore, address, call, site
 from tile_dsl.ir.dtypes import DType, boolean
@@ -246,5 +246,5 @@ def lower_staged_store(context: Context, loop: StagedStore) -> Block:
 
 def _unchecked(context: Context, store: Stmt) -> Stmt:
     assert isinstance(store, Store)
-    place = address(store.buffer, flat_offset(context, store.buffer, store.indices, store.location))
+    place = element_address(context, store.buffer, store.indices, store.location)
     return call("store", place, store.value, site(store, store.buffer))

@@ -13,11 +13,23 @@ from dataclasses import dataclass, replace
 from tile_dsl.backends.cuda.context import VECTOR_BYTES, Context
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.backends.cuda.layout.vectors import can_realign_loads
-from tile_dsl.backends.cuda.memory.addressing import flat_offset
+from tile_dsl.backends.cuda.memory.addressing import element_address
 from tile_dsl.backends.cuda.nodes import Address, CopyAhead, address, call, site
 from tile_dsl.ir.dtypes import int32
 from tile_dsl.ir.errors import Location
-from tile_dsl.ir.expr import Buffer, Call, Expr, all_of, as_expr, binary, bounds_checks, cast, select, tile_buffer
+from tile_dsl.ir.expr import (
+    Buffer,
+    Call,
+    Expr,
+    all_of,
+    as_expr,
+    binary,
+    bounds_checks,
+    cast,
+    select,
+    tile_buffer,
+    unravelled,
+)
 from tile_dsl.ir.stmt import Allocate, Block, Copy, Effects, Region, Stmt
 from tile_dsl.transforms.elementwise import within_limits
 
@@ -71,18 +83,15 @@ def _each_vector(context: Context, region: Region, body: Callable[[tuple[Expr, .
 
     def one(iteration: Expr) -> Block:
         number = iteration * context.threads + context.thread
-        offsets, rest = [number % (length // width) * width], number // (length // width)
-        for size in reversed(sizes):
-            offsets, rest = [rest % size, *offsets], rest // size
+        _, *outer, vector = unravelled(number, (*sizes, length // width))
+        offsets = *outer, vector * width
         return context.when(binary("<", number, vectors), body(tuple(map(context.simplify, offsets))))
 
     return context.loop("v", -(-vectors // context.threads), one)
 
 
 def _row_address(context: Context, source: Region, offsets: tuple[Expr, ...], location: Location | None) -> Address:
-    return address(
-        source.buffer, flat_offset(context, source.buffer, source.element((*offsets[:-1], as_expr(0))), location)
-    )
+    return element_address(context, source.buffer, source.element((*offsets[:-1], as_expr(0))), location)
 
 
 def lower_chunks_ahead(context: Context, copy: CopyAhead) -> Block:
@@ -114,7 +123,7 @@ def lower_realign(context: Context, stmt: Realign) -> Block:
         *outer, column = Region.whole(tile).element(offsets)
 
         def at(buffer: Buffer, further: int = 0) -> Address:
-            return address(buffer, flat_offset(context, buffer, (*outer, column + further), stmt.location))
+            return element_address(context, buffer, (*outer, column + further), stmt.location)
 
         shift = Call("misalignment", (_row_address(context, stmt.source, offsets, stmt.location),), int32)
         where = site(stmt, tile)

@@ -10,7 +10,7 @@ from tile_dsl.backends.cuda.layout.iterations import ByLayout, Iterations
 from tile_dsl.backends.cuda.layout.shared import PATTERN_ROWS, SharedLayout
 from tile_dsl.backends.cuda.layout.vectors import find_run
 from tile_dsl.backends.cuda.memory.addressing import flat_offset, stage_offset
-from tile_dsl.backends.cuda.nodes import SiteNumber, address, call
+from tile_dsl.backends.cuda.nodes import address, call, site
 from tile_dsl.ir.expr import TRUE, Buffer, Expr, Load, Var, all_of, as_expr, binary, bounds_checks
 from tile_dsl.ir.linear import Linear
 from tile_dsl.ir.stmt import Block, For, Store
@@ -52,7 +52,7 @@ def move_matrices(iterations: Iterations, first: Expr, access: Load | Store, val
             offset = _from_lane_offset(context, buffer, found.indices)
             row = address(buffer, offset or flat_offset(context, buffer, found.indices, access.location))
             held, flag = address(values, group * (run * count)), bool(transposed)
-            where = SiteNumber(access.location, buffer.name)
+            where = site(access, buffer)
             if stores:
                 move = call("store_matrices", row, held, where, template=(flag,))
             else:

@@ -11,13 +11,26 @@ from dataclasses import replace
 from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
-from tile_dsl.backends.cuda.memory.addressing import flat_offset
+from tile_dsl.backends.cuda.memory.addressing import element_address
 from tile_dsl.backends.cuda.memory.unaligned import Chunks, can_realign, in_chunks, lower_chunks_ahead
 from tile_dsl.backends.cuda.nodes import CopyAhead, CopyByThread, CpAsyncWait, MultiStageBuffer, address, call, site
 from tile_dsl.backends.cuda.schedule.gathers import Rows, as_gather
 from tile_dsl.backends.cuda.schedule.multistage import is_load
 from tile_dsl.ir.dtypes import int32
-from tile_dsl.ir.expr import Call, Expr, Load, Var, all_of, as_expr, binary, bounds_checks, cast, select, tile_buffer
+from tile_dsl.ir.expr import (
+    Call,
+    Expr,
+    Load,
+    Var,
+    all_of,
+    as_expr,
+    binary,
+    bounds_checks,
+    cast,
+    select,
+    tile_buffer,
+    unravelled,
+)
 from tile_dsl.ir.stmt import Allocate, Atomic, Block, Copy, For, Let, Patches, Region, Stmt, Store
 from tile_dsl.ir.visit import (
     expressions,
@@ -163,12 +176,8 @@ def lower_copy_ahead(context: Context, copy: CopyAhead) -> Block:
     }
 
     def offsets_of(iteration: Expr) -> tuple[Expr, ...]:
-        offsets: list[Expr] = []
-        rest = (iteration * context.threads + thread) * width
-        for extent in reversed(source.shape):
-            offsets.insert(0, context.simplify(rest % extent))
-            rest = rest // extent
-        return tuple(offsets)
+        _, *offsets = unravelled((iteration * context.threads + thread) * width, source.shape)
+        return tuple(map(context.simplify, offsets))
 
     def fetch(iteration: Expr) -> Block:
         return tuple(
@@ -177,7 +186,7 @@ def lower_copy_ahead(context: Context, copy: CopyAhead) -> Block:
 
     def one(iteration: Expr) -> Block:
         number, offsets = iteration * context.threads + thread, offsets_of(iteration)
-        *outer, column = indices = tuple(
+        *_, column = indices = tuple(
             Load(fetched[axis], (iteration,)) if axis in fetched else index
             for axis, index in enumerate(source.element(offsets))
         )
@@ -189,7 +198,7 @@ def lower_copy_ahead(context: Context, copy: CopyAhead) -> Block:
         checked = select(wanted, cast(present, int32) * tile.dtype.bytes, as_expr(0))
         size = as_expr(width * tile.dtype.bytes) if copy.is_inside else checked
         place = copy.stage * (layout.bytes // tile.dtype.bytes) + layout.offset(copy.destination.element(offsets))
-        origin = address(tensor, flat_offset(context, tensor, (*outer, column), copy.location))
+        origin = element_address(context, tensor, indices, copy.location)
         move = call(
             "copy_async", address(tile, place), origin, size, site(copy, tile), template=(width * tile.dtype.bytes,)
         )

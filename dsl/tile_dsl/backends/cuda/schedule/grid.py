@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import suppress
 from dataclasses import replace
 
 from tile_dsl.backends.cuda.context import Context
-from tile_dsl.backends.rasterization import UNEVEN_GROUP, BlockOrder, divide
-from tile_dsl.ir.dtypes import int32, int64
+from tile_dsl.backends.rasterization import UNEVEN_GROUP, BlockOrder, block_count, divide
+from tile_dsl.ir.dtypes import int32
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
-from tile_dsl.ir.expr import Call, Expr, Var, as_expr, binary, cast
+from tile_dsl.ir.expr import Call, Expr, Var, as_expr, cast
 from tile_dsl.ir.stmt import Block, For, Launch, Let
 
 _LONGEST_OUTER_AXIS = 65535
@@ -59,22 +58,17 @@ def _length_trend(context: Context) -> int:
 
 
 def _bind_indices(context: Context, launch: Launch) -> tuple[tuple[Expr, Expr, Expr], tuple[Let, ...]]:
-    one = as_expr(1)
+    one, order = as_expr(1), BlockOrder()
     x, y, z = (*launch.grid, one, one)[:3]
     hardware = [Call(f"block_{axis}", (), int32) for axis in "xyz"]
     context.ranges.bind_size(hardware[0])
     raster_group = launch.raster_group if len(launch.grid) > 1 else 0
     if not raster_group and all(context.ranges.bounds(size)[1] <= _LONGEST_OUTER_AXIS for size in (y, z)):
-        return (x, y, z), tuple(
-            Let(var, cast(index, var.dtype)) for var, index in zip(launch.blocks, hardware, strict=False)
-        )
-    count = math.prod((cast(binary("max", size, 0), int64) for size in launch.grid), start=one)
-    order = BlockOrder()
+        return (x, y, z), order.bound(launch, hardware)
     width, height = cast(x, int32), cast(y, int32)
     layer, place = divide(hardware[0], width * height) if len(launch.grid) > 2 else (as_expr(0), hardware[0])
     if raster_group:
         column, row = order.rasterised(order.named("place", place), width, height, raster_group, launch.raster_order)
     else:
         row, column = divide(place, width)
-    lets = [Let(var, cast(index, var.dtype)) for var, index in zip(launch.blocks, (column, row, layer), strict=False)]
-    return (count, one, one), (*order.lets, *lets)
+    return (block_count(launch), one, one), order.bound(launch, (column, row, layer))

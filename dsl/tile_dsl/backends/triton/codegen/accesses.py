@@ -27,7 +27,7 @@ from tile_dsl.ir.expr import (
     cast,
     conjuncts,
     const,
-    contiguous_strides,
+    flat_index,
     total,
 )
 from tile_dsl.ir.ranges import Ranges
@@ -46,10 +46,6 @@ class Memory:
     pointer: str
     strides: tuple[Expr, ...]
     offset_type: DType
-
-
-def scratch_memory(pointer: str, tile: Buffer) -> Memory:
-    return Memory(pointer, contiguous_strides(tile.shape), int32)
 
 
 def stored_as(dtype: DType) -> DType:
@@ -249,9 +245,8 @@ class Accessor(ExpressionWriter):
     def _look_up(self, load: Load) -> Value:
         """An irregular read of a small block. Idle lanes may have any index, so it wraps around."""
         tile = load.buffer
-        position: Expr = const(0, int32)
-        for index, size in zip(load.indices, tile.static_shape, strict=True):
-            position = position * padded(size) + cast(index, int32) % padded(size)
+        sizes = [padded(size) for size in tile.static_shape]
+        position = flat_index((cast(i, int32) % size for i, size in zip(load.indices, sizes, strict=True)), sizes)
         places, bits = self.spread_over(self.part(position), self.spread(*load.indices)), unsigned_like(tile.dtype)
         table = self.reinterpret(Value(self.block(tile)), tile.dtype, bits)
         found = f"tl.gather(tl.ravel({table}), tl.ravel({places}), 0).reshape({self.lanes.shape(places.axes)})"

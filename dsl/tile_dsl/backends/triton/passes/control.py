@@ -22,7 +22,9 @@ from tile_dsl.ir.expr import (
     binary,
     cast,
     known_int,
+    product,
     tile_buffer,
+    unravelled,
 )
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import (
@@ -74,15 +76,13 @@ def uses_threads(loop: Parallel, uniformity: Uniformity) -> bool:
 
 
 def dealt_to_threads(loop: Parallel, thread: Var, threads: int, ranges: Ranges) -> Stmt:
-    count = math.prod((cast(binary("max", extent, 0), int64) for extent in loop.extents), start=as_expr(1))
+    count = product(cast(binary("max", extent, 0), int64) for extent in loop.extents)
     iterations = cast((count + (threads - 1)) // threads, int64)
     iteration = ranges.bind(Var("iteration", int64), 0, iterations - 1)
-    rest = position = iteration * threads + thread
-    lets = []
-    for var, extent in zip(reversed(loop.vars), reversed(loop.extents), strict=True):
-        lets.append(Let(var, cast(rest % extent, var.dtype)))
-        rest = rest // extent
-    body = If(binary("<", position, count), (*lets, *loop.body), location=loop.location)
+    position = iteration * threads + thread
+    _, *indices = unravelled(position, loop.extents)
+    lets = [Let(var, cast(index, var.dtype)) for var, index in zip(loop.vars, indices, strict=True)]
+    body = If(binary("<", position, count), (*reversed(lets), *loop.body), location=loop.location)
     return For(iteration, cast(as_expr(0), int64), iterations, (body,), location=loop.location)
 
 

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import math
-
 from tile_dsl.backends.rasterization import UNEVEN_GROUP, BlockOrder, divide
-from tile_dsl.ir.dtypes import int32, int64
-from tile_dsl.ir.expr import Expr, Var, as_expr, binary, cast
+from tile_dsl.ir.dtypes import int32
+from tile_dsl.ir.expr import Expr, Var, as_expr, binary, cast, product
 from tile_dsl.ir.stmt import Block, For, Gemm, Launch, Let, While
 from tile_dsl.ir.visit import variables, walk
 from tile_dsl.targets.architectures import Architecture
 
 
-def block_count(launch: Launch) -> Expr:
-    """For the launcher, which skips an empty grid and refuses one of 2**31 blocks or more."""
-    return math.prod((cast(binary("max", size, 0), int64) for size in launch.grid), start=as_expr(1))
-
-
 def running_blocks(launch: Launch) -> Expr:
-    """The same inside the kernel, where it is known to be positive and to fit."""
-    return math.prod((cast(size, int32) for size in launch.grid), start=as_expr(1))
+    """The `block_count` inside the kernel, where it is known to be positive and to fit."""
+    return product(cast(size, int32) for size in launch.grid)
 
 
 def bind_blocks(launch: Launch, number: Var, architecture: Architecture) -> Block:
@@ -41,11 +34,7 @@ def bind_blocks(launch: Launch, number: Var, architecture: Architecture) -> Bloc
         column, row = order.rasterised(order.named("in_layer", place), width, height, raster_group, launch.raster_order)
     else:
         row, column = divide(place, width) if len(launch.grid) > 1 else (as_expr(0), place)
-    indices = (width - 1 - column if is_uneven else column), row, layer
-    return (
-        *order.lets,
-        *(Let(var, cast(index, var.dtype)) for var, index in zip(launch.blocks, indices, strict=False)),
-    )
+    return order.bound(launch, (width - 1 - column if is_uneven else column, row, layer))
 
 
 def _loops_grow_with_first_axis(launch: Launch) -> bool:

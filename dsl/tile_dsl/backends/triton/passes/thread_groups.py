@@ -12,7 +12,7 @@ from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.backends.triton.passes.control import dealt_to_threads, uses_threads
 from tile_dsl.checks.divergence import check_threads
 from tile_dsl.ir.explicit import ThreadGroup
-from tile_dsl.ir.expr import Buffer, Load, binary, const, tile_buffer
+from tile_dsl.ir.expr import Buffer, Load, binary, const, is_between, tile_buffer
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Allocate, Assert, Atomic, Block, If, Launch, Let, Parallel, Print, Stmt, Store
 from tile_dsl.ir.visit import contains, expressions, map_blocks, substitute_block
@@ -59,11 +59,8 @@ def dissolve_thread_groups(launch: Launch) -> Launch:
         return differs or isinstance(stmt, Atomic) or uniformity.diverges(stmt)
 
     def by_members(stmt: Stmt, thread_group: ThreadGroup) -> If:
-        first, last = (
-            binary("<=", thread_group.members.start, launch.thread),
-            binary("<", launch.thread, thread_group.members.stop),
-        )
-        return If(binary("and", first, last), (stmt,), location=stmt.location)
+        is_member = is_between(launch.thread, thread_group.members.start, thread_group.members.stop)
+        return If(is_member, (stmt,), location=stmt.location)
 
     result = replace(launch, body=visit(launch.body, None))
     check_threads(result, Uniformity(result))  # a variable that two thread groups set may now steer a tile statement
