@@ -22,13 +22,11 @@ class Fold:
 def as_fold(stmt: Stmt) -> Fold | None:
     match stmt:
         case Store():
-            store, value = stmt, stmt.value
+            return _as(stmt, _split(stmt.value, Load(stmt.buffer, stmt.indices)))
         case If(body=(Store() as store,), orelse=()):
             old = Load(store.buffer, store.indices)
             return _as(store, _by_comparison(stmt.condition, store.value, old, old))
-        case _:
-            return None
-    return _as(store, _split(value, Load(store.buffer, store.indices)))
+    return None
 
 
 _Parts = tuple[AtomicOp | None, Expr]  # with no operation, the old value itself

@@ -103,13 +103,13 @@ class CppWriter:
         self._scopes.pop()
 
     @contextmanager
-    def braces(self, head: str = "", tail: str = "") -> Iterator[None]:
+    def braces(self, head: str = "") -> Iterator[None]:
         self.line(f"{head} {{".lstrip())
         self._depth += 1
         with self.scope():
             yield
         self._depth -= 1
-        self.line("}" + tail)
+        self.line("}")
 
     def fresh_name(self, hint: str) -> str:
         """A name that no enclosing scope uses."""
@@ -243,9 +243,6 @@ class CppWriter:
                 return _narrowed(self._call(expr), expr)
         raise NotImplementedError(f"{type(self).__name__} cannot emit {type(expr).__name__}")
 
-    def function_name(self, call: Call) -> str:
-        return f"tile::{call.function}"
-
     def _binary(self, expr: Binary) -> Emitted:
         op, left, right = expr.op, expr.left, expr.right
         divisor = known_int(right) or 0
@@ -280,7 +277,8 @@ class CppWriter:
                 count = f"tile::{function}(tile::u{max(bits, 32)}(tile::u{bits}({self.expr(first)})))"
                 padding = f" - {32 - bits}" if function == "clz" and bits < 32 else ""
                 return f"{type_name(call.dtype)}({count}{padding})", _ATOM
-        return f"{self.function_name(call)}({', '.join(map(self.expr, call.arguments))})", _ATOM
+        name = instantiated(f"tile::{call.function}", call.template)
+        return f"{name}({', '.join(map(self.expr, call.arguments))})", _ATOM
 
 
 def _widen(expr: Expr) -> Expr:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import struct
 
 
 def as_float32(value: float) -> float:
-    try:
-        return float(struct.unpack("f", struct.pack("f", value))[0])
-    except OverflowError:
-        return math.copysign(math.inf, value)
+    return ctypes.c_float(value).value
 
 
 def on_the_way_to_narrow(value: float) -> float:

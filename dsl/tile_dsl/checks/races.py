@@ -215,21 +215,12 @@ class _Lanes(Sample):
         place = ", ".join(str(index) for index in np.unravel_index(address, touch.shape))
         element = f"`{touch.access.buffer.name}[{place}]`"
         if self.is_loop:
-            lane, remedy = (
-                "iteration",
-                "To combine values use a reduction or an atomic; otherwise write to another buffer.",
-            )
+            remedy = "To combine values use a reduction or an atomic; otherwise write to another buffer."
         elif touch.access.buffer.scope == "fragment":
-            lane, remedy = (
-                "thread",
-                "Tile operations use this fragment as the block's. Keep a thread's own values in T.alloc_local.",
-            )
+            remedy = "Tile operations use this fragment as the block's. Keep a thread's own values in T.alloc_local."
         else:
-            lane, remedy = (
-                "thread",
-                "Read and write in separate statements under no thread-dependent control flow, or use an atomic.",
-            )
-        where = " of this T.Parallel loop" if self.is_loop else ""
+            remedy = "Read and write in separate statements under no thread-dependent control flow, or use an atomic."
+        lane, where = ("iteration", " of this T.Parallel loop") if self.is_loop else ("thread", "")
         if touch.access.update:
             message = f"One {lane}{where} updates {element} while another changes it in another way."
         elif touch.access.value is None:

@@ -51,9 +51,8 @@ _WORK = 3000  # statements
 
 def check_unwritten(program: Program) -> None:
     fresh = {*program.scratch, *(item for at in program.outputs if isinstance(item := program.parameters[at], Buffer))}
-    unwritten = {
-        tensor for tensor in program.tensors if program.owner(tensor) in fresh and not _is_absolute(program, tensor)
-    }
+    absolute = {view.buffer for view in program.views if view.is_absolute}
+    unwritten = {tensor for tensor in program.tensors if program.owner(tensor) in fresh} - absolute
     for launch in program.launches:
         body = transform(launch.body, at_once)
         statements = list(walk(body))
@@ -98,10 +97,6 @@ def _own_tiles(group: ThreadGroup, statements: list[Stmt]) -> set[Buffer]:
         for buffer in own_effects(stmt).touched
     }
     return {buffer for buffer in effects(group.body).writes - others if buffer.scope == "shared"}
-
-
-def _is_absolute(program: Program, tensor: Buffer) -> bool:
-    return any(view.buffer is tensor and view.is_absolute for view in program.views)
 
 
 def _check_order(block: Block, unwritten: set[Buffer]) -> None:

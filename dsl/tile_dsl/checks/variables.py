@@ -208,10 +208,6 @@ def _by_element(loop: Parallel) -> Parallel:
     return replace(loop, body=transform(loop.body, rule) if elements else ())
 
 
-def _name_among(sources: set[Var | Buffer], names: _Names) -> str | None:
-    return min((names[source] for source in sources if source in names), default=None)
-
-
 def _partial_result(name: str, stmt: Stmt) -> TileError:
     return ProgramError(
         f"Each thread has its own `{name}`, which saw only some iterations of the T.Parallel loop.",
@@ -251,7 +247,7 @@ class _Iteration:
         sources = {source for source in inputs(*exprs) if source in self.stale}
         leaking = {source for source in sources if not any(under <= guards for under in self.set_under[source])}
         self.inherited |= leaking
-        return _name_among(leaking, self.stale)
+        return min((self.stale[source] for source in leaking), default=None)
 
     def _visit(self, block: Block, guards: set[Expr], steered: str | None) -> None:
         """`steered` names a leaking variable that decides whether the block runs."""

@@ -48,6 +48,14 @@ def evaluate(expr: Expr, values: Mapping[Var, Any]) -> Any:
     return visit(expr)
 
 
+def known_value(expr: Expr, values: Mapping[Var, Any]) -> Any:
+    """What `evaluate` gives, or None if it cannot."""
+    try:
+        return evaluate(expr, values)
+    except NotEvaluable:
+        return None
+
+
 def _apply(op: str, left: Any, right: Any, dtype: DType) -> Any:
     if not isinstance(left, np.ndarray) and not isinstance(right, np.ndarray):
         return int(INTEGER_OPERATIONS[op](int(left), int(right)))

@@ -27,14 +27,8 @@ def verify(program: ir.Program, is_lowered: bool = False, parameters: Iterable[V
     by flat offsets, keep a leading axis of partial results, and call its own functions. It may have more `parameters`.
     """
     verifier = _Verifier(is_lowered)
-    verifier.bind(
-        (
-            *parameters,
-            *program.symbols,
-            *program.parameters,
-            *program.tensors[len(program.operands) - len(program.scratch) :],
-        )
-    )
+    scalars = (item for item in program.parameters if isinstance(item, Var))
+    verifier.bind((*parameters, *program.symbols, *scalars, *program.tensors))
     inputs = [item for position, item in enumerate(program.parameters) if position not in program.outputs]
     bare = {size for buffer in inputs if isinstance(buffer, Buffer) for size in buffer.shape + buffer.strides}
     _require(all(symbol in bare for symbol in program.symbols), "a symbol is not bare in any input")

@@ -15,7 +15,7 @@ import numpy as np
 
 from tile_dsl.backends.cuda.nodes import MOVES, Address, Intrinsic, SiteNumber
 from tile_dsl.ir.errors import Location
-from tile_dsl.ir.evaluate import NotEvaluable, evaluate
+from tile_dsl.ir.evaluate import evaluate, known_value
 from tile_dsl.ir.expr import Binary, Buffer, Call, Expr, Load, Select, Var
 from tile_dsl.ir.stmt import Block, For, If, Let, Stmt, Store
 from tile_dsl.ir.visit import child_blocks, expressions, nodes_of, rewrite, subexpressions, walk
@@ -93,10 +93,7 @@ class _Runner:
                 return self.builtins.get(node.function, node)
             return self.scalars.get(node.buffer, node) if type(node) is Load else node
 
-        try:
-            return evaluate(rewrite(expr, rule), self.values)
-        except NotEvaluable:
-            return None
+        return known_value(rewrite(expr, rule), self.values)
 
     def bind(self, var: Var, value: Any) -> None:
         if value is None:

@@ -225,9 +225,10 @@ def _as_atomic(stmt: Stmt) -> Stmt:
 
 def _rounded_once(add: Atomic) -> Stmt:
     """Adds a wider term. An atomic would round the term and then the sum, so a second one makes up the difference."""
-    if add.buffer.scope == "fragment":
-        return Atomic("add", add.buffer, add.indices, cast(add.value, add.buffer.dtype), location=add.location)
     dtype, wide, where = add.buffer.dtype, add.value.dtype, add.location
+    update = functools.partial(Atomic, "add", add.buffer, add.indices, location=where)
+    if add.buffer.scope == "fragment":
+        return update(cast(add.value, dtype))
     term, first, old, error = Var("term", wide), Var("rounded", dtype), Var("old", dtype), Var("error", wide)
     finite: Expr = term
     if dtype == float16:  # the sum may be in range though the term is not
@@ -239,13 +240,9 @@ def _rounded_once(add: Atomic) -> Stmt:
     steps = (
         Let(term, add.value, location=where),
         Let(first, cast(finite, dtype), location=where),
-        Atomic("add", add.buffer, add.indices, first, old, location=where),
+        update(first, old),
         Let(error, select(is_off, wanted - got, const(0, wide)), location=where),
-        If(
-            binary("!=", error, const(0, wide)),
-            (Atomic("add", add.buffer, add.indices, cast(error, dtype), location=where),),
-            location=where,
-        ),
+        If(binary("!=", error, const(0, wide)), (update(cast(error, dtype)),), location=where),
     )
     return If(TRUE, steps, location=where)
 

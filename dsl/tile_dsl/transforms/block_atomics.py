@@ -18,21 +18,20 @@ from tile_dsl.transforms.elementwise import once
 
 
 def settle_atomics(launch: Launch, uniformity: Uniformity) -> Launch:
-    def visit(block: Block, threads: int) -> Block:
-        return tuple(settle(stmt, threads) for stmt in block)
+    def visit(block: Block) -> Block:
+        return tuple(map(settle, block))
 
-    def settle(stmt: Stmt, threads: int) -> Stmt:
-        if isinstance(stmt, Parallel) or uniformity.diverges(stmt):
+    def settle(stmt: Stmt) -> Stmt:
+        is_alone = isinstance(stmt, ThreadGroup) and len(stmt.members) == 1
+        if is_alone or isinstance(stmt, Parallel) or uniformity.diverges(stmt):
             return stmt
-        if isinstance(stmt, Atomic) and stmt.op == "add" and stmt.previous is None and threads > 1:
+        if isinstance(stmt, Atomic) and stmt.op == "add" and stmt.previous is None:
             return stmt if uniformity.differs(*expressions(stmt)) else _settled(stmt, launch)
-        return map_blocks(
-            stmt, lambda child: visit(child, len(stmt.members) if isinstance(stmt, ThreadGroup) else threads)
-        )
+        return map_blocks(stmt, visit)
 
-    if launch.style == "threads" or not contains(launch.body, Atomic):
+    if launch.style == "threads" or launch.threads == 1 or not contains(launch.body, Atomic):
         return launch
-    return replace(launch, body=visit(launch.body, launch.threads))
+    return replace(launch, body=visit(launch.body))
 
 
 def _settled(add: Atomic, launch: Launch) -> Stmt:

@@ -12,7 +12,7 @@ from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.analysis.thread_groups import by_thread_group
 from tile_dsl.ir.dtypes import int32
 from tile_dsl.ir.errors import ProgramError, TileError
-from tile_dsl.ir.evaluate import NotEvaluable, evaluate
+from tile_dsl.ir.evaluate import known_value
 from tile_dsl.ir.explicit import Signal, ThreadGroup
 from tile_dsl.ir.expr import TRUE, Binary, Buffer, Expr, Var, all_of, as_expr, conjuncts, const, negate
 from tile_dsl.ir.ranges import Ranges
@@ -69,11 +69,8 @@ class _Former:
         products = (node for node in subexpressions(expr) if isinstance(node, Binary) and node.op in ("*", "<<"))
         if any(node.dtype == int32 and self.ranges.bounds(node) == int32.limits for node in products):
             return None
-        try:
-            values = evaluate(expr, {self.launch.thread: np.array(members)})
-        except NotEvaluable:
-            return None
-        return np.broadcast_to(values, len(members))
+        values = known_value(expr, {self.launch.thread: np.array(members)})
+        return None if values is None else np.broadcast_to(values, len(members))
 
     def _among(self, stmt: Stmt, members: range) -> Stmt:
         """`stmt` in terms of a group's own index. What its threads agree on, such as `thread // 128`, is a constant."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tile_dsl.ir.evaluate import NotEvaluable, evaluate
+from tile_dsl.ir.evaluate import known_value
 from tile_dsl.ir.expr import Buffer, Expr, Var
 from tile_dsl.ir.visit import variables
 
@@ -53,7 +53,5 @@ class KernelParam:
 def _value(size: int | Expr, sizes: Mapping[str, int]) -> int | Expr:
     if not isinstance(size, Expr):
         return size
-    try:
-        return int(evaluate(size, {var: sizes[var.name] for var in variables(size) if var.name in sizes}))
-    except NotEvaluable:
-        return size
+    value = known_value(size, {var: sizes[var.name] for var in variables(size) if var.name in sizes})
+    return size if value is None else int(value)

@@ -265,9 +265,6 @@ class HostWriter(CppWriter):
                 expr = Binary(expr.op, expr.left.operands[0], expr.right, expr.dtype)
         return super().emit(expr)
 
-    def function_name(self, call: Call) -> str:
-        return instantiated(super().function_name(call), call.template)
-
     def _allocate(self, stmt: Allocate) -> None:
         buffer, shape = stmt.buffer, stmt.buffer.static_shape
         if isinstance(stmt, AllocatePerThread):
@@ -354,15 +351,13 @@ class HostWriter(CppWriter):
         lanes = _WIDEST_VECTOR_BYTES // kind.bytes
         wide_n, wide_k = (-(-size // lanes) * lanes for size in (n, k))
         self._packing_bytes = max(self._packing_bytes, kind.bytes * ((wide_k + m) * wide_n + (lanes + m) * wide_k))
-        form = [type_name(kind), m, n, k, _boolean(stmt.transpose_a), _boolean(stmt.transpose_b)]
+        function = instantiated("tile::gemm", (kind, m, n, k, stmt.transpose_a, stmt.transpose_b))
         loaded = stmt.loaded if isinstance(stmt, LoadedGemm) else (False, False)
         matrices = [
             self._operands[region.buffer] if is_loaded else self._matrix(region, stmt.location)
             for region, is_loaded in zip((stmt.a, stmt.b, stmt.c), (*loaded, False), strict=True)
         ]
-        self._call_statement(
-            f"tile::gemm<{', '.join(map(str, form))}>", *matrices, self.expr(stmt.clear), "tiles.packing"
-        )
+        self._call_statement(function, *matrices, self.expr(stmt.clear), "tiles.packing")
 
     def _matrix(self, region: Region, location: Location | None) -> str:
         axes = enumerate(zip(region.starts, region.extents, strict=True))

@@ -130,17 +130,19 @@ def _schedule_with(context: Context) -> Schedule:
 
 def schedule(program: Program, launch: Launch, target: Target, assumptions: Assumptions) -> Schedule:
     architecture = architecture_named(target.architecture)
-    frugal = _schedule_with(Context(program, launch, architecture, assumptions, _FRUGAL))
+
+    def attempt(budget: SharedBudget) -> Schedule:
+        return _schedule_with(Context(program, launch, architecture, assumptions, budget))
+
+    frugal = attempt(_FRUGAL)
     if frugal.shared_bytes > architecture.shared_bytes:
-        barest = _schedule_with(
-            Context(program, launch, architecture, assumptions, SharedBudget(0, 0, 0, adds_tiles=False))
-        )
+        barest = attempt(SharedBudget(0, 0, 0, adds_tiles=False))
         if barest.shared_bytes > architecture.shared_bytes:
             raise _too_much_shared(barest)
         return barest
     matmuls = {Wgmma if type(stmt) is SwappedWgmma else type(stmt) for stmt in walk(frugal.body)} & {Mma, Wgmma}
     if matmuls == {Mma} and frugal.context.stages:  # results can use the stages' memory afterwards, if it suits them
-        result = _schedule_with(Context(program, launch, architecture, assumptions, _STAGING_ONLY))
+        result = attempt(_STAGING_ONLY)
         return result if result.shared_bytes <= frugal.shared_bytes else frugal
     if Wgmma not in matmuls:
         return frugal
@@ -153,7 +155,7 @@ def schedule(program: Program, launch: Launch, target: Target, assumptions: Assu
     for budget in _BUDGETS:
         least = fixed + budget.inner_stages * inner + budget.outer_stages * outer
         if least <= architecture.shared_bytes and (outer or not budget.outer_stages):
-            result = _schedule_with(Context(program, launch, architecture, assumptions, budget))
+            result = attempt(budget)
             if result.shared_bytes <= architecture.shared_bytes and result.occupancy.blocks >= frugal.occupancy.blocks:
                 return result
     return frugal

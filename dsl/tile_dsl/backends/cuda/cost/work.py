@@ -14,7 +14,7 @@ import numpy as np
 
 from tile_dsl.ir import stmt as ir
 from tile_dsl.ir.errors import Location
-from tile_dsl.ir.evaluate import NotEvaluable, evaluate
+from tile_dsl.ir.evaluate import known_value
 from tile_dsl.ir.expr import Binary, Buffer, Call, Expr, Load, Var
 from tile_dsl.ir.visit import child_blocks, nodes_of
 
@@ -59,10 +59,7 @@ class _Counter:
         return ((self._random.permutation(_SAMPLES) + 0.5) / _SAMPLES * extent).astype(np.int64)
 
     def known(self, expr: Expr) -> Any:
-        try:
-            return evaluate(expr, self.values)
-        except NotEvaluable:
-            return None
+        return known_value(expr, self.values)
 
     def extent(self, expr: Expr) -> Any:
         value = self.known(expr)

@@ -11,6 +11,7 @@ import numpy as np
 from tile_dsl.analysis.effects import own_effects
 from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
+from tile_dsl.backends.cuda.lower.producer import pipelines_of
 from tile_dsl.backends.cuda.nodes import Acquire, CopyByThread, StagedStore
 from tile_dsl.ir.explicit import AllocateBarriers, ThreadGroup
 from tile_dsl.ir.expr import Buffer
@@ -96,11 +97,7 @@ def allocate_shared(context: Context, body: Block) -> tuple[Block, Decisions]:
     end = max((span[1] for span in spans.values()), default=0)
     offsets = {buffer: start for buffer, (start, _) in spans.items()}
     offsets |= {store.staging: offsets[store.memory] for store in staged}
-    of_pipelines = [
-        barriers
-        for pipeline in dict.fromkeys(context.pipelines.values())
-        for barriers in (pipeline.full, pipeline.empty)
-    ]
+    of_pipelines = [barriers for pipeline in pipelines_of(context) for barriers in (pipeline.full, pipeline.empty)]
     of_pipelines += [context.multicast.ready] if context.multicast else []
     for barriers in (*of_pipelines, *(stmt.buffer for stmt in body if isinstance(stmt, AllocateBarriers))):
         offsets[barriers] = end
