@@ -71,6 +71,7 @@ class Expr:
 
     dtype: DType
     _hash: int | None = None
+    _mark: object = None  # shared by expressions that were found equal, so that deep ones are compared once
 
     @property
     def operands(self) -> tuple[Expr, ...]:
@@ -98,7 +99,12 @@ class Expr:
             return True
         if not isinstance(other, Expr) or type(self) is not type(other):
             return False
-        return hash(self) == hash(other) and self._identity() == other._identity()
+        if self._mark is not None and self._mark is other._mark:
+            return True
+        if hash(self) != hash(other) or self._identity() != other._identity():
+            return False
+        self.__dict__["_mark"] = other.__dict__["_mark"] = self._mark or other._mark or object()
+        return True
 
     def __add__(self, other: Expr | int) -> Expr:
         return binary("+", self, other)

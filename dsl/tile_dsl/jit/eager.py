@@ -24,6 +24,7 @@ from tile_dsl.jit.options import Settings
 from tile_dsl.jit.reads import Checks
 from tile_dsl.jit.variants import Variants
 from tile_dsl.jit.writes import required_tensors, written_parameters
+from tile_dsl.library import replay
 from tile_dsl.library.operator import Operator
 from tile_dsl.library.scalars import has_dynamic_float
 from tile_dsl.library.schema import CONSTANTS, Operand, Schema, scalar_type
@@ -110,6 +111,8 @@ class EagerKernel(CallableOp):
 
     def _dispatch(self, run_time: tuple[Any, ...], constants: tuple[Any, ...]) -> Any:
         self._operator.schema.check(self._stem, run_time)
+        if replay.thread.is_recording:
+            return self._visible(self._run(run_time, constants))
         text = encode((), dict(zip(self._constants, constants, strict=True)))
         return self._visible(self._operator.call((*run_time, text)))
 

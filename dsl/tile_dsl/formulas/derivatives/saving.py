@@ -11,7 +11,7 @@ from tile_dsl.formulas.graph.arithmetic import load
 from tile_dsl.formulas.graph.formula import Formula, Store, filling, live, storing, unique
 from tile_dsl.formulas.graph.nodes import TRUE, ZERO, Load, Node, Reduce, Tensor, elementwise, new_tensor, walk
 from tile_dsl.formulas.graph.reductions import is_matmul
-from tile_dsl.formulas.graph.rewriting import substituting
+from tile_dsl.formulas.graph.rewriting import started, substituting
 from tile_dsl.ir.dtypes import bfloat16, float64
 
 
@@ -55,12 +55,12 @@ def saving(formula: Formula, wanted: Collection[str], seeded: Collection[int]) -
         nodes = list(walk(store.roots))
         bounds = [set(store.indices)] if store.kind == "set" else []
         rows = [node.free for node in nodes if isinstance(node, Load)]
-        for node in (node for node in nodes if isinstance(node, Reduce) and node not in candidates):
+        for node in (node for node in nodes if isinstance(started(node), Reduce) and node not in candidates):
             dtype = float64 if formula.is_wide and node.dtype.is_float else node.dtype
-            if dtype.is_float and _is_pre_activation(node, nodes, store, formula):
+            if isinstance(node, Reduce) and _is_pre_activation(node, nodes, store, formula):
                 dtype = bfloat16
             is_small = any(node.free <= bound for bound in bounds) or any(node.free < row for row in rows)
-            is_cheap = node.op == "sum" and node.height == 1 and {i.stop for i in node.bound} <= formula.windows
+            is_cheap = node.op == "sum" and node.height == 1 and {i.args[1] for i in node.args[3:]} <= formula.windows
             if is_small and not is_cheap and (kept := storing(node, unique(f"saved_{node.op}", taken), dtype)):
                 taken.add(kept.target.name)
                 candidates[node] = replace(kept, location=store.location)

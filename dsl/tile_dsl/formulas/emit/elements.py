@@ -9,7 +9,7 @@ from typing import Any
 from tile_dsl.formulas.emit.block import INDENT, Axis, Block, Scope, Tile, Where
 from tile_dsl.formulas.emit.printer import ATOM, Printer, Text, is_worth_a_name
 from tile_dsl.formulas.graph import integers
-from tile_dsl.formulas.graph.arithmetic import all_of, bounds_of
+from tile_dsl.formulas.graph.arithmetic import all_of, bounds_of, is_expensive
 from tile_dsl.formulas.graph.formula import unique
 from tile_dsl.formulas.graph.nodes import (
     REAL,
@@ -31,12 +31,7 @@ from tile_dsl.ir.dtypes import DType, int32
 LANES = ("i", "j")
 Axes = tuple[Axis, ...]
 
-_CHEAP = ("add", "sub", "mul", "neg", "where", "real", "cast", "abs", "max", "min", "fmax", "fmin", "const", "scalar")
 _LONGEST_FLOAT, _LONGEST_INTEGER = 72, 400  # characters of an expression, beyond which its parts get names
-
-
-def is_expensive(node: Node) -> bool:
-    return node.dtype is REAL and node.op not in (*_CHEAP, "load", "held") and not isinstance(node, Reduce)
 
 
 def only_where(condition: Node, value: Node, filler: Node) -> Node:
@@ -48,8 +43,14 @@ def is_padded(tensor: Tensor, subscripts: Sequence[Node], axis: Axis) -> bool:
     """Whether the lanes past the axis's end lie outside the tensor, where loads give 0 and stores are dropped."""
     first = axis.indices[0]
     return axis.inside is TRUE or any(
-        s is first and size is first.stop for s, size in zip(subscripts, tensor.shape, strict=True)
+        s is first and first.stop in _either_way(size) for s, size in zip(subscripts, tensor.shape, strict=True)
     )
+
+
+def _either_way(size: Node) -> set[Node]:
+    """A range or a shape is empty if its end is below 0, as if that were 0."""
+    arms = [arm for arm in integers.arms("greatest", size) if arm is not ZERO]
+    return {size, integers.extreme("greatest", size, 0), *arms[: len(arms) == 1]}
 
 
 def is_strided(node: Node, axes: Iterable[Axis]) -> bool:
@@ -70,7 +71,7 @@ class Elements(Block):
         raise NotImplementedError
 
     def consider_storing(self, node: Node, where: Where) -> None:
-        """For a costly vector that a mainloop needs anew in each iteration."""
+        """For a vector that a mainloop would work out anew in each iteration."""
         raise NotImplementedError
 
     def count_passes(self, passes: Iterable[Sequence[Node]]) -> None:
@@ -138,9 +139,9 @@ class Elements(Block):
             or (node in self.shared and is_slow)
             or (level is not self.scope and self.scope.is_summing)
         )
+        if (is_slow or loads) and axes != order and self.stages_loads and level.is_summing and node.op != "load":
+            self.consider_storing(node, where)
         if (is_reused and (is_slow or loads)) or ((is_slow or is_strided(node, axes)) and axes != order):
-            if axes != order and self.stages_loads and level.is_summing:
-                self.consider_storing(node, where)
             self.known[self.key(node, where)] = self.fill(node, where, axes, is_new=True)
             return True
         return False
@@ -181,9 +182,14 @@ class Elements(Block):
         return f"{self.mention(tile)}[{', '.join(lanes) or 0}]"
 
     def parallel(
-        self, axes: Axes, roots: Sequence[Node], where: Where, body: Callable[[Printer], Iterable[str]]
+        self,
+        axes: Axes,
+        roots: Sequence[Node],
+        where: Where,
+        body: Callable[[Printer], Iterable[str]],
+        clipped: Axes = (),
     ) -> None:
-        """A loop over `axes`. Parts of `roots` that are long or repeated get names in it."""
+        """A loop over `axes`, without the padding of `clipped`. Long or repeated parts of `roots` get names in it."""
         local: dict[Node, str] = {}
         text, lines = self.printer(where, axes, local), []
         nodes = list(walk(roots, lambda node: not self.lookup(node, where) and not isinstance(node, Index)))
@@ -199,7 +205,8 @@ class Elements(Block):
                 lines.append(f"{local[node]} = {spelled}")
         lines += body(text)
         self.local_names |= set(local.values())
-        lanes, extents = ", ".join(LANES[: len(axes)]), ", ".join(str(axis.size) for axis in axes)
+        ends = {axis: f"T.min({axis.size}, {text(integers.minus(axis.end, axis.origin))})" for axis in clipped}
+        lanes, extents = ", ".join(LANES[: len(axes)]), ", ".join(ends.get(axis, str(axis.size)) for axis in axes)
         self.write(f"for {lanes or '_'} in T.Parallel({extents or 1}):", *(INDENT + line for line in lines))
 
     def printer(self, where: Where, order: Axes, local: Mapping[Node, str] | None = None) -> Printer:

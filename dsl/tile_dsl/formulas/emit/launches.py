@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from tile_dsl.formulas.emit.block import INDENT, Axis, Where
-from tile_dsl.formulas.emit.elements import is_padded
+from tile_dsl.formulas.emit.block import INDENT, Axis, Tile, Where
+from tile_dsl.formulas.emit.elements import is_padded, only_where
 from tile_dsl.formulas.emit.printer import Printer
 from tile_dsl.formulas.emit.reductions import Reductions
 from tile_dsl.formulas.graph import integers
@@ -17,7 +17,7 @@ from tile_dsl.formulas.graph.formula import Store, segment_of
 from tile_dsl.formulas.graph.nodes import ONE, TRUE, ZERO, Index, Node, Reduce, conjuncts, const, walk
 from tile_dsl.formulas.schedule.layouts import Layout, Setting, choose_layout, count_of, outer_reductions, untiled_in
 from tile_dsl.formulas.schedule.matmuls import addends
-from tile_dsl.formulas.schedule.tiles import Tiles, candidates, most_registers, width_up_to
+from tile_dsl.formulas.schedule.tiles import Tiles, candidates, most_registers, most_with_operands, width_up_to
 
 _EPILOGUE_BYTES = 32 * 1024  # of shared memory, which the compiler wants for staging results
 _LANES = 8  # blocks that share a range whose length only memory tells
@@ -31,7 +31,7 @@ class Launch(NamedTuple):
 
 
 def write_launch(stores: Sequence[Store], setting: Setting, taken: set[str], names: Mapping[Node, str]) -> Launch:
-    layout = choose_layout(stores, setting)
+    layout = choose_layout([store for store in stores if store.kind != "partial"], setting)
     for tiles in candidates(stores, layout, setting):
         writer = _Writer(stores, layout, setting, tiles, taken, names)
         launch, fits = writer.launch()
@@ -51,12 +51,19 @@ class _Writer(Reductions):
         names: Mapping[Node, str],
     ) -> None:
         super().__init__(setting, tiles, untiled_in(stores), taken, names)
-        self.stores, self.layout, self.machine = stores, layout, setting.machine
+        self.stores, self.layout, self.machine = [s for s in stores if s.kind != "partial"], layout, setting.machine
+        self.partials = [store for store in stores if store.kind == "partial"]
         self.stages_loads = layout.kind in ("matmul", "chain") and self.machine.gpu is not None
         self.host = Printer(self.real, names)
-        roots = [root for store in stores for root in store.roots]
+        roots = [root for store in self.stores for root in store.roots]
         self.addends = addends(roots)
-        self.count_passes([roots, *(node.opened[1:] for node in walk(roots) if isinstance(node, Reduce))])
+        self.count_passes(
+            [
+                roots,
+                *([store.value] for store in self.partials),
+                *(node.opened[1:] for node in walk(roots) if isinstance(node, Reduce)),
+            ]
+        )
 
     def launch(self) -> tuple[Launch, bool]:
         """And whether it fits."""
@@ -86,7 +93,26 @@ class _Writer(Reductions):
             else:
                 self._store(full, where)
             self._store([store for store in self.stores if store not in full], where)
+            sums = [self._add_rows(store, where) for store in self.partials]
+        for store, parts in zip(self.partials, sums, strict=True):
+            self._store_totals(store, parts, where)
         return self._finished(header, [size for _, size in shape])
+
+    def _add_rows(self, store: Store, where: Where) -> Tile:
+        order = where[self.layout.rows[0]], where[self.layout.columns[0]]
+        with self.at(self.root):
+            self.write(f"T.clear({self.mention(parts := self.new_tile('parts', order, self.real))})")
+        term = only_where(order[0].inside, store.value, const(0.0))
+        self.prepare([term], where, order)
+        self.assign(parts, term, where, "{0} += {1}")
+        return parts
+
+    def _store_totals(self, store: Store, parts: Tile, where: Where) -> None:
+        total = self.new_tile("total", parts.axes[1:], self.real)
+        self.write(f"T.reduce_sum({self.mention(parts)}, {self.mention(total)}, dim=0)")
+        place, value = (self.worker, *store.subscripts), self.element(total, total.axes)
+        self.parallel(total.axes, [], where, lambda text: [f"{text.element(store.target.name, place)} = {value}"])
+        self.notes["each block sums the columns of its rows too"] = None
 
     def _spans_columns(self, size: int) -> bool:
         if self.layout.kind != "rows":
@@ -104,13 +130,20 @@ class _Writer(Reductions):
             self.layout.kind == "matmul" and not self.layout.is_inner and not any(i[0].is_ragged for i, _ in axes)
         )
         if is_plain and self.machine.has_producer:
-            worker, workers = self.name("worker"), self.host(integers.extreme("least", self.blocks, self.machine.sms))
+            worker, workers = (
+                self.name("worker"),
+                self.host(integers.extreme("least", self.blocks, self.machine.sms * self.sizes.resident)),
+            )
             grid[-2:] = grid[-1], grid[-2]
             domain = (
                 f"[{', '.join(self.host(count) for count, _ in grid)}], {workers}, {worker}, group_size={_GROUP_ROWS}"
             )
             stack.enter_context(self.loop(", ".join(name for _, name in grid), domain, iterator="T.Persistent"))
             header = f"with T.Kernel({workers}, threads={self.sizes.threads}) as {worker}:"
+        elif self.partials:
+            self.worker, workers = self.variable("worker"), self.host(self.partials[0].target.shape[0])
+            stack.enter_context(self.loop(grid[0][1], f"{self.worker.label}, {self.host(self.blocks)}, {workers}"))
+            header = f"with T.Kernel({workers}, threads={self.sizes.threads}) as {self.worker.label}:"
         else:
             header = self._kernel(grid[::-1])
             self.write(*["T.use_swizzle(8)"] * (is_plain and self.machine.gpu is not None))
@@ -163,14 +196,21 @@ class _Writer(Reductions):
         axes = (where.get(indices[0]) for indices in (self.layout.rows, self.layout.columns) if indices)
         order = tuple(axis for axis in axes if axis and axis.indices[0] in stores[0].indices)
         values = [store.value for store in stores]
+        overhanging = [[axis for axis in order if not is_padded(s.target, s.subscripts, axis)] for s in stores]
         masks = [
-            all_of(
-                store.condition, *(axis.inside for axis in order if not is_padded(store.target, store.subscripts, axis))
-            )
-            for store in stores
+            all_of(s.condition, *(axis.inside for axis in own)) for s, own in zip(stores, overhanging, strict=True)
         ]
         roots = [*values, *masks, *(subscript for store in stores for subscript in store.subscripts)]
         self.prepare(roots, where, order)
+        clipped = (
+            () if self.machine.gpu or self.tiles else tuple(a for a in order if any(a in own for own in overhanging))
+        )
+        masks = [store.condition for store in stores] if clipped else masks  # a CPU has no vectors for masked stores
+        is_in_turn = any(store.previous in other.reads for store in stores for other in stores if other is not store)
+        if stores[1:] and self.stages_loads and not is_in_turn:  # the compiler stages only a loop's last store
+            for store in stores:
+                self._store([store], where)
+            return
 
         def body(text: Printer) -> list[str]:
             lines, texts = (
@@ -180,7 +220,7 @@ class _Writer(Reductions):
                     for store, value, mask in zip(stores, values, masks, strict=True)
                 ],
             )
-            if any(store.previous in other.reads for store in stores for other in stores if other is not store):
+            if is_in_turn:
                 for parts, mask in zip(texts, masks, strict=True):  # all are read before any is written
                     for at in (0, 1)[: 1 + (mask is not TRUE)]:
                         lines.append(f"{(name := self.name('new'))} = {parts[at]}")
@@ -196,7 +236,7 @@ class _Writer(Reductions):
                 lines += [line] if mask is TRUE else [f"if {test}:", INDENT + line]
             return lines
 
-        self.parallel(order, roots, where, body)
+        self.parallel(order, roots, where, body, clipped)
 
     def _finished(self, header: str, shape: list[int]) -> tuple[Launch, bool]:
         homes, machine, threads = self.settle_tiles(), self.machine, self.sizes.threads
@@ -208,19 +248,21 @@ class _Writer(Reductions):
         )
         fixed = sum(size for tile, size in sizes.items() if tile.memory == "shared") - staged
         is_matmul = self.layout.kind in ("matmul", "chain")
-        held = [
-            size for tile, size in sizes.items() if tile.memory == "fragment" and (tile.is_accumulator or not is_matmul)
-        ]
+        fragments = {tile: size for tile, size in sizes.items() if tile.memory == "fragment"}
+        held = [size for tile, size in fragments.items() if tile.is_accumulator or not is_matmul]
         registers = sum(held if is_matmul else sorted(held)[-4:]) // 4 // threads
+        operands = sum(size for tile, size in fragments.items() if tile.axes[1:] and tile.dtype.bits == 16)
         stages, fits = 2, True
         if machine.gpu:
             room = (
-                machine.shared_bytes
+                machine.shared_bytes // self.sizes.resident
                 - fixed
                 - (_EPILOGUE_BYTES if machine.has_producer and self.layout.kind == "matmul" else 4096)
             )
-            stages = min(room // max(staged, 1), min(machine.gpu.stages, 6) if self.layout.kind == "matmul" else 2)
+            is_deep = self.layout.kind == "matmul" or not self.layout.columns  # its mainloop does little else
+            stages = min(room // max(staged, 1), min(machine.gpu.stages, 6) if is_deep else 2)
             fits = stages >= 2 and registers <= most_registers(machine, self.layout)
+            fits &= not is_matmul or registers + operands // 4 // threads <= most_with_operands(threads)
         keys = {tile.key: tile.home.name for tile in self.tiles}
         lines = [f"{tile.name} = T.alloc_{tile.memory}({tile.shape}, T.{tile.dtype})" for tile in homes]
         lines += [line.format(stages=max(stages, 1), **keys) for line in self.root.lines]

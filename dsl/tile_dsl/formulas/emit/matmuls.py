@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from tile_dsl.formulas.emit.block import Axis, Tile, Where
-from tile_dsl.formulas.emit.elements import Axes, is_expensive, is_strided, only_where
+from tile_dsl.formulas.emit.elements import Axes, is_strided, only_where
 from tile_dsl.formulas.emit.loops import Loops
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import (
     all_of,
     compare,
     factors,
+    is_expensive,
     product,
     stored,
 )
@@ -48,10 +49,8 @@ class Matmuls(Loops):
         self.notes, self.slow = dict[str, None](), dict[str, None]()
 
     def consider_storing(self, node: Node, where: Where) -> None:
-        parts = [part for part in factors(node, node.uses) if any(map(is_expensive, elementwise([part])))]
-        if repeated := [part for part in parts if part.uses and self._should_store(part, where)]:
-            reason = "a vector is stored, so that a mainloop need only load it"
-            raise NeedsRewrite({part: stored(part) for part in repeated}, reason)
+        if self._should_store(node, where):
+            raise NeedsRewrite({node: stored(node)}, "a vector is stored, so that a mainloop need only load it")
 
     def _should_store(self, node: Node, where: Where, is_operand: bool = False) -> bool:
         """Whether several blocks or iterations would compute it, and there is room for it."""
@@ -89,7 +88,8 @@ class Matmuls(Loops):
         is_single: bool,
         is_masked: bool,
         rescaling: list[Tile],
-    ) -> None:
+    ) -> Iterator[None]:
+        """It pauses after the matmuls that its operand needs, and before its own, so that several can keep in step."""
         rows, columns = ([index for index in axis.indices if where.get(index) is axis] for axis in total.axes)
         pair = sides(body, all_of(*masks), rows, columns)
         assert pair
@@ -102,9 +102,12 @@ class Matmuls(Loops):
             self.slow["a matmul is in float32, since neither factor is a 16-bit tensor"] = None
         wanted = (total.axes[0], summed), (summed, total.axes[1])
         self._consider_operands(node, pair, wanted, dtype, where)
+        self.reduce_all(pair[0].parts, where, wanted[0])
+        yield
         left = self._operand(pair[0], wanted[0], summed, dtype, where, "fragment", is_masked)
         self._rescale(total, rescaling)  # as late as can be, since it waits for the matmul before
         right = self._operand(pair[1], wanted[1], summed, dtype, where, "shared", is_masked)
+        yield
         options = ", transpose_A=True" * (left.axes != wanted[0]) + ", transpose_B=True" * (right.axes != wanted[1])
         tiles = ", ".join(map(self.mention, (left, right, total)))
         self.write(f"T.gemm({tiles}{options}{', clear_accum=True' * is_single})")
@@ -136,13 +139,15 @@ class Matmuls(Loops):
             loaded = sum(_bytes_for_each(each) for each in inner if isinstance(each, Load))
             has_sums = any(isinstance(each, Reduce) and not self.lookup(each, where) for each in inner)
             strides = any(is_strided(each, own) for each in inner)
-            if not (has_sums or strides or loaded > dtype.bytes or any(map(is_expensive, inner))):
+            gathered = [each for each in inner if self.stages_loads and _is_gathered_anew(each, node.opened.indices)]
+            if not (has_sums or strides or gathered or loaded > dtype.bytes or any(map(is_expensive, inner))):
                 continue
             parts = whole if has_sums else side.parts
             costly = only_where(all_of(*tests), product(parts), const(0.0))
             if self._should_store(costly, where, is_operand=True):
                 indices, condition, whole_body = node.opened
                 along = [i for axis in own for i in axis.indices if strides and i in indices and i in costly.uses]
+                along = along or [i for each in gathered[:1] for i in each.args[-1].uses]
                 rest = list(factors(whole_body))  # with the maximum itself, where `pair` has the one so far
                 for part in parts:
                     rest.remove(part)
@@ -150,6 +155,12 @@ class Matmuls(Loops):
                 left = all_of(*(test for test in conjuncts(condition) if test not in tests))
                 reason = "an operand is stored, since each tile of the result would compute it anew"
                 raise NeedsRewrite({node: closed("sum", indices, left, body, node.initial)}, reason)
+
+
+def _is_gathered_anew(node: Node, summed: Sequence[Index]) -> bool:
+    """Whether each iteration of a mainloop would first have to load the places of its rows."""
+    places = node.subscripts[:-1] if isinstance(node, Load) else ()
+    return any(place.reads_memory and not place.uses.isdisjoint(summed) for place in places)
 
 
 def _bytes_for_each(node: Load) -> float:

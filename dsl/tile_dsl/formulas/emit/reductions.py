@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from tile_dsl.formulas.emit.block import Axis, Tile, Where
@@ -22,7 +23,7 @@ from tile_dsl.formulas.graph.arithmetic import (
     stored,
     subtract,
 )
-from tile_dsl.formulas.graph.formula import storing
+from tile_dsl.formulas.graph.formula import Store, storing
 from tile_dsl.formulas.graph.nodes import (
     REAL,
     ZERO,
@@ -41,11 +42,11 @@ from tile_dsl.formulas.graph.shifts import online_rate
 from tile_dsl.formulas.schedule.layouts import contiguous_indices, count_of, one_axis, short_width, span_for
 from tile_dsl.formulas.schedule.matmuls import inner_matmuls, sides_of
 from tile_dsl.formulas.schedule.scratch import NeedsRewrite, in_parts
-from tile_dsl.formulas.schedule.tiles import width_up_to
+from tile_dsl.formulas.schedule.tiles import LEAST_SPLIT, width_up_to
 
 _STREAMING_BLOCKS = 4  # for each SM, that keep memory busy with no pipeline
 _WORDS = {"sum": "a sum", "max": "a maximum", "min": "a minimum"}
-_LEAST_SPLIT, _SPLIT_STEP = 2048, 256  # terms of a reduction that is cut into parts; and of which a part is a multiple
+_SPLIT_STEP = 256  # terms, of which each part of a reduction has a multiple
 
 
 class _Member(NamedTuple):
@@ -74,6 +75,7 @@ class _Running(NamedTuple):
 
 class Reductions(Matmuls):
     blocks: Node  # of the launch
+    partials: Sequence[Store]
     addends: Mapping[Reduce, Reduce]
 
     def reduce_all(self, roots: Sequence[Node], where: Where, order: Axes) -> None:
@@ -178,6 +180,7 @@ class Reductions(Matmuls):
         outside = self.scope
         with self.summing(indices, tiled, size, spans, tests, outer) as (where, axis, implied):
             running: dict[Reduce, _Running] = {}
+            matmuls = []
             for member in sorted(group, key=lambda member: member.is_matmul):
                 node, total = member.node, totals[joined.get(member.node, member.node)]
                 masks, body = (
@@ -189,7 +192,8 @@ class Reductions(Matmuls):
                     body, masks, is_masked = self._follow(member, masks, where, lead := running[member.follows])
                     rescaling = [lead.rescales[member.rate]]
                 if axis and member.is_matmul:
-                    self._multiply(node, body, masks, total, axis, where, is_single, is_masked, rescaling)
+                    steps = self._multiply(node, body, masks, total, axis, where, is_single, is_masked, rescaling)
+                    matmuls.append(steps)
                     continue
                 self._rescale(total, rescaling)
                 order = member.axes if axis is None else _with_axis(member, axis, is_chain)
@@ -218,6 +222,8 @@ class Reductions(Matmuls):
                 self._fold(node, terms, total, order.index(axis), is_single)
                 if followers:
                     running[node] = self._lead(member, followers, terms, total, previous, where)
+            for _ in zip_longest(*matmuls):
+                pass
         for node, parts in wide.items():
             self._fold(node, parts, totals[node], parts.axes.index(axis) if axis else 0, False)
         self.known |= {self.key(node, outer): total for node, total in totals.items()}
@@ -295,13 +301,19 @@ class Reductions(Matmuls):
         machine, indices = self.setting.machine, group[0].node.opened.indices
         tested = {index for member in group for index in member.node.opened.condition.free}
         free = [index for index in indices if index not in tested and not index.is_ragged and index.start is ZERO]
-        if not machine.gpu or is_single or not free or any(scope.is_summing for scope in self.scope.chain()):
+        if (
+            not machine.gpu
+            or self.partials
+            or is_single
+            or not free
+            or any(scope.is_summing for scope in self.scope.chain())
+        ):
             return
         if any(storing(m.node, "", REAL) is None or any(i.is_ragged for i in m.node.free) for m in group):
             return
-        slots = machine.sms * (1 if self.stages_loads else _STREAMING_BLOCKS)
+        slots = machine.sms * (self.sizes.resident if self.stages_loads else _STREAMING_BLOCKS)
         is_few = compare("<=", integers.times(self.blocks, 2), slots)
-        if self.setting.sizes.holds(all_of(is_few, compare("<=", _LEAST_SPLIT, count_of(free)))):
+        if self.setting.sizes.holds(all_of(is_few, compare("<=", LEAST_SPLIT, count_of(indices)))):
             step = _SPLIT_STEP if (free[0],) == tiled else 1
             wanted = integers.floordiv(slots, self.blocks)
             parts = integers.extreme(

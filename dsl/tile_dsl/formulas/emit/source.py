@@ -17,10 +17,12 @@ from tile_dsl.formulas.graph.rewriting import replacing
 from tile_dsl.formulas.graph.sizes import Sizes
 from tile_dsl.formulas.schedule import preparing
 from tile_dsl.formulas.schedule.chunks import in_chunks
+from tile_dsl.formulas.schedule.column_sums import with_column_sums
 from tile_dsl.formulas.schedule.grouping import grouped, overwritten
 from tile_dsl.formulas.schedule.layouts import Setting
 from tile_dsl.formulas.schedule.ownership import with_owners
 from tile_dsl.formulas.schedule.scratch import NeedsRewrite, Scratch
+from tile_dsl.formulas.schedule.sharing import with_shared_marked
 from tile_dsl.ir.dtypes import float32, float64
 from tile_dsl.ir.errors import Remark
 from tile_dsl.targets.machines import Machine
@@ -56,12 +58,17 @@ def write_source(
     formula = preparing.with_axes_permuted(
         formula, {name: order for name, order in strides.items() if order != tuple(sorted(order))}
     )
+    formula = preparing.with_offsets_aligned(formula, sizes) if machine.gpu else formula
+    names = _size_names(formula)
+    taken = {*_RESERVED, *formula.tensor_names, *names.values(), *(str(item.label) for item in formula.parameters)}
+    scratch = Scratch(float64 if formula.is_wide else float32, taken)
+    formula = replace(formula, stores=tuple(scratch.with_marked_stored(with_shared_marked(formula))))
     formula = with_owners(formula, sizes, is_deterministic)
+    taken |= formula.tensor_names
     approximate = machine.gpu is not None and _tolerates_fast_math(formula)
     formula = preparing.with_reductions_settled(preparing.with_zeros_filled(formula), approximate)
     formula = preparing.with_outside_as_data(formula)
-    names = _size_names(formula)
-    stores, launches, reasons = _launches(Setting(formula, sizes, machine, variant), names)
+    stores, launches, reasons = _launches(Setting(formula, sizes, machine, variant), scratch, names)
     formula = replace(formula, stores=tuple(stores))
     text = Printer(float64 if formula.is_wide else float32, names)
     nodes = set(walk(root for store in stores for root in store.roots))
@@ -121,12 +128,11 @@ def write_source(
     )
 
 
-def _launches(setting: Setting, names: Mapping[Node, str]) -> tuple[list[Store], list[Launch], dict[str, None]]:
+def _launches(
+    setting: Setting, scratch: Scratch, names: Mapping[Node, str]
+) -> tuple[list[Store], list[Launch], dict[str, None]]:
     """Starts again whenever a launch finds that it needs another before it."""
-    formula, reasons = setting.formula, dict[str, None]()
-    stores, real = [store.canonical() for store in formula.stores], float64 if formula.is_wide else float32
-    taken = {*_RESERVED, *formula.tensor_names, *names.values(), *(str(item.label) for item in formula.parameters)}
-    scratch = Scratch(real, taken)
+    stores, reasons = [store.canonical() for store in setting.formula.stores], dict[str, None]()
     while True:
         stores = scratch.with_marked_stored(stores)
         setting.stored |= scratch.made.keys()
@@ -136,9 +142,10 @@ def _launches(setting: Setting, names: Mapping[Node, str]) -> tuple[list[Store],
             reasons[f"{tensor.name} is copied first, since its old values are read while it is written"] = None
             continue
         try:
-            launches = [write_launch(group, setting, taken, names) for group in groups]
+            groups = with_column_sums(groups, setting, scratch)
+            launches = [write_launch(group, setting, scratch.taken, names) for group in groups]
             if (chunked := in_chunks(stores, scratch, setting.sizes)) is None:
-                return stores, launches, reasons
+                return [store for group in groups for store in group], launches, reasons
             stores, reasons["large scratch is made and used up a chunk at a time"] = chunked, None
         except NeedsRewrite as need:
             setting.stored |= {canonical(node)[0] for node in need.changes if not isinstance(node, Reduce)}

@@ -34,6 +34,7 @@ Operand = Node | bool | int | float
 NOTHING = const(-math.inf)
 BITWISE = {"&": operator.and_, "|": operator.or_, "^": operator.xor, "<<": operator.lshift, ">>": operator.rshift}
 _CHOICES = ("neg", "abs", "max", "min", "fmax", "fmin", "where", "stored", "const", "scalar")  # they round nothing
+_CHEAP = ("add", "sub", "mul", "neg", "where", "real", "cast", "abs", "max", "min", "fmax", "fmin", "const", "scalar")
 
 
 def as_node(value: Operand) -> Node:
@@ -149,8 +150,10 @@ def multiply(left: Operand, right: Operand) -> Node:
 
 
 def product(parts: Iterable[Node]) -> Node:
-    """Those that vary least come first, so that they are multiplied least often."""
-    return reduce(multiply, sorted(parts, key=lambda part: len(part.uses)), const(1.0))
+    """Those that vary least come first, so that they are multiplied least often. Weights are shared, and come next."""
+    return reduce(
+        multiply, sorted(parts, key=lambda part: (len(part.uses), part.op not in ("exp", "exp2"))), const(1.0)
+    )
 
 
 def divide(left: Operand, right: Operand) -> Node:
@@ -254,6 +257,10 @@ def _pinned(term: Node, top: Node) -> tuple[Node, Node] | None:
     if canonical(term)[0] is not canonical(body)[0]:
         return None
     return where(inside, stored(term), top.initial), closed(top.op, indices, condition, stored(body), top.initial)
+
+
+def is_expensive(node: Node) -> bool:
+    return node.dtype is REAL and node.op not in (*_CHEAP, "load", "held") and not isinstance(node, Reduce)
 
 
 def is_inexact(node: Node) -> bool:

@@ -36,7 +36,8 @@ SHORT_WINDOW = 16  # taps, up to which a filter's length is a constant
 class Store:
     """For all `indices` that meet `condition`, it sets or updates an element of `previous`, and so makes `target`.
 
-    No two iterations "set" or "add" to one element, whereas several may "scatter", which adds, or raise a "max".
+    No two iterations "set" or "add" to one element, whereas several may "scatter", which adds, or raise a "max". A
+    "partial" store gives each block a row, with the sum of that block's values for each subscript.
     `is_apart` says that no earlier store reaches these elements.
     """
 
@@ -46,7 +47,7 @@ class Store:
     condition: Node
     subscripts: tuple[Node, ...]
     value: Node
-    kind: Literal["set", "add", "scatter", "max"] = "set"
+    kind: Literal["set", "add", "scatter", "max", "partial"] = "set"
     is_apart: bool = False
     location: Location | None = None
 

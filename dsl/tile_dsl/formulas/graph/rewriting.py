@@ -64,6 +64,15 @@ def starting_from(op: str, initial: Node, node: Node) -> Node:
     return combine(op, initial, node)
 
 
+def started(node: Node) -> Node:
+    """`max(floor, max(...))` is one maximum that starts at the floor, so that sums can follow it online."""
+    if node.op in ("max", "min") and not isinstance(node, Reduce):
+        for initial, rest in (node.args, node.args[::-1]):
+            if isinstance(rest, Reduce) and initial.height == 0:
+                return starting_from(node.op, initial, rest)
+    return node
+
+
 def substituting(values: Mapping[Any, Node]) -> Rewrite:
     """For leaves: indices, sizes and tensors. Indices that stay must be fresh, or two might become one."""
     done: dict[Node, Node] = dict(values)

@@ -30,7 +30,8 @@ from tile_dsl.formulas.graph.sizes import Sizes
 from tile_dsl.formulas.schedule.layouts import outer_reductions
 from tile_dsl.formulas.schedule.scratch import Scratch
 
-_CHUNK, _MOST_CHUNKS = 2**28, 16  # elements; and each chunk has launches of its own to compile
+_CHUNK = 2**28  # elements of 16 bits
+_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16)  # each is another program, and each chunk has launches of its own to compile
 _STEP = 256  # of which a chunk's length is a multiple
 
 
@@ -53,7 +54,7 @@ class _Cut(NamedTuple):
 
 
 def _count(elements: int) -> int:
-    return min(1 << (max(elements - 1, 0) // _CHUNK).bit_length(), _MOST_CHUNKS)
+    return next((count for count in _COUNTS if elements <= count * _CHUNK), _COUNTS[-1])
 
 
 def in_chunks(stores: list[Store], scratch: Scratch, sizes: Sizes) -> list[Store] | None:
@@ -61,18 +62,18 @@ def in_chunks(stores: list[Store], scratch: Scratch, sizes: Sizes) -> list[Store
     targets = {made.store.target for made in scratch.made.values()}
     whole = [store for store in stores if store.target in targets and store.covers and store.indices[1:]]
     for first in whole:
-        if (count := sizes.ask(_count, integers.times(*first.target.shape))) == 1:
+        if sizes.holds(compare("<=", elements := integers.times(*first.target.shape), _CHUNK)):
             continue
         makers, longest = [store for store in whole if set(store.indices) == set(first.indices)], first.indices[0]
         for index in first.indices:
             longest = longest if sizes.holds(compare("<=", index.stop, longest.stop)) else index
         for index in dict.fromkeys((longest, *first.indices)):
-            if not sizes.holds(compare("<=", count * _STEP, index.stop)) or index.stop.op == "const":
-                continue
             cut = _Cut(makers, index, [], {})
-            if all(_joins(cut, store, scratch) for store in stores if store not in makers) and (
-                result := _with_cut(stores, cut, count)
-            ):
+            if index.stop.op == "const" or not all(_joins(cut, s, scratch) for s in stores if s not in makers):
+                continue
+            totals = (integers.times(2, *total.target.shape) for total in cut.sums.values())
+            count = sizes.ask(_count, integers.plus(elements, *totals))
+            if sizes.holds(compare("<=", count * _STEP, index.stop)) and (result := _with_cut(stores, cut, count)):
                 scratch.made = {key: each for key, each in scratch.made.items() if each.store.target not in cut.axes}
                 return result
     return None

@@ -148,25 +148,28 @@ def choose_layout(stores: Sequence[Store], setting: Setting) -> Layout:
         return Layout("rows", ())
     *others, last = indices
     if any(_runs_along_memory(node) for node in whole):
-        return Layout("rows", _merged(indices))
+        return Layout("rows", _merged(indices, setting))
     if whole and not any(node.free >= set(others) for node in reductions if node not in whole):
         return Layout("columns", (), (max(reversed(indices), key=contiguous_indices(whole).__contains__),))
     statistics = [node for node in reductions if node.free >= set(others) and last not in node.free]
     is_plain = not any(inner_matmuls(node, [index]) for node in statistics for index in others)
     if any(map(_runs_along_memory, statistics)) and is_plain:
-        return Layout("rows", _merged(others), (last,), is_inner=True)
+        return Layout("rows", _merged(others, setting), (last,), is_inner=True)
     is_shifted = any(
         s.op == "+" and s.uses & {*others[-1:]} for store in stores for x in store.loads for s in x.subscripts
     )
     return Layout(
         "pointwise",
-        _merged(others[-1:] if is_shifted and setting.width(_if_wide, count_of([last])) else others),
+        _merged(others[-1:] if is_shifted and setting.width(_if_wide, count_of([last])) else others, setting),
         (last,),
     )
 
 
-def _merged(indices: Sequence[Index]) -> tuple[Index, ...]:
-    return tuple([index for index in indices if index.is_ragged][-1:] or indices)
+def _merged(indices: Sequence[Index], setting: Setting) -> tuple[Index, ...]:
+    """A CPU checks a box's bounds once and skips its padding, but would check each element of merged rows."""
+    return tuple(
+        [index for index in indices if index.is_ragged][-1:] or (indices if setting.machine.gpu else indices[-1:])
+    )
 
 
 def _runs_along_memory(node: Reduce) -> bool:

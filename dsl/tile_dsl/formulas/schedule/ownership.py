@@ -28,6 +28,7 @@ from tile_dsl.formulas.graph.overlap import determined
 from tile_dsl.formulas.graph.reductions import reduction
 from tile_dsl.formulas.graph.rewriting import replacing, substituting, total
 from tile_dsl.formulas.graph.sizes import Sizes
+from tile_dsl.formulas.schedule.sharing import with_scatters_joined
 from tile_dsl.ir.dtypes import DType, float64
 
 _SHARED_RUNS = range(4, 33)  # additions to one tensor; each takes scratch, and a program only so many tensors
@@ -53,7 +54,7 @@ def with_owners(formula: Formula, sizes: Sizes, is_deterministic: bool) -> Formu
         elif store.target in added_to and store.target not in read:
             runs[store.target] = [*runs.pop(store.previous, []), store]
         else:
-            run = [each.fresh() for each in (*runs.pop(store.previous, []), store)]
+            run = with_scatters_joined([each.fresh() for each in (*runs.pop(store.previous, []), store)], sizes)
             for at, each in enumerate(run if len(run) in _SHARED_RUNS else ()):
                 if terms := _costly_terms(each, unique("Terms", taken), float64 if formula.is_wide else REAL):
                     stores.append(terms)

@@ -18,6 +18,7 @@ from tile_dsl.formulas.graph.arithmetic import (
     function,
     is_positive,
     load,
+    masked,
     multiply,
     product,
     reciprocal,
@@ -29,6 +30,7 @@ from tile_dsl.formulas.graph.arithmetic import (
 from tile_dsl.formulas.graph.formula import SHORT_WINDOW, Formula, Store, filling, storing
 from tile_dsl.formulas.graph.nodes import (
     FALSE,
+    ONE,
     REAL,
     TRUE,
     ZERO,
@@ -37,17 +39,20 @@ from tile_dsl.formulas.graph.nodes import (
     Node,
     Reduce,
     Tensor,
+    conjuncts,
     const,
     fresh_names,
+    is_static,
     loads_in,
     walk,
 )
-from tile_dsl.formulas.graph.reductions import combine, identity, is_matmul, reduction
-from tile_dsl.formulas.graph.rewriting import Rewrite, replacing, starting_from, substituting
+from tile_dsl.formulas.graph.reductions import combine, guarded, identity, is_matmul, reduction
+from tile_dsl.formulas.graph.rewriting import Rewrite, rebuilt, replacing, started, substituting
 from tile_dsl.formulas.graph.sizes import Sizes
 from tile_dsl.formulas.schedule.layouts import outer_reductions, untiled_in
 from tile_dsl.formulas.schedule.matmuls import inner_matmuls, sides_of
 
+_VECTOR = 8  # elements
 _MOST_UNROLLED, _MOST_UNROLLED_OF_WINDOWS = 8, 64  # terms of a reduction
 
 
@@ -104,6 +109,19 @@ def with_sizes_joined(formula: Formula, sizes: Sizes) -> Formula:
     return _rewritten(formula, substituting(values))
 
 
+def with_offsets_aligned(formula: Formula, sizes: Sizes) -> Formula:
+    """Where `X[i, half + j]` starts at a whole vector, `half` is spelled so that the compiler sees that."""
+    places = [store.subscripts for store in formula.stores] + [x.subscripts for s in formula.stores for x in s.loads]
+    aligned: dict[Node, Node] = {}
+    for last in (subscripts[-1] for subscripts in places if subscripts and len(subscripts[-1].uses) == 1):
+        step, offset = integers.coefficient(last, *last.uses) or (ZERO, ZERO)
+        if step is not ONE or offset.op != "//" or not is_static(offset):
+            continue
+        if sizes.holds(compare("==", integers.mod(offset, _VECTOR), 0)):
+            aligned[offset] = integers.times(integers.floordiv(offset, _VECTOR), _VECTOR)
+    return _rewritten(formula, replacing(aligned.get)) if aligned else formula
+
+
 def with_axes_permuted(formula: Formula, orders: Mapping[str, tuple[int, ...]]) -> Formula:
     """For inputs that the launch is given as views with their axes in these orders."""
 
@@ -123,8 +141,8 @@ def with_reductions_settled(formula: Formula, is_approximate: bool) -> Formula:
     stores = [store.canonical() for store in formula.stores]
     for rule in (
         _unrolled,
-        _started,
-        *[_regrouped] * is_approximate,
+        started,
+        *[_factored, _regrouped, _unmasked] * is_approximate,
         _unscaled,
         _by_reciprocal,
         *[_in_base_two] * is_approximate,
@@ -179,15 +197,6 @@ def _unrolled(node: Node) -> Node:
     return result
 
 
-def _started(node: Node) -> Node:
-    """`max(floor, max(...))` is one maximum that starts at the floor, so that sums can follow it online."""
-    if node.op in ("max", "min") and not isinstance(node, Reduce):
-        for initial, rest in (node.args, node.args[::-1]):
-            if isinstance(rest, Reduce) and initial.height == 0:
-                return starting_from(node.op, initial, rest)
-    return node
-
-
 def _unscaled(node: Node) -> Node:
     """A positive scale leaves a maximum, and is applied once to the difference from it."""
     if isinstance(node, Reduce) and node.op != "sum" and node.initial is identity(node.op, REAL):
@@ -203,10 +212,37 @@ def _unscaled(node: Node) -> Node:
 
 def _by_reciprocal(node: Node) -> Node:
     """One division serves a whole row of a matmul's results, or of a softmax."""
-    if node.op != "div" or not node.args[1].uses or not node.args[1].uses < node.args[0].uses:
+    if node.op not in ("div", "div0") or not node.args[1].uses or not node.args[1].uses < node.args[0].uses:
         return node
+    if node.op == "div0":
+        return guarded("mul0", node.args[0], reciprocal(node.args[1])) if is_matmul(node.args[0]) else node
     is_weight = node.args[0].op == "exp" and isinstance(node.args[1], Reduce)
     return multiply(node.args[0], reciprocal(node.args[1])) if is_weight or is_matmul(node.args[0]) else node
+
+
+def _factored(node: Node) -> Node:
+    """`a * c + b * c` takes `c` once, where that varies less than the sum."""
+    if node.op not in ("add", "sub"):
+        return node
+    left, right = (list(factors(arg)) for arg in node.args)
+    common = next((part for part in left if part in right and part.op == "div" and part.uses < node.uses), None)
+    if common is None:
+        return node
+    left.remove(common)
+    right.remove(common)
+    return multiply(common, rebuilt(node, (product(left), product(right))))
+
+
+def _unmasked(node: Node) -> Node:
+    """A window's tap needs no mask where its load gives 0. As in a matmul, it then adds 0 times its weight."""
+    condition, value = masked(node, const(0.0))
+    parts = list(factors(value))
+    if condition is TRUE or not all(isinstance(part, Load) for part in parts):
+        return node
+    implied = {
+        test for each in loads_in(parts) if each in parts for test in conjuncts(bounds_of(each.tensor, each.subscripts))
+    }
+    return value if implied.issuperset(conjuncts(condition)) else node
 
 
 def _regrouped(node: Node) -> Node:

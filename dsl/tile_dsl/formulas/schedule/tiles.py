@@ -24,8 +24,15 @@ _MATMULS = (
     (16, 64, 128),
 )
 _CHAINS = ((128, 128, 256), (128, 64, 256), (64, 64, 128), (64, 32, 128), (64, 32, 256), (32, 32, 128), (16, 16, 128))
+# On Hopper. With narrow heads the work between the matmuls is the greater part, and a third warpgroup hides more of it.
+_NARROW_CHAINS = ((192, 128, 384), (192, 64, 384))
+_LONG_CHAINS = ((128, 256, 256),)  # where the only matmul is the inner one
 _FULL_STAGE = 320  # rows and columns together, of a tile that needs no deeper steps
+LEAST_SPLIT = 2048  # terms of a reduction that several blocks may share
+_FEWEST_ELEMENTS = 2048  # of a block that keeps its rows in registers
 _LONGEST_ROW = 2**14  # that a block keeps in registers
+SUMMED_ELEMENTS = 8192  # for an SM, of rows whose columns are summed as well
+_WINDOW_ELEMENTS = 128  # for each thread
 _STREAMED = 4096  # elements of a tile that only passes through
 
 
@@ -43,6 +50,7 @@ class Tiles(NamedTuple):
     elements: int = _STREAMED
     spans: bool = False
     obeys: bool = True  # the user's block sizes
+    resident: int = 1  # blocks on an SM
 
     def size(self, indices: Sequence[Index], default: int) -> int:
         return next((index.block_size for index in indices if index.block_size and self.obeys), default)
@@ -68,6 +76,15 @@ def most_registers(machine: Machine, layout: Layout) -> int:
     return (192 if machine.has_producer else 128) if is_fast else 64 * 32 // max(layout.operands.bits, 32)
 
 
+def most_with_operands(threads: int) -> int:
+    """Three warpgroups have fewer registers each."""
+    return 224 if threads <= 256 else 136
+
+
+def summing_blocks(width: int) -> int:
+    return SUMMED_ELEMENTS // max(width, _FEWEST_ELEMENTS)
+
+
 def candidates(stores: Sequence[Store], layout: Layout, setting: Setting) -> list[Tiles]:
     found = list((_on_gpu if setting.machine.gpu else _on_cpu)(stores, layout, setting))
     found = found[min(setting.variant, len(found) - 1) :]
@@ -80,16 +97,26 @@ def _on_cpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
         span = setting.width(span_for, count_of(layout.columns)) if layout.is_inner else None
         yield from (Tiles(rows, span or 128, depth=128, sweep=128) for rows in (64, 128, 32))
     else:
-        columns = setting.width(width_up_to(64), count_of(layout.columns)) or 256
+        columns = setting.width(width_up_to(128), count_of(layout.columns)) or 256
         is_rows = layout.kind == "rows"
-        yield Tiles(4 if is_rows else 16, columns, elements=1024 if is_rows else _STREAMED, spans=is_rows)
+        room = 4 * columns if layout.columns else 1024
+        yield Tiles(4 if is_rows else 16, columns, elements=room if is_rows else _STREAMED, spans=is_rows)
 
 
 def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterator[Tiles]:
     sizes, depth = setting.sizes, 64 if layout.operands.bits == 16 else 16
     span = setting.width(span_for, count_of(layout.columns)) if layout.is_inner and layout.kind != "rows" else None
     if layout.kind == "chain" or span:
-        yield from (Tiles(rows, span or 0, threads, depth, sweep) for rows, sweep, threads in _CHAINS)
+        widest = (
+            ()
+            if not setting.machine.has_producer
+            else _NARROW_CHAINS
+            if span and span <= 64
+            else ()
+            if span
+            else _LONG_CHAINS
+        )
+        yield from (Tiles(rows, span or 0, threads, depth, sweep) for rows, sweep, threads in (*widest, *_CHAINS))
     elif layout.kind == "matmul":
         nodes = [node for node in walk(outer_reductions(stores)) if isinstance(node, Reduce)]
         held = [node for node in nodes if node.uses & {*layout.rows} and node.uses & {*layout.columns}]
@@ -107,21 +134,30 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
         rest = [shape for shape in shapes if shape != best]
         rest.sort(key=lambda shape: shape[0] * shape[1] > best[0] * best[1])
         deeper = depth * max(1, 1 << (_FULL_STAGE // (best[0] + best[1])).bit_length() >> 1)
-        if deeper > depth and not setting.width(width_up_to(4 * deeper), summed):  # or small tiles wait for memory
-            yield Tiles(*best, deeper)
+        innermost = count_of(matmuls[0].opened.indices[-1:])
+        if deeper > depth and not setting.width(width_up_to(4 * deeper), innermost):  # or small tiles wait for memory
+            pair = sides_of(matmuls[0], layout.rows, layout.columns)
+            is_computed = best[2] == 128 and pair is not None and not pair[0].raw  # one warpgroup cannot keep up
+            yield Tiles(*best, deeper, resident=2 if is_computed else 1)
         yield from (Tiles(*shape, depth) for shape in (best, *rest))
     elif layout.kind == "rows":
         summed = integers.extreme("greatest", 1, *(count_of(node.opened.indices) for node in outer_reductions(stores)))
         width = setting.width(width_up_to(_LONGEST_ROW), summed) or 0
-        rows = max(1, 2048 // width) if width and layout.rows else 1
+        rows = max(1, _FEWEST_ELEMENTS // width) if width and layout.rows else 1
+        if any(store.kind == "partial" for store in stores):
+            width = setting.width(width_up_to(SUMMED_ELEMENTS), count_of(layout.columns)) or 0
+            rows = max(1, _FEWEST_ELEMENTS // width)
+            yield Tiles(rows, width, rows * width // 16, elements=rows * width, spans=True, obeys=False)
+            return
         for threads in (128, 256, 512) if width else ():
             if rows * width <= 32 * threads:
                 columns = setting.width(width_up_to(width), count_of(layout.columns)) or width
                 yield Tiles(rows, columns, threads, elements=rows * width, spans=True)
         yield Tiles(1, _STREAMED, 256)
     elif layout.rows and _has_strided_vectors(stores, layout):  # each thread uses what it gathered for many rows
-        columns = setting.width(width_up_to(256), count_of(layout.columns)) or 256
-        yield Tiles(2 * _STREAMED // columns, columns)
+        columns = setting.width(width_up_to(1024), count_of(layout.columns)) or 1024
+        threads = max(columns // 8, 32)  # each has all the rows of its columns, and loads a window's rows once
+        yield Tiles(_WINDOW_ELEMENTS * threads // columns, columns, threads)
     else:
         most = 1024 if layout.kind == "pointwise" and not _crosses(stores, layout) else 64 if layout.rows else 128
         if layout.rows and not setting.formula.lengths.isdisjoint(walk([count_of(layout.columns)])):
@@ -156,13 +192,16 @@ def _fastest(
 
     def cycles(shape: tuple[int, int, int]) -> float:
         rows, columns, _ = shape
+        tiles = max(batch * -(-m // rows) * -(-n // columns), 1)
+        parts = max(machine.sms // tiles, 1) if k >= LEAST_SPLIT else 1
         work = Work(
-            batch * -(-m // rows) * -(-n // columns),
-            iterations=k / 64,
-            multiplies=max(rows, 64) * max(columns, columns / 2 + 32) * k,
-            loaded_bytes=(rows + columns) * k * size,
-            stored_bytes=rows * columns * size,
+            tiles * parts,
+            iterations=k / parts / 64,
+            multiplies=max(rows, 64) * max(columns, columns / 2 + 32) * k / parts,
+            loaded_bytes=(rows + columns) * k / parts * size,
+            stored_bytes=rows * columns * (size if parts == 1 else 3 * 4),
             memory_bytes=batch * (m + n) * k * size,
+            startup_cycles=rates.launch_delay * (parts > 1),
         )
         return launch_cost(work, rates, machine.sms).cycles
 

@@ -1,0 +1,112 @@
+"""Finds work that additions share, while they still have the indices that they were written with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tile_dsl.formulas.graph import integers
+from tile_dsl.formulas.graph.arithmetic import add, all_of, compare, factors, is_expensive, product, stored, where
+from tile_dsl.formulas.graph.formula import Formula, Store, storing
+from tile_dsl.formulas.graph.nodes import (
+    REAL,
+    TRUE,
+    Index,
+    Load,
+    Node,
+    Reduce,
+    canonical,
+    elementwise,
+    loads_in,
+    renamed,
+    walk,
+)
+from tile_dsl.formulas.graph.reductions import is_matmul, reduction
+from tile_dsl.formulas.graph.rewriting import replacing
+from tile_dsl.formulas.graph.sizes import Sizes
+from tile_dsl.ir.dtypes import bfloat16
+
+_MOST_OPERAND_ELEMENTS = 2**33
+
+
+def with_shared_marked(formula: Formula) -> list[Store]:
+    """Solving for a window's or a group's owner would give each reader its own spelling of such a value."""
+    is_narrow = {tensor.dtype for tensor in formula.data} == {bfloat16} and not formula.is_wide
+    found = {node for store in formula.stores if store.kind == "add" for node in _repeated(store)}
+    kinds, keys = {(node.op, len(node.free)) for node in found}, {canonical(node)[0] for node in found}
+
+    def marked(node: Node) -> Node | None:
+        if node.op == "stored":
+            return node
+        if (node.op, len(node.free)) in kinds and canonical(node)[0] in keys:
+            return stored(node, bfloat16 if is_narrow and not isinstance(node, Reduce) else None)
+        return None
+
+    return [store.canonical().rewritten(replacing(marked)) for store in formula.stores] if found else [*formula.stores]
+
+
+def _repeated(store: Store) -> Iterator[Node]:
+    """Costly factors that lack an index, and row sums. None is larger than a tensor that it reads."""
+    if all(isinstance(each, Index) for each in store.subscripts) or any(s.reads_memory for s in store.subscripts):
+        return
+    parts = [part for part in factors(store.value) if any(map(is_expensive, elementwise([part])))]
+    parts = [part for part in parts if any(part.free == each.free and each.uses for each in loads_in([part]))]
+    sums = [node for node in walk([store.value]) if isinstance(node, Reduce) and node.op == "sum" and node.height == 1]
+    sums = [node for node in sums if any(node.free < each.free for each in loads_in([node])) and not is_matmul(node)]
+    is_window = any(len(each.uses) > 1 for each in store.subscripts)
+    for node in parts if is_window else sums:
+        is_large = node.free < set(store.indices) and len(node.free) >= len(store.subscripts) if is_window else True
+        if node.dtype is REAL and node.free and is_large and storing(node, "", REAL):
+            yield node
+
+
+def with_scatters_joined(run: Sequence[Store], sizes: Sizes) -> list[Store]:
+    """Adding `c[m] * X[m, k]` to row `target[m]` is a matmul by a one-hot operand, and joins any other by X."""
+    stores = list(run)
+    for scatter in (store for store in run if sum(each.reads_memory for each in store.subscripts) == 1):
+        for at, other in enumerate(stores):
+            if value := _joined(other, scatter, sizes):
+                stores[at] = replace(other, value=value)
+                stores.remove(scatter)
+                break
+    stores[0] = replace(stores[0], previous=run[0].previous)
+    stores[-1] = replace(stores[-1], target=run[-1].target)
+    return stores
+
+
+def _joined(whole: Store, scatter: Store, sizes: Sizes) -> Node | None:
+    scales = [part for part in factors(whole.value) if part.op == "const"]
+    sums = [part for part in factors(whole.value) if part not in scales]
+    if not whole.covers or len(sums) != 1 or not isinstance(node := sums[0], Reduce) or not is_matmul(node):
+        return None
+    (indices, condition, body), pairs = node.opened, list(zip(scatter.subscripts, whole.subscripts, strict=True))
+    ((place, owner),) = (pair for pair in pairs if pair[0].reads_memory)
+    kept = [pair for pair in pairs if pair[0] is not place]
+    summed = [index for index in scatter.indices if index not in dict(kept)]
+    names = {
+        own: theirs
+        for own, theirs in (*kept, *zip(summed, indices, strict=False))
+        if isinstance(own, Index) and isinstance(theirs, Index) and own.args == theirs.args
+    }
+    if (
+        condition is not TRUE
+        or len(summed) != len(indices)
+        or not len(names) == len(scatter.indices) == len(kept) + len(indices)
+    ):
+        return None
+    value, test, place = renamed((scatter.value, scatter.condition, place), names)
+    own, theirs, columns = list(factors(value)), list(factors(body)), {index for _, index in kept}
+    shared = [part for part in theirs if not part.uses.isdisjoint(columns)]
+    if len(shared) != 1 or not isinstance(operand := shared[0], Load) or operand not in own or owner in operand.uses:
+        return None
+    own.remove(operand)
+    theirs.remove(operand)
+    if any(not each.uses.isdisjoint(columns) for each in (*own, test, place)):
+        return None
+    for at, part in enumerate(theirs):  # on its own, since other matmuls may read it
+        if part.height and owner in part.uses and (store := storing(part, "", REAL)):
+            if not sizes.holds(compare("<=", integers.times(*store.target.shape), _MOST_OPERAND_ELEMENTS)):
+                return None
+            theirs[at] = stored(part, operand.tensor.dtype if operand.tensor.dtype is bfloat16 else None)
+    one_hot = where(all_of(test, compare("==", place, owner)), product(own), 0.0)
+    return reduction("sum", indices, TRUE, product([add(product([*scales, *theirs]), one_hot), operand]))
