@@ -18,7 +18,11 @@ struct alignas(2) bfloat16 {
   u16 bits;
   bfloat16() = default;
   TILE_INLINE explicit bfloat16(float value) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
-  TILE_INLINE operator float() const { return __uint_as_float(u32(bits) << 16); }
+  TILE_INLINE operator float() const {
+    float wide;  // a shift would take a second instruction for the upper half of a word
+    asm("mov.b32 %0, {0, %1};" : "=f"(wide) : "h"(bits));
+    return wide;
+  }
 };
 
 TILE_INLINE u32 popcount(u32 x) { return __popc(x); }

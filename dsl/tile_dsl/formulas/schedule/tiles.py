@@ -155,9 +155,8 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
                 yield Tiles(rows, columns, threads, elements=rows * width, spans=True)
         yield Tiles(1, _STREAMED, 256)
     elif layout.rows and _has_strided_vectors(stores, layout):  # each thread uses what it gathered for many rows
-        columns = setting.width(width_up_to(1024), count_of(layout.columns)) or 1024
-        threads = max(columns // 8, 32)  # each has all the rows of its columns, and loads a window's rows once
-        yield Tiles(_WINDOW_ELEMENTS * threads // columns, columns, threads)
+        columns = setting.width(width_up_to(256), count_of(layout.columns)) or 256
+        yield from (Tiles(_WINDOW_ELEMENTS * threads // columns, columns, threads) for threads in (32, 128))
     else:
         most = 1024 if layout.kind == "pointwise" and not _crosses(stores, layout) else 64 if layout.rows else 128
         if layout.rows and not setting.formula.lengths.isdisjoint(walk([count_of(layout.columns)])):
