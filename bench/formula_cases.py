@@ -50,6 +50,7 @@ class Problem:
     tolerance: float = 1.5e-2
     gradient_tolerance: float = 3e-2
     rival_tolerance: float = 0  # if theirs is looser
+    with_helion: Callable[[Function], Function] = lambda kernel: kernel  # makes a candidate of Helion's kernel
 
 
 @dataclass(frozen=True)
@@ -275,6 +276,7 @@ def _packed_sink_attention(sizes: tuple[int, ...], device: str) -> Problem:
         },
         forward_only=["flex"] if device == "cpu" else [],
         own_references={"shipped/no sinks": lambda q, k, v, sinks: theirs(q, k, v, torch.full_like(sinks, -torch.inf))},
+        with_helion=lambda kernel: lambda *inputs: kernel(*inputs, starts, window, cap),
     )
 
 
@@ -315,8 +317,11 @@ def _routed_linear(sizes: tuple[int, ...], device: str) -> Problem:
 
     formula = _examples().routed_linear
     inputs = _normal(device, slots // chosen, k), _normal(device, experts, n, k, std=k**-0.5), _normal(device, slots)
-    candidates = {OURS: lambda x, w, share: formula(x, w, token, share, starts), **_torch_rivals(theirs)}
-    return Problem(inputs, reference, candidates)
+
+    def routed(kernel: Function) -> Function:
+        return lambda x, w, share: kernel(x, w, token, share, starts)
+
+    return Problem(inputs, reference, {OURS: routed(formula), **_torch_rivals(theirs)}, with_helion=routed)
 
 
 def _causal_conv(sizes: tuple[int, ...], device: str) -> Problem:
@@ -371,7 +376,15 @@ def _int4_linear(sizes: tuple[int, ...], device: str) -> Problem:
         "torch/bf16": theirs,
     }
     requantised: dict[str, Function] = {"shipped": lambda x: [F.linear(x, layers()[0].dequantize())] * copies}
-    return Problem([_normal(device, m, k)], theirs, candidates, list(candidates), requantised, repeats=copies)
+    return Problem(
+        [_normal(device, m, k)],
+        theirs,
+        candidates,
+        list(candidates),
+        requantised,
+        repeats=copies,
+        with_helion=lambda kernel: lambda x: [kernel(x, *pair) for pair in packed],
+    )
 
 
 def _paper(name: str, scale: float, sizes: tuple[int, ...], device: str) -> Problem:

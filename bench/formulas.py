@@ -1,36 +1,45 @@
 """Formulas against our shipped operators and torch, in bfloat16: forward, forward and backward, and peak memory.
 
 Each case has a process. They compile and check their results side by side, and then take turns to be timed.
+Helion is tuned before that, in other processes, with the GPU to itself.
 """
 
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
+import importlib.util
 import math
 import multiprocessing
 import os
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from bench import measuring, report
+from bench import helion_rival, measuring, report
 from bench.cases import OURS, Goal, Row, family
 from bench.formula_cases import PAPERS, Function, Problem, Workload, paper_workloads, workloads
 from bench.processes import Child, ChildFailed
 
 Tensor = torch.Tensor
 Call = Callable[[], list[Tensor]]
+Wait = Callable[[], None]
+Stages = Callable[[Workload, Wait], Iterator[Row | None]]
 
-RIVALS = ("shipped", "torch", "copy", "compiled", "flex")
+_HELION, _UNTUNED = "helion", "helion/untuned"
+RIVALS = ("shipped", "torch", "copy", "compiled", "flex", _HELION)
 
 _FORWARD, _TRAINING = "forward", "forward and backward"
 _ERROR, _TIME, _MEMORY = "error", "ms", "MiB"
+_FIRST_CALL_SECONDS = {_FORWARD: 3.0, _TRAINING: 6.0}
+_TUNING_GRACE = 90  # seconds beyond its budget after which a search is stopped
 
 
 @dataclass(frozen=True)
@@ -152,15 +161,85 @@ def measure(checked: Row, entrants: dict[str, Entrant], repeats: int, device: st
     return [times, memory] if device == "cuda" else [times]
 
 
+def _build(workload: Workload, device: str) -> Problem:
+    if device == "cuda":
+        measuring.use_side_stream()
+    warnings.filterwarnings("ignore", ".* is a shipped op")  # some examples have their rivals' names
+    torch.manual_seed(0)
+    return workload.build(workload.sizes, device)
+
+
+def _race(
+    device: str, arguments: argparse.Namespace, tunings: dict[str, Row], workload: Workload, wait: Wait
+) -> Iterator[Row | None]:
+    """Checks, and then times."""
+    problem, tuning = _build(workload, device), tunings.get(workload.name, Row(_FORWARD, _ERROR))
+    for name, configuration in tuning.configurations.items():
+        problem.candidates[name] = problem.with_helion(helion_rival.Kernel(workload.formula, device, configuration))
+    problem = replace(problem, forward_only=[*problem.forward_only, *tuning.configurations])
+    checked = []
+    for direction in [_FORWARD] if OURS in problem.forward_only else [_FORWARD, _TRAINING]:
+        row, entrants = check(problem, direction, arguments.rivals)
+        if direction == _FORWARD:
+            row.failures |= tuning.failures
+            row.configurations |= tuning.configurations
+        checked.append((row, entrants))
+        yield row
+        torch.cuda.empty_cache()
+    if device == "cuda":  # the first capture of a process is slow
+        measuring.Replay(partial(torch.zeros, 1, device=device), 1)
+    yield None
+    wait()
+    for row, entrants in checked:
+        yield from measure(row, entrants, problem.repeats, device, arguments.quick)
+    with suppress(RuntimeError):  # after a failure, which a row has noted
+        torch.cuda.empty_cache()
+    yield None
+
+
+def _tune(device: str, seconds: int, workload: Workload, wait: Wait) -> Iterator[Row | None]:
+    """Checks Helion's guess, and then tunes. Only a configuration that was right here is let into our process."""
+    problem = _build(workload, device)
+
+    def tried(name: str, kernel: helion_rival.Kernel) -> Row:
+        row, _ = check(replace(problem, candidates={name: problem.with_helion(kernel)}), _FORWARD, [_HELION])
+        torch.cuda.empty_cache()
+        return row if row.failures else replace(row, configurations={name: kernel.configuration})
+
+    guess = helion_rival.Kernel(workload.formula, device)
+    yield tried(_UNTUNED, guess)
+    yield None
+    wait()
+    yield tried(_HELION, guess.tuned(seconds))
+    yield None
+
+
+def _first_call(device: str, direction: str, folder: str, workload: Workload, wait: Wait) -> Iterator[Row | None]:
+    """Prepares, times one call, and checks. Importing our packages and applying `jit` are not timed."""
+    measuring.use_caches_in(tempfile.mkdtemp(dir=folder))
+    problem = _build(workload, device)
+    _both_passes(torch.sin, [torch.ones(1, dtype=torch.bfloat16, device=device)])()  # torch's own one-off costs
+    call = (_forward if direction == _FORWARD else _both_passes)(problem.candidates[OURS], problem.inputs)
+    yield None
+    wait()
+    seconds = _wall_microseconds(call, device, count=1) / 1e6
+    yield None
+    wait()
+    checked, _ = check(replace(problem, forward_only=()), direction, rivals=())
+    torch.cuda.empty_cache()
+    yield Row(direction, "s", values={} if checked.failures else {OURS: seconds}, failures=checked.failures)
+    yield None
+
+
 class Worker(Child[Row | None]):
     """The process of one case. It works in stages, ends each with None, and waits to be let into the next."""
 
-    def __init__(self, workload: Workload, device: str, arguments: argparse.Namespace) -> None:
+    def __init__(self, workload: Workload, stages: Stages, seconds: float) -> None:
         self.workload, self.rows = workload, list[Row]()
         self.failure: str | None = None
         self._turn, self._parent = multiprocessing.get_context("fork").Semaphore(0), os.getpid()
         self._start = time.monotonic()
-        super().__init__(partial(self._work, device, arguments.rivals, arguments.quick), arguments.limit)
+        super().__init__(partial(self._work, stages), seconds)
         self._messages = iter(self)
 
     def _wait(self) -> None:
@@ -170,26 +249,8 @@ class Worker(Child[Row | None]):
             if os.getppid() != self._parent:
                 os._exit(1)
 
-    def _work(self, device: str, rivals: Sequence[str], quick: bool) -> Iterator[Row | None]:
-        if device == "cuda":
-            measuring.use_side_stream()
-        warnings.filterwarnings("ignore", ".* is a shipped op")  # some examples have their rivals' names
-        torch.manual_seed(0)
-        problem = self.workload.build(self.workload.sizes, device)
-        checked = []
-        for direction in [_FORWARD] if OURS in problem.forward_only else [_FORWARD, _TRAINING]:
-            checked.append(check(problem, direction, rivals))
-            yield checked[-1][0]
-            torch.cuda.empty_cache()
-        if device == "cuda":  # the first capture of a process is slow
-            measuring.Replay(partial(torch.zeros, 1, device=device), 1)
-        yield None
-        self._wait()
-        for row, entrants in checked:
-            yield from measure(row, entrants, problem.repeats, device, quick)
-        with suppress(RuntimeError):  # after a failure, which a row has noted
-            torch.cuda.empty_cache()
-        yield None
+    def _work(self, stages: Stages) -> Iterator[Row | None]:
+        yield from stages(self.workload, self._wait)
         self._wait()  # a context that is being destroyed would disturb the next case
 
     def finish_stage(self) -> float:
@@ -201,7 +262,8 @@ class Worker(Child[Row | None]):
             self.failure = str(error)
         return time.monotonic() - self._start
 
-    def next_stage(self) -> None:
+    def next_stage(self, seconds: float | None = None) -> None:
+        self._seconds = seconds or self._seconds
         self._start = time.monotonic()
         self._deadline = self._start + self._seconds
         self._turn.release()
@@ -237,13 +299,63 @@ def goals(workload: Workload, unit: str, rows: Sequence[Row]) -> list[Goal]:
     ]
 
 
-def run(batch: Sequence[Workload], device: str, arguments: argparse.Namespace) -> Iterator[tuple[report.Result, bool]]:
-    """Yields each result as soon as it is known, and whether it is worth printing."""
+@contextmanager
+def _started(batch: Sequence[Workload], stages: Stages, seconds: float) -> Iterator[list[Worker]]:
     with ExitStack() as stack:
         workers = []
         for workload in batch:
-            workers.append(Worker(workload, device, arguments))
+            workers.append(Worker(workload, stages, seconds))
             stack.callback(workers[-1].close)
+        yield workers
+
+
+def tune_helion(batch: Sequence[Workload], device: str, arguments: argparse.Namespace) -> dict[str, Row]:
+    """For each case, the configuration to race and what failed. If a search fails, the guess stands in for it."""
+    seconds = 0 if arguments.check or device == "cpu" else arguments.helion_seconds
+    examples, tunings = [each for each in batch if each.formula not in PAPERS], {}
+    with _started(examples, partial(_tune, device, seconds), arguments.limit) as workers:
+        for worker in workers:
+            worker.finish_stage()
+        for worker in workers:
+            if seconds and not worker.failure:  # in turns, since a search needs true times and all the cores
+                worker.next_stage(seconds + _TUNING_GRACE)
+                print(f"Helion's search for {worker.workload.name} took {worker.finish_stage():.0f} s", flush=True)
+            worker.close()
+            tuning = tunings[worker.workload.name] = Row(_FORWARD, _ERROR)
+            for row in worker.rows:
+                tuning.configurations = row.configurations or tuning.configurations
+                tuning.failures |= row.failures
+            if worker.failure:
+                tuning.failures[_HELION] = worker.failure
+    return tunings
+
+
+def first_calls(
+    batch: Sequence[Workload], device: str, arguments: argparse.Namespace
+) -> Iterator[tuple[report.Result, bool]]:
+    """Cases pass through each stage together, so that no clock runs beside a starting context or a reference."""
+    start, rows = time.monotonic(), {each.name: list[Row]() for each in batch}
+    for direction in _FIRST_CALL_SECONDS:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            _started(batch, partial(_first_call, device, direction, folder), arguments.limit) as workers,
+        ):
+            for stage in range(3):
+                for worker in workers if stage else ():
+                    worker.next_stage()
+                for worker in workers:
+                    worker.finish_stage()
+        for worker in workers:
+            rows[worker.workload.name] += worker.rows or [Row(direction, "s", failures={OURS: str(worker.failure)})]
+    for name, pair in rows.items():
+        bounds = [Goal(f"{row.case}, s", row.values.get(OURS), "<=", _FIRST_CALL_SECONDS[row.case]) for row in pair]
+        yield report.Result(f"{name}, first call", pair, bounds, time.monotonic() - start), True
+
+
+def run(batch: Sequence[Workload], device: str, arguments: argparse.Namespace) -> Iterator[tuple[report.Result, bool]]:
+    """Yields each result as soon as it is known, and whether it is worth printing."""
+    tunings = tune_helion(batch, device, arguments) if _HELION in arguments.rivals else {}
+    with _started(batch, partial(_race, device, arguments, tunings), arguments.limit) as workers:
         for worker in workers:
             yield worker.result(_ERROR, worker.finish_stage()), arguments.check or bool(worker.failure)
         for worker in workers:
@@ -261,9 +373,14 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=names, metavar="NAME", help=f"among {', '.join(names)}")
     parser.add_argument("--papers", action="store_true", help="the formulas of examples/formulas_from_papers.py")
     parser.add_argument(
-        "--rivals", nargs="*", choices=RIVALS, default=RIVALS, help="`compiled` and `flex` start slowly"
+        "--rivals", nargs="*", choices=RIVALS, default=RIVALS, help="`compiled`, `flex` and `helion` start slowly"
     )
-    parser.add_argument("--check", action="store_true", help="check results and fill the caches, and time nothing")
+    parser.add_argument(
+        "--helion-seconds", type=int, default=60, help="the budget of Helion's tuner for each case; 0 for no tuning"
+    )
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--check", action="store_true", help="check results and fill the caches, and time nothing")
+    modes.add_argument("--first-call", action="store_true", help="time our first calls, with empty caches")
     parser.add_argument("--quick", action="store_true", help="three rounds of timing")
     parser.add_argument("--tiny", action="store_true", help="sizes for a rehearsal, which needs no GPU")
     parser.add_argument("--seed", type=int, default=0, help="from which `matmul` draws two of its shapes")
@@ -273,12 +390,20 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     arguments = parser.parse_args(words)
     if arguments.jobs < 1:
         parser.error("--jobs must be at least 1")
+    if arguments.helion_seconds < 0:
+        parser.error("--helion-seconds must not be negative")
     return arguments
 
 
 def main(words: Sequence[str], describe_machine: Callable[[], Iterable[dict[str, str]]]) -> int:
     arguments = parse_arguments(words)
     (machine,) = Child(describe_machine, 60)
+    if _HELION in arguments.rivals and not arguments.first_call:
+        if importlib.util.find_spec(_HELION):
+            machine[_HELION] = f"{importlib.metadata.version(_HELION)} with a budget of {arguments.helion_seconds} s"
+        else:
+            print(f"Not installed, so left out: {_HELION}")
+            arguments.rivals = [rival for rival in arguments.rivals if rival != _HELION]
     print(", ".join(f"{key}: {value}" for key, value in machine.items()), flush=True)
     device = "cuda" if "gpu" in machine else "cpu"
     if device == "cpu" and not arguments.tiny:
@@ -288,11 +413,14 @@ def main(words: Sequence[str], describe_machine: Callable[[], Iterable[dict[str,
     chosen = papers if arguments.papers else examples
     if arguments.only:
         chosen = [each for each in (*examples, *papers) if each.formula in arguments.only]
-    path = arguments.out / ("papers.json" if arguments.papers else "formulas.json")
-    print("In brackets: how many times better ours is.", flush=True)
+    stem = "papers" if arguments.papers else "formulas"
+    path = arguments.out / (f"{stem}_first_call.json" if arguments.first_call else f"{stem}.json")
+    if not arguments.first_call:
+        print("In brackets: how many times better ours is.", flush=True)
+    mode = first_calls if arguments.first_call else run
     results = []
     for first in range(0, len(chosen), arguments.jobs):
-        for result, shown in run(chosen[first : first + arguments.jobs], device, arguments):
+        for result, shown in mode(chosen[first : first + arguments.jobs], device, arguments):
             results.append(result)
             if shown:
                 print(report.table(result), flush=True)
