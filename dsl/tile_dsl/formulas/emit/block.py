@@ -25,6 +25,7 @@ class Scope:
     lines: list[str] = field(default_factory=list)
     axes: list[Axis] = field(default_factory=list)  # those that differ between its iterations, or blocks
     is_summing: bool = False  # a reduction's loop
+    loads_ahead: bool = False  # a loop that may be pipelined
     has_copies: bool = False
     has_pipeline: bool = False
 
@@ -135,12 +136,21 @@ class Block:
         self.scope = outer
 
     @contextmanager
-    def loop(self, variable: str, bounds: str, is_summing: bool = False, iterator: str = "T.serial") -> Iterator[Scope]:
+    def loop(
+        self,
+        variable: str,
+        bounds: str,
+        is_summing: bool = False,
+        iterator: str = "T.serial",
+        loads_ahead: bool = False,
+    ) -> Iterator[Scope]:
         """The innermost loop that copies tiles is pipelined."""
         outer = self.scope
-        with self.at(inner := Scope(outer, outer.depth + 1, is_summing=is_summing)):
+        with self.at(
+            inner := Scope(outer, outer.depth + 1, is_summing=is_summing, loads_ahead=is_summing or loads_ahead)
+        ):
             yield inner
-        inner.has_copies &= is_summing and not inner.has_pipeline
+        inner.has_copies &= inner.loads_ahead and not inner.has_pipeline
         outer.has_pipeline |= inner.has_copies or inner.has_pipeline
         header = f"T.Pipelined({bounds}, num_stages={{stages}})" if inner.has_copies else f"{iterator}({bounds})"
         self.write(f"for {variable} in {header}:", *(INDENT + line for line in inner.lines or ["pass"]))

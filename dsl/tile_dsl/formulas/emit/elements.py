@@ -64,14 +64,15 @@ class Elements(Block):
         self.real, self.names, self.stages_loads = real, names, stages_loads
         self.known: dict[Any, Tile | str] = {}
         self.shared: set[Node] = set()
+        self.places: set[Node] = set()  # all that subscripts are made of
         self.held: dict[Node, Tile] = {}
 
     def reduce_all(self, roots: Sequence[Node], where: Where, order: Axes) -> None:
         """Makes the reductions in `roots` known."""
         raise NotImplementedError
 
-    def consider_storing(self, node: Node, where: Where) -> None:
-        """For a vector that a mainloop would work out anew in each iteration."""
+    def consider_storing(self, node: Node, where: Where, axis: Axis) -> None:
+        """For a vector that a mainloop would gather or work out anew in each iteration."""
         raise NotImplementedError
 
     def count_passes(self, passes: Iterable[Sequence[Node]]) -> None:
@@ -123,7 +124,9 @@ class Elements(Block):
                 self.known[self.key(node, where)] = name = self.name(self.names.get(node) or stem)
                 self.write(f"{name} = {text}")
             return True
-        is_streamed = self.stages_loads and level.is_summing and (node.dtype is REAL or len(axes) == 2)
+        is_streamed = self.stages_loads and level.is_summing and (node not in self.places or len(axes) == 2)
+        if is_streamed and len(axes) == 1 and node.dtype is REAL and is_strided(node, axes):
+            self.consider_storing(node, where, *axes)
         if axes and isinstance(node, Load) and is_streamed and self._box(node, where, axes):
             self.known[self.key(node, where)] = self.staged(node, where, axes)
             return True
@@ -139,8 +142,8 @@ class Elements(Block):
             or (node in self.shared and is_slow)
             or (level is not self.scope and self.scope.is_summing)
         )
-        if (is_slow or loads) and axes != order and self.stages_loads and level.is_summing and node.op != "load":
-            self.consider_storing(node, where)
+        if (is_slow or loads) and axes != order and is_streamed and node.op != "load":
+            self.consider_storing(node, where, axes[-1])
         if (is_reused and (is_slow or loads)) or ((is_slow or is_strided(node, axes)) and axes != order):
             self.known[self.key(node, where)] = self.fill(node, where, axes, is_new=True)
             return True

@@ -5,19 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from typing import NamedTuple
 
 from tile_dsl.formulas.emit.block import INDENT, Axis, Tile, Where
-from tile_dsl.formulas.emit.elements import is_padded, only_where
+from tile_dsl.formulas.emit.elements import Axes, is_padded, only_where
 from tile_dsl.formulas.emit.printer import Printer
 from tile_dsl.formulas.emit.reductions import Reductions
 from tile_dsl.formulas.graph import integers
-from tile_dsl.formulas.graph.arithmetic import all_of
+from tile_dsl.formulas.graph.arithmetic import all_of, stored
 from tile_dsl.formulas.graph.formula import Store, segment_of
-from tile_dsl.formulas.graph.nodes import ONE, TRUE, ZERO, Index, Node, Reduce, conjuncts, const, walk
+from tile_dsl.formulas.graph.nodes import ONE, TRUE, ZERO, Index, Node, Reduce, conjuncts, const, loads_in, walk
 from tile_dsl.formulas.schedule.layouts import Layout, Setting, choose_layout, count_of, outer_reductions, untiled_in
 from tile_dsl.formulas.schedule.matmuls import addends
-from tile_dsl.formulas.schedule.tiles import Tiles, candidates, most_registers, most_with_operands, width_up_to
+from tile_dsl.formulas.schedule.scratch import NeedsRewrite
+from tile_dsl.formulas.schedule.tiles import (
+    Tiles,
+    candidates,
+    most_registers,
+    most_with_operands,
+    summing_blocks,
+    width_up_to,
+)
 
 _EPILOGUE_BYTES = 32 * 1024  # of shared memory, which the compiler wants for staging results
 _LANES = 8  # blocks that share a range whose length only memory tells
@@ -57,6 +66,7 @@ class _Writer(Reductions):
         self.host = Printer(self.real, names)
         roots = [root for store in self.stores for root in store.roots]
         self.addends = addends(roots)
+        self.places = set(walk(chain(*(each.subscripts for each in stores), *(x.subscripts for x in loads_in(roots)))))
         self.count_passes(
             [
                 roots,
@@ -85,12 +95,16 @@ class _Writer(Reductions):
             full = [store for store in self.stores if len(store.indices) == len(indices)]
             if layout.is_inner and self._spans_columns(shape[-1][1]):
                 where |= dict.fromkeys(layout.columns, self.spanning(*shape[-1], where))
+                self._load_ahead(where)
+                if layout.kind == "chain":  # so that sums for each row share the matmuls' loop
+                    self.reduce_all([store.value for store in self.stores], where, self._order(where))
                 self._store(full, where)
             elif layout.is_inner:
                 with self.summing(layout.columns, *shape[-1], False, set(), where) as (inside, _, _):
                     self.scope.is_summing = False
                     self._store(full, inside)
             else:
+                self._consider_transposing(full)
                 self._store(full, where)
             self._store([store for store in self.stores if store not in full], where)
             sums = [self._add_rows(store, where) for store in self.partials]
@@ -98,8 +112,32 @@ class _Writer(Reductions):
             self._store_totals(store, parts, where)
         return self._finished(header, [size for _, size in shape])
 
+    def _order(self, where: Where) -> Axes:
+        return tuple(where[axis[0]] for axis in (self.layout.rows, self.layout.columns) if axis and axis[0] in where)
+
+    def _consider_transposing(self, stores: Sequence[Store]) -> None:
+        """A matmul's tile that lies along no row of its target would touch a sector for each element."""
+        tiled = {*self.layout.rows, *self.layout.columns}
+        lasts = [store.subscripts[-1].uses for store in stores if store.subscripts]
+        if (
+            self.stages_loads
+            and self.layout.kind == "matmul"
+            and any(last and last.isdisjoint(tiled) for last in lasts)
+        ):
+            sums = [node for node in outer_reductions(stores) if node.uses >= tiled and self._can_store(node)]
+            reason = "a matmul is stored, and another launch transposes it"
+            if sums:
+                raise NeedsRewrite({node: stored(node, None, self.layout.columns) for node in sums}, reason)
+
+    def _load_ahead(self, where: Where) -> None:
+        """A block that takes many rows in turn has too few loads in flight, unless it pipelines them."""
+        order = self._order(where)
+        for each in dict.fromkeys(each for store in (*self.stores, *self.partials) for each in store.loads):
+            if self.partials and each.free == where.keys() and not any(place.reads_memory for place in each.subscripts):
+                self.known[self.key(each, where)] = self.staged(each, where, order)
+
     def _add_rows(self, store: Store, where: Where) -> Tile:
-        order = where[self.layout.rows[0]], where[self.layout.columns[0]]
+        order = self._order(where)
         with self.at(self.root):
             self.write(f"T.clear({self.mention(parts := self.new_tile('parts', order, self.real))})")
         term = only_where(order[0].inside, store.value, const(0.0))
@@ -132,7 +170,7 @@ class _Writer(Reductions):
         if is_plain and self.machine.has_producer:
             worker, workers = (
                 self.name("worker"),
-                self.host(integers.extreme("least", self.blocks, self.machine.sms * self.sizes.resident)),
+                self.host(integers.extreme("least", self.blocks, self.machine.sms)),
             )
             grid[-2:] = grid[-1], grid[-2]
             domain = (
@@ -142,7 +180,10 @@ class _Writer(Reductions):
             header = f"with T.Kernel({workers}, threads={self.sizes.threads}) as {worker}:"
         elif self.partials:
             self.worker, workers = self.variable("worker"), self.host(self.partials[0].target.shape[0])
-            stack.enter_context(self.loop(grid[0][1], f"{self.worker.label}, {self.host(self.blocks)}, {workers}"))
+            turns = integers.ceildiv(integers.minus(self.blocks, self.worker), self.partials[0].target.shape[0])
+            turn = self.name("turn")
+            stack.enter_context(self.loop(turn, self.host(turns), loads_ahead=True))
+            self.write(f"{grid[0][1]} = {self.worker.label} + {turn} * {workers}")
             header = f"with T.Kernel({workers}, threads={self.sizes.threads}) as {self.worker.label}:"
         else:
             header = self._kernel(grid[::-1])
@@ -193,8 +234,7 @@ class _Writer(Reductions):
     def _store(self, stores: Sequence[Store], where: Where) -> None:
         if not stores:
             return
-        axes = (where.get(indices[0]) for indices in (self.layout.rows, self.layout.columns) if indices)
-        order = tuple(axis for axis in axes if axis and axis.indices[0] in stores[0].indices)
+        order = tuple(axis for axis in self._order(where) if axis.indices[0] in stores[0].indices)
         values = [store.value for store in stores]
         overhanging = [[axis for axis in order if not is_padded(s.target, s.subscripts, axis)] for s in stores]
         masks = [
@@ -207,7 +247,9 @@ class _Writer(Reductions):
         )
         masks = [store.condition for store in stores] if clipped else masks  # a CPU has no vectors for masked stores
         is_in_turn = any(store.previous in other.reads for store in stores for other in stores if other is not store)
-        if stores[1:] and self.stages_loads and not is_in_turn:  # the compiler stages only a loop's last store
+        # The compiler stages only a loop's last store, and makes no vectors of two stores to one tensor.
+        is_apart = self.stages_loads or len({store.target.name for store in stores}) < len(stores)
+        if stores[1:] and is_apart and not is_in_turn:
             for store in stores:
                 self._store([store], where)
             return
@@ -244,7 +286,7 @@ class _Writer(Reductions):
         staged = sum(
             size
             for tile, size in sizes.items()
-            if tile.memory == "shared" and tile.scope.has_copies and tile.scope.is_summing
+            if tile.memory == "shared" and tile.scope.has_copies and tile.scope.loads_ahead
         )
         fixed = sum(size for tile, size in sizes.items() if tile.memory == "shared") - staged
         is_matmul = self.layout.kind in ("matmul", "chain")
@@ -255,12 +297,13 @@ class _Writer(Reductions):
         stages, fits = 2, True
         if machine.gpu:
             room = (
-                machine.shared_bytes // self.sizes.resident
+                machine.shared_bytes
                 - fixed
                 - (_EPILOGUE_BYTES if machine.has_producer and self.layout.kind == "matmul" else 4096)
             )
             is_deep = self.layout.kind == "matmul" or not self.layout.columns  # its mainloop does little else
             stages = min(room // max(staged, 1), min(machine.gpu.stages, 6) if is_deep else 2)
+            stages = min(room // summing_blocks(shape[-1]) // max(staged, 1), 3) if self.partials else stages
             fits = stages >= 2 and registers <= most_registers(machine, self.layout)
             fits &= not is_matmul or registers + operands // 4 // threads <= most_with_operands(threads)
         keys = {tile.key: tile.home.name for tile in self.tiles}

@@ -48,9 +48,12 @@ class Matmuls(Loops):
         self.setting, self.sizes, self.untiled, self._spans = setting, tiles, untiled, {}
         self.notes, self.slow = dict[str, None](), dict[str, None]()
 
-    def consider_storing(self, node: Node, where: Where) -> None:
+    def consider_storing(self, node: Node, where: Where, axis: Axis) -> None:
         if self._should_store(node, where):
-            raise NeedsRewrite({node: stored(node)}, "a vector is stored, so that a mainloop need only load it")
+            along = [index for index in axis.indices if index in node.uses]
+            raise NeedsRewrite(
+                {node: stored(node, None, along)}, "a vector is stored, so that a mainloop need only load it"
+            )
 
     def _should_store(self, node: Node, where: Where, is_operand: bool = False) -> bool:
         """Whether several blocks or iterations would compute it, and there is room for it."""

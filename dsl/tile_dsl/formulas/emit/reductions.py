@@ -39,7 +39,14 @@ from tile_dsl.formulas.graph.nodes import (
 from tile_dsl.formulas.graph.reductions import identity
 from tile_dsl.formulas.graph.rewriting import replacing
 from tile_dsl.formulas.graph.shifts import online_rate
-from tile_dsl.formulas.schedule.layouts import contiguous_indices, count_of, one_axis, short_width, span_for
+from tile_dsl.formulas.schedule.layouts import (
+    contiguous_indices,
+    count_of,
+    linear_tests,
+    one_axis,
+    short_width,
+    span_for,
+)
 from tile_dsl.formulas.schedule.matmuls import inner_matmuls, sides_of
 from tile_dsl.formulas.schedule.scratch import NeedsRewrite, in_parts
 from tile_dsl.formulas.schedule.tiles import LEAST_SPLIT, width_up_to
@@ -136,7 +143,7 @@ class Reductions(Matmuls):
             top = next((m.node for m in group if {m.node} == waits and m.node.op != "sum" and not m.is_serial), None)
             if top and not self.untiled.issuperset(node.opened.indices) and (rate := online_rate(top, node)):
                 group.append(member._replace(follows=top, rate=rate))
-            elif not waits and _linear_tests(node) == _linear_tests(lead.node):
+            elif not waits and linear_tests(node) == linear_tests(lead.node):
                 group.append(member)
         return group
 
@@ -311,7 +318,7 @@ class Reductions(Matmuls):
             return
         if any(storing(m.node, "", REAL) is None or any(i.is_ragged for i in m.node.free) for m in group):
             return
-        slots = machine.sms * (self.sizes.resident if self.stages_loads else _STREAMING_BLOCKS)
+        slots = machine.sms * (1 if self.stages_loads else _STREAMING_BLOCKS)
         is_few = compare("<=", integers.times(self.blocks, 2), slots)
         if self.setting.sizes.holds(all_of(is_few, compare("<=", LEAST_SPLIT, count_of(indices)))):
             step = _SPLIT_STEP if (free[0],) == tiled else 1
@@ -337,10 +344,6 @@ class Reductions(Matmuls):
         )
         if group[0].is_serial and not has_matmul and any(index.stop.op != "const" for index in group[0].node.bound):
             self.slow["a reduction for each element of a tile is no matmul, so it takes one term at a time"] = None
-
-
-def _linear_tests(node: Reduce) -> set[Node]:
-    return {test for test in conjuncts(node.opened.condition) if test.op == ">=0"}
 
 
 def _batch(member: _Member, where: Where) -> set[Index]:

@@ -124,6 +124,11 @@ def outer_reductions(stores: Sequence[Store]) -> list[Reduce]:
     return [node for node in elementwise(root for store in stores for root in store.roots) if isinstance(node, Reduce)]
 
 
+def linear_tests(node: Reduce) -> frozenset[Node]:
+    """They bound its loop, so only reductions that have the same ones share a loop."""
+    return frozenset(test for test in conjuncts(node.opened.condition) if test.op == ">=0")
+
+
 def choose_layout(stores: Sequence[Store], setting: Setting) -> Layout:
     widest = max(stores, key=lambda store: len(store.indices))
     untiled = untiled_in(stores)

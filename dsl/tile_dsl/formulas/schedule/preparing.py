@@ -49,7 +49,7 @@ from tile_dsl.formulas.graph.nodes import (
 from tile_dsl.formulas.graph.reductions import combine, guarded, identity, is_matmul, reduction
 from tile_dsl.formulas.graph.rewriting import Rewrite, rebuilt, replacing, started, substituting
 from tile_dsl.formulas.graph.sizes import Sizes
-from tile_dsl.formulas.schedule.layouts import outer_reductions, untiled_in
+from tile_dsl.formulas.schedule.layouts import linear_tests, outer_reductions, untiled_in
 from tile_dsl.formulas.schedule.matmuls import inner_matmuls, sides_of
 
 _VECTOR = 8  # elements
@@ -148,7 +148,16 @@ def with_reductions_settled(formula: Formula, is_approximate: bool) -> Formula:
         *[_in_base_two] * is_approximate,
     ):
         stores = [store.rewritten(replacing(lambda _: None, rule)) for store in stores]
-    return replace(formula, stores=tuple(map(_with_rows_freed, stores)))
+    return replace(formula, stores=tuple(_with_loops_apart(_with_rows_freed(store)) for store in stores))
+
+
+def _with_loops_apart(store: Store) -> Store:
+    """Sums around matmuls that run through different tiles are stored. Each then joins the launch that has its loop."""
+    sums = [node for node in outer_reductions([store]) if node.op == "sum"]
+    sums = [node for node in sums if any(inner_matmuls(node, [index]) for index in node.uses)]
+    if len(set(map(linear_tests, sums))) < 2 or not all(storing(node, "", REAL) for node in sums):
+        return store
+    return store.rewritten(replacing({node: stored(node) for node in sums}.get))
 
 
 def _with_rows_freed(store: Store) -> Store:

@@ -25,7 +25,7 @@ _MATMULS = (
 )
 _CHAINS = ((128, 128, 256), (128, 64, 256), (64, 64, 128), (64, 32, 128), (64, 32, 256), (32, 32, 128), (16, 16, 128))
 # On Hopper. With narrow heads the work between the matmuls is the greater part, and a third warpgroup hides more of it.
-_NARROW_CHAINS = ((192, 128, 384), (192, 64, 384))
+_NARROW_CHAINS = ((192, 128, 384), (128, 128, 256), (128, 96, 256))
 _LONG_CHAINS = ((128, 256, 256),)  # where the only matmul is the inner one
 _FULL_STAGE = 320  # rows and columns together, of a tile that needs no deeper steps
 LEAST_SPLIT = 2048  # terms of a reduction that several blocks may share
@@ -50,7 +50,6 @@ class Tiles(NamedTuple):
     elements: int = _STREAMED
     spans: bool = False
     obeys: bool = True  # the user's block sizes
-    resident: int = 1  # blocks on an SM
 
     def size(self, indices: Sequence[Index], default: int) -> int:
         return next((index.block_size for index in indices if index.block_size and self.obeys), default)
@@ -107,16 +106,9 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
     sizes, depth = setting.sizes, 64 if layout.operands.bits == 16 else 16
     span = setting.width(span_for, count_of(layout.columns)) if layout.is_inner and layout.kind != "rows" else None
     if layout.kind == "chain" or span:
-        widest = (
-            ()
-            if not setting.machine.has_producer
-            else _NARROW_CHAINS
-            if span and span <= 64
-            else ()
-            if span
-            else _LONG_CHAINS
-        )
-        yield from (Tiles(rows, span or 0, threads, depth, sweep) for rows, sweep, threads in (*widest, *_CHAINS))
+        first = _LONG_CHAINS if not span else _NARROW_CHAINS if span <= 64 else ()
+        chains = dict.fromkeys((*first, *_CHAINS) if setting.machine.has_producer else _CHAINS)
+        yield from (Tiles(rows, span or 0, threads, depth, sweep) for rows, sweep, threads in chains)
     elif layout.kind == "matmul":
         nodes = [node for node in walk(outer_reductions(stores)) if isinstance(node, Reduce)]
         held = [node for node in nodes if node.uses & {*layout.rows} and node.uses & {*layout.columns}]
@@ -136,9 +128,7 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
         deeper = depth * max(1, 1 << (_FULL_STAGE // (best[0] + best[1])).bit_length() >> 1)
         innermost = count_of(matmuls[0].opened.indices[-1:])
         if deeper > depth and not setting.width(width_up_to(4 * deeper), innermost):  # or small tiles wait for memory
-            pair = sides_of(matmuls[0], layout.rows, layout.columns)
-            is_computed = best[2] == 128 and pair is not None and not pair[0].raw  # one warpgroup cannot keep up
-            yield Tiles(*best, deeper, resident=2 if is_computed else 1)
+            yield Tiles(*best, deeper)
         yield from (Tiles(*shape, depth) for shape in (best, *rest))
     elif layout.kind == "rows":
         summed = integers.extreme("greatest", 1, *(count_of(node.opened.indices) for node in outer_reductions(stores)))
@@ -156,11 +146,15 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
         yield Tiles(1, _STREAMED, 256)
     elif layout.rows and _has_strided_vectors(stores, layout):  # each thread uses what it gathered for many rows
         columns = setting.width(width_up_to(256), count_of(layout.columns)) or 256
-        yield from (Tiles(_WINDOW_ELEMENTS * threads // columns, columns, threads) for threads in (32, 128))
+        yield Tiles(_WINDOW_ELEMENTS * 32 // columns, columns, threads=32)  # a thread has all the rows of its columns
     else:
         most = 1024 if layout.kind == "pointwise" and not _crosses(stores, layout) else 64 if layout.rows else 128
         if layout.rows and not setting.formula.lengths.isdisjoint(walk([count_of(layout.columns)])):
             most = 64
+        elif layout.rows:
+            most = min(most, 256)  # a wider tile would often be half empty
+        elif any(index.is_ragged for node in outer_reductions(stores) for index in node.opened.indices):
+            most = 32  # blocks cannot share such a range, so each iteration takes more of it
         columns = setting.width(width_up_to(most), count_of(layout.columns)) or most
         rows = min(_STREAMED // columns, short_width(layout.rows, setting) or _STREAMED)
         yield Tiles(rows, columns, 256 if rows * columns == _STREAMED else 128) if layout.rows else Tiles(1, columns)
