@@ -295,3 +295,16 @@ def test_padding_that_is_masked_by_hand_costs_nothing(mask, needs_flags, device)
     kernel(x, y)
     assert torch.equal(y, x.amax(1))
     assert ("x_padding" in kernel.get_kernel_source(x, y)) == needs_flags
+
+
+@pytest.mark.backends("cpu", "emulator", "cuda")
+def test_padding_passes_through_a_threads_own_array(device):
+    body = """
+    own, s, thread = T.alloc_local((2,), T.float32), T.alloc_shared((64, 2), T.float32), T.get_thread_binding()
+    T.copy(X[thread, 0:2], own)
+    own[0] += 1
+    T.copy(own, s[thread, 0:2])
+    T.atomic_min(Y[0:64, 0:2], s)
+    """
+    found = run(body, device, X=torch.full((63, 2), 5.0), Y=torch.full((64, 2), 9.0))
+    assert found[-2:].tolist() == [[6, 5], [1, 9]]

@@ -35,10 +35,9 @@ def product(X, Y, factor: T.float32):
 def replayed(body):
     """An op of two tensors and a float, and the list to which each run of its Python adds."""
     runs = []
-    fast = product.compile(*[torch.empty(1, 1, device="meta")] * 2, 1.0).launch
 
     def times(x, y, factor=1.0):
-        return fast(x, y, factor)[0]
+        return product(x, y, factor)
 
     @tile_dsl.custom_op(replay=True)
     def op(x: Tensor, y: Tensor, factor: float = 1.0) -> Tensor:
@@ -94,7 +93,6 @@ BODIES = {
     "a value": (lambda times, x, y, _: times(x, y, x.tolist()[0][0]), lambda x, y: x * y * x[0, 0]),
     "another tensor": (lambda times, x, y, _: times(x, OUTSIDE), lambda x, y: x * OUTSIDE),
     "part of a result": (lambda times, x, y, _: times(x, y)[1:], lambda x, y: (x * y)[1:]),
-    "a checked kernel": (lambda times, x, y, _: product(x, y, 1.0), lambda x, y: x * y),
 }
 
 

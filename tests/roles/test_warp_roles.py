@@ -350,3 +350,22 @@ def test_a_barrier_inside_a_role_orders_nothing_for_the_rest_of_the_block(device
 
     x = torch.arange(256.0, device=device)
     assert all(torch.equal(result, x.flip(0)) for result in kernel(x))
+
+
+def test_a_role_pipelines_a_strided_tile_with_its_own_threads(device):
+    @tile_dsl.jit
+    def kernel(X: T.StridedTensor((3, 384), (768, 2), T.float32)):
+        Y = T.empty((384,), T.float32)
+        with T.Kernel(1, threads=256):
+            tile, total = T.alloc_shared((384,), T.float32), T.alloc_fragment((384,), T.float32)
+            if T.get_thread_binding() < 64:
+                T.clear(total)
+                for k in T.Pipelined(3, num_stages=2):
+                    T.copy(X[k, 0:384], tile)
+                    for i in T.Parallel(384):
+                        total[i] += tile[i]
+                T.copy(total, Y)
+        return Y
+
+    x = torch.arange(3 * 768.0, device=device).view(3, 768)[:, ::2]
+    assert torch.equal(kernel(x), x.sum(0))

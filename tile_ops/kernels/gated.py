@@ -2,13 +2,11 @@
 
 import tile_dsl
 import tile_dsl.language as T
-from tile_ops.kernels.activations import GRADIENTS
+from tile_ops.kernels.activations import ACTIVATIONS, GRADIENTS
 from tile_ops.kernels.exponentials import FAST_MATH
-from tile_ops.kernels.rows import single
 from tile_ops.kernels.tiles import add_bias, rasterize
 
 _GROUP_ROWS = 16
-_GRADIENT_ROWS, _GRADIENT_COLUMNS = 4, 512
 
 
 # An exact division in the activation would branch for each element.
@@ -58,22 +56,11 @@ def gated_gemm(X, GateWeight, UpWeight, GateBias, UpBias, workers: T.int32, tile
 
 
 @tile_dsl.jit(name="_gated_gemm_gradient", pass_configs=FAST_MATH)
-def gated_gemm_gradient(Gradient, Gate, Up, activation):
+def gated_gemm_gradient(Gradient, Gate, Up, activation: str):
     """Returns the gradients of Gate and Up."""
-    M, N = T.dynamic("M, N")
-    dtype = Gate.dtype
-    Gradient: T.Tensor((M, N), dtype)
-    Gate: T.Tensor((M, N), dtype)
-    Up: T.Tensor((M, N), dtype)
-    GradGate = T.empty((M, N), dtype)
-    GradUp = T.empty((M, N), dtype)
-    columns = T.ceildiv(N, _GRADIENT_COLUMNS)
-    with T.Kernel(columns * T.ceildiv(M, _GRADIENT_ROWS), threads=128) as block:
-        top = block // columns * _GRADIENT_ROWS
-        left = block % columns * _GRADIENT_COLUMNS
-        for i, j in T.Parallel(_GRADIENT_ROWS, _GRADIENT_COLUMNS):
-            gradient = single(Gradient[top + i, left + j])
-            gate = single(Gate[top + i, left + j])
-            GradGate[top + i, left + j] = GRADIENTS[activation](gradient * single(Up[top + i, left + j]), gate)
-            GradUp[top + i, left + j] = gradient * activation(gate)
+    function = ACTIVATIONS[activation]
+    GradGate, GradUp = T.empty(Gate.shape, Gate.dtype), T.empty(Gate.shape, Gate.dtype)
+    for i, j in T.tile_grid(*Gate.shape):
+        GradGate[i, j] = GRADIENTS[function](Gradient[i, j] * Up[i, j], Gate[i, j])
+        GradUp[i, j] = Gradient[i, j] * function(Gate[i, j])
     return GradGate, GradUp

@@ -5,8 +5,6 @@ import tile_dsl.language as T
 from tile_ops.kernels.exponentials import FAST_MATH, LOG2_E
 from tile_ops.kernels.rows import single
 
-_SCALED_ROWS, _SCALED_COLUMNS = 8, 256
-
 
 def _exp(x):
     return T.exp2(x * LOG2_E)
@@ -66,31 +64,13 @@ def softmax_rows(X, is_wide: bool, rows: int, width: int, threads: int):
 
 
 @tile_dsl.jit(name="_softmax_rows_gradient")
-def softmax_rows_gradient(Gradient, Y, is_wide: bool, rows: int, width: int, threads: int):
-    M, N = T.dynamic("M, N")
-    dtype = Y.dtype
-    Gradient: T.Tensor((M, N), dtype)
-    Y: T.Tensor((M, N), dtype)
-    GradX = T.empty((M, N), dtype)
-    with T.Kernel(T.ceildiv(M, rows), threads=threads) as block:
-        gradient = T.alloc_fragment((rows, width), dtype)
-        y = T.alloc_fragment((rows, width), dtype)
-        terms = T.alloc_fragment((rows, width), T.float32)
-        total = T.alloc_fragment((rows,), T.float32)
-        top = block * rows
-        T.clear(total)
-        for tile in T.serial(T.ceildiv(N, width) if is_wide else 1):
-            T.copy(Gradient[top, tile * width], gradient)
-            T.copy(Y[top, tile * width], y)
-            for i, j in T.Parallel(rows, width):
-                terms[i, j] = single(gradient[i, j]) * single(y[i, j])
-            T.reduce_sum(terms, total, dim=1, clear=False)
-        for tile in T.serial(T.ceildiv(N, width) if is_wide else 1):
-            if is_wide:
-                T.copy(Gradient[top, tile * width], gradient)
-                T.copy(Y[top, tile * width], y)
-            for i, j in T.Parallel(rows, width):
-                GradX[top + i, tile * width + j] = (single(gradient[i, j]) - total[i]) * single(y[i, j])
+def softmax_rows_gradient(Gradient, Y):
+    M, N = Y.shape
+    GradX = T.empty((M, N), Y.dtype)
+    for i in T.tile_range(M):
+        mean = sum(Gradient[i, j] * Y[i, j] for j in T.tile_range(N))
+        for j in T.tile_range(N):
+            GradX[i, j] = (Gradient[i, j] - mean) * Y[i, j]
     return GradX
 
 
@@ -130,12 +110,7 @@ def cross_entropy_rows(Logits, Target, Scale, Loss, classes: T.int32, ignored: T
 @tile_dsl.jit(name="_scale_rows")
 def scale_rows(X, Factor):
     """For the gradients of a loss. torch's product of a 16-bit tensor and a float32 one does not move vectors."""
-    M, N = T.dynamic("M, N")
-    X: T.Tensor((M, N), X.dtype)
-    Factor: T.Tensor((1,), T.float32)
-    Y = T.empty((M, N), X.dtype)
-    with T.Kernel(T.ceildiv(N, _SCALED_COLUMNS), T.ceildiv(M, _SCALED_ROWS), threads=128) as (column, row):
-        factor, top, left = Factor[0], row * _SCALED_ROWS, column * _SCALED_COLUMNS
-        for i, j in T.Parallel(_SCALED_ROWS, _SCALED_COLUMNS):
-            Y[top + i, left + j] = single(X[top + i, left + j]) * factor
+    Y = T.empty(X.shape, X.dtype)
+    for i, j in T.tile_grid(*X.shape):
+        Y[i, j] = X[i, j] * Factor[0]
     return Y

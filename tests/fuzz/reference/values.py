@@ -98,7 +98,7 @@ class Memory:
 
     def mark(self, where, padding):
         """After a write. Whether the rest of the tile keeps its padding is left open."""
-        if self.scope in ("shared", "fragment") and (self.padding is not None or np.any(padding)):
+        if self.scope != "global" and (self.padding is not None or np.any(padding)):
             self.padding = np.zeros(self.data.shape, int) if self.padding is None else doubted(self.padding)
             self.padding[where] = padding
 

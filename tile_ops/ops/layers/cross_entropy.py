@@ -138,15 +138,10 @@ def _in_chunks(
     return losses, grad_x, grad_weight[:classes].to(x.dtype)
 
 
-@custom_op(reserved=True)
+@custom_op(reserved=True, replay=True)
 def _scale_gradient(x: Tensor, factor: Tensor) -> Tensor:
-    return _scaling_kernel(x.dtype)(as_rows(x), factor.reshape(1))[0].resize_(x.shape)
-
-
-@cache
-def _scaling_kernel(dtype: torch.dtype) -> Launch:
-    launch: Launch = scale_rows.compile(example(dtype, 1, 1), example(torch.float32, 1)).launch
-    return launch
+    scaled: Tensor = scale_rows(as_rows(x), factor.reshape(1))
+    return scaled.resize_(x.shape)
 
 
 @cache

@@ -38,8 +38,8 @@ def gated_gemm(shape: tuple[int, ...], given: Sequence[Any], keep: bool) -> tupl
 
 
 def gated_gradient(gradient: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, ...]:
-    launch = compiled(gated.gated_gemm_gradient, ((2, gate.dtype),) * 3, 0, activation=ACTIVATIONS[activation])
-    return tuple(result.resize_(gate.shape) for result in launch(as_rows(gradient), as_rows(gate), as_rows(up)))
+    results = gated.gated_gemm_gradient(as_rows(gradient), as_rows(gate), as_rows(up), activation)
+    return tuple(result.resize_(gate.shape) for result in results)
 
 
 def _gated_tiling(m: int, n: int, element_bytes: int, machine: Machine) -> Tiling:

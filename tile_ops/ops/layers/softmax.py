@@ -23,7 +23,10 @@ Tensor = torch.Tensor
 )
 def _softmax(x: Tensor) -> Tensor:
     check_input("softmax", x)
-    return _along_rows(x)
+    if x.numel() == 0:
+        return x.new_empty(x.shape)
+    block = block_for(x.shape[-1], 32)
+    return _kernel(x.dtype, x.shape[-1] > block.width, block)(as_rows(x))[0].resize_(x.shape)
 
 
 @_softmax.fake
@@ -38,27 +41,17 @@ def _gradient_reference(gradient: Tensor, y: Tensor) -> Tensor:
 
 @custom_op(reference=_gradient_reference, reserved=True, replay=True)
 def _softmax_backward(gradient: Tensor, y: Tensor) -> Tensor:
-    return _along_rows(gradient, y)
+    result: Tensor = softmax_rows_gradient(as_rows(gradient), as_rows(y))
+    return result.resize_(y.shape)
 
 
 _softmax_backward.fake(lambda gradient, y: y.new_empty(y.shape))
 _softmax.backward(lambda gradient, output: _softmax_backward(gradient, output))
 
 
-def _along_rows(*tensors: Tensor) -> Tensor:
-    """The softmax of one tensor; or of a gradient and a result, the gradient."""
-    shape = tensors[0].shape
-    if 0 in shape:
-        return tensors[0].new_empty(shape)
-    block = block_for(shape[-1], 32)
-    launch = _kernel(len(tensors), tensors[0].dtype, shape[-1] > block.width, block)
-    return launch(*map(as_rows, tensors))[0].resize_(shape)
-
-
 @cache
-def _kernel(count: int, dtype: torch.dtype, is_wide: bool, block: Block) -> Launch:
-    kernel = softmax_rows if count == 1 else softmax_rows_gradient
-    launch: Launch = kernel.compile(*[example(dtype, 1, 1)] * count, is_wide, *block).launch
+def _kernel(dtype: torch.dtype, is_wide: bool, block: Block) -> Launch:
+    launch: Launch = softmax_rows.compile(example(dtype, 1, 1), is_wide, *block).launch
     return launch
 
 

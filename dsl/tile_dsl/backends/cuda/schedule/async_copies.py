@@ -87,7 +87,7 @@ def pipeline_copies(context: Context, body: Block) -> tuple[Block, Decisions]:
                     chosen[stmt] = ahead
         return _pipeline(context, loop, chosen, decided) if chosen else loop
 
-    result = transform(body, rule)
+    result = context.transform(body, rule)
     # A tile that has become stages is declared anew at its loop, so that it holds no memory outside that.
     outdated = {stmt for stmt in statements if isinstance(stmt, Allocate) and stmt.buffer in decided.stages}
     return transform(result, lambda stmt: () if stmt in outdated else stmt), decided
