@@ -192,3 +192,15 @@ def test_cuda_graphs(device):
     x.normal_()
     graph.replay()
     torch.testing.assert_close(y, reference(x, w, 0.5))
+
+
+def test_an_unused_tensor_is_named():
+    @tile_dsl.jit
+    def double(X, Unused):
+        Y = T.empty(X.shape, X.dtype)
+        for i in T.tile_range(len(X)):
+            Y[i] = 2 * X[i]
+        return Y
+
+    with pytest.raises(tile_dsl.TileError, match="Nothing uses `Unused` as a tensor"):
+        double(torch.ones(3), torch.ones(3))

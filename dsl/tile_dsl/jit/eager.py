@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from tile_dsl.frontend import source
 from tile_dsl.frontend.scalar_types import to_dtype
 from tile_dsl.frontend.signature import Definition, Parameter
+from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.tracer import PrimFunc
 from tile_dsl.ir.errors import TileError
 from tile_dsl.jit.constants import decode, encode, joined, serialise
@@ -94,6 +95,13 @@ class EagerKernel(CallableOp):
         except TypeError as error:
             if error.__traceback__ is not None and error.__traceback__.tb_next is None:
                 self._bind(arguments, keywords)
+            raise
+        except TileError:
+            given = dict(zip(self._positional, arguments, strict=False)) | keywords
+            for name in (name for name in self._constants if isinstance(given.get(name), torch.Tensor)):
+                message = f"A tensor was passed for a compile-time parameter. Nothing uses `{name}` as a tensor."
+                remedy = "Annotate it with T.Tensor; or, for a 0-d tensor that stands for a number, with T.float32."
+                raise refuse(message, remedy) from None
             raise
 
     def _text_of(self, name: str, values: dict[str, Any]) -> str:

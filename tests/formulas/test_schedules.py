@@ -1,0 +1,139 @@
+"""Each rule that only a GPU's schedule has is applied, and leaves values and gradients as they were."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tile_dsl
+import tile_dsl.language as T
+from examples import formulas
+from tile_dsl import tile_grid, tile_range
+
+pytestmark = pytest.mark.backends("emulator", "cuda")
+
+
+@tile_dsl.jit
+def halves(X):
+    M, N = X.shape
+    Y = T.empty((M, N), X.dtype)
+    for i, j in tile_grid(M, N // 2):
+        Y[i, j] = X[i, N // 2 + j] * X[i, j]
+        Y[i, N // 2 + j] = X[i, j] - X[i, N // 2 + j]
+    return Y
+
+
+@tile_dsl.jit
+def channels_last(A, B):
+    (M, K, C), N = A.shape, len(B)
+    Y = T.empty((M, N, C), A.dtype)
+    for i, j, c in tile_grid(M, N, C):
+        Y[i, j, c] = sum(A[i, k, c] * B[j, k, c] for k in tile_range(K))
+    return Y
+
+
+@tile_dsl.jit
+def decaying(Q, K, V, Gate):
+    L, H, D = Q.shape
+    Out = T.empty(Q.shape, Q.dtype)
+    for h, i in tile_grid(H, L):
+
+        def score(j, h=h, i=i):
+            return sum(Q[i, h, d] * K[j, h, d] for d in tile_range(D)) / 4 + Gate[i, h] - Gate[j, h]
+
+        top = max(score(j) for j in tile_range(i + 1))
+        total = sum(T.exp(score(j) - top) for j in tile_range(i + 1))
+        for d in tile_range(D):
+            Out[i, h, d] = sum(T.exp(score(j) - top) * V[j, h, d] for j in tile_range(i + 1)) / total
+    return Out
+
+
+def torch_halves(x):
+    low, high = x.chunk(2, 1)
+    return torch.cat([high * low, low - high], 1)
+
+
+def torch_decaying(q, k, v, gate):
+    scores = torch.einsum("ihd,jhd->hij", q, k) / 4 + gate.T[:, :, None] - gate.T[:, None]
+    hidden = torch.ones_like(scores[0], dtype=torch.bool).triu(1)
+    return torch.einsum("hij,jhd->ihd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)
+
+
+def torch_norm(x, residual, weight, bias, eps):
+    return F.layer_norm(x + residual, weight.shape, weight, bias, eps), x + residual
+
+
+def torch_conv(x, w, bias):
+    return F.silu(F.conv1d(F.pad(x.mT, (3, 0)), w.flip(1)[:, None], bias, groups=len(w))).mT
+
+
+def torch_log_probs(x, head, target):
+    return (x @ head.T).log_softmax(1).gather(1, target[:, None])[:, 0]
+
+
+def torch_attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+# The formula, torch's version, shapes or other arguments, what the source holds, and what it lacks.
+CASES = {
+    "aligned halves": (halves, torch_halves, [(9, 48)], "// 8", "atomic"),
+    "odd halves": (halves, torch_halves, [(9, 38)], "N // 2", "// 8"),
+    "a transposed result": (
+        channels_last,
+        lambda a, b: torch.einsum("ikc,jkc->ijc", a, b),
+        [(70, 24, 3), (40, 24, 3)],
+        "# Sums, in",
+        "atomic",
+    ),
+    "sums in both directions": (decaying, torch_decaying, [*[(200, 2, 16)] * 3, (200, 2)], "# grad_Gate, in", "atomic"),
+    "narrow columns summed": (
+        formulas.add_layer_norm,
+        torch_norm,
+        [*[(1100, 40)] * 2, 40, 40, 1e-5],
+        "columns of",
+        "atomic",
+    ),
+    "wide columns summed": (
+        formulas.add_layer_norm,
+        torch_norm,
+        [*[(300, 2104)] * 2, 2104, 2104, 1e-5],
+        "columns of",
+        "atomic",
+    ),
+    "a window's factor": (formulas.causal_conv, torch_conv, [(2, 37, 24), (24, 4), 24], "# Terms, in", "0 < l_start"),
+    "a scatter in a matmul": (
+        formulas.token_log_probs,
+        torch_log_probs,
+        [(70, 32), (300, 32), torch.arange(70) % 9 * 37],
+        "== ",
+        "atomic",
+    ),
+    "grouped narrow heads": (
+        formulas.causal_attention,
+        torch_attention,
+        [(1, 2, 210, 32), *[(1, 1, 210, 32)] * 2],
+        "threads=384",
+        "atomic",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_rule_keeps_values_and_gradients(name, device):
+    formula, reference, kinds, present, absent = CASES[name]
+    given = [torch.randn(each).bfloat16() if isinstance(each, int | tuple) else each for each in kinds]
+    results = []
+    for function, dtype in ((formula, torch.bfloat16), (reference, torch.float64)):
+        arguments = [each.to(device) if torch.is_tensor(each) else each for each in given]
+        drawn = [at for at, each in enumerate(kinds) if isinstance(each, int | tuple)]
+        for at in drawn:
+            arguments[at] = arguments[at].to(dtype, copy=True).requires_grad_()
+        outputs = function(*arguments)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        seeds = [torch.arange(y.numel(), device=device).sin().bfloat16().to(y.dtype).view(y.shape) for y in outputs]
+        results.append((*outputs, *torch.autograd.grad(outputs, [arguments[at] for at in drawn], seeds)))
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).norm() <= 0.015 * theirs.norm()
+    if device == "cpu" or torch.cuda.get_device_capability()[0] == 9:
+        source = formula.get_tile_source()
+        assert present in source and absent not in source
