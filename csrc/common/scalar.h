@@ -83,6 +83,22 @@ template <class T> TILE_INLINE T absolute(T value) {
   return value < 0 ? T(0 - (typename Unsigned<sizeof(T)>::type)value) : value;
 }
 
+// `value`, of which NVRTC may then assume nothing.
+template <class T> TILE_INLINE T opaque(T value) {
+#ifdef __CUDACC__
+  if constexpr (sizeof(T) == 8) asm("" : "+l"(value));
+  else asm("" : "+r"(value));
+#endif
+  return value;
+}
+
+// `a | b`, or `a ^ b`, as a sum.
+template <bool Exclusive, class T> TILE_INLINE T joined_bits(T a, T b) {
+  using Wide = typename Unsigned<sizeof(T) == 8 ? 8 : 4>::type;
+  const Wide first = opaque(Wide(a)), both = opaque(first & Wide(b));
+  return T(first + Wide(b) - (both << Exclusive));
+}
+
 // A float or double as an integer. What does not fit gives the nearest that does, and NaN gives 0.
 template <class T, class F> TILE_INLINE T truncated(F value) {
   constexpr bool is_signed = T(-1) < 0;

@@ -161,3 +161,14 @@ def test_lists_of_options_for_the_assembler_are_taken_as_nvcc_takes_them():
 
     flags = ["--ptxas-options=-v,--register-usage-level=10", "-Xptxas -O2,-v", "-Xcompiler -fPIC"]
     assert not tile_dsl.compile(program, target="cuda:sm_90a", compile_flags=flags).remarks()
+
+
+def test_ptxas_sees_no_16_bit_negation_and_no_joined_choices():
+    @tile_dsl.jit
+    def kernel(X: T.Tensor((64,), T.int16), Y: T.Tensor((64,), T.int32), n: T.int32):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(64):
+                flags = T.if_then_else(i >= n, 1, 0) | T.if_then_else(i % 8 > n, 2, 0)
+                Y[i] = T.if_then_else(flags == 0 or i > 50, -X[i], 7)
+
+    assert opcodes(kernel.compile(), r"(?:neg\.s|or\.b32)") == {"neg.s32"}

@@ -262,3 +262,21 @@ def test_an_index_of_a_role_does_not_wrap(device):
         Out[t - 32] = X[t % 2 * 2**30 * 4]
     """
     assert run(body, device, X=torch.ones(4), Out=torch.ones(32)).tolist() == [1, 0] * 16
+
+
+def test_a_16_bit_result_wraps_before_it_is_widened(device):
+    expected = dict.fromkeys(
+        ["-a", "T.abs(a)", "T.int16(0) - a", "a * T.int16(-1)", "T.cast(-T.cast(a, T.int32), T.int16)"], -32768
+    )
+    assert results(device, torch.int32, expected, a=(-32768, torch.int16)) == expected
+
+
+@pytest.mark.parametrize("join", ["|", "^"])
+def test_joined_flags_are_tested_beside_another_condition(join, device):
+    body = f"""
+    for i in T.Parallel(64):
+        flags = T.if_then_else(i >= N[0], 1, 0) {join} T.if_then_else(i % 8 > N[1], 2, 0)
+        Out[i] = T.if_then_else(flags == 0 or i % 16 > 12, i, -7)
+    """
+    out = run(body, device, N=torch.tensor([40, 3]).int(), Out=torch.zeros(64).int())
+    assert out.tolist() == [i if (i < 40 and i % 8 <= 3) or i % 16 > 12 else -7 for i in range(64)]

@@ -13,6 +13,7 @@ from tile_dsl.backends.cuda.layout.infer import infer_layouts
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.backends.cuda.layout.vectors import remark_on_additions
 from tile_dsl.backends.cuda.lower.explicit import choose_async_copies
+from tile_dsl.backends.cuda.lower.ptxas_faults import avoid_ptxas_faults
 from tile_dsl.backends.cuda.lower.reductions import isolate_reductions
 from tile_dsl.backends.cuda.lower.scalars import settle_scalar_code
 from tile_dsl.backends.cuda.lower.stamps import place_stamps
@@ -189,7 +190,7 @@ def lower_program(program: Program, target: Target, assumptions: Assumptions, op
         grid, block_indices = place_blocks(context)
         run = PassRunner("cuda", program, launch, context.tensor_maps.values())
         body = run(specialise_warps, context, result.body, occupancy, block_indices)
-        body = run(split_addresses, run(place_stamps, context, body))
+        body = run(avoid_ptxas_faults, run(split_addresses, run(place_stamps, context, body)))
         symbol = identifier(f"{program.name}_kernel") + (f"_{number}" if len(program.launches) > 1 else "")
         arguments = writer.kernel(context, symbol, body, occupancy)
         overlaps = context.architecture.has_dependent_launch

@@ -144,6 +144,7 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
                 columns = setting.width(width_up_to(width), count_of(layout.columns)) or width
                 yield Tiles(rows, columns, threads, elements=rows * width, spans=True)
         yield Tiles(1, _STREAMED, 256)
+        yield Tiles(1, 256, 256)  # where each column has a sum of its own
     elif layout.rows and _has_strided_vectors(stores, layout):  # each thread uses what it gathered for many rows
         columns = setting.width(width_up_to(256), count_of(layout.columns)) or 256
         yield Tiles(_WINDOW_ELEMENTS * 32 // columns, columns, threads=32)  # a thread has all the rows of its columns
