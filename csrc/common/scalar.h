@@ -114,18 +114,26 @@ template <class T, class F> TILE_INLINE T truncated(F value) {
 template <class T> TILE_INLINE T infinity() { return reinterpret<float>(0x7f800000u); }
 template <class T> TILE_INLINE T not_a_number() { return reinterpret<float>(0x7fc00000u); }
 
-// Python's `//` and `%`; a zero divisor gives 0.
+// Python's `//` and `%`; a zero divisor gives 0. Unsigned ones do not branch, so that repeats are seen and merged.
 template <class T> TILE_INLINE T floor_divide(T a, T b) {
-  if (b == 0) return 0;
-  if (T(-1) < 0 && b == T(-1)) return T(0 - (typename Unsigned<sizeof(T)>::type)a);  // the one quotient that can trap
-  const T quotient = a / b;
-  return quotient - (quotient * b != a && (a < 0) != (b < 0));
+  if constexpr (T(-1) > 0) {
+    return T(a / tile::max(b, T(1))) & T(0 - T(b != 0));
+  } else {
+    if (b == 0) return 0;
+    if (b == -1) return T(0 - (typename Unsigned<sizeof(T)>::type)a);  // the one quotient that can trap
+    const T quotient = a / b;
+    return quotient - (quotient * b != a && (a < 0) != (b < 0));
+  }
 }
 
 template <class T> TILE_INLINE T floor_modulo(T a, T b) {
-  if (b == 0 || (T(-1) < 0 && b == T(-1))) return 0;
-  const T remainder = a % b;
-  return remainder != 0 && (remainder < 0) != (b < 0) ? remainder + b : remainder;
+  if constexpr (T(-1) > 0) {
+    return T(a % tile::max(b, T(1)));
+  } else {
+    if (b == 0 || b == -1) return 0;
+    const T remainder = a % b;
+    return remainder != 0 && (remainder < 0) != (b < 0) ? remainder + b : remainder;
+  }
 }
 
 }  // namespace tile

@@ -137,3 +137,18 @@ def test_a_rule_keeps_values_and_gradients(name, device):
     if device == "cpu" or torch.cuda.get_device_capability()[0] == 9:
         source = formula.get_tile_source()
         assert present in source and absent not in source
+
+
+def test_a_maximum_over_merged_rows_neither_divides_nor_tracks_padding(monkeypatch):
+    @tile_dsl.jit
+    def tops(X):
+        B, L, V = X.shape
+        Y = T.empty((B, L), X.dtype)
+        for b, t in tile_grid(B, L):
+            Y[b, t] = max(X[b, t, v] for v in tile_range(V))
+        return Y
+
+    monkeypatch.setenv("TILE_TARGET", "cuda:sm_90a")
+    for width in (64, 32000):
+        source = tops.get_kernel_source(torch.empty(4, 100, width, device="meta"))
+        assert "_padding" not in source and "floor_" not in source

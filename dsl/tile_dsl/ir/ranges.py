@@ -80,6 +80,12 @@ class Ranges:
             if self._is_sized(value):
                 self._sized.add(var)
 
+    def definition(self, value: Expr) -> Expr:
+        """What a name stands for, if that reads no memory."""
+        while isinstance(value, Var) and value in self._definitions:
+            value = self._definitions[value]
+        return value
+
     def bind_all(self, block: Iterable[Stmt]) -> None:
         """Records every variable that the block binds."""
         for stmt in walk(block):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
+from tile_dsl.analysis.digits import spans
 from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.analysis.extremes import EXTREMES, Extremes, rivals_of
 from tile_dsl.analysis.subscripts import Subscripts
@@ -112,6 +113,7 @@ class _Tracker:
         self.has_masked = False
         self._has_thread_groups = contains(launch.body, ThreadGroup, Signal, ThreadCopy)
         self._named: dict[Expr, list[_Cause]] = {}
+        self._elements: dict[Expr, Load] = {}  # the names of tensors' elements, which a later mask may keep inside
         self._copies: dict[Buffer, Copy] = {}  # the tiles that are still as a copy from a tensor left them
         self._behind: dict[Var, frozenset[Var]] = {}
         self._shared: _Padded = {}  # what any thread group may have left in shared memory
@@ -177,6 +179,9 @@ class _Tracker:
                 self._named[stmt.var] = [
                     replace(c, holds=partial(self._test, stmt.var, n)) for n, c in enumerate(causes)
                 ]
+                element = traced.value.value if isinstance(traced.value, Cast) else traced.value
+                if causes and isinstance(element, Load) and element.buffer.scope == "global":
+                    self._elements[stmt.var] = element
                 self._behind[stmt.var] = self._variables(stmt.value)
                 yield stmt
             case Store(), Store() if stmt.buffer.scope != "global":
@@ -324,7 +329,9 @@ class _Tracker:
             case Cast():
                 return self._causes(value.value, padded)
             case Load() if value.buffer.scope == "global":
-                return self._failing(bounds_checks(value.buffer, value.indices))
+                merged = spans(value.buffer, value.indices, value.buffer.strides, ranges)
+                is_inside = all(ranges.proves(check) for span in merged for check in span.checks(ranges))
+                return [] if is_inside else self._failing(bounds_checks(value.buffer, value.indices))
             case Load():
                 along = [*(self._variables(index) for index in value.indices), *[frozenset[Var]()] * (_NO_AXIS + 1)]
                 bits = sorted(padded.get(value.buffer, frozenset()) - self._excluded_bits(value))
@@ -341,7 +348,8 @@ class _Tracker:
         if rivals := rivals_of(value):  # of nothing but padding
             causes = [self._causes(rival, padded) for rival in rivals]
             return [cause.where(partial(_all_padding, causes)) for cause in causes[0]] if all(causes) else []
-        return self._named.get(value, [])
+        is_masked = value in self._elements and not self._causes(self._elements[value], padded)
+        return [] if is_masked else self._named.get(value, [])
 
     def _failing(self, checks: list[Expr]) -> list[_Cause]:
         unproven = (check for check in checks if not self.subscripts.ranges.proves(check))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MappingProxyType
 
+from tile_dsl.analysis.digits import Span, spans
 from tile_dsl.analysis.effects import effects
 from tile_dsl.analysis.thread_groups import has_signals
 from tile_dsl.analysis.uniformity import Uniformity
@@ -202,6 +203,16 @@ class Context:
         if tensor in self._aligned and tensor.strides and known_int(tensor.strides[-1]) is None:
             return (*tensor.strides[:-1], as_expr(1))
         return tensor.strides
+
+    def spans(self, tensor: Buffer, indices: tuple[Expr, ...]) -> Iterable[Span]:
+        """Axes are merged only where the product of their extents cannot overflow."""
+        strides = self.strides(tensor)
+        if self.assumptions.wide:
+            return map(Span, indices, zip(tensor.shape), strides)
+        return spans(tensor, indices, strides, self.ranges)
+
+    def bounds_checks(self, tensor: Buffer, indices: tuple[Expr, ...]) -> list[Expr]:
+        return [check for span in self.spans(tensor, indices) for check in span.checks(self.ranges)]
 
     def has_dense_rows(self, tensor: Buffer) -> bool:
         return tensor.scope == "global" and bool(tensor.shape) and known_int(self.strides(tensor)[-1]) == 1

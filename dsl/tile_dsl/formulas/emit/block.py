@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.formula import unique
-from tile_dsl.formulas.graph.nodes import TRUE, Index, Node, make, scalar
+from tile_dsl.formulas.graph.nodes import TRUE, ZERO, Index, Node, make, scalar
 from tile_dsl.ir.dtypes import DType, boolean, int32
 
 INDENT = "    "
@@ -56,7 +56,8 @@ class Axis:
     def inside(self) -> Node:
         """Whether a lane is within the range, and not padding."""
         count = integers.times(*map(integers.extent, self.indices))
-        is_full = not self.size or (count.op == "const" and count.label % self.size == 0)
+        may_be_empty = self.spans and count.op != "const"
+        is_full = not self.size or (integers.mod(count, self.size) is ZERO and not may_be_empty)
         return TRUE if is_full else make(Node, "inside", self.indices[:1], boolean)
 
 

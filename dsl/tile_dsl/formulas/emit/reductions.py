@@ -169,8 +169,9 @@ class Reductions(Matmuls):
         spanned = next((axis for axis in self._spans.values() if axis.indices == tiled), None)
         room = max(8, tiles.elements // max(math.prod(axis.size for axis in member.axes) for member in group))
         room = min(room, short_width(tiled, self.setting) or room)
+        longest = 4096 if any(member.follows for member in group) else 2048  # each step of a maximum crosses warps
         span = spanned.size if spanned else ask(width_up_to(room), count) if is_plain and tiles.spans else None
-        return tiled, span or tiles.size(tiled, min(room, 2048)), span is not None and is_plain, False
+        return tiled, span or tiles.size(tiled, min(room, longest)), span is not None and is_plain, False
 
     def _reduce(self, group: list[_Member], outer: Where) -> None:
         indices = group[0].node.opened.indices
@@ -205,6 +206,8 @@ class Reductions(Matmuls):
                 self._rescale(total, rescaling)
                 order = member.axes if axis is None else _with_axis(member, axis, is_chain)
                 inside = [axis.inside] if axis and not is_masked else []
+                if node.op != "sum" and not is_chain:  # or the compiler would track which rows are padding
+                    inside += [each.inside for each in member.axes]
                 term = only_where(all_of(*masks, *inside), body, identity(node.op, node.dtype))
                 if axis is None or not (is_single or is_chain or is_online):
                     if axis:  # each lane keeps its own total until the loop ends

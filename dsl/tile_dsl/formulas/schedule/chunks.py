@@ -120,6 +120,7 @@ def _chunk(cut: _Cut, number: int, count: int) -> Iterator[Store]:
     length = integers.times(integers.ceildiv(cut.along.stop, count * _STEP), _STEP)
     start = integers.times(length, number)
     own = new_index(ZERO, integers.extreme("least", length, integers.minus(cut.along.stop, start)))
+    whole = new_index(ZERO, length)  # needs no mask, where what lies past the end is dropped or never read
     buffers = {
         tensor: new_tensor(
             tensor.name, (*tensor.shape[:axis], length, *tensor.shape[axis + 1 :]), tensor.dtype, "empty"
@@ -127,20 +128,20 @@ def _chunk(cut: _Cut, number: int, count: int) -> Iterator[Store]:
         for tensor, axis in cut.axes.items()
     }
 
-    def local(tensor: Tensor, subscripts: Sequence[Node]) -> tuple[Node, ...]:
+    def local(tensor: Tensor, subscripts: Sequence[Node], own: Index) -> tuple[Node, ...]:
         return tuple(own if at == cut.axes[tensor] else each for at, each in enumerate(subscripts))
 
-    def from_buffer(node: Node) -> Node:
+    def from_buffer(own: Index, node: Node) -> Node:
         if isinstance(node, Load) and node.tensor in buffers:
-            return load(buffers[node.tensor].following(number + 1), local(node.tensor, node.subscripts))
+            return load(buffers[node.tensor].following(number + 1), local(node.tensor, node.subscripts, own))
         return node
 
-    def within(index: Node, node: Node) -> Node:
+    def within(index: Node, own: Index, node: Node) -> Node:
         moved = substituting({index: integers.plus(start, own)})(node)
-        return replacing(lambda _: None, from_buffer)(moved)
+        return replacing(lambda _: None, partial(from_buffer, own))(moved)
 
-    def restricted(store: Store, index: Node) -> Store:
-        rest = replace(store, indices=()).rewritten(partial(within, index))
+    def restricted(store: Store, index: Node, own: Index) -> Store:
+        rest = replace(store, indices=()).rewritten(partial(within, index, own))
         return replace(rest, indices=tuple(own if each is index else each for each in store.indices))
 
     def in_turn(store: Store) -> Store:
@@ -149,15 +150,20 @@ def _chunk(cut: _Cut, number: int, count: int) -> Iterator[Store]:
         return replace(store, previous=states[number], target=states[number + 1])
 
     for maker in map(Store.fresh, cut.makers):
-        part, buffer = restricted(maker, maker.subscripts[cut.axes[maker.target]]), buffers[maker.target]
-        previous, subscripts = buffer.following(number) if number else buffer, local(maker.target, part.subscripts)
+        part, buffer = restricted(maker, maker.subscripts[cut.axes[maker.target]], whole), buffers[maker.target]
+        previous, subscripts = (
+            buffer.following(number) if number else buffer,
+            local(maker.target, part.subscripts, whole),
+        )
         yield replace(part, previous=previous, target=buffer.following(number + 1), subscripts=subscripts)
     for owner in map(Store.fresh, cut.owners):
-        yield in_turn(restricted(owner, *cut.places(owner.roots)))
+        (index,) = cut.places(owner.roots)
+        is_dropped = owner.target.shape[owner.subscripts.index(index)] is cut.along.stop
+        yield in_turn(restricted(owner, index, whole if is_dropped else own))
     for total in map(Store.fresh, cut.sums.values()):
         assert isinstance(total.value, Reduce)
         indices, condition, body = total.value.opened_with(fresh_names(total.value.bound))
         (index,) = cut.places([condition, body])
         summed = [own if each is index else each for each in indices]
-        value = reduction("sum", summed, within(index, condition), within(index, body))
+        value = reduction("sum", summed, within(index, own, condition), within(index, own, body))
         yield in_turn(replace(total, value=value, kind="add" if number else "set"))

@@ -93,7 +93,7 @@ def one_axis(
         return tuple([index for index in candidates if index.is_ragged][-1:] or candidates)
     bounds = [test for test in tests if test.op == ">=0" and all(index.stop.op != "const" for index in test.uses)]
     bounded = [index for index in candidates if any(index in test.uses for test in bounds)]
-    if bounded and bounded[-1] is not candidates[0]:
+    if bounded and (bounded != list(candidates[: len(bounded)]) or len(bounded) == len(candidates)):
         return (bounded[-1],)
     rest = [index for index in candidates if index not in bounded]
     lasts = {each.subscripts[-1] for each in loads_in(roots) if len(each.uses) > 1}

@@ -30,6 +30,7 @@ from tile_dsl.formulas.graph.nodes import (
     Reduce,
     Tensor,
     canonical,
+    canonical_names,
     closed,
     is_const,
     new_index,
@@ -82,8 +83,11 @@ class Scratch:
                 if key not in found and not (
                     made and made.store.target in earlier and made.store.target.dtype is dtype
                 ):
-                    made = self.made[key] = self._new(node, dtype, store.location)
-                    new.append(made.store)
+                    made = self._new(node, dtype, store.location)
+                    ready = (*new, *(each.store for each in self.made.values() if each.store.target in earlier))
+                    twin = next((each for each in ready if _contents(each) == _contents(made.store)), None)
+                    self.made[key] = made._replace(store=twin or made.store)
+                    new += [] if twin else [made.store]
                 found[key] = self.made[key]
             if marked:
                 later = [each.rewritten(replacing(partial(self._loaded, found))) for each in stores[position:]]
@@ -123,6 +127,14 @@ class Scratch:
         first = next(at for at, store in enumerate(stores) if tensor in (store.previous, *store.reads))
         later = [store.fresh().rewritten(substituting({tensor: copy.target})).canonical() for store in stores[first:]]
         return [*stores[:first], replace(copy, location=stores[first].location).canonical(), *later]
+
+
+def _contents(store: Store) -> tuple[object, ...]:
+    """Equal for two stores that fill their scratch alike, however they spell their ranges."""
+    if store.subscripts != store.indices or any(index.parents for index in store.indices):
+        return (store.target,)
+    places = canonical_names(filling(store.target, ZERO).indices).values()
+    return store.target.shape, store.target.dtype, renamed([store.value], dict(zip(store.indices, places, strict=True)))
 
 
 def _as_whole_tensor(value: Node, name: str, dtype: DType) -> tuple[Store, tuple[Node, ...]] | None:

@@ -18,6 +18,7 @@ from tile_dsl.ir.errors import InternalError, ProgramError, Remark, TileError
 from tile_dsl.targets.selection import Target
 
 _MOST_CURABLE_SPILL = 256  # bytes; beyond that the tiles themselves are too large, and a second build only takes time
+_MOST_THREADS = 8
 _CAUTIOUS = Remark(
     "Registers are so scarce that ptxas runs at -O1 to stay within them, which costs up to 7%. "
     "Smaller tiles or more threads would avoid it."
@@ -76,6 +77,8 @@ def _compile(lowered: Lowered, target: Target, options: Options, output: str) ->
     flags += [f"-I{folder}" for folder in (include_directory(), *(nvrtc_library.include_folders() if imports else ()))]
     if nvrtc.version >= (12, 9):  # a hit in its own cache has an empty log, so spills and other remarks would be lost
         flags.append("--no-cache")
+    if nvrtc.version >= (13, 0) and len(lowered.kernels) > 1:  # the code is the same
+        flags.append(f"--split-compile={min(len(lowered.kernels), _MOST_THREADS)}")
     if options.fast_math:
         flags.append("--use_fast_math")
     flags += options.compile_flags

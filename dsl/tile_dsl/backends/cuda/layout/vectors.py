@@ -17,7 +17,6 @@ from tile_dsl.ir.expr import (
     all_of,
     as_expr,
     binary,
-    bounds_checks,
     cast,
     conjuncts,
     known_int,
@@ -110,7 +109,7 @@ def find_run(
         return None
     checks = conjuncts(context.simplify(bind(guard, lane)))
     if buffer.scope == "global":
-        checks += conjuncts(context.simplify(all_of(bounds_checks(buffer, (*outer, last)))))
+        checks += conjuncts(context.simplify(all_of(context.bounds_checks(buffer, (*outer, last)))))
     whole, ragged = [], False
     for check in checks:
         if lane not in variables(check):
@@ -142,7 +141,7 @@ def find_loose_run(
     start = context.simplify(last - lane)
     if lane in variables(*outer, start) or not context.ranges.is_exact(last):
         return None
-    wanted = all_of([bind(guard, lane), *bounds_checks(tensor, (*outer, last))])
+    wanted = all_of([bind(guard, lane), *context.bounds_checks(tensor, (*outer, last))])
     first, end, others = as_expr(0), as_expr(width), []
     for check in conjuncts(context.simplify(wanted)):
         if lane not in variables(check):

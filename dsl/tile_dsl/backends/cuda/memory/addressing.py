@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
@@ -23,7 +24,6 @@ from tile_dsl.ir.expr import (
     all_of,
     as_expr,
     binary,
-    bounds_checks,
     cast,
     const,
     flat_index,
@@ -31,7 +31,7 @@ from tile_dsl.ir.expr import (
     total,
 )
 from tile_dsl.ir.stmt import Atomic, Block, If, Let, Region, Stmt, Store
-from tile_dsl.ir.visit import map_blocks, map_expressions, rewrite
+from tile_dsl.ir.visit import map_blocks, map_expressions, rewrite, rewrite_block
 
 
 def stage_offset(context: Context, tile: Buffer) -> Expr:
@@ -45,8 +45,8 @@ def stage_offset(context: Context, tile: Buffer) -> Expr:
 def flat_offset(context: Context, buffer: Buffer, indices: tuple[Expr, ...], location: Location | None) -> Expr:
     if buffer.scope == "global":
         dtype = int64 if context.assumptions.wide else int32
-        strides = context.strides(buffer)
-        return context.simplify(total(cast(i, dtype) * cast(s, dtype) for i, s in zip(indices, strides, strict=True)))
+        spans = context.spans(buffer, indices)
+        return context.simplify(total(cast(span.place, dtype) * cast(span.stride, dtype) for span in spans))
 
     def checked(index: Expr, extent: Expr) -> Expr:
         index = context.simplify(cast(index, int32))
@@ -66,16 +66,22 @@ def element_address(context: Context, buffer: Buffer, indices: tuple[Expr, ...],
 
 def flatten(context: Context, block: Block) -> Block:
     """Afterwards only local buffers are loaded and stored, by one index; memory is reached through the wrappers."""
+    return rewrite_block(_flatten_all(context, block), partial(_unsigned_division, context))
+
+
+def _flatten_all(context: Context, block: Block) -> Block:
     return tuple(new for stmt in block for new in _flatten(context, stmt))
 
 
 def _guard(context: Context, buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
-    return context.simplify(all_of(bounds_checks(buffer, indices))) if buffer.scope == "global" else TRUE
+    return context.simplify(all_of(context.bounds_checks(buffer, indices))) if buffer.scope == "global" else TRUE
 
 
-def _unsigned_division(context: Context, node: Binary) -> Expr:
+def _unsigned_division(context: Context, node: Expr) -> Expr:
     """Dividing by a run-time value takes about half the instructions when no signs have to be handled."""
-    if node.op not in ("//", "%", "quot", "rem") or node.dtype != int32 or isinstance(node.right, Const):
+    if not (isinstance(node, Binary) and node.op in ("//", "%", "quot", "rem") and node.dtype == int32):
+        return node
+    if isinstance(node.right, Const):
         return node
     if node.op in ("//", "%") and any(context.ranges.bounds(operand)[0] < 0 for operand in node.operands):
         return node
@@ -84,8 +90,6 @@ def _unsigned_division(context: Context, node: Binary) -> Expr:
 
 def _flatten(context: Context, stmt: Stmt) -> Iterator[Stmt]:
     def flatten_load(node: Expr) -> Expr:
-        if isinstance(node, Binary):
-            return _unsigned_division(context, node)
         if not isinstance(node, Load) or isinstance(node, Address):
             return node
         buffer, offset = node.buffer, flat_offset(context, node.buffer, node.indices, node.location)
@@ -108,11 +112,11 @@ def _flatten(context: Context, stmt: Stmt) -> Iterator[Stmt]:
     stmt = map_expressions(stmt, lambda expr: rewrite(context.simplify(expr), flatten_load))
     match stmt:
         case If() if condition in (TRUE, FALSE):
-            yield from flatten(context, stmt.body if condition == TRUE else stmt.orelse)
+            yield from _flatten_all(context, stmt.body if condition == TRUE else stmt.orelse)
         case If():
             with context.ranges.assuming(condition or TRUE):
-                body = flatten(context, stmt.body)
-            yield replace(stmt, body=body, orelse=flatten(context, stmt.orelse))
+                body = _flatten_all(context, stmt.body)
+            yield replace(stmt, body=body, orelse=_flatten_all(context, stmt.orelse))
         case Store() if stmt.buffer.scope == "local":
             yield replace(stmt, indices=(flat_offset(context, stmt.buffer, stmt.indices, stmt.location),))
         case ExternalCall():
@@ -131,4 +135,4 @@ def _flatten(context: Context, stmt: Stmt) -> Iterator[Stmt]:
                     return
             yield from context.when(guard, [call(function, *arguments, template=template)])
         case _:
-            yield map_blocks(stmt, lambda child: flatten(context, child))
+            yield map_blocks(stmt, lambda child: _flatten_all(context, child))

@@ -25,7 +25,6 @@ from tile_dsl.ir.expr import (
     all_of,
     as_expr,
     binary,
-    bounds_checks,
     cast,
     select,
     tile_buffer,
@@ -191,7 +190,7 @@ def lower_copy_ahead(context: Context, copy: CopyAhead) -> Block:
             for axis, index in enumerate(source.element(offsets))
         )
         ends = [tensor.shape[-1], *(limit for limit in source.limits[-1:] if limit is not None)]
-        wanted = all_of([copy.exists, *bounds_checks(tensor, indices), within_limits(source, indices)])
+        wanted = all_of([copy.exists, *context.bounds_checks(tensor, indices), within_limits(source, indices)])
         present: Expr = as_expr(width)
         for end in ends:
             present = present if context.ranges.is_multiple(end, width) else binary("min", present, end - column)
