@@ -101,6 +101,7 @@ CASES = {
         "atomic",
     ),
     "a window's factor": (formulas.causal_conv, torch_conv, [(2, 37, 24), (24, 4), 24], "# Terms, in", "0 < l_start"),
+    "a shared window": (formulas.causal_conv, torch_conv, [(2, 37, 264), (264, 4), 264], "x[i + 3, j]", "atomic"),
     "a scatter in a matmul": (
         formulas.token_log_probs,
         torch_log_probs,

@@ -85,6 +85,7 @@ class Tile:
     is_accumulator: bool = False  # of a matmul
     last_line: float = -1  # of its scope, that mentions it
     reuses: Tile | None = None
+    first_row: int | None = None  # where it is a window on the taller tile of the same key
 
     @property
     def shape(self) -> tuple[int, ...]:

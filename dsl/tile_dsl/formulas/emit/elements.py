@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tile_dsl.formulas.emit.block import INDENT, Axis, Block, Scope, Tile, Where
@@ -164,7 +165,12 @@ class Elements(Block):
         with self.at(max(levels, key=lambda scope: scope.depth)):
             self.prepare(node.children if is_new else [node], where, axes)
             found = self.lookup(node, where)
-            if isinstance(found, Tile) and (found.axes, found.dtype, found.memory) == (axes, dtype, memory):
+            if isinstance(found, Tile) and (found.axes, found.dtype, found.memory, found.first_row) == (
+                axes,
+                dtype,
+                memory,
+                None,
+            ):
                 return found
             tile, line = self.new_tile(_stem(node, "terms"), axes, dtype, memory), len(self.scope.lines)
             self.assign(tile, node, where)
@@ -178,10 +184,12 @@ class Elements(Block):
         self.parallel(tile.axes, [node], where, lambda text: [form.format(self.element(tile, tile.axes), text(node))])
 
     def element(self, tile: Tile, order: Axes) -> str:
-        lanes = (
+        lanes = [
             LANES[order.index(axis)] + f" // {step}" * (step > 1)
             for axis, step in zip(tile.axes, tile.steps, strict=True)
-        )
+        ]
+        if tile.first_row:
+            lanes[0] += f" + {tile.first_row}"
         return f"{self.mention(tile)}[{', '.join(lanes) or 0}]"
 
     def parallel(
@@ -234,6 +242,31 @@ class Elements(Block):
     def scalar_text(self, node: Node, where: Where) -> str:
         self.prepare(node.children if node.op in ("//", "least", "greatest") else [node], where, ())
         return self.printer(where, ())(node)
+
+    def share_windows(self, roots: Sequence[Node], where: Where, order: Axes) -> None:
+        """Loads that lie a few rows apart are made once, into a taller tile. So is a vector that all rows use."""
+        (row,), groups = order[0].indices, dict[object, dict[int, Load]]()
+        for node in elementwise(roots):
+            axes = self.axes_of(node, where, order) if isinstance(node, Load) and not self.lookup(node, where) else ()
+            if axes == order[1:] and node.dtype is REAL:
+                self.known[self.key(node, where)] = self.fill(node, where, axes, is_new=True)
+            elif axes == order and isinstance(node, Load):
+                along = [each for each in node.subscripts if row in each.uses]
+                is_plain = not any(each.reads_memory for each in node.subscripts)
+                if is_plain and len(along) == 1 and (shift := integers.minus(along[0], row)).op == "const":
+                    rest = tuple(None if each is along[0] else each for each in node.subscripts)
+                    groups.setdefault((node.tensor, rest), {})[shift.label] = node
+        for loads in groups.values():
+            low, reach = min(loads), max(loads) - min(loads)
+            if 0 < reach <= order[0].size // 2:
+                taller = replace(order[0], size=order[0].size + reach)
+                inner, axes = {**where, row: taller}, (taller, order[1])
+                self.prepare(loads[low].subscripts, inner, axes)
+                tile = self.new_tile(_stem(loads[low], ""), axes, loads[low].tensor.dtype)
+                element = self.printer(inner, axes).element(loads[low].tensor.name, loads[low].subscripts)
+                self.write(f"for i, j in T.Parallel{tile.shape}:", f"{INDENT}{self.element(tile, axes)} = {element}")
+                for at, node in loads.items():
+                    self.known[self.key(node, where)] = replace(tile, axes=order, first_row=at - low)
 
     def _box(self, node: Load, where: Where, axes: Axes) -> dict[int, tuple[Axis, int]] | None:
         """For each axis of the tensor that the tile runs along: its own axis, and the lanes that share an element."""

@@ -241,6 +241,8 @@ class _Writer(Reductions):
             all_of(s.condition, *(axis.inside for axis in own)) for s, own in zip(stores, overhanging, strict=True)
         ]
         roots = [*values, *masks, *(subscript for store in stores for subscript in store.subscripts)]
+        if self.sizes.slides and len(order) == 2 and len(order[0].indices) == 1:
+            self.share_windows(values, where, order)
         self.prepare(roots, where, order)
         clipped = (
             () if self.machine.gpu or self.tiles else tuple(a for a in order if any(a in own for own in overhanging))

@@ -50,6 +50,7 @@ class Tiles(NamedTuple):
     elements: int = _STREAMED
     spans: bool = False
     obeys: bool = True  # the user's block sizes
+    slides: bool = False  # a thread has all the rows of its columns, so it can use one load for several
 
     def size(self, indices: Sequence[Index], default: int) -> int:
         return next((index.block_size for index in indices if index.block_size and self.obeys), default)
@@ -147,7 +148,7 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
         yield Tiles(1, 256, 256)  # where each column has a sum of its own
     elif layout.rows and _has_strided_vectors(stores, layout):  # each thread uses what it gathered for many rows
         columns = setting.width(width_up_to(256), count_of(layout.columns)) or 256
-        yield Tiles(_WINDOW_ELEMENTS * 32 // columns, columns, threads=32)  # a thread has all the rows of its columns
+        yield Tiles(_WINDOW_ELEMENTS * 32 // columns, columns, threads=32, slides=columns == 256)
     else:
         most = 1024 if layout.kind == "pointwise" and not _crosses(stores, layout) else 64 if layout.rows else 128
         if layout.rows and not setting.formula.lengths.isdisjoint(walk([count_of(layout.columns)])):
