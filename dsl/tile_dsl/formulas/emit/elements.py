@@ -73,7 +73,7 @@ class Elements(Block):
         raise NotImplementedError
 
     def consider_storing(self, node: Node, where: Where, axis: Axis) -> None:
-        """For a vector that a mainloop would gather or work out anew in each iteration."""
+        """For a vector that each iteration or block would gather or work out anew."""
         raise NotImplementedError
 
     def count_passes(self, passes: Iterable[Sequence[Node]]) -> None:
@@ -249,6 +249,8 @@ class Elements(Block):
         for node in elementwise(roots):
             axes = self.axes_of(node, where, order) if isinstance(node, Load) and not self.lookup(node, where) else ()
             if axes == order[1:] and node.dtype is REAL:
+                if is_strided(node, axes):
+                    self.consider_storing(node, where, *axes)
                 self.known[self.key(node, where)] = self.fill(node, where, axes, is_new=True)
             elif axes == order and isinstance(node, Load):
                 along = [each for each in node.subscripts if row in each.uses]

@@ -52,7 +52,7 @@ class Matmuls(Loops):
         if self._should_store(node, where):
             along = [index for index in axis.indices if index in node.uses]
             raise NeedsRewrite(
-                {node: stored(node, None, along)}, "a vector is stored, so that a mainloop need only load it"
+                {node: stored(node, None, along)}, "a vector is stored, so that its readers need only load it"
             )
 
     def _should_store(self, node: Node, where: Where, is_operand: bool = False) -> bool:

@@ -23,6 +23,7 @@ _MATMULS = (
     (64, 16, 128),
     (16, 64, 128),
 )
+_HOPPER_MATMULS = (_MATMULS[0], (128, 192, 256), *_MATMULS[1:])
 _CHAINS = ((128, 128, 256), (128, 64, 256), (64, 64, 128), (64, 32, 128), (64, 32, 256), (32, 32, 128), (16, 16, 128))
 # On Hopper. With narrow heads the work between the matmuls is the greater part, and a third warpgroup hides more of it.
 _NARROW_CHAINS = ((192, 128, 384), (128, 128, 256), (128, 96, 256))
@@ -116,7 +117,8 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
         matmuls = [node for node in held if sides_of(node, layout.rows, layout.columns)]
         joined = addends([root for store in stores for root in store.roots])
         room = min(128, most_registers(setting.machine, layout)) // len([node for node in held if node not in joined])
-        shapes = tuple(shape for shape in _MATMULS if shape[0] * shape[1] <= room * shape[2]) or _MATMULS[-1:]
+        offered = _HOPPER_MATMULS if setting.machine.has_producer else _MATMULS
+        shapes = tuple(shape for shape in offered if shape[0] * shape[1] <= room * shape[2]) or _MATMULS[-1:]
         others = [
             index for index in max((s.indices for s in stores), key=len) if index not in layout.rows + layout.columns
         ]
@@ -146,7 +148,7 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
                 yield Tiles(rows, columns, threads, elements=rows * width, spans=True)
         yield Tiles(1, _STREAMED, 256)
         yield Tiles(1, 256, 256)  # where each column has a sum of its own
-    elif layout.rows and _has_strided_vectors(stores, layout):  # each thread uses what it gathered for many rows
+    elif layout.rows and _reuses_loads(stores, layout, setting):  # each thread uses what it loaded for many rows
         columns = setting.width(width_up_to(256), count_of(layout.columns)) or 256
         yield Tiles(_WINDOW_ELEMENTS * 32 // columns, columns, threads=32, slides=columns == 256)
     else:
@@ -162,9 +164,16 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
         yield Tiles(rows, columns, 256 if rows * columns == _STREAMED else 128) if layout.rows else Tiles(1, columns)
 
 
-def _has_strided_vectors(stores: Sequence[Store], layout: Layout) -> bool:
-    loads = (each for store in stores for each in store.loads if each.uses == set(layout.columns))
-    return any(not each.subscripts[-1].uses for each in loads)
+def _reuses_loads(stores: Sequence[Store], layout: Layout, setting: Setting) -> bool:
+    """Whether it gathers a vector, or slides a window down wide rows."""
+    loads = {each for store in stores for each in store.loads}
+    if any(each.uses == set(layout.columns) and not each.subscripts[-1].uses for each in loads):
+        return True
+    shifted = [
+        each.tensor for each in loads if any(s.op == "+" and s.uses == set(layout.rows) for s in each.subscripts)
+    ]
+    is_window = len(shifted) > len(set(shifted)) and not layout.rows[1:] and layout.kind == "pointwise"
+    return is_window and setting.width(width_up_to(128), count_of(layout.columns)) is None
 
 
 def _crosses(stores: Sequence[Store], layout: Layout) -> bool:
