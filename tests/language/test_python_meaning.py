@@ -199,7 +199,6 @@ def test_each_tile_and_thread_is_visited_once(device):
     kernel(order, visits, threads)
     assert visits.unique().tolist() == [11] and threads.unique().tolist() == [27]
     assert order[:, :8].tolist() == [[j // 4 * 12 + i * 4 + j % 4 for j in range(8)] for i in range(3)]
-    assert order[:, 8].tolist() == [24, 25, 26]
 
 
 @pytest.mark.backends("cpu", "emulator")

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import reduce
-from operator import mul
 from typing import Any, NoReturn
 
 from tile_dsl.analysis.effects import effects
@@ -14,7 +12,7 @@ from tile_dsl.frontend.builder import Builder, in_kernel
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.values import integer
 from tile_dsl.ir.dtypes import promote
-from tile_dsl.ir.expr import Expr, Var, as_expr, binary, cast, known_int, unravelled
+from tile_dsl.ir.expr import TRUE, Expr, Var, as_expr, binary, cast, known_int, unravelled
 from tile_dsl.ir.stmt import For, If, Let, Parallel, Store
 from tile_dsl.ir.visit import loads, transform, variables, walk
 from tile_dsl.transforms.elementwise import serially
@@ -143,13 +141,10 @@ def _flattened(loop: Parallel) -> Parallel:
 def persistent_loop(
     builder: Builder, domain: Sequence[Expr], wave_size: Expr, index: Expr, group_size: Expr, stages: int = 0
 ) -> Iterator[list[Expr]]:
-    """Tiles are numbered by group of the last axis, then by the other axes, then by position in the group.
-
-    The last group is not padded: blocks that drew fewer of its gaps would need a further wave.
-    """
+    """Tiles are numbered by group of the last axis, then by the other axes, then by position in the group."""
     *others, last = (binary("max", builder.snapshot("extent", size), 0) for size in domain)
     group = builder.let("group", binary("max", binary("min", group_size, last), 1))
-    tiles = last
+    tiles = (last + group - 1) // group * group if others else last
     for size in others:
         tiles *= size
     with serial_loop(builder, index, tiles, wave_size, stages) as tile:
@@ -158,11 +153,8 @@ def persistent_loop(
             return
         if isinstance(tile, Var):
             builder.offer_name(tile, "tile")
-        if known_int(last % group) == 0:
-            band, *coordinates = unravelled(tile // group, others)
-            yield [*coordinates, band * group + tile % group]
-            return
-        band_tiles = builder.let("band_tiles", reduce(mul, others, cast(group, tile.dtype)))
-        first, place = builder.let("first", tile // band_tiles * group), builder.let("place", tile % band_tiles)
-        width = builder.let("width", binary("max", binary("min", last - first, group), 1))
-        yield [*unravelled(place // width, others[1:]), first + place % width]
+        rest, *coordinates = unravelled(tile // group, others)
+        coordinates.append(rest * group + tile % group)
+        is_padded = known_int(last % group) != 0
+        with guarded(builder, binary("<", coordinates[-1], last) if is_padded else TRUE):
+            yield coordinates

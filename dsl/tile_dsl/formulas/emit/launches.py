@@ -172,11 +172,10 @@ class _Writer(Reductions):
                 self.name("worker"),
                 self.host(integers.extreme("least", self.blocks, self.machine.sms)),
             )
-            grid[-2:] = grid[-1], grid[-2]
-            domain = (
-                f"[{', '.join(self.host(count) for count, _ in grid)}], {workers}, {worker}, group_size={_GROUP_ROWS}"
-            )
-            stack.enter_context(self.loop(", ".join(name for _, name in grid), domain, iterator="T.Persistent"))
+            tile = self.variable("tile")
+            domain = f"[{self.host(self.blocks)}], {workers}, {worker}"
+            stack.enter_context(self.loop(tile.label, domain, iterator="T.Persistent"))
+            self._rasterise(tile, grid[-2], [*grid[:-2], grid[-1]])
             header = f"with T.Kernel({workers}, threads={self.sizes.threads}) as {worker}:"
         elif self.partials:
             self.worker, workers = self.variable("worker"), self.host(self.partials[0].target.shape[0])
@@ -205,12 +204,28 @@ class _Writer(Reductions):
             self._bind(self.scope, indices, size, integers.plus(base, integers.times(name, size or 1)), where)
         return header
 
+    def _rasterise(self, tile: Node, rows: tuple[Node, str], others: list[tuple[Node, str]]) -> None:
+        """Down groups of rows. `T.Persistent` would pad the last group, whose gaps can cost a further wave."""
+        first, place, height = (self.variable(stem) for stem in ("first", "place", "height"))
+        group = integers.times(_GROUP_ROWS, *(count for count, _ in others))
+        self.write(
+            f"{first.label} = {tile.label} // ({self.host(group)}) * {_GROUP_ROWS}",
+            f"{place.label} = {tile.label} % ({self.host(group)})",
+            f"{height.label} = T.max(T.min({self.host(integers.minus(rows[0], first))}, {_GROUP_ROWS}), 1)",
+            f"{rows[1]} = {first.label} + {place.label} % {height.label}",
+        )
+        self._unravel(integers.floordiv(place, height), others[::-1])
+
+    def _unravel(self, number: Node, digits: list[tuple[Node, str]]) -> None:
+        """The first of these counts and names changes fastest."""
+        for at, (count, name) in enumerate(digits):
+            digit = integers.floordiv(number, integers.times(*(each for each, _ in digits[:at])))
+            self.write(f"{name} = {self.host(digit if at == len(digits) - 1 else integers.mod(digit, count))}")
+
     def _kernel(self, grid: list[tuple[Node, str]]) -> str:
         if len(grid) > 3:
             rest, folded = self.variable("rest"), grid[2:]
-            for at, (count, name) in enumerate(folded):
-                digit = integers.floordiv(rest, integers.times(*(each for each, _ in folded[:at])))
-                self.write(f"{name} = {self.host(digit if at == len(folded) - 1 else integers.mod(digit, count))}")
+            self._unravel(rest, folded)
             grid = [*grid[:2], (integers.times(*(count for count, _ in folded)), rest.label)]
         names = ", ".join(name for _, name in grid)
         target = f" as ({names})" if grid[1:] else f" as {names}" * bool(grid)
