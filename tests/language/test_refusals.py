@@ -459,7 +459,7 @@ Argument `X` is float32, but must be float16.
 Argument `X` has shape (1, 4), but must have rank 1.
 Argument `X` of `kernel` must be a tensor, not a list.
 Argument `X` of `kernel` must be a tensor, not None.
-A tensor was passed for a compile-time parameter.
+A tensor was passed for a compile-time parameter. Nothing uses `scale` as a tensor.
 Cannot call `kernel`: `X` is missing.
 Cannot call `kernel`: there are too many arguments.""",
     )
