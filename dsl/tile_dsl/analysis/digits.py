@@ -10,8 +10,8 @@ from typing import NamedTuple
 from tile_dsl.ir.expr import TRUE, Binary, Buffer, Cast, Expr, binary, known_int, product
 from tile_dsl.ir.linear import INDEX_DTYPES
 from tile_dsl.ir.ranges import Ranges
+from tile_dsl.ir.simplify import QUOTIENTS, REMAINDERS
 
-_QUOTIENTS, _REMAINDERS = ("//", "quot"), ("%", "rem")
 _MOST_ORDERED = 4  # factors, of which every order is tried
 
 
@@ -33,7 +33,7 @@ def spans(tensor: Buffer, indices: Sequence[Expr], strides: Sequence[Expr], rang
     first = 0
     while first < len(indices):
         index, end = indices[first], first + 1
-        if _is(index, _QUOTIENTS) and known_int(index.operands[1]) is None:
+        if _is(index, QUOTIENTS) and known_int(index.operands[1]) is None:
             for stop in range(first + 2, len(indices) + 1):
                 if _are_digits(indices[first:stop], tensor.shape[first:stop], strides[first:stop], ranges):
                     index, end = indices[first].operands[0], stop
@@ -56,12 +56,12 @@ def _are_digits(indices: Sequence[Expr], shape: Sequence[Expr], strides: Sequenc
     def is_digit(at: int) -> bool:
         value, inner = indices[at], shape[at + 1 :]
         if at:
-            if not (_is(value, _REMAINDERS) and are_equal(value.operands[1:], shape[at : at + 1])):
+            if not (_is(value, REMAINDERS) and are_equal(value.operands[1:], shape[at : at + 1])):
                 return False
             value = value.operands[0]
         if not inner:
             return value == whole
-        is_quotient = _is(value, _QUOTIENTS) and value.operands[0] == whole and are_equal(value.operands[1:], inner)
+        is_quotient = _is(value, QUOTIENTS) and value.operands[0] == whole and are_equal(value.operands[1:], inner)
         return is_quotient and are_equal([strides[at]], [*inner, strides[-1]])
 
     is_plain = whole.dtype in INDEX_DTYPES and ranges.bounds(whole)[0] >= 0 and known_int(strides[-1]) != 0

@@ -10,7 +10,7 @@ from tile_dsl.ir.linear import INDEX_DTYPES, Linear
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.visit import rewrite
 
-_QUOTIENTS, _REMAINDERS = ("//", "quot"), ("%", "rem")
+QUOTIENTS, REMAINDERS = ("//", "quot"), ("%", "rem")
 
 
 def simplify(expr: Expr, ranges: Ranges) -> Expr:
@@ -48,17 +48,17 @@ def _simplify_binary(node: Binary, ranges: Ranges) -> Expr:
             return left if op == "min" else right
         if ranges.proves(binary("<=", right, left)):
             return right if op == "min" else left
-    if op in _QUOTIENTS + _REMAINDERS:
+    if op in QUOTIENTS + REMAINDERS:
         if known is not None and known > 0 and ranges.is_exact(left):
             quotient, remainder = _divide(Linear.of(left), known, dtype, ranges)
-            return (quotient if op in _QUOTIENTS else remainder).expr(dtype)
-        return _division(op in _QUOTIENTS, left, right if known is None else const(known, dtype), ranges)
+            return (quotient if op in QUOTIENTS else remainder).expr(dtype)
+        return _division(op in QUOTIENTS, left, right if known is None else const(known, dtype), ranges)
     return node
 
 
 def _division(quotient: bool, left: Expr, right: Expr, ranges: Ranges) -> Expr:
     plain = ranges.bounds(left)[0] >= 0 and ranges.bounds(right)[0] > 0
-    return binary((_QUOTIENTS if quotient else _REMAINDERS)[plain], left, right)
+    return binary((QUOTIENTS if quotient else REMAINDERS)[plain], left, right)
 
 
 def _divide(value: Linear, divisor: int, dtype: DType, ranges: Ranges) -> tuple[Linear, Linear]:
@@ -79,9 +79,9 @@ def _divide(value: Linear, divisor: int, dtype: DType, ranges: Ranges) -> tuple[
     inner, by = rest.expr(dtype), const(divisor, dtype)
     top, bottom = _division(True, inner, by, ranges), _division(False, inner, by, ranges)
     if isinstance(inner, Binary) and (first := known_int(inner.right) or 0) > 0:
-        if inner.op in _QUOTIENTS and first * divisor <= dtype.limits[1]:
+        if inner.op in QUOTIENTS and first * divisor <= dtype.limits[1]:
             top = _division(True, inner.left, const(first * divisor, dtype), ranges)
-        elif inner.op in _REMAINDERS and first % divisor == 0:
+        elif inner.op in REMAINDERS and first % divisor == 0:
             bottom = _division(False, inner.left, by, ranges)
     return whole + Linear.of(top), Linear({}) if ranges.is_multiple(inner, divisor) else Linear.of(bottom)
 
@@ -89,8 +89,8 @@ def _divide(value: Linear, divisor: int, dtype: DType, ranges: Ranges) -> tuple[
 def _recombine(linear: Linear) -> Linear:
     """Puts `x // c * c + x % c` back together."""
     for atom, factor in linear.terms.items():
-        if isinstance(atom, Binary) and atom.op in _REMAINDERS and (by := known_int(atom.right)):
-            partner = binary(_QUOTIENTS[_REMAINDERS.index(atom.op)], atom.left, atom.right)
+        if isinstance(atom, Binary) and atom.op in REMAINDERS and (by := known_int(atom.right)):
+            partner = binary(QUOTIENTS[REMAINDERS.index(atom.op)], atom.left, atom.right)
             if linear.terms.get(partner) == factor * by:
                 return _recombine(linear.without(atom).without(partner) + Linear.of(atom.left) * factor)
     return linear
