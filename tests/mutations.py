@@ -270,7 +270,7 @@ FAULTS = {
         Fuzzer("numbers"),
     ),
     "scan_accumulates_in_16_bits": Fault(
-        "language/tiles/arithmetic.py", "if target.buffer.dtype.is_narrow_float or", "if", Fuzzer("numbers")
+        "language/tiles/reductions.py", "if target.buffer.dtype.is_narrow_float or", "if", Fuzzer("numbers")
     ),
 }
 

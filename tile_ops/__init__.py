@@ -24,6 +24,8 @@ from tile_ops.ops.layers import (
 from tile_ops.ops.quant import dequant_matmul, dequantize, quantize, quantize_activations, scaled_mm
 from tile_ops.ops.tuning import set_tuning
 
+__tile_own_meaning__ = True  # these kernels follow torch on TF32, even under `tile_dsl.as_tilelang`
+
 __all__ = [
     "accelerate",
     "add_layer_norm",

@@ -3,6 +3,7 @@
 // Builtins stand in for <cmath>, which alone takes longer to compile than a kernel. What kernels call most is
 // written out without branches, so that loops over it vectorise.
 #pragma once
+#include <fenv.h>
 
 namespace tile {
 
@@ -178,5 +179,32 @@ TILE_FOR_FLOAT(float)
 TILE_FOR_FLOAT(double)
 
 #undef TILE_FOR_FLOAT
+
+#define TILE_FAST(name) TILE_INLINE float fast_##name(float x) { return name(x); }
+TILE_FAST(exp) TILE_FAST(exp10) TILE_FAST(log) TILE_FAST(log2) TILE_FAST(log10)
+TILE_FAST(sin) TILE_FAST(cos) TILE_FAST(tan)
+TILE_INLINE float fast_rcp(float x) { return 1 / x; }
+
+// The operands and the result are volatile, which keeps the operation whole, and between the changes of mode.
+template <int Mode, class T, class Function>
+TILE_INLINE T rounded(Function function, volatile T a, volatile T b = 0, volatile T c = 0) {
+  if (Mode != FE_TONEAREST) fesetround(Mode);
+  const volatile T result = function(a, b, c);
+  if (Mode != FE_TONEAREST) fesetround(FE_TONEAREST);
+  return result;
+}
+
+#define TILE_ROUNDED_AS(name, Mode, value) \
+  template <class T, class... Rest>        \
+  TILE_INLINE T name(T first, Rest... rest) { return rounded<Mode, T>([](T a, T b, T c) { return value; }, first, rest...); }
+#define TILE_ROUNDED(mode, Mode)                                                                                  \
+  TILE_ROUNDED_AS(add_##mode, Mode, a + b) TILE_ROUNDED_AS(mul_##mode, Mode, a * b)                               \
+  TILE_ROUNDED_AS(div_##mode, Mode, a / b) TILE_ROUNDED_AS(sqrt_##mode, Mode, sqrt(a))                            \
+  TILE_ROUNDED_AS(fma_##mode, Mode, fma(a, b, c))
+TILE_ROUNDED(rn, FE_TONEAREST) TILE_ROUNDED(rz, FE_TOWARDZERO) TILE_ROUNDED(ru, FE_UPWARD) TILE_ROUNDED(rd, FE_DOWNWARD)
+
+#undef TILE_FAST
+#undef TILE_ROUNDED
+#undef TILE_ROUNDED_AS
 
 }  // namespace tile

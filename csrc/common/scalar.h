@@ -63,10 +63,12 @@ template <class T> TILE_INLINE T min(T a, T b) {
   else return b < a ? b : a;
 }
 
-enum class Update { add, mul, max, min, max_nan, min_nan, bit_and, bit_or, bit_xor };
+enum class Update { add, mul, max, min, max_nan, min_nan, bit_and, bit_or, bit_xor, exchange, set_nibble };
 
 template <Update Op, class T> TILE_INLINE T updated(T old, T term) {
-  if constexpr (is_narrow_float<T>) return T(updated<Op>(float(old), float(term)));
+  if constexpr (Op == Update::exchange) return term;
+  else if constexpr (Op == Update::set_nibble) return T(term & 16 ? (old & 15) | term << 4 : (old & 0xf0) | term);
+  else if constexpr (is_narrow_float<T>) return T(updated<Op>(float(old), float(term)));
   else if constexpr (Op == Update::add) return T(old + term);
   else if constexpr (Op == Update::mul && (same<T, float> || same<T, double>)) return old * term;
   else if constexpr (Op == Update::mul) return T(u64(old) * u64(term));
@@ -77,6 +79,12 @@ template <Update Op, class T> TILE_INLINE T updated(T old, T term) {
   else if constexpr (Op == Update::bit_and) return T(old & term);
   else if constexpr (Op == Update::bit_or) return T(old | term);
   else return T(old ^ term);
+}
+
+// What compare-and-swap leaves. It compares bits, so it can replace a NaN.
+template <class T> TILE_INLINE T swapped(T old, T expected, T value) {
+  using Bits = typename Unsigned<sizeof(T)>::type;
+  return reinterpret<Bits>(old) == reinterpret<Bits>(expected) ? value : old;
 }
 
 template <class T> TILE_INLINE T absolute(T value) {

@@ -51,4 +51,15 @@ TILE_INLINE T atomic_update(T* address, T value) {
   }
 }
 
+// Compare-and-swap, on either kind of memory.
+template <class T>
+TILE_INLINE T atomic_swap(T* address, T expected, T value) {
+  if (!address) return T{};
+  using Bits = typename Unsigned<sizeof(T)>::type;
+  Bits seen = reinterpret<Bits>(expected);
+  __atomic_compare_exchange(reinterpret_cast<Bits*>(address), &seen, reinterpret_cast<Bits*>(&value), false,
+                            __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+  return reinterpret<T>(seen);
+}
+
 }  // namespace tile

@@ -75,6 +75,25 @@ TILE_MATH_2(copysign, copysign)
 TILE_INLINE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
 TILE_INLINE double fma(double a, double b, double c) { return ::fma(a, b, c); }
 
+#define TILE_FAST(name) TILE_INLINE float fast_##name(float x) { return __##name##f(x); }
+TILE_FAST(exp) TILE_FAST(exp10) TILE_FAST(log) TILE_FAST(log2) TILE_FAST(log10)
+TILE_FAST(sin) TILE_FAST(cos) TILE_FAST(tan)
+
+TILE_INLINE float fast_rcp(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Written out, since fast math makes the intrinsics flush subnormal numbers.
+#define TILE_ROUNDED_AS(T, mode, suffix, r)                                                                    \
+  TILE_INLINE T add_##mode(T a, T b) { asm("add" suffix " %0, %0, %1;" : "+" r(a) : r(b)); return a; }         \
+  TILE_INLINE T mul_##mode(T a, T b) { asm("mul" suffix " %0, %0, %1;" : "+" r(a) : r(b)); return a; }         \
+  TILE_INLINE T div_##mode(T a, T b) { asm("div" suffix " %0, %0, %1;" : "+" r(a) : r(b)); return a; }         \
+  TILE_INLINE T sqrt_##mode(T a) { asm("sqrt" suffix " %0, %0;" : "+" r(a)); return a; }                       \
+  TILE_INLINE T fma_##mode(T a, T b, T c) { asm("fma" suffix " %0, %0, %1, %2;" : "+" r(a) : r(b), r(c)); return a; }
+#define TILE_ROUNDED(mode, ptx) TILE_ROUNDED_AS(float, mode, ptx ".f32", "f") TILE_ROUNDED_AS(double, mode, ptx ".f64", "d")
+TILE_ROUNDED(rn, ".rn") TILE_ROUNDED(rz, ".rz") TILE_ROUNDED(ru, ".rp") TILE_ROUNDED(rd, ".rm")
+
 template <class T> TILE_INLINE bool isnan(T x) { return x != x; }
 template <class T> TILE_INLINE bool isinf(T x) { return tile::abs(x) == __uint_as_float(0x7f800000u); }
 template <class T> TILE_INLINE bool isfinite(T x) { return tile::abs(x) < __uint_as_float(0x7f800000u); }

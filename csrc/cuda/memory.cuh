@@ -174,7 +174,17 @@ TILE_INLINE T atomic_fold(T* address, T value, int site) {
   if constexpr (is_word && Op == Update::bit_and) return atomicAnd(address, value);
   else if constexpr (is_word && Op == Update::bit_or) return atomicOr(address, value);
   else if constexpr (is_word && Op == Update::bit_xor) return atomicXor(address, value);
+  else if constexpr ((is_word || same<T, float>) && Op == Update::exchange) return atomicExch(address, value);
   else return atomic_update(address, [=](T old) { return updated<Op>(old, value); });
+}
+
+template <class T>
+TILE_INLINE T atomic_swap(T* address, T expected, T value, int site) {
+  using W = typename Unsigned<sizeof(T)>::type;
+  if constexpr (sizeof(T) >= 4)
+    return reinterpret<T>(atomicCAS(reinterpret_cast<W*>(address), reinterpret<W>(expected), reinterpret<W>(value)));
+  else
+    return atomic_update(address, [=](T old) { return swapped(old, expected, value); });
 }
 
 }  // namespace tile

@@ -93,6 +93,12 @@ TILE_INLINE T atomic_fold(T* address, T value, int site) {
 }
 
 template <class T>
+TILE_INLINE T atomic_swap(T* address, T expected, T value, int site) {
+  const auto update = [=](T old) { return swapped(old, expected, value); };
+  return emulator::atomically(address, site, [=] { return atomic_update(address, update); });
+}
+
+template <class T>
 TILE_INLINE T atomic_add(T* address, T value, int site) {
   return atomic_fold<Update::add>(address, value, site);
 }

@@ -217,7 +217,7 @@ class CudaBuild : public Build {
           "reserving shared memory");
     void* function = nullptr;  // asking for it loads the code now, while capture is relaxed
     driver.check(driver.get_function(&function, loaded.kernel), "loading a kernel");
-    if (plan.waits)
+    if (plan.waits || plan.is_cooperative)
       driver.check(driver.get_occupancy(&loaded.resident, function, plan.threads, plan.shared_bytes),
                    "counting resident blocks");
     return loaded;
@@ -230,13 +230,17 @@ class CudaBuild : public Build {
     if (!stream && PyErr_Occurred()) throw py::error_already_set();
     const cuda::ContextScope scope(gpu_);  // encoding a tensor map needs a context too
     const Loaded& loaded = loaded_[index];
+    const int64_t blocks = grid[0] * grid[1] * grid[2], room = int64_t(gpu_.processors) * loaded.resident;
+    if (kernel.is_cooperative && blocks > room)
+      refuse(text(signature.name, " has ", blocks, " blocks that meet at T.sync_grid, but only ", room, " run at once"),
+             signature.location, text("launch at most ", room, " blocks, and loop over the rest of the work"));
     if (kernel.waits)
-      check_room(gpu_, stream, signature.name, grid[0] * grid[1] * grid[2], loaded.resident, loaded.resident,
-                 signature.location);
+      check_room(gpu_, stream, signature.name, blocks, loaded.resident, loaded.resident, signature.location);
     ArgumentValues values(kernel, signature, call, driver.encoders);
     cuda::LaunchAttribute attributes[2];
     unsigned count = 0;
-    if (kernel.overlaps) attributes[count++] = {cuda::kProgrammaticStreamSerialization, {1}};
+    if (kernel.is_cooperative) attributes[count++] = {cuda::kCooperative, {1}};
+    else if (kernel.overlaps) attributes[count++] = {cuda::kProgrammaticStreamSerialization, {1}};
     if (kernel.paired(call.slots.data())) attributes[count++] = {cuda::kClusterDimension, {2, 1, 1}};
     const cuda::LaunchConfig config = {{unsigned(grid[0]), unsigned(grid[1]), unsigned(grid[2])},
                                        {unsigned(kernel.threads), 1, 1},

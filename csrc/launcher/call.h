@@ -34,6 +34,7 @@ class Call {
       input.is_tensor ? read_tensor(input.index, value) : read_scalar(input.index, value);
     }
     for_inputs([&](int t) { bind_sizes(t); });
+    for (const Solution& solution : signature.solutions) solve(solution);
     for_inputs([&](int t) { separate_if_written(t); });
     for_inputs([&](int t) { bind_strides(t); });
     for_inputs([&](int t) { choose_free_strides(t); });
@@ -172,7 +173,7 @@ class Call {
     operand.given = value;
     Description description;
     if (!torch.describe(value, description)) refuse_storage(t);
-    if (!(description.type == parameter.type.element))
+    if (!(description.type == parameter.type.element) && !parameter.byte_dtypes.contains(value.attr("dtype")))
       refuse_tensor(t, text("has dtype ", shown(value.attr("dtype")), ", but is declared as ", parameter.type.name),
                     text("convert it with .to(torch.", parameter.type.name, ")"));
     if (description.rank != parameter.rank()) refuse_shape(t, description.sizes, description.rank, "");
@@ -213,6 +214,13 @@ class Call {
     const TensorParameter& parameter = signature_.tensors[t];
     for (int axis = 0; axis < parameter.rank(); ++axis)
       if (is_unbound(parameter.sizes[axis])) bind(parameter.sizes[axis].slot(), operands[t].view.sizes[axis], t);
+  }
+
+  // If no value fits, `check_sizes` says so.
+  void solve(const Solution& solution) {
+    const View& view = operands[solution.tensor].view;
+    slots[solution.slot] = (solution.is_stride ? view.strides : view.sizes)[solution.axis];
+    bind(solution.slot, std::max<int64_t>(solution.value(slots.data()), 0), solution.tensor);
   }
 
   void check_sizes(int t) const {
@@ -325,8 +333,8 @@ class Call {
         PyTuple_SET_ITEM(result.ptr(), axis, py::int_(values[axis]).release().ptr());
       return result;
     };
-    operand.allocated =
-        allocator(as_tuple(operand.view.sizes), as_tuple(operand.view.strides), signature_.tensors[t].torch_dtype);
+    const py::object dtype = operand.given ? operand.given.attr("dtype") : signature_.tensors[t].torch_dtype;
+    operand.allocated = allocator(as_tuple(operand.view.sizes), as_tuple(operand.view.strides), dtype);
     Description description;
     if (!Torch::get().describe(operand.allocated, description))
       refuse_tensor(t, "could not be given real memory", "call the kernel's operator when tracing");

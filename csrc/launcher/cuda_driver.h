@@ -13,6 +13,7 @@ constexpr int kMultiprocessorCount = 16;             // CUdevice_attribute
 constexpr int kMaxSharedMemoryPerBlockOptIn = 97;    // CUdevice_attribute
 constexpr int kProcessorResource = 1;                // CUdevResourceType
 constexpr int kMaxDynamicSharedSizeBytes = 8;        // CUfunction_attribute
+constexpr int kCooperative = 2;                      // CUlaunchAttributeID
 constexpr int kClusterDimension = 4;                 // CUlaunchAttributeID
 constexpr int kProgrammaticStreamSerialization = 6;  // CUlaunchAttributeID
 constexpr int kRelaxedCapture = 2;                   // CUstreamCaptureMode

@@ -59,6 +59,7 @@ struct KernelPlan {
   int threads, shared_bytes;
   bool overlaps;
   bool waits;  // its blocks may wait for each other
+  bool is_cooperative;  // they do, at a barrier for the whole grid
   Formula paired;  // whether its blocks form clusters of two
   std::vector<ArgumentPlan> arguments;
 
@@ -69,6 +70,7 @@ struct KernelPlan {
         shared_bytes(encoded["shared_bytes"].cast<int>()),
         overlaps(encoded["overlaps"].cast<bool>()),
         waits(encoded.contains("waits") && encoded["waits"].cast<bool>()),
+        is_cooperative(encoded.contains("is_cooperative") && encoded["is_cooperative"].cast<bool>()),
         paired(encoded.contains("paired") ? py::object(encoded["paired"]) : py::int_(0)),
         arguments(read_list<ArgumentPlan>(encoded["arguments"])) {}
 };

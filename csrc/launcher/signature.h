@@ -37,6 +37,7 @@ struct TensorParameter {
   std::string name;
   ScalarType type;
   py::object torch_dtype;
+  py::list byte_dtypes;  // what else an argument may be, if its bytes encode another type
   py::object location;
   std::string declared_shape;
   std::vector<Formula> sizes, strides;
@@ -46,6 +47,7 @@ struct TensorParameter {
       : name(encoded["name"].cast<std::string>()),
         type(encoded["type"]),
         torch_dtype(encoded["torch_dtype"]),
+        byte_dtypes(encoded["byte_dtypes"]),
         location(encoded["location"]),
         declared_shape(encoded["declared_shape"].cast<std::string>()),
         sizes(read_list<Formula>(encoded["sizes"])),
@@ -68,12 +70,27 @@ struct Input {
       : is_tensor(encoded["is_tensor"].cast<bool>()), index(encoded["index"].cast<int>()) {}
 };
 
+// A symbol that is nowhere bare. While `value` is worked out, the symbol's slot holds what the tensor measures.
+struct Solution {
+  int slot, tensor, axis;
+  bool is_stride;
+  Formula value;
+
+  explicit Solution(py::handle encoded)
+      : slot(encoded["slot"].cast<int>()),
+        tensor(encoded["tensor"].cast<int>()),
+        axis(encoded["axis"].cast<int>()),
+        is_stride(encoded["is_stride"].cast<bool>()),
+        value(encoded["value"]) {}
+};
+
 struct Signature {
   std::string name;
   py::object location;
   std::vector<Variable> variables;
   std::vector<TensorParameter> tensors;
   std::vector<Input> inputs;
+  std::vector<Solution> solutions;
   std::vector<int> outputs;
   std::vector<std::vector<Formula>> grids;
   py::object check;  // None, or a function of a call's integers that may refuse it
@@ -84,6 +101,7 @@ struct Signature {
         variables(read_list<Variable>(encoded["variables"])),
         tensors(read_list<TensorParameter>(encoded["tensors"])),
         inputs(read_list<Input>(encoded["inputs"])),
+        solutions(read_list<Solution>(encoded["solutions"])),
         check(encoded["check"]) {
     for (py::handle index : encoded["outputs"]) outputs.push_back(index.cast<int>());
     for (py::handle grid : encoded["grids"]) grids.push_back(read_list<Formula>(grid));

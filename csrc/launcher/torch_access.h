@@ -38,7 +38,7 @@ struct Description {
   void copy_to(View& view) const {
     view.data = address();
     view.rank = rank;
-    view.element_bytes = type.bits / 8;
+    view.element_bytes = type.bits * type.lanes / 8;
     std::copy_n(sizes, rank, view.sizes);
     std::copy_n(strides, rank, view.strides);
   }

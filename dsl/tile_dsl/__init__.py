@@ -8,7 +8,7 @@ from tile_dsl import autotuner, contrib, language, layout, library, math, profil
 from tile_dsl.autotuner import autotune
 from tile_dsl.backends.cache import disable_cache, enable_cache, is_cache_enabled
 from tile_dsl.compat.pass_configs import PassConfigKey
-from tile_dsl.frontend.missing import MissingModuleFinder, explain_missing_names, missing_name
+from tile_dsl.frontend.missing import MissingModuleFinder, Unavailable, explain_missing_names, missing_name
 from tile_dsl.frontend.values import ScalarType as DataType
 from tile_dsl.ir.errors import InternalError, ProgramError, TileError, UnsupportedError
 from tile_dsl.jit.custom_op import custom_op
@@ -18,6 +18,9 @@ from tile_dsl.jit.per_thread import kernel, num_programs, num_threads, program_i
 from tile_dsl.language.formulas import tile_grid, tile_range
 from tile_dsl.layout import Fragment, Layout
 from tile_dsl.math import cdiv, next_power_of_2
+from tile_dsl.ported.engine import lower, par_compile
+from tile_dsl.ported.env import env
+from tile_dsl.ported.modules import TOP_LEVEL, PortedModuleFinder
 from tile_dsl.profiler import Profiler, TensorSupplyType
 from tile_dsl.runtime.precompilation import compile_ahead
 from tile_dsl.targets.selection import resolve_target, triton_architecture
@@ -44,16 +47,19 @@ __all__ = [
     "custom_op",
     "disable_cache",
     "enable_cache",
+    "env",
     "is_cache_enabled",
     "jit",
     "kernel",
     "language",
     "layout",
     "library",
+    "lower",
     "math",
     "next_power_of_2",
     "num_programs",
     "num_threads",
+    "par_compile",
     "profiler",
     "program_id",
     "resolve_target",
@@ -68,15 +74,23 @@ __all__ = [
     "utils",
 ]
 
-sys.meta_path.append(MissingModuleFinder)
+__version__ = "0.1.0"
+
+sys.meta_path += [PortedModuleFinder, MissingModuleFinder]
+sys.modules["tile_dsl.env"] = env
 
 if TYPE_CHECKING:
     from tile_dsl import tools
 else:
 
     def __getattr__(name):
-        if name == "tools":  # it loads all of the CUDA passes, which a hit in the cache does not need
-            return importlib.import_module("tile_dsl.tools")
+        if name in (
+            "tools",
+            *TOP_LEVEL,
+        ):  # the tools load all of the CUDA passes, which a hit in the cache does not need
+            return importlib.import_module(f"tile_dsl.{name}")
+        if name.startswith("register_") and "postproc" in name:
+            return Unavailable(f"tile_dsl.{name}")
         raise missing_name("tile_dsl", name, __all__)
 
     explain_missing_names(autotuner, contrib, contrib.nvcc, profiler, testing, utils, utils.tensor)

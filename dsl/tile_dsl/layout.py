@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from tile_dsl.frontend.missing import missing_name
+from tile_dsl.frontend.missing import Unavailable, missing_name
 from tile_dsl.language.tiles.layouts import Fragment, Layout
 
 __all__ = [
@@ -11,12 +11,18 @@ __all__ = [
     "Layout",
     "make_full_bank_swizzled_layout",
     "make_fully_replicated_layout_fragment",
+    "make_gemm_fragment_8x8",
+    "make_gemm_fragment_8x8_transposed",
     "make_half_bank_swizzled_layout",
     "make_linear_layout",
     "make_quarter_bank_swizzled_layout",
     "make_swizzled_layout",
+    "make_tcgen05mma_swizzled_layout",
+    "make_volta_swizzled_layout",
     "make_wgmma_swizzled_layout",
 ]
+
+__path__: list[str] = []  # so that `tile_dsl.layout.swizzle` can be imported
 
 _CHUNK_BITS = 128
 
@@ -73,7 +79,26 @@ def make_fully_replicated_layout_fragment(buffer: Any, threads: int) -> Fragment
     return Fragment(_whole(buffer).shape, replicate=threads)
 
 
+def make_gemm_fragment_8x8() -> Fragment:
+    """How a warp holds an 8 by 8 tile of a matmul."""
+    return Fragment((8, 8), lambda i, j: (i * 4 + j // 2, j % 2))
+
+
+def make_gemm_fragment_8x8_transposed() -> Fragment:
+    """`make_gemm_fragment_8x8`, with the axes swapped."""
+    return Fragment((8, 8), lambda i, j: (j * 4 + i // 2, i % 2))
+
+
+def make_volta_swizzled_layout(buffer: Any, is_a: bool = True, k_inner: bool = True) -> Layout:
+    """The widest swizzle that the rows of `buffer` allow."""
+    return _swizzled(buffer, 8)
+
+
+make_tcgen05mma_swizzled_layout = make_wgmma_swizzled_layout
+
 if not TYPE_CHECKING:
 
     def __getattr__(name):
+        if name in ("SwizzleMode", "PartialFragment"):
+            return Unavailable(f"tile_dsl.layout.{name}")
         raise missing_name("tile_dsl.layout", name, __all__)

@@ -15,10 +15,12 @@ import numpy as np
 import torch
 
 from tile_dsl.ir.errors import TileError
+from tile_dsl.targets.selection import gpu_target
 from tile_dsl.utils.tensor import torch_assert_close
 
 __all__ = [
     "main",
+    "requires_cdna",
     "requires_cuda",
     "requires_cuda_compute_version",
     "requires_cuda_compute_version_eq",
@@ -26,6 +28,10 @@ __all__ = [
     "requires_cuda_compute_version_gt",
     "requires_cuda_compute_version_le",
     "requires_cuda_compute_version_lt",
+    "requires_cuda_or_cdna",
+    "requires_gfx950",
+    "requires_llvm",
+    "requires_metal",
     "requires_package",
     "requires_rocm",
     "set_random_seed",
@@ -63,6 +69,35 @@ def requires_cuda(test: Callable[..., Any]) -> Any:
 def requires_rocm(test: Callable[..., Any]) -> Any:
     """Runs the test only with an AMD GPU."""
     return _requires(torch.cuda.is_available() and bool(torch.version.hip), "an AMD GPU")(test)
+
+
+def _amd_architecture() -> str:
+    return gpu_target(0).architecture if torch.cuda.is_available() and torch.version.hip else ""
+
+
+def requires_cdna(test: Callable[..., Any]) -> Any:
+    """Runs the test only with an AMD GPU for data centres."""
+    return _requires(_amd_architecture().startswith("gfx9"), "a CDNA GPU")(test)
+
+
+def requires_gfx950(test: Callable[..., Any]) -> Any:
+    """Runs the test only with that AMD GPU."""
+    return _requires(_amd_architecture() == "gfx950", "a gfx950")(test)
+
+
+def requires_cuda_or_cdna(test: Callable[..., Any]) -> Any:
+    """Runs the test only with a GPU of one of those kinds."""
+    return test if _has_nvidia_gpu() else requires_cdna(test)
+
+
+def requires_llvm(test: Callable[..., Any]) -> Any:
+    """Always runs the test: the CPU back end takes that target."""
+    return test
+
+
+def requires_metal(test: Callable[..., Any]) -> Any:
+    """Never runs the test."""
+    return _requires(False, "a back end for Metal")(test)
 
 
 def requires_package(*packages: str) -> Any:

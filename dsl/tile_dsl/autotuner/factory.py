@@ -27,7 +27,7 @@ def _tuned_token(factory: str, constants: str) -> str:
 
 class TunedFactory(Tuned):
     def __init__(self, factory: KernelFactory, configs: Any, settings: Settings, unspecialised: Sequence[str]) -> None:
-        super().__init__(factory, factory._signature.parameters, configs, settings, unspecialised)
+        super().__init__(factory, factory.signature.parameters, configs, settings, unspecialised)
         self._token = f"factory_{id(self)}"
         setattr(_factories, self._token, self)
 

@@ -13,6 +13,7 @@ from tile_dsl.autotuner.settings import Settings
 from tile_dsl.frontend.source import refuse
 from tile_dsl.jit.kernel import JITKernel
 from tile_dsl.profiler.comparing import as_list
+from tile_dsl.targets.selection import default_device
 from tile_dsl.utils.parameters import KernelParam
 from tile_dsl.utils.tensor import TensorSupplyType, get_tensor_supply
 
@@ -45,7 +46,7 @@ class Inputs:
     def device(self, kernel: JITKernel) -> torch.device:
         given = self._own.values() if self._captured is None else self._captured
         devices = [each.device for each in given if isinstance(each, torch.Tensor)]
-        return devices[0] if devices else kernel._default_device()
+        return devices[0] if devices else default_device(kernel._target)
 
     def are_at_hand(self, kernel: JITKernel) -> bool:
         """Whether `of` has no tensor to make."""

@@ -15,24 +15,36 @@ from tile_dsl.checks.thread_groups import check_groups
 from tile_dsl.checks.unwritten import check_unwritten
 from tile_dsl.checks.variables import check_variables_in_loops
 from tile_dsl.ir.errors import Location, ProgramError
-from tile_dsl.ir.expr import Buffer, Expr, Var
+from tile_dsl.ir.expr import Expr, Var
 from tile_dsl.ir.passes import PassRunner
+from tile_dsl.ir.sizes import given_sizes
 from tile_dsl.ir.stmt import Launch, Program
 from tile_dsl.ir.visit import bound_variables, expressions, variables, walk
 from tile_dsl.transforms.accumulations import find_accumulations, lower_accumulations
 from tile_dsl.transforms.block_atomics import settle_atomics
 from tile_dsl.transforms.padding import skip_padding
 from tile_dsl.transforms.private_fragments import localise_fragments
+from tile_dsl.transforms.temporaries import name_temporaries
 from tile_dsl.transforms.thread_groups import form_thread_groups
 
 
 def checked(program: Program) -> Program:
     """The traced program, with what its statements mean made explicit for the back ends."""
     _check_variables(program)
-    program = replace(program, launches=tuple(_checked(program, launch) for launch in program.launches))
+    program = replace(program, launches=tuple(_accepted(program, launch) for launch in program.launches))
     check_unwritten(program)
     program = checked_for_block_races(program)
     return replace(program, launches=tuple(_explicit(program, launch) for launch in program.launches))
+
+
+def _accepted(program: Program, launch: Launch) -> Launch:
+    """A fragment's element is a temporary only where sharing it would be refused."""
+    try:
+        return _checked(program, launch)
+    except ProgramError:
+        if (named := name_temporaries(launch)) is launch:
+            raise
+    return _checked(program, named)
 
 
 def _checked(program: Program, launch: Launch) -> Launch:
@@ -59,10 +71,9 @@ def _explicit(program: Program, launch: Launch) -> Launch:
 
 def check_symbols(program: Program) -> None:
     """Every run-time size can be read off an input."""
-    inputs = [parameter for position, parameter in enumerate(program.parameters) if position not in program.outputs]
-    given = {size for buffer in inputs if isinstance(buffer, Buffer) for size in buffer.shape + buffer.strides}
+    given: set[object] = {*given_sizes(program.inputs), *program.inputs}
     for buffer in program.tensors:
-        _require(buffer.shape + buffer.strides, given | {*inputs}, buffer.location)
+        _require(buffer.shape + buffer.strides, given, buffer.location)
 
 
 def _check_variables(program: Program) -> None:
@@ -81,5 +92,5 @@ def _require(exprs: tuple[Expr, ...], known: set[object], location: Location | N
         raise ProgramError(
             f"No argument gives the size `{name}` a value.",
             location,
-            f"Write a bare `{name}` in the shape or strides of an input, or pass it as a T.int32 parameter.",
+            f"Write `{name}`, or such as `2 * {name} + 1`, in an input's shape; or pass it as a T.int32 parameter.",
         )

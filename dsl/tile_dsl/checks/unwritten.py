@@ -116,6 +116,8 @@ def _check_order(block: Block, unwritten: set[Buffer]) -> None:
 def _started(stmt: Stmt) -> frozenset[Buffer]:
     """The buffers that `stmt` may write without using their old values."""
     effect = own_effects(stmt)
+    if isinstance(stmt, Atomic) and stmt.overwrites:
+        return effect.updates
     if isinstance(stmt, Store) and stmt.buffer in effect.reads:
         may_skip = any(isinstance(node, Select) or _may_mask(node) for node in subexpressions(stmt.value))
     else:
@@ -323,7 +325,8 @@ class _Run:
     def _store(self, store: Store | Atomic, lanes: _Lanes, state: _State) -> None:
         buffer, value = store.buffer, self._garbage(store.value, store, lanes, state)
         old = Load(buffer, store.indices)
-        if isinstance(store, Atomic):
+        is_update = isinstance(store, Atomic) and not store.overwrites
+        if is_update:
             value = value.joined(self._loaded(old, store, lanes, state))
         place, inside = _place(buffer, store.indices, lanes)
         if buffer.scope == "global":
@@ -332,12 +335,12 @@ class _Run:
             self._require(value, lanes.surely & inside if is_known else np.False_, lanes)
             for index in store.indices:
                 self._require(self._garbage(index, store, lanes, state), lanes.surely, lanes)
-            if isinstance(store, Store):
+            if not is_update:
                 state.pop(buffer, None)
             return
         held = state.get(buffer, _Garbage(np.zeros(buffer.static_shape, bool)))
         if place is None:
-            keeps = isinstance(store, Atomic) or (buffer not in _started(store) and loads(store.value).count(old))
+            keeps = is_update or (buffer not in _started(store) and loads(store.value).count(old))
             _put(state, buffer, held if keeps else _CLEAN)
             return
         surely = np.all(lanes.surely) if buffer.scope == "local" else lanes.surely  # one array stands for all threads'

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 V = TypeVar("V")
@@ -32,13 +33,34 @@ def pdl_trigger() -> None:
     """A hint: the compiler says when the next kernel may start."""
 
 
-def assume(condition: Any) -> None:
-    """A hint: the kernel is right whether or not `condition` holds."""
+def assume(cond: Any) -> None:
+    """A hint: the kernel is right whether or not `cond` holds."""
 
 
-def likely(condition: V) -> V:
-    """`condition` itself."""
-    return condition
+def likely(cond: V) -> V:
+    """`cond` itself."""
+    return cond
+
+
+def reads(*regions: Any) -> None:
+    """A hint: what a statement touches is worked out from the statement."""
+
+
+def sblock(name: str = "", no_realize: bool = False) -> AbstractContextManager[None]:
+    """A block of statements, which run as they would without it."""
+    return nullcontext()
+
+
+def mbarrier_expect_tx(mbarrier: Any, tx: Any) -> None:
+    """Not needed: `T.tma_copy` tells its barrier how many bytes to expect."""
+
+
+def warpgroup_fence_operand(buffer_or_ptr: Any, offset: Any = 0, num_regs: Any = None, dtype: Any = None) -> None:
+    """Not needed: the compiler knows which registers a matmul in flight uses."""
+
+
+def warpgroup_arrive() -> None:
+    """Not needed: each matmul is fenced and committed by itself."""
 
 
 def set_max_nreg(reg_count: int, is_inc: int) -> None:
@@ -65,4 +87,5 @@ def tma_store_wait(count: int = 0, read: bool = True) -> None:
     """Not needed: a store by `T.tma_copy` has read its tile when it returns."""
 
 
+writes, warpgroup_commit_batch, tma_store_arrive = reads, warpgroup_arrive, fence_proxy_async
 dec_max_nreg, annotate_consumer_reg_alloc = inc_max_nreg, annotate_producer_reg_dealloc

@@ -30,7 +30,7 @@ _DISGUISED = {
     "fp8e5": torch.float8_e5m2,
     "fp8e4b8": torch.float8_e4m3fnuz,
 }
-_TORCH_NAMES = {"nearbyint": "round"}
+_TORCH_NAMES = {"nearbyint": "round", "add_rn": "add", "mul_rn": "mul", "div_rn": "div", "sqrt_rn": "sqrt"}
 
 
 def _numbers(handle: Any) -> Any:
@@ -89,11 +89,16 @@ def _reduce(block: Any, axis: int, combine: Any, **options: Any) -> Any:
     return tl.tensor(_Handle(data.reshape(shape or [1]), dtype), tl.block_type(dtype, shape) if shape else dtype)
 
 
+def _fused(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
+    return (a.double() * b.double() + c.double()).to(a.dtype)
+
+
 class MathLibrary:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def call(*operands: Any) -> Any:
             arrays = (torch.from_numpy(np.array(operand.handle.data)) for operand in operands)
-            result, dtype = getattr(torch, _TORCH_NAMES.get(name, name))(*arrays).numpy(), operands[0].dtype
+            function = _fused if name == "fma_rn" else getattr(torch, _TORCH_NAMES.get(name, name))
+            result, dtype = function(*arrays).numpy(), operands[0].dtype
             is_block = any(operand.type.is_block() for operand in operands)
             return tl.tensor(_Handle(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype)
 

@@ -9,15 +9,17 @@ from typing import Any, NoReturn
 import torch
 
 from tile_dsl.frontend import limits
-from tile_dsl.frontend.builder import Builder, current
-from tile_dsl.frontend.scalar_types import find_dtype, find_packing, to_dtype
+from tile_dsl.frontend.builder import Builder, Frame, current
+from tile_dsl.frontend.elements.coded import CodedTensor, byte_shape, byte_strides
+from tile_dsl.frontend.elements.vector_tensors import VectorTensor, lane_shape
+from tile_dsl.frontend.scalar_types import find_dtype, find_format, split_lanes, to_dtype, torch_name, type_name
 from tile_dsl.frontend.source import beyond_limit, here, refuse
 from tile_dsl.frontend.tensors import Tensor
 from tile_dsl.frontend.values import ScalarType, Value, describe, integer
-from tile_dsl.frontend.views.packed import PackedTensor, byte_shape
-from tile_dsl.ir.dtypes import DType, int64
+from tile_dsl.ir.dtypes import PACKINGS, DType, int64
 from tile_dsl.ir.errors import Location, ProgramError
 from tile_dsl.ir.expr import Buffer, Expr, Var, contiguous_strides, known_int
+from tile_dsl.ir.sizes import size_of, solved_for
 from tile_dsl.ir.visit import variables
 
 Probe = tuple[str, str, int]  # a parameter, "shape" or "stride", and an axis
@@ -29,23 +31,43 @@ class Retrace(Exception):
 
 @dataclass(frozen=True, eq=False)
 class TensorType:
-    """The value of `T.Tensor(...)`. A size of `int` takes the argument's."""
+    """The value of `T.Tensor(...)`. A size of `int` takes the argument's. Sizes and strides count a vector's lanes."""
 
     shape: tuple[Any, ...]
     dtype: DType
     strides: tuple[Any, ...] | None = None
-    packing: str | None = None  # the type of the elements that `shape` counts, if `dtype` is only that of their bytes
+    format: str = ""  # the type of the elements that `shape` counts, if `dtype` is only that of their bytes
     is_pointer: bool = False
+    lanes: int = 1
+    is_tf32: bool = False
 
     @staticmethod
     def of(shape: Any, dtype: Any, strides: Any = None) -> TensorType:
-        sizes, packing = as_shape(shape), find_packing(dtype)
-        if strides is None:
-            return TensorType(sizes, to_dtype("uint8" if packing else dtype), packing=packing)
-        steps = as_shape(strides)
-        if len(sizes) != len(steps):
+        sizes, steps = as_shape(shape), None if strides is None else as_shape(strides)
+        base, lanes = split_lanes(dtype)
+        if steps is not None and len(sizes) != len(steps):
             raise refuse(f"There are {len(steps)} strides for {len(sizes)} axes.", "Give one stride for each axis.")
-        return TensorType(sizes, to_dtype(dtype), steps)
+        if steps and lanes > 1:
+            if not (isinstance(steps[-1], int) and steps[-1] == 1):
+                raise refuse("The last stride of a tensor of vectors must be 1.", "Declare its lanes as an axis.")
+            steps = (*(step * lanes for step in steps[:-1]), 1)
+        format = find_format(base) or ""
+        stored = to_dtype("uint8" if format else base)
+        return TensorType(lane_shape(sizes, lanes), stored, steps, format, False, lanes, type_name(base) == "tfloat32")
+
+    @property
+    def stored_shape(self) -> tuple[Any, ...]:
+        return byte_shape(self.shape, self.format)
+
+    @property
+    def stored_strides(self) -> tuple[Any, ...] | None:
+        return self.strides and byte_strides(self.strides, self.format)
+
+    def tensor(self, buffer: Buffer, frame: Frame) -> Tensor:
+        """What the user sees of a buffer of this type."""
+        tensor = Tensor(buffer, self.stored_shape, frame, self.is_tf32)
+        tensor = CodedTensor(tensor, self.shape, self.format) if self.format else tensor
+        return VectorTensor(tensor, self.lanes) if self.lanes > 1 else tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,19 +100,17 @@ def size_expressions(sizes: tuple[Any, ...], what: str) -> tuple[Expr, ...]:
 
 
 def global_tensor(builder: Builder, name: str, kind: TensorType, location: Location | None) -> Tensor:
-    if kind.packing:
-        storage = global_tensor(builder, name, replace(kind, shape=byte_shape(kind.shape), packing=None), location)
-        return PackedTensor(storage, kind.shape, kind.packing)
-    shape = size_expressions(kind.shape, "A size")
-    strides = contiguous_strides(shape) if kind.strides is None else size_expressions(kind.strides, "A stride")
+    shape = size_expressions(kind.stored_shape, "A size")
+    steps = kind.stored_strides
+    strides = contiguous_strides(shape) if steps is None else size_expressions(steps, "A stride")
     host = list(builder.frame.chain())[-1]
     shape, strides = (tuple(map(builder.expanded, sizes)) for sizes in (shape, strides))
     buffer = (PointedAt if kind.is_pointer else Buffer)(name, shape, kind.dtype, "global", strides, location)
-    return Tensor(buffer, kind.shape, host)
-
-
-def _is_run_time(builder: Builder, size: Any) -> bool:
-    return isinstance(size, Value) and not variables(size.use()) & builder.unknown_sizes.keys()
+    if kind.format:
+        is_plain = kind.format in PACKINGS and kind.lanes == 1 and not builder.is_tilelang
+        returned_as = "" if is_plain else torch_name(ScalarType(kind.format).as_torch())
+        buffer = replace(buffer, holds=kind.format, returned_as=returned_as)
+    return kind.tensor(buffer, host)
 
 
 class Argument:
@@ -109,10 +129,10 @@ class Argument:
 
     @property
     def dtype(self) -> ScalarType:
-        found = find_dtype(self.example.dtype)
+        found = find_dtype(self.example.dtype) or find_format(split_lanes(self.example.dtype)[0])
         if found is None:
             raise refuse(f"Argument `{self.name}` is {self.example.dtype}, which is not supported.", "Convert it.")
-        return ScalarType(found)
+        return ScalarType(self.example.dtype)
 
     @property
     def ndim(self) -> int:
@@ -152,8 +172,9 @@ class Argument:
             raise refuse("A parameter cannot be annotated under run-time control flow.", "Move it above T.Kernel.")
         if self._example is not None and not kind.is_pointer:
             self._check(kind, location)
-        shape = self._resolve(builder, "shape", kind.shape, 2 if kind.packing else 1)
-        strides = None if kind.strides is None else self._resolve(builder, "stride", kind.strides)
+        is_packed = kind.format in PACKINGS
+        shape = self._resolve(builder, "shape", kind.shape, is_packed)
+        strides = None if kind.strides is None else self._resolve(builder, "stride", kind.strides, is_packed)
         if builder.sizes is not None and any(name in builder.sizes for name in builder.unknown_sizes.values()):
             raise Retrace
         self.tensor = global_tensor(builder, self.name, replace(kind, shape=shape, strides=strides), location)
@@ -170,37 +191,44 @@ class Argument:
                 location,
                 "Reshape it, or change the annotation.",
             )
-        if kind.packing and example.dtype != torch.uint8:
-            message = f"Argument `{self.name}` is {example.dtype}, but {kind.packing} is passed as uint8 pairs."
-            raise ProgramError(message, location, "Pass the packed tensor's `.view(torch.uint8)`.")
-        if find_dtype(example.dtype) != kind.dtype:
+        if kind.format:
+            if example.dtype not in (
+                ScalarType(kind.format).as_torch(),
+                torch.uint8,
+                *[torch.int8] * (kind.format in PACKINGS),
+            ):
+                message = f"Argument `{self.name}` is {example.dtype}, but {kind.format} is passed as its bytes."
+                raise ProgramError(message, location, "Pass the tensor's `.view(torch.uint8)`.")
+        elif find_dtype(example.dtype) != kind.dtype:
             raise ProgramError(
-                f"Argument `{self.name}` is {str(example.dtype).removeprefix('torch.')}, but must be {kind.dtype}.",
+                f"Argument `{self.name}` is {torch_name(example.dtype)}, but must be {kind.dtype}.",
                 location,
                 f"Convert it with `.to(torch.{kind.dtype})`, or annotate it with `{self.name}.dtype`.",
             )
 
-    def _resolve(self, builder: Builder, field: str, sizes: tuple[Any, ...], packed: int = 1) -> tuple[Any, ...]:
-        """Gives each bare T.const its value; when only shapes are wanted, each bare T.dynamic too.
-
-        Along the last axis, each of the argument's elements holds `packed` of the annotation's.
-        """
-
-        def probed(axis: int) -> Any:
-            return self._probe(field, axis) * (packed if axis == len(sizes) - 1 else 1)
-
-        stored = byte_shape(sizes) if packed > 1 and sizes and _is_run_time(builder, sizes[-1]) else sizes
-        for axis, size in enumerate(stored):
-            expr = size.use() if isinstance(size, Value) else None
-            if isinstance(expr, Var) and builder.sizes is not None and self._example is not None:
-                if expr in builder.unknown_sizes:
-                    builder.sizes.setdefault(builder.unknown_sizes[expr], probed(axis))
-                elif builder.shapes_only:
-                    builder.symbolic_sizes.setdefault(expr, self._measure(field, axis))
-        return tuple(probed(axis) if size is int else size for axis, size in enumerate(sizes))
+    def _resolve(self, builder: Builder, field: str, sizes: tuple[Any, ...], is_packed: bool) -> tuple[Any, ...]:
+        """Gives a value to each T.const that a size shows; when only shapes are wanted, to each T.dynamic too."""
+        resolved = []
+        for axis, size in enumerate(sizes):
+            factor = 2 if is_packed and (axis == len(sizes) - 1) == (field == "shape") else 1
+            resolved.append(self._probe(field, axis) * factor if size is int else size)
+            if not isinstance(size, Value) or builder.sizes is None or self._example is None:
+                continue
+            expr = size.use()
+            var = next(iter(names)) if len(names := variables(expr)) == 1 else None
+            if var is None or (value := solved_for(var, expr, var)) is None:
+                continue
+            if var in builder.unknown_sizes:
+                builder.sizes.setdefault(
+                    builder.unknown_sizes[var], size_of(value, {var: self._probe(field, axis) * factor})
+                )
+            elif builder.shapes_only:
+                known = builder.symbolic_sizes if expr is var and factor == 1 else builder.solved_sizes
+                known.setdefault(var, size_of(value, {var: self._measure(field, axis) * factor}))
+        return tuple(resolved)
 
     def declare_as_given(self, location: Location | None) -> Tensor:
-        return self.declare(TensorType(self.shape, to_dtype(self.dtype)), location)
+        return self.declare(TensorType.of(self.shape, self.dtype), location)
 
 
 class ListArgument(Argument):

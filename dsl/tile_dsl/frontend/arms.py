@@ -11,6 +11,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from tile_dsl.analysis.effects import effects
 from tile_dsl.frontend.builder import Builder, active
+from tile_dsl.frontend.elements.vectors import Vector
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import Element
 from tile_dsl.frontend.values import Value, truth
@@ -41,17 +42,19 @@ def evaluated_if(builder: Builder, guard: Callable[[], Any], arm: Callable[[], A
         return value
     if may_run_anyway and not shows:
         return value
-    if not isinstance(value, Value):
+    if not isinstance(value, Value | Vector):
         builder.emit(If(truth(guard()), builder.take_back(start)))
         return value
     end = len(builder.frame.statements)
-    result = variable(builder, "arm", VariableType.of(value))
+    lanes = list(value) if isinstance(value, Vector) else [value]
+    results = [variable(builder, "arm", VariableType.of(lane)) for lane in lanes]
     declaration = builder.frame.statements[end:]
-    result.write(value)
+    for result, lane in zip(results, lanes, strict=True):
+        result.write(lane)
     body = tuple(stmt for stmt in builder.take_back(start) if stmt not in declaration)
     for stmt in (*declaration, If(truth(guard()), body)):
         builder.emit(stmt)
-    return result.read()
+    return Vector(result.read() for result in results) if isinstance(value, Vector) else results[0].read()
 
 
 def _has_side_effects(block: Block) -> bool:

@@ -79,6 +79,8 @@ class OpenLaunch:
 
     launch: Launch
     thread_shape: tuple[int, ...]
+    cluster_shape: tuple[int, ...] = (1, 1, 1)
+    meetings: dict[str, Any] = field(default_factory=dict)  # the barriers among its blocks, by kind
 
 
 class Builder:
@@ -90,6 +92,10 @@ class Builder:
         self.unknown_sizes: dict[Expr, str] = {}
         self.has_absent_tensors = False  # then a T.const may rightly stay unknown
         self.symbolic_sizes: dict[Var, Any] = {}
+        self.is_tilelang = False  # whether the kernel has TileLang's meaning where that differs
+        self.fast_math, self.flags = False, tuple[str, ...]()
+        self.attributes: dict[str, Any] = {}
+        self.solved_sizes: dict[Var, Any] = {}  # as `symbolic_sizes`, of those that are not bare
         self.outputs: list[Any] = []
         self.scratch: list[Buffer] = []
         # Where a name may become a variable: those that have, each with the types of what it is given.

@@ -9,6 +9,7 @@ from typing import Any
 
 from tile_dsl.frontend.arms import evaluated_if
 from tile_dsl.frontend.builder import Builder, Frame
+from tile_dsl.frontend.elements.vectors import Vector, lanewise
 from tile_dsl.frontend.loops import DeviceLoop
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.values import Value, choose, describe, scalar, truth
@@ -185,7 +186,8 @@ def conditional(builder: Builder, test: Any, if_true: Callable[[], Any], if_fals
         return choose(test, result, result) if is_folded and type(result) is int else result
     taken = Value(condition)
     first = evaluated_if(builder, lambda: taken, if_true, may_run_anyway=False)
-    return choose(taken, first, evaluated_if(builder, lambda: logical_not(taken), if_false, may_run_anyway=False))
+    second = evaluated_if(builder, lambda: logical_not(taken), if_false, may_run_anyway=False)
+    return (lanewise(choose) if isinstance(first, Vector) else choose)(taken, first, second)
 
 
 def logical(builder: Builder, op: str, left: Any, *others: Callable[[], Any]) -> Any:

@@ -51,6 +51,27 @@ def serial(
     return DeviceLoop("This loop", enter)
 
 
+def strided(start: Any, stop: Any, step: Any, stages: int) -> DeviceLoop:
+    """A pipelined loop with a step. It counts its iterations, as the stages do."""
+    bounds = (0, start) if stop is None else (start, stop)
+
+    @contextmanager
+    def enter(builder: Builder) -> Iterator[list[Expr]]:
+        first, last, stride = (builder.snapshot("bound", integer(bound, "A loop bound")) for bound in (*bounds, step))
+        with _counted_loop(builder, first, last, stride, stages, False) as index:
+            yield [index]
+
+    return DeviceLoop("This loop", enter)
+
+
+@contextmanager
+def _counted_loop(builder: Builder, start: Expr, stop: Expr, step: Expr, stages: int, unroll: bool) -> Iterator[Expr]:
+    if known_int(step) == 0:
+        raise refuse("The step of a loop cannot be 0.", "Give a positive or a negative step.")
+    with serial_loop(builder, as_expr(0), as_expr(0) - (start - stop) // step, as_expr(1), stages, unroll) as iteration:
+        yield start + iteration * step
+
+
 def _index(builder: Builder, *bounds: Expr) -> Var:
     var = Var("i", promote(bounds[0].dtype, bounds[-1].dtype))
     builder.awaits_name(var)
@@ -63,12 +84,9 @@ def serial_loop(
 ) -> Iterator[Expr]:
     start, stop, step = builder.snapshot("start", start), builder.snapshot("stop", stop), builder.snapshot("step", step)
     stride = known_int(step)
-    if stride == 0:
-        raise refuse("The step of a loop cannot be 0.", "Give a positive or a negative step.")
-    if stride is None:
-        iterations = as_expr(0) - (start - stop) // step
-        with serial_loop(builder, as_expr(0), iterations, as_expr(1), stages, unroll) as iteration:
-            yield start + iteration * step
+    if not stride:
+        with _counted_loop(builder, start, stop, step, stages, unroll) as index:
+            yield index
         return
     var = _index(builder, start, stop)
     start, stop = cast(start, var.dtype), cast(stop, var.dtype)

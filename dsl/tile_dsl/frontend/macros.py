@@ -13,6 +13,8 @@ from tile_dsl.frontend.source import beyond_limit, plain_function, refuse
 from tile_dsl.frontend.tensors import Element, Reference, Tensor
 from tile_dsl.frontend.values import Provisional, describe
 
+REFERENCES = ("Ref", "Var")  # the annotations of a parameter that writes through
+
 
 class Macro:
     """A function that is inlined where it is called. Scalars pass by value, unless annotated T.Ref; buffers alias."""
@@ -20,7 +22,9 @@ class Macro:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._definition = Definition(plain_function(function, "@T.macro"))
         arguments = self._definition.arguments
-        self._references = {name for name, argument in arguments.items() if last_name(argument.annotation) == "Ref"}
+        self._references = {
+            name for name, argument in arguments.items() if last_name(argument.annotation) in REFERENCES
+        }
         functools.update_wrapper(self, function)
 
     def __tile_sources__(self) -> tuple[Any]:

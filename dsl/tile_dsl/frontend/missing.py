@@ -12,11 +12,38 @@ from typing import Any, NoReturn
 from tile_dsl.frontend.source import here
 from tile_dsl.ir.errors import Location, UnsupportedError
 
-_ALLREDUCE = ("attr", "comm_reducer", "tvm_thread_allreduce")  # how TVM spells a reduction across threads
-
 
 class MissingName(UnsupportedError, AttributeError):
     """Also an AttributeError, so that `hasattr` and imports behave."""
+
+
+class Unavailable:
+    """Something of TileLang's that we cannot honour. It can be imported and named, and is refused where it is used."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise UnsupportedError(f"tile_dsl cannot honour {self.__name__}.", here(), "docs/porting.md says what to use.")
+
+    __bool__ = __iter__ = __contains__ = __enter__ = __exit__ = __instancecheck__ = __getitem__ = __index__ = __call__
+
+    def __getattr__(self, name: str) -> Unavailable:
+        if name.startswith("_") or name == "pytestmark":
+            raise AttributeError(name)
+        return Unavailable(f"{self.__name__}.{name}")
+
+    def __mro_entries__(self, bases: Any) -> tuple[type]:
+        return (type(self.__name__, (), {"__new__": self}),)
+
+    def __or__(self, other: Any) -> Any:
+        """In an annotation."""
+        return self
+
+    __ror__ = __or__
+
+    def __repr__(self) -> str:
+        return f"<unavailable {self.__name__}>"
 
 
 def missing_name(owner: str, name: str, known: Iterable[str]) -> AttributeError:
@@ -27,8 +54,6 @@ def missing_name(owner: str, name: str, known: Iterable[str]) -> AttributeError:
 def _wording(owner: str, name: str, known: Iterable[str]) -> tuple[str, Location | None, str]:
     nearest = [f"{owner}.{match}" for match in difflib.get_close_matches(name, list(known))]
     remedy = f"The nearest names are {', '.join(nearest)}." if nearest else "docs/language.md lists what there is."
-    if name in _ALLREDUCE:
-        remedy = "To combine the threads' values, use T.warp_reduce_sum and its kin, T.alloc_reducer or an atomic."
     return f"There is no {owner}.{name} in this version of tile_dsl.", here(), remedy
 
 

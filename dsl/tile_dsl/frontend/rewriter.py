@@ -18,7 +18,8 @@ N = TypeVar("N", ast.stmt, ast.expr)
 
 _SCOPE, _NEW_SCOPE = "__tile__", "__tile_scope__"
 _CHANGING_METHODS = ("append", "extend", "insert", "pop", "remove", "clear", "update", "add", "setdefault", "reverse")
-_SHORT_CIRCUITING = ("if_then_else", "Select", "all", "any")
+_SHORT_CIRCUITING = ("if_then_else", "Select", "all", "any", "And", "Or")
+LAUNCHES = ("Kernel", "ClusterKernel")
 _REFUSED = {
     ast.Try: ("`try`", "Device code raises no exceptions; check with `if` or T.device_assert."),
     ast.Match: ("`match`", "Use `if` and `elif`."),
@@ -377,7 +378,9 @@ class _Rewriter(ast.NodeTransformer):
         after = [node.body.pop()] if isinstance(node.body[-1], ast.Return) else []
         item, *others = node.items
         body = node.body
-        if _calls(item.context_expr, "Kernel") and any(_calls(inner, "thread_return") for inner in ast.walk(node)):
+        if any(_calls(item.context_expr, name) for name in LAUNCHES) and any(
+            _calls(inner, "thread_return") for inner in ast.walk(node)
+        ):
             body = _without_early_returns(_thread_returns_as_returns(body))
         if others:
             body = [ast.copy_location(ast.With(others, body or [ast.Pass()]), node)]

@@ -22,7 +22,7 @@ from tile_dsl.frontend.loops import serial
 from tile_dsl.frontend.scalar_types import Pointer
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import Element, Reference, Slice, Tensor
-from tile_dsl.frontend.values import Provisional, Value, as_python, is_literal
+from tile_dsl.frontend.values import Value, is_literal
 from tile_dsl.frontend.variables import VariableType, variable
 from tile_dsl.frontend.watching import Watched, may_change
 from tile_dsl.ir.expr import Var, is_plain_constant
@@ -169,7 +169,7 @@ class Scope:
             if isinstance(expr, Var):
                 builder.offer_name(expr, name)
             expr = builder.let(name, expr) if builder.can_bind else expr
-            return value.bound_to(expr) if isinstance(value, Provisional) else as_python(expr)
+            return value.bound_to(expr)
         if isinstance(value, Tensor):
             builder.offer_name(value.buffer, name)
         elif hasattr(type(value), "name_as"):

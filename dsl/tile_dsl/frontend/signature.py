@@ -88,9 +88,12 @@ class Definition:
         if any(last_name(item) == "prim_func" for node in functions for item in node.decorator_list):
             return False
         launches = any(
-            isinstance(node, ast.withitem) and last_name(node.context_expr) == "Kernel" for node in self.nodes
+            isinstance(node, ast.withitem) and last_name(node.context_expr) in rewriter.LAUNCHES for node in self.nodes
         )
         return launches or any(parameter.kind == "tensor" for parameter in self.parameters)
+
+    def is_pointer(self, name: str) -> bool:
+        return last_name(self.body_annotations.get(name) or self.arguments[name].annotation) in ("ptr", "handle")
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:

@@ -6,13 +6,28 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from tile_dsl.frontend.builder import Frame, current, in_kernel
+from tile_dsl.frontend.elements.formats import Rounded
+from tile_dsl.frontend.elements.vectors import LanewiseOperators, Vector, as_vector
+from tile_dsl.frontend.loops import serial_nest
 from tile_dsl.frontend.missing import MissingName
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.values import ScalarType, Value, as_python, constant, converted, describe, integer, is_literal
-from tile_dsl.ir.expr import Buffer, Expr, Load, as_int, is_plain_constant, known_int
-from tile_dsl.ir.stmt import Store
+from tile_dsl.ir.expr import (
+    Buffer,
+    Expr,
+    Load,
+    as_expr,
+    as_int,
+    binary,
+    is_plain_constant,
+    known_int,
+    select,
+    tile_buffer,
+)
+from tile_dsl.ir.stmt import Allocate, Store
 
 SCOPE_NOUNS = {"global": "tensor", "shared": "shared tile", "fragment": "fragment", "local": "local buffer"}
+_MOST_LANES = 64
 
 
 class _NoArithmetic:
@@ -39,9 +54,11 @@ class _NoArithmetic:
 class Tensor(_NoArithmetic):
     """A global tensor, shared tile, fragment or local buffer."""
 
-    def __init__(self, buffer: Buffer, shape: tuple[Any, ...], frame: Frame) -> None:
+    format = ""  # the elements' type, if the buffer holds only codes for them
+
+    def __init__(self, buffer: Buffer, shape: tuple[Any, ...], frame: Frame, is_tf32: bool = False) -> None:
         self._buffer, self._frame = buffer, frame
-        self.shape = shape
+        self.shape, self.is_tf32 = shape, is_tf32
 
     @property
     def buffer(self) -> Buffer:
@@ -58,7 +75,14 @@ class Tensor(_NoArithmetic):
 
     @property
     def dtype(self) -> ScalarType:
-        return ScalarType(self._buffer.dtype)
+        return ScalarType(self.format or ("tfloat32" if self.is_tf32 else self._buffer.dtype))
+
+    def scope(self) -> str:
+        """TileLang's name for its memory."""
+        return {"shared": "shared.dyn", "fragment": "local.fragment"}.get(self._buffer.scope, self._buffer.scope)
+
+    def whole(self) -> Slice:
+        return Slice(self, tuple(self._span(axis, slice(None)) for axis in range(self.ndim)))
 
     @property
     def ndim(self) -> int:
@@ -91,15 +115,43 @@ class Tensor(_NoArithmetic):
 
     def __getitem__(self, key: Any) -> Any:
         keys = self._keys(key)
+        if any(isinstance(key, Vector) for key in keys):
+            places = self._lane_keys(keys)
+            return self[places] if isinstance(places, tuple) else Vector(self[place] for place in places)
         if any(isinstance(key, slice) for key in keys):
             return Slice(self, tuple(self._span(axis, key) for axis, key in enumerate(keys)))
         return Element(self, self._point(keys))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         keys = self._keys(key)
-        if any(isinstance(key, slice) for key in keys):
-            raise refuse("Cannot assign to a slice.", "Use T.copy(source, destination) or T.fill(destination, value).")
-        self.store(self._point(keys), value)
+        if any(isinstance(key, Vector) for key in keys):
+            if isinstance(places := self._lane_keys(keys), tuple):
+                self[places] = value
+                return
+            for place, lane in zip(places, as_vector(value, len(places)), strict=True):
+                self[place] = lane
+        elif any(isinstance(key, slice) for key in keys):
+            self[keys].write(value)
+        else:
+            self.store(self._point(keys), value)
+
+    def _lane_keys(self, keys: tuple[Any, ...]) -> tuple[Any, ...] | list[tuple[Any, ...]]:
+        """A slice's keys for a ramp along the last axis, or else each lane's. A negative lane counts from the end."""
+        *outer, last = keys
+        count, ranges = max(len(key) for key in keys if isinstance(key, Vector)), current().ranges
+        is_run = isinstance(last, Vector) and last.step == 1 and not any(isinstance(key, Vector) for key in outer)
+        if is_run and ranges.bounds(last[0].use())[0] >= 0:
+            return (*outer, slice(last[0], last[0] + count))
+
+        def wrapped(lane: Value, size: Any) -> Value:
+            index = integer(lane, "An index")
+            return Value(select(binary("<", index, 0), index + integer(size, "A size"), index))
+
+        axes = (
+            [wrapped(lane, size) for lane in as_vector(key, count)] if isinstance(key, Vector) else [key] * count
+            for key, size in zip(keys, self.shape, strict=True)
+        )
+        return list(zip(*axes, strict=True))
 
     def load(self, point: tuple[Value, ...]) -> Expr:
         in_kernel(f"A read of `{self.name}`")
@@ -159,8 +211,8 @@ class Span:
     extent: int | None
 
 
-class Slice(_NoArithmetic):
-    """A box of a buffer. It is an alias: it holds positions, not contents."""
+class Slice(LanewiseOperators, _NoArithmetic):
+    """A box of a buffer. It is an alias: it holds positions, not contents. In arithmetic, a short one is a vector."""
 
     def __init__(self, tensor: Tensor, spans: tuple[Span, ...]) -> None:
         self.tensor, self.spans = tensor, spans
@@ -169,6 +221,62 @@ class Slice(_NoArithmetic):
     @property
     def dtype(self) -> ScalarType:
         return self.tensor.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """It has an entry for each axis of the buffer: 1 where that has a plain index."""
+        return tuple(
+            span.extent if span.end is None or span.extent is not None else span.end - span.start for span in self.spans
+        )
+
+    @property
+    def ndim(self) -> int:
+        return len(self.spans)
+
+    def _run(self) -> tuple[int, int]:
+        """The one axis that it runs along, and its length."""
+        moving = [(axis, span.extent) for axis, span in enumerate(self.spans) if span.extent != 1] or [(-1, 1)]
+        axis, count = moving[0]
+        if len(moving) > 1 or count is None or not 0 < count <= _MOST_LANES:
+            raise refuse(
+                f"A scalar is needed here, or a vector of up to {_MOST_LANES} elements, not {self.description}.",
+                "Use T.copy or T.fill, or index the buffer inside a T.Parallel loop.",
+            )
+        return axis % len(self.spans), count
+
+    def _lane(self, lane: Any) -> tuple[Value, ...]:
+        axis = self._run()[0]
+        return tuple(span.start + lane if number == axis else span.start for number, span in enumerate(self.spans))
+
+    def _staging(self, count: int) -> Tensor | None:
+        """Registers between which and the memory a loop moves the lanes, if that loop can become vectors."""
+        builder, buffer = current(), self.tensor.buffer
+        if buffer.scope not in ("global", "shared") or self.tensor.format or builder.in_parallel or count == 1:
+            return None
+        registers = tile_buffer("lanes", [count], buffer.dtype, "local", here())
+        builder.emit(Allocate(registers))
+        return Tensor(registers, (count,), builder.frame)
+
+    def read_lanes(self) -> tuple[Value, ...]:
+        count = self._run()[1]
+        if (registers := self._staging(count)) is None:
+            return tuple(Element(self.tensor, self._lane(lane)) for lane in range(count))
+        with serial_nest(current(), [as_expr(count)], unroll=True) as (lane,):
+            registers[Value(lane)] = Element(self.tensor, self._lane(Value(lane)))
+        return tuple(registers[lane] for lane in range(count))
+
+    def write(self, value: Any) -> None:
+        """Stores a vector, or one scalar in every lane."""
+        count = self._run()[1]
+        lanes, registers = as_vector(value, count), self._staging(count)
+        for lane, item in enumerate(lanes):
+            if registers is None:
+                self.tensor.store(self._lane(lane), item)
+            else:
+                registers[lane] = item
+        if registers is not None:
+            with serial_nest(current(), [as_expr(count)], unroll=True) as (index,):
+                self.tensor.store(self._lane(Value(index)), registers[Value(index)])
 
     def __getitem__(self, key: Any, *_: Any) -> NoReturn:
         raise refuse("A slice cannot be indexed again.", f"Index `{self.tensor.name}` itself.")
@@ -182,6 +290,13 @@ class Element(Value):
     def __init__(self, tensor: Tensor, point: tuple[Value, ...]) -> None:
         super().__init__(tensor.load(point))
         self.tensor, self.point = tensor, point
+
+    @property
+    def dtype(self) -> ScalarType:
+        return ScalarType(self.tensor.format if self.tensor.format.startswith("float") else self._expr.dtype)
+
+    def bound_to(self, expr: Expr) -> Any:
+        return Rounded(expr, self.dtype) if self.dtype == self.tensor.format else as_python(expr)
 
     def __getitem__(self, key: Any) -> Any:
         return self._variable()[key]
@@ -221,15 +336,15 @@ def indices_of(point: tuple[Value, ...]) -> tuple[Expr, ...]:
 
 def as_slice(operand: Any, what: str) -> Slice:
     """A buffer, a slice or an element as a slice."""
-    tensor = operand.tensor if isinstance(operand, Slice | Element) else operand
-    if isinstance(tensor, Tensor) and tensor.dtype.bits == 4:
+    operand = operand.whole() if isinstance(operand, Tensor) else operand
+    operand = operand.place if isinstance(operand, Vector) and operand.place is not None else operand
+    tensor = operand.tensor if isinstance(operand, Slice | Element) else None
+    if tensor is not None and tensor.format:
         raise refuse(f"{what} cannot be {tensor.dtype}.", f"T.copy `{tensor.name}` to a tile of a wider type first.")
     if isinstance(operand, Slice):
         return operand
     if isinstance(operand, Element):
         return Slice(operand.tensor, tuple(Span(index, None, 1) for index in operand.point))
-    if isinstance(operand, Tensor):
-        return Slice(operand, tuple(operand._span(axis, slice(None)) for axis in range(operand.ndim)))
     raise refuse(
         f"{what} must be a buffer or a slice of one, not {describe(operand)}.",
         "`x = A[i]` names the element's value, not its place: write the subscript here.",

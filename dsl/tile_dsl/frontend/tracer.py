@@ -8,6 +8,7 @@ from typing import Any
 
 from tile_dsl.checks.pipeline import check_symbols, checked
 from tile_dsl.checks.unwritten import check_unwritten
+from tile_dsl.compat import dialect
 from tile_dsl.frontend import pickling
 from tile_dsl.frontend.arguments import Argument, ListArgument, Probe, Retrace, TensorListType, TensorType
 from tile_dsl.frontend.builder import Builder, Mode, building
@@ -21,6 +22,7 @@ from tile_dsl.frontend.views.aliases import resolve_aliases
 from tile_dsl.ir.errors import ProgramError
 from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.printer import format_program
+from tile_dsl.ir.sizes import bare_sizes, given_sizes
 from tile_dsl.ir.stmt import Launch, Program
 
 
@@ -45,12 +47,13 @@ class Trace:
             launches = tuple(map(expand, launches))
         inputs = (*self.inputs.values(), *(item.total for item in self.lists.values()))
         parameters = (*inputs, *(output.buffer for output in self.outputs))
-        sizes = [size for buffer in parameters if isinstance(buffer, Buffer) for size in buffer.shape + buffer.strides]
         unbound = {*parameters, *builder.unknown_sizes}
-        symbols = tuple(dict.fromkeys(size for size in sizes if isinstance(size, Var) and size not in unbound))
+        named = (*bare_sizes(parameters), *given_sizes(inputs))
+        symbols = tuple(dict.fromkeys(size for size in named if size not in unbound))
         outputs = tuple(range(len(inputs), len(parameters)))
         name = definition.function.__name__
         program = Program(name, parameters, symbols, launches, outputs, tuple(builder.scratch), definition.location)
+        program = replace(program, fast_math=builder.fast_math, flags=builder.flags)
         return checked(resolve_aliases(builder, program))
 
 
@@ -66,7 +69,7 @@ def trace(
     carried: dict[str, set[VariableType]] | None = {} if definition.carries_values else None
     while True:
         with building(Builder(sizes, mode)) as builder:
-            builder.carried = carried
+            builder.carried, builder.is_tilelang = carried, dialect.is_tilelang(definition.function.__globals__)
             try:
                 stand_ins = [_stand_in(builder, parameter, given, probes) for parameter in parameters]
                 result = run_traced(definition.traced, tuple(map(_as_seen, stand_ins)))
@@ -161,6 +164,9 @@ class PrimFunc:
                 remedy = "Give it a shape with T.make_tensor, or remove it."
                 raise ProgramError(f"The parameter `{parameter.name}` is never declared.", parameter.location, remedy)
         self.program = traced.program()
+        self.attrs = {"global_symbol": function.__name__, **traced.builder.attributes}
+        if outputs := self.program.outputs:
+            self.attrs["tilelang_out_idx"] = [position - len(self.program.parameters) for position in outputs]
         self.__name__, self.__qualname__, self.__module__ = (
             function.__name__,
             function.__qualname__,
@@ -171,7 +177,15 @@ class PrimFunc:
     def _of(cls, program: Program) -> PrimFunc:
         traced = cls.__new__(cls)
         traced.program, traced.__name__, traced.__qualname__ = program, program.name, program.name
+        traced.attrs = {"global_symbol": program.name}
         return traced
+
+    def with_attr(self, key: str, value: Any) -> PrimFunc:
+        """A copy with one more of the `attrs`, which are labels. "global_symbol" names the kernel."""
+        name = value if key == "global_symbol" else self.program.name
+        labelled = PrimFunc._of(replace(self.program, name=name))
+        labelled.attrs = {**self.attrs, key: value}
+        return labelled
 
     def script(self) -> str:
         """The program as text."""

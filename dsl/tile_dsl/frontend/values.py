@@ -5,15 +5,16 @@ from __future__ import annotations
 import ctypes
 import math
 import numbers
+import re
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from tile_dsl.frontend import limits
 from tile_dsl.frontend.builder import Frame, active
-from tile_dsl.frontend.scalar_types import find_packing, to_dtype, torch_dtype
+from tile_dsl.frontend.scalar_types import ABSENT_TYPES, find_format, split_lanes, to_dtype, torch_dtype, type_name
 from tile_dsl.frontend.source import beyond_limit, here, refuse
 from tile_dsl.ir.dtypes import GREATEST_HALF, DType, boolean, float16, float32, float64, int32, int64, promote, uint64
 from tile_dsl.ir.errors import TileError
@@ -50,34 +51,56 @@ class ScalarType(str):
     """An element type: `T.float16 == "float16"`. Calling one casts; `T.dtype(x)` reads a name or a torch dtype."""
 
     name: str  # as a plain string, which Dynamo can read
+    convert: ClassVar[Callable[..., Any]]  # set by elements/conversions.py, which is built on this file
 
     def __new__(cls, dtype: Any) -> ScalarType:
-        name = find_packing(dtype) or str(to_dtype(dtype))
+        name = type_name(dtype)
         self = super().__new__(cls, name)
         self.name = name
         return self
 
-    def __call__(self, value: Any) -> Value:
-        return Value(converted(value, to_dtype(self)))
+    def __call__(self, *values: Any) -> Any:
+        """With no value, a run-time size of this type."""
+        return self.convert(self, *values) if values else Value(Var("size", to_dtype(self)))
+
+    @property
+    def lanes(self) -> int:
+        return split_lanes(self)[1]
 
     @property
     def bits(self) -> int:
-        return 4 if find_packing(self) else to_dtype(self).bits
+        """Of one lane."""
+        base = split_lanes(self)[0]
+        is_coded = find_format(base) or base in ABSENT_TYPES
+        return int(re.findall(r"\d", base)[0]) if is_coded else to_dtype(base).bits
 
     @property
     def bytes(self) -> int:
-        return to_dtype(self).bytes
+        return -(-self.bits * self.lanes // 8)
 
     @property
     def itemsize(self) -> int:
         return self.bytes
 
     def as_torch(self) -> torch.dtype:
-        return torch_dtype(to_dtype(self))
+        """What torch stores it in."""
+        base = str(split_lanes(self)[0])
+        name = {"float4_e2m1fn": "float4_e2m1fn_x2", "int4": "int8", "uint4": "uint8"}.get(base, base)
+        found = getattr(torch, name, None)
+        return found if isinstance(found, torch.dtype) else torch_dtype(to_dtype(base))
+
+
+class Lanes:
+    """What may stand for a short vector. An operator of a scalar leaves the work to it."""
+
+    def read_lanes(self) -> tuple[Value, ...]:
+        raise NotImplementedError
 
 
 def _operator(op: str, swap: bool = False) -> Callable[[Value, Any], Value]:
-    def method(self: Value, other: Any) -> Value:
+    def method(self: Value, other: Any) -> Any:
+        if isinstance(other, Lanes):
+            return NotImplemented
         return operate(op, other, self) if swap else operate(op, self, other)
 
     return method
@@ -132,8 +155,12 @@ class Value:
     def dtype(self) -> ScalarType:
         return ScalarType(self._expr.dtype)
 
-    def astype(self, dtype: Any) -> Value:
-        return Value(converted(self, to_dtype(dtype)))
+    def astype(self, dtype: Any) -> Any:
+        return ScalarType(dtype)(self)
+
+    def bound_to(self, expr: Expr) -> Any:
+        """The same value, with `expr` standing for it."""
+        return as_python(expr)
 
     __add__, __radd__ = _operator("+"), _operator("+", True)
     __sub__, __rsub__ = _operator("-"), _operator("-", True)
@@ -150,10 +177,10 @@ class Value:
     __le__, __ge__ = _operator("<="), _operator("<=", True)
 
     def __eq__(self, other: object) -> Any:
-        return NotImplemented if other is None or isinstance(other, str) else operate("==", self, other)
+        return NotImplemented if other is None or isinstance(other, str | Lanes) else operate("==", self, other)
 
     def __ne__(self, other: object) -> Any:
-        return NotImplemented if other is None or isinstance(other, str) else operate("!=", self, other)
+        return NotImplemented if other is None or isinstance(other, str | Lanes) else operate("!=", self, other)
 
     def __hash__(self) -> int:
         if isinstance(self._expr, Const):
@@ -179,9 +206,10 @@ class Value:
         return computed(lambda x: negate(x) if x.dtype == boolean else Call("invert", (x,), x.dtype), value)
 
     def __pow__(self, other: Any) -> Value:
-        raise refuse("`**` does not work on run-time values.", "Use T.pow, T.exp2, a shift, or a product.")
+        return _power(self, other)
 
-    __rpow__ = __pow__
+    def __rpow__(self, other: Any) -> Value:
+        return _power(other, self)
 
     def __round__(self, digits: int | None = None) -> Value:
         raise refuse("`round` does not work on run-time values.", "Use T.round, which keeps the dtype.")
@@ -255,9 +283,9 @@ class Provisional(Value):
 
     def bound_to(self, expr: Expr) -> Provisional:
         """The same value, with `expr` standing for its default form."""
-        named = Provisional(expr, self.in_type, self.whole_if, (self,))
-        named.shift = self.shift
-        return named
+        bound = Provisional(expr, self.in_type, self.whole_if, (self,))
+        bound.shift = self.shift
+        return bound
 
 
 def is_literal(value: Any) -> bool:
@@ -287,6 +315,12 @@ def scalar(value: Any) -> Expr:
         f"A scalar is needed here, not {describe(value)}.",
         "Arithmetic works on single elements: index the buffer inside a T.Parallel loop.",
     )
+
+
+def named(name: str, expr: Expr) -> Expr:
+    """`expr` as a binding, where there can be one, so that it is worked out once."""
+    builder = active()
+    return builder.let(name, expr) if builder is not None and builder.can_bind else expr
 
 
 def describe(value: Any) -> str:
@@ -527,6 +561,27 @@ def operate(op: str, left: Any, right: Any) -> Value:
     if op == "<<" and isinstance(result, Provisional):
         result.shift = known_int(scalar(right)) or 0
     return result
+
+
+def _power(base: Any, exponent: Any) -> Value:
+    """A small whole exponent multiplies. Otherwise it is a float's power, as Python's is with a negative exponent."""
+    dtype = _common_type((base, exponent))
+    count = exponent if is_literal(exponent) and exponent in range(_LONGEST_REDONE) else None
+    if not dtype.is_float and count is None and not is_literal(exponent):
+        raise refuse("`**` with a run-time integer exponent may give a fraction.", "Use T.pow, T.exp2 or a shift.")
+
+    def multiplied(factor: Expr) -> Expr:
+        square, result = Value(cast(factor, float32) if factor.dtype.is_narrow_float else factor), None
+        for bit in range(int(count or 0).bit_length()):
+            result = result if not int(count or 0) >> bit & 1 else square if result is None else result * square
+            square = square * square
+        return const(1, factor.dtype) if result is None else cast(result.use(), factor.dtype)
+
+    if count is not None:
+        working = scalar(base).dtype if isinstance(exponent, int) and scalar(base).dtype.is_float else dtype
+        return computed(multiplied, base, dtype=working, keeps_integers=True)
+    real = dtype if dtype.is_float else float32
+    return computed(lambda *operands: Call("pow", operands, operands[0].dtype), base, exponent, dtype=real)
 
 
 def _extends_sign(left: Any, count: int | None, dtype: DType) -> bool:

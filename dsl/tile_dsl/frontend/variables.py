@@ -8,7 +8,6 @@ from functools import reduce
 from typing import Any
 
 from tile_dsl.frontend.builder import Builder
-from tile_dsl.frontend.scalar_types import to_dtype
 from tile_dsl.frontend.source import here
 from tile_dsl.frontend.tensors import Reference, Tensor
 from tile_dsl.frontend.values import Provisional, Value, is_literal, is_rounded, scalar
@@ -25,7 +24,7 @@ class VariableType:
 
     @staticmethod
     def of(value: Any) -> VariableType:
-        dtype = to_dtype(value.dtype) if isinstance(value, Value) else scalar(value).dtype
+        dtype = value._expr.dtype if isinstance(value, Value) else scalar(value).dtype
         is_provisional = isinstance(value, Provisional) or (is_literal(value) and dtype.is_float)
         return VariableType(dtype, is_provisional, is_rounded(value))
 

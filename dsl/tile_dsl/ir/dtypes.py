@@ -73,6 +73,7 @@ GREATEST_HALF = 65504
 INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
 FLOATS = (float8_e4m3fn, float8_e5m2, float16, bfloat16, float32, float64)
 BY_NAME: dict[str, DType] = {str(dtype): dtype for dtype in (boolean, *INTEGERS, *FLOATS)}
+PACKINGS = ("int4", "uint4", "float4_e2m1fn")  # types of buffers, not of values: two elements share a byte
 
 
 def promote(left: DType, right: DType) -> DType:

@@ -54,7 +54,7 @@ class TileError(Exception):
         return "\n".join(parts)
 
 
-class ProgramError(TileError):
+class ProgramError(TileError, ValueError):
     """The kernel is wrong as it is written, whatever it is compiled for."""
 
 

@@ -156,6 +156,16 @@ class Shuffle(WarpOperation):
 
 
 @dataclass(frozen=True, eq=False)
+class WarpMatmul(WarpOperation):
+    """Adds a 16-row by 8-column matmul to the first of three local buffers. `csrc/cuda/mma.cuh` has their layouts."""
+
+    arguments: tuple[Region, Region, Region]
+
+    def effects(self) -> Effects:
+        return Effects.of((region.buffer for region in self.arguments), self.written)
+
+
+@dataclass(frozen=True, eq=False)
 class SyncWarp(WarpOperation):
     """Orders the memory accesses of a warp's threads."""
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, Literal
 
-from tile_dsl.ir.dtypes import DType, boolean, int32, int64, promote
+from tile_dsl.ir.dtypes import PACKINGS, DType, boolean, int32, int64, promote
 from tile_dsl.ir.errors import Location
 
 Scope = Literal["global", "shared", "fragment", "local"]
@@ -37,6 +37,15 @@ FUNCTIONS: dict[str, int] = {
     **dict.fromkeys(("pow", "atan2", "fmod", "copysign", "max_nan", "min_nan"), 2),
     "fma": 3,
 }
+# A `fast_` function may be approximate. The others round as their suffix says, and are never fused or approximated.
+FAST_FUNCTIONS = tuple(f"fast_{name}" for name in ("exp", "exp10", "log", "log2", "log10", "sin", "cos", "tan", "rcp"))
+ROUNDINGS = ("rn", "rz", "ru", "rd")
+ROUNDED_FUNCTIONS = {
+    f"{name}_{mode}": arity
+    for name, arity in (("add", 2), ("mul", 2), ("div", 2), ("sqrt", 1), ("fma", 3))
+    for mode in ROUNDINGS
+}
+FUNCTIONS |= dict.fromkeys(FAST_FUNCTIONS, 1) | ROUNDED_FUNCTIONS
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +62,20 @@ class Buffer:
     strides: tuple[Expr, ...] = ()
     location: Location | None = None
     is_addressed: bool = False  # imported source gets a pointer into it, and expects plain rows
+    holds: str = ""  # the type that the bytes of a uint8 buffer encode, such as "int4" or "float8_e8m0fnu"
+    returned_as: str = ""  # torch's dtype for such an output, unless it is uint8
+
+    @property
+    def is_packed(self) -> bool:
+        return self.holds in PACKINGS
+
+    @property
+    def torch_types(self) -> tuple[str, ...]:
+        """The dtypes that an argument may have. An output has the first."""
+        if not self.holds:
+            return (str(self.dtype),)
+        others = ("int8", "float4_e2m1fn_x2") if self.holds == "float4_e2m1fn" else ("int8",) * self.is_packed
+        return tuple(dict.fromkeys((self.returned_as or "uint8", "uint8", *others)))
 
     @property
     def static_shape(self) -> tuple[int, ...]:

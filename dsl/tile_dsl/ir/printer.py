@@ -122,7 +122,7 @@ class _Printer:
         text = f"{self.name(named)}: {named.scope} {named.dtype}[{self.list(named.shape)}]"
         if named.strides != (contiguous_strides(named.shape) if named.scope == "global" else ()):
             text += f" strides ({self.list(named.strides)})"
-        return text + self.place(named.location)
+        return text + (f" as {named.returned_as}" if named.returned_as else "") + self.place(named.location)
 
     def indices(self, indices: Iterable[Var]) -> str:
         return ", ".join(self.name(var) if var.dtype == int32 else self.declaration(var) for var in indices)
@@ -137,6 +137,8 @@ class _Printer:
         for view in program.views:
             origin = ("address 0, by " if view.is_absolute else "") + self.operand(view.base)
             self.lines.append(f"  view {self.declaration(view.buffer)} of {origin}")
+        if program.fast_math or program.flags:
+            self.lines.append(f"  options {program.fast_math, *program.flags}")
         self.block(program.launches, 1)
 
     def block(self, block: Iterable[ir.Stmt], depth: int) -> None:
@@ -159,7 +161,8 @@ class _Printer:
             case ir.Atomic() if type(stmt) is ir.Atomic:
                 name = ("ordered_" if stmt.is_ordered else "") + f"atomic_{stmt.op}"
                 result = "" if stmt.previous is None else f"{self.declaration(stmt.previous)} = "
-                return f"{result}{name}({self.element(stmt.buffer, stmt.indices)}, {self.expr(stmt.value)})"
+                values = self.list(value for value in (stmt.expected, stmt.value) if value is not None)
+                return f"{result}{name}({self.element(stmt.buffer, stmt.indices)}, {values})"
             case ir.If():
                 return f"if {self.expr(stmt.condition)}"
             case ir.While():
@@ -177,11 +180,12 @@ class _Printer:
                     else ""
                 )
                 blocks = f"{self.indices(stmt.blocks)} in grid({self.list(stmt.grid)})"
-                return f"launch {blocks}, {self.indices([stmt.thread])} in threads({stmt.threads}){raster_group}"
+                threads = f"{self.indices([stmt.thread])} in threads({stmt.threads})"
+                return f"launch {blocks}, {threads}{raster_group}" + (" cooperative" if stmt.is_cooperative else "")
         operands = []
         for field in fields(stmt):
-            if field.name not in ("location", "body", "orelse"):
-                value = getattr(stmt, field.name)
+            value = getattr(stmt, field.name)
+            if field.name not in ("location", "body", "orelse") and (value or "printed_if_set" not in field.metadata):
                 label = "" if isinstance(value, ir.Region | Buffer) else f"{field.name}="
                 operands.append(label + self.operand(value))
         return f"{_NAMES.get(type(stmt), type(stmt).__name__.lower())}({', '.join(operands)})"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from tile_dsl.ir.dtypes import DType
-from tile_dsl.ir.expr import Call, Expr, binary, const
+from tile_dsl.ir.dtypes import DType, int32
+from tile_dsl.ir.expr import Call, Expr, binary, cast, const
 from tile_dsl.ir.stmt import AtomicOp, ReduceOp
 
 
@@ -28,6 +28,12 @@ def neutral(op: AtomicOp, dtype: DType) -> Expr:
 
 
 def updated(op: AtomicOp, old: Expr, term: Expr) -> Expr:
+    if op == "exchange":
+        return term
+    if op == "set_nibble":
+        shift = cast(term, int32) // 16 * 4
+        kept = binary("&", cast(old, int32), binary(">>", 0xF0, shift))
+        return cast(binary("|", kept, binary("<<", cast(term, int32) % 16, shift)), old.dtype)
     name = next(name for name, update in UPDATES.items() if update == op)
     return Call(name, (old, term), old.dtype) if op.endswith("_nan") else binary(name, old, term)
 

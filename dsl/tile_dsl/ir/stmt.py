@@ -181,7 +181,9 @@ class Store(Stmt):
         return Effects.of(writes=[self.buffer])
 
 
-AtomicOp = Literal["add", "mul", "max", "min", "max_nan", "min_nan", "bit_and", "bit_or", "bit_xor"]
+AtomicOp = Literal[
+    "add", "mul", "max", "min", "max_nan", "min_nan", "bit_and", "bit_or", "bit_xor", "exchange", "set_nibble"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,6 +194,9 @@ class Atomic(Stmt):
 
     It is relaxed, unless it `is_ordered`: then other blocks see it after the block's earlier accesses, and before its
     later ones.
+
+    An "exchange" with an `expected` value happens only if the element has just those bits. The value of a "set_nibble"
+    is the new nibble, plus 16 for the upper one.
     """
 
     op: AtomicOp
@@ -200,7 +205,17 @@ class Atomic(Stmt):
     value: Expr
     previous: Var | None = None
     is_ordered: bool = False
+    expected: Expr | None = field(default=None, kw_only=True)
     may_be_wider: ClassVar[bool] = False  # whether `value` may have another type than the buffer
+
+    @property
+    def is_fold(self) -> bool:
+        """Whether updates of its kind give one result in any order."""
+        return self.op not in ("exchange", "set_nibble")
+
+    @property
+    def overwrites(self) -> bool:
+        return not self.is_fold and self.expected is None and self.previous is None
 
     def effects(self) -> Effects:
         return Effects.of(updates=[self.buffer])
@@ -305,6 +320,7 @@ class Gemm(Stmt):
 
     The last two axes of each region are the matrix, and the others have extent 1. `a` and `b` have one dtype and are
     shared or fragments; `c` is another fragment. `transpose_a`: stored (K, M). `transpose_b`: stored (N, K).
+    One that `is_tf32` may drop the last 13 bits of float32 operands, whatever torch's settings are.
     """
 
     a: Region
@@ -313,6 +329,7 @@ class Gemm(Stmt):
     transpose_a: bool
     transpose_b: bool
     clear: Expr
+    is_tf32: bool = field(default=False, kw_only=True, metadata={"printed_if_set": True})
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -396,7 +413,7 @@ class Launch(Stmt):
 
     `thread` is the flat index among `threads`. `raster_group` asks that blocks be run in rasterisation groups of that
     many, for locality. `style` says how its author counts: by "tiles", by tiles but with a "thread_index", or by
-    "threads" alone.
+    "threads" alone. If it `is_cooperative`, all of its blocks must run at once.
     """
 
     blocks: tuple[Var, ...]
@@ -407,6 +424,7 @@ class Launch(Stmt):
     raster_group: int = 0
     raster_order: Literal["row", "column"] = "row"
     style: Literal["tiles", "thread_index", "threads"] = "tiles"
+    is_cooperative: bool = False
 
     effects = no_effects
 
@@ -428,9 +446,9 @@ class Program:
     """Launches that run in order.
 
     `parameters` are global buffers and scalars. `outputs` indexes those that the runtime allocates and returns.
-    `symbols` are the run-time sizes and strides: each is bare in the shape or strides of some input, and is never
+    `symbols` are the run-time sizes and strides: the shape or strides of some input give each, and it is never
     negative. `scratch` are further global buffers that the runtime allocates for one call. If it `may_race`,
-    its blocks race at some run-time sizes, so each call's are checked.
+    its blocks race at some run-time sizes, so each call's are checked. `fast_math` and `flags` add to those of `jit`.
     """
 
     name: str
@@ -442,6 +460,12 @@ class Program:
     location: Location | None = None
     views: tuple[View, ...] = ()
     may_race: bool = False
+    fast_math: bool = False
+    flags: tuple[str, ...] = ()
+
+    @property
+    def inputs(self) -> tuple[Buffer | Var, ...]:
+        return tuple(item for position, item in enumerate(self.parameters) if position not in self.outputs)
 
     @property
     def operands(self) -> tuple[Buffer, ...]:

@@ -10,6 +10,7 @@ from tile_dsl.ir.dtypes import boolean
 from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import ARITHMETIC, COMPARISONS, FUNCTIONS, Binary, Buffer, Call, Const, Expr, Load, Select, Var
 from tile_dsl.ir.printer import format_block, format_expr
+from tile_dsl.ir.sizes import given_sizes
 from tile_dsl.ir.visit import bound_variables, child_blocks, expressions, loads, regions_of, subexpressions
 
 _INTEGER_ONLY = ("//", "%", "quot", "rem", "&", "|", "^", "<<", ">>")
@@ -29,9 +30,7 @@ def verify(program: ir.Program, is_lowered: bool = False, parameters: Iterable[V
     verifier = _Verifier(is_lowered)
     scalars = (item for item in program.parameters if isinstance(item, Var))
     verifier.bind((*parameters, *program.symbols, *scalars, *program.tensors))
-    inputs = [item for position, item in enumerate(program.parameters) if position not in program.outputs]
-    bare = {size for buffer in inputs if isinstance(buffer, Buffer) for size in buffer.shape + buffer.strides}
-    _require(all(symbol in bare for symbol in program.symbols), "a symbol is not bare in any input")
+    _require(set(program.symbols) <= set(given_sizes(program.inputs)), "no input gives a symbol")
     _require(all(isinstance(program.parameters[position], Buffer) for position in program.outputs), "a scalar output")
     for buffer in program.tensors:
         _require(buffer.scope == "global" and len(buffer.strides) == len(buffer.shape), f"{buffer.name} is no tensor")

@@ -9,6 +9,7 @@ from tile_dsl.analysis.effects import effects
 from tile_dsl.ir.dtypes import DType
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import Buffer, Load, Var, as_expr, cast
+from tile_dsl.ir.sizes import given_sizes
 from tile_dsl.ir.stmt import Let, Program
 from tile_dsl.ir.visit import used_variables, variables
 
@@ -18,14 +19,12 @@ def without_tensors(program: Program, absent: Collection[Buffer]) -> Program:
     kept = [parameter for parameter in program.parameters if parameter not in absent]
     outputs = tuple(kept.index(program.parameters[position]) for position in program.outputs)
     rest = replace(program, parameters=tuple(kept), outputs=outputs)
-    inputs = [item for position, item in enumerate(kept) if isinstance(item, Buffer) and position not in outputs]
-    given = {size for tensor in inputs for size in tensor.shape + tensor.strides}
-    lost = set(program.symbols) - given
+    lost = set(program.symbols) - set(given_sizes(rest.inputs))
     sizes = (size for tensor in rest.tensors for size in tensor.shape + tensor.strides)
     needed = lost & (used_variables(program.launches) | variables(*sizes))
     used = effects(program.launches).touched | {view.base for view in program.views}
     for tensor in absent:
-        if tensor in used or needed & {*tensor.shape, *tensor.strides}:
+        if tensor in used or needed & variables(*tensor.shape, *tensor.strides):
             raise TileError(
                 f"Argument `{tensor.name}` of `{program.name}` must be a tensor, not None.",
                 tensor.location,

@@ -22,6 +22,7 @@ from tile_dsl.jit.kernel import JITKernel
 from tile_dsl.jit.naming import op_names
 from tile_dsl.jit.op import CallableOp, bind, default_of, settle_changes
 from tile_dsl.jit.options import Settings
+from tile_dsl.jit.pointers import tensors_at_addresses
 from tile_dsl.jit.reads import Checks
 from tile_dsl.jit.variants import Variants
 from tile_dsl.jit.writes import required_tensors, written_parameters
@@ -42,10 +43,11 @@ class EagerKernel(CallableOp):
         function, parameters = definition.function, definition.parameters
         functools.update_wrapper(self, function)
         _check(definition, settings)
-        self._definition = definition
+        self._definition, self.signature = definition, definition.signature
         self._run_time = tuple(parameter.name for parameter in parameters if parameter.kind != "constant")
         self._constants = tuple(parameter.name for parameter in parameters if parameter.kind == "constant")
         self._defaults = {parameter.name: parameter.default for parameter in parameters if parameter.has_default}
+        self._pointers = [position for position, name in enumerate(self._run_time) if definition.is_pointer(name)]
         self._optional = tuple(self._defaults)
         # Serialised now, since Dynamo would take a float default for a run-time value. A list or a dict may yet change.
         fixed = [name for name in self._constants if type(self._defaults.get(name, [])) not in (list, dict)]
@@ -118,6 +120,7 @@ class EagerKernel(CallableOp):
         return bind(self._stem, names, self._positional, self._optional, arguments, keywords)
 
     def _dispatch(self, run_time: tuple[Any, ...], constants: tuple[Any, ...]) -> Any:
+        run_time = tensors_at_addresses(self._pointers, run_time, self._variants.settings.target)
         self._operator.schema.check(self._stem, run_time)
         if replay.thread.is_recording:
             return self._visible(self._run(run_time, constants))

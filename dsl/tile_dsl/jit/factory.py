@@ -82,7 +82,7 @@ class KernelFactory(Differentiable):
     def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
         functools.update_wrapper(self, function)
         self._function, self._settings = function, settings
-        self._signature = inspect.signature(function)
+        self.signature = inspect.signature(function)
         self._name = settings.name or str(getattr(function, "__name__", "kernel"))
         self._gradient = settings.gradient()
         self._identity = function_identity(function)
@@ -137,7 +137,7 @@ class KernelFactory(Differentiable):
 
     def _reads(self, arguments: Any, keywords: dict[str, Any]) -> Checks:
         """What a trace would read. Tuned arguments may be missing."""
-        given = dict(zip(self._signature.parameters, arguments, strict=False)) | keywords
+        given = dict(zip(self.signature.parameters, arguments, strict=False)) | keywords
         return Recording(self._function, given).checks()
 
     def get_tir(self, *arguments: Any, **keywords: Any) -> PrimFunc:
@@ -146,10 +146,10 @@ class KernelFactory(Differentiable):
 
     def _bound(self, arguments: Any, keywords: dict[str, Any]) -> inspect.BoundArguments:
         try:
-            bound = self._signature.bind(*plain(tuple(arguments)), **plain(keywords))
+            bound = self.signature.bind(*plain(tuple(arguments)), **plain(keywords))
         except TypeError as error:
             raise source.refuse(
-                f"Cannot call `{self._name}`: {error}.", f"Its parameters are {self._signature}."
+                f"Cannot call `{self._name}`: {error}.", f"Its parameters are {self.signature}."
             ) from None
         bound.apply_defaults()
         return bound

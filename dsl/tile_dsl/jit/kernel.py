@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from tile_dsl.analysis.effects import written_operands
 from tile_dsl.compat.dispatcher import increment_versions, is_autocasting, is_observed
 from tile_dsl.frontend import pickling
+from tile_dsl.frontend.arguments import PointedAt
 from tile_dsl.frontend.scalar_types import to_dtype
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.tracer import PrimFunc, with_outputs
@@ -27,7 +28,7 @@ from tile_dsl.jit.constants import decode
 from tile_dsl.jit.derived import loading_scalars, without_tensors
 from tile_dsl.jit.op import CallableOp
 from tile_dsl.jit.options import Settings, read_settings
-from tile_dsl.jit.pointers import taking_pointers
+from tile_dsl.jit.pointers import taking_pointers, tensors_at_addresses
 from tile_dsl.jit.reads import Recording
 from tile_dsl.jit.shapes import bind_sizes, fake_outputs
 from tile_dsl.library.casts import AutocastRule
@@ -39,7 +40,7 @@ from tile_dsl.library.schema import Operand, Schema, legal, scalar_type
 from tile_dsl.profiler.kernels import Profiler
 from tile_dsl.runtime import serial
 from tile_dsl.runtime.executable import Executable
-from tile_dsl.targets.selection import device_type, gpu_ordinal, resolve_target
+from tile_dsl.targets.selection import default_device
 from tile_dsl.utils.parameters import KernelParam
 from tile_dsl.utils.tensor import TensorSupplyType
 
@@ -92,8 +93,14 @@ class JITKernel(CallableOp):
 
     def _set_up(self, program: Program, settings: Settings, origin: Origin) -> None:
         self.program = program = with_outputs(program, settings.out_idx)
-        self._executable = Executable(program, settings.options, settings.target)
-        self._inputs = [item for position, item in enumerate(program.parameters) if position not in program.outputs]
+        options = settings.options
+        options = replace(
+            options,
+            fast_math=options.fast_math or program.fast_math,
+            compile_flags=options.compile_flags + program.flags,
+        )
+        self._executable = Executable(program, options, settings.target)
+        self._inputs = list(program.inputs)
         self.launch = taking_pointers(self._executable.launch, self._inputs)
         self._names = tuple(parameter.name for parameter in self._inputs)
         self._constants, self._target = origin.constants, settings.target
@@ -101,6 +108,7 @@ class JITKernel(CallableOp):
         self._derived: dict[Any, JITKernel] = {}
         changed = written_operands(program)
         self._tensors = [position for position, item in enumerate(self._inputs) if isinstance(item, Buffer)]
+        self._pointers = [position for position in self._tensors if isinstance(self._inputs[position], PointedAt)]
         self._written = [position for position in self._tensors if self._inputs[position] in changed]
         operands = tuple(
             Operand(item.name, "Tensor", item in changed, location=item.location)
@@ -134,6 +142,7 @@ class JITKernel(CallableOp):
             if not (is_unusual or is_observed() or (self._casts and is_autocasting())):
                 outputs = self._launch_op(arguments) if self._written else self.launch(*arguments)
                 return outputs[0] if self._is_single else self._returned(outputs) if outputs else None
+        arguments = tensors_at_addresses(self._pointers, arguments, self._target)
         if absent := tuple(position for position in self._tensors if arguments[position] is None):
             return self._without(absent)(*(item for position, item in enumerate(arguments) if position not in absent))
         self._operator.schema.check(self._operator.stem, arguments)
@@ -210,7 +219,7 @@ class JITKernel(CallableOp):
     def __tile_sources__(self) -> Iterable[Any]:
         return self._text, self._gradient, self._operator.autocast
 
-    def get_kernel_source(self) -> str:
+    def get_kernel_source(self, kernel_only: bool = True) -> str:
         """The generated source, for the target that a call would use."""
         return self._executable.source()
 
@@ -240,17 +249,15 @@ class JITKernel(CallableOp):
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
         """Checks and times this kernel, on inputs of that kind."""
-        return Profiler(self, self.params, self.out_idx, tensor_supply_type, self._written, self._default_device())
+        return Profiler(
+            self, self.params, self.out_idx, tensor_supply_type, self._written, default_device(self._target)
+        )
 
     def get_tuner_result(self) -> dict[str, Any]:
         """`config`, `latency` and `ref_latency`."""
         if self.latency is None:
             raise refuse(f"`{self._operator.stem}` has not been tuned.", "Get the kernel from `tile_dsl.autotune`.")
         return {"config": self.config, "latency": self.latency, "ref_latency": self.ref_latency}
-
-    def _default_device(self) -> torch.device:
-        is_gpu = device_type(resolve_target(self._target)) == "cuda"
-        return torch.device("cuda", gpu_ordinal(None)) if is_gpu else torch.device("cpu")
 
     def __copy__(self) -> JITKernel:
         return self

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,9 +14,32 @@ from tile_dsl.frontend.arguments import PointedAt
 from tile_dsl.frontend.scalar_types import torch_dtype
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import Buffer, Var
-from tile_dsl.jit.shapes import bind_sizes, size_of
+from tile_dsl.ir.sizes import size_of
+from tile_dsl.jit.shapes import bind_sizes
+from tile_dsl.targets.selection import default_device
 
 Launch = Callable[..., list[torch.Tensor]]
+
+
+_ANY_SIZE = 2**46  # an address says nothing of how much lies behind it
+
+
+def tensors_at_addresses(positions: Sequence[int], arguments: tuple[Any, ...], target: str | None) -> tuple[Any, ...]:
+    """Each integer at one of the `positions`, such as a `data_ptr()`, as the bytes that start there."""
+    addresses = [position for position in positions if type(arguments[position]) is int]
+    if not addresses:
+        return arguments
+    device = next((item.device for item in arguments if isinstance(item, torch.Tensor)), None) or default_device(target)
+    given = list(arguments)
+    for position in addresses:
+        if (address := arguments[position]) < mmap.PAGESIZE:
+            raise TileError(f"Argument {position} is {address}, which is no address.", remedy="Pass the tensor itself.")
+        if device.type == "cpu":
+            given[position] = torch.frombuffer((ctypes.c_uint8 * _ANY_SIZE).from_address(address), dtype=torch.uint8)
+        else:
+            interface = {"shape": (_ANY_SIZE,), "typestr": "|u1", "data": (address, False), "version": 2}
+            given[position] = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
+    return tuple(given)
 
 
 def taking_pointers(launch: Launch, inputs: Sequence[Buffer | Var]) -> Launch:

@@ -2,35 +2,18 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from tile_dsl.frontend.scalar_types import torch_dtype
+from tile_dsl.frontend.scalar_types import torch_name
 from tile_dsl.frontend.source import refuse
 from tile_dsl.ir.errors import TileError
-from tile_dsl.ir.evaluate import NotEvaluable, evaluate
-from tile_dsl.ir.expr import Binary, Buffer, Cast, Const, Expr, Var, contiguous_strides
-from tile_dsl.ir.visit import variables
+from tile_dsl.ir.evaluate import NotEvaluable
+from tile_dsl.ir.expr import Buffer, Var, contiguous_strides
+from tile_dsl.ir.sizes import size_of, solutions
 from tile_dsl.targets.selection import device_type, resolve_target
-
-_SYMBOLIC: dict[str, Any] = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv}
-_SYMBOLIC |= {"%": operator.mod, "min": torch.sym_min, "max": torch.sym_max}
-
-
-def size_of(expr: Expr, values: Mapping[Var, Any]) -> Any:
-    match expr:
-        case Const():
-            return expr.value
-        case Var():
-            return values[expr]
-        case Binary(op, left, right) if op in _SYMBOLIC:
-            return _SYMBOLIC[op](size_of(left, values), size_of(right, values))
-        case Cast(value) if value.dtype.is_integer and expr.dtype.bits >= value.dtype.bits:
-            return size_of(value, values)
-    return evaluate(expr, {var: int(values[var]) for var in variables(expr)})  # this specialises the graph
 
 
 def bind_sizes(parameters: Sequence[Buffer | Var], arguments: Sequence[Any]) -> dict[Var, Any]:
@@ -38,13 +21,12 @@ def bind_sizes(parameters: Sequence[Buffer | Var], arguments: Sequence[Any]) -> 
     for parameter, argument in zip(parameters, arguments, strict=True):
         if isinstance(parameter, Var):
             values[parameter] = argument
-        elif type(parameter) is Buffer and (argument.ndim, argument.dtype) != (
-            len(parameter.shape),
-            torch_dtype(parameter.dtype),
+        elif type(parameter) is Buffer and (
+            argument.ndim != len(parameter.shape) or torch_name(argument.dtype) not in parameter.torch_types
         ):
             raise TileError(
                 f"Argument `{parameter.name}` must be a {parameter.dtype} tensor of rank {len(parameter.shape)}, "
-                f"not {str(argument.dtype).removeprefix('torch.')} of shape {tuple(argument.shape)}.",
+                f"not {torch_name(argument.dtype)} of shape {tuple(argument.shape)}.",
                 parameter.location,
                 "Convert it, or change the annotation.",
             )
@@ -55,6 +37,11 @@ def bind_sizes(parameters: Sequence[Buffer | Var], arguments: Sequence[Any]) -> 
             for size, value in zip(getattr(buffer, field), given, strict=False):
                 if isinstance(size, Var):
                     values.setdefault(size, value)
+    by_parameter = dict(buffers)
+    for solution in solutions(parameters):
+        argument = by_parameter[solution.tensor]
+        values[solution.var] = (argument.shape if solution.field == "shape" else argument.stride())[solution.axis]
+        values[solution.var] = size_of(solution.value, values)
     return values
 
 
@@ -73,12 +60,13 @@ def fake_outputs(
         try:
             shape, strides = ([size_of(size, values) for size in sizes] for sizes in (buffer.shape, buffer.strides))
         except (KeyError, NotEvaluable):
-            remedy = "Compute it with integer arithmetic from sizes that are bare in the shape of an input."
+            remedy = "Compute it with integer arithmetic from sizes that the shape of an input gives."
             raise TileError(
                 f"The arguments do not give the shape of `{buffer.name}`.", buffer.location, remedy
             ) from None
+        dtype = getattr(torch, buffer.torch_types[0])
         if buffer.strides == contiguous_strides(buffer.shape) or any(size == 0 for size in shape):
-            outputs.append(torch.empty(shape, dtype=torch_dtype(buffer.dtype), device=device))
+            outputs.append(torch.empty(shape, dtype=dtype, device=device))
         else:
-            outputs.append(torch.empty_strided(shape, strides, dtype=torch_dtype(buffer.dtype), device=device))
+            outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
     return outputs

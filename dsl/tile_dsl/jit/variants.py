@@ -177,7 +177,7 @@ class Variants:
             guard_graph(self.name, partial(recording.checks, shapes_only=not may_replay))
         return fake_outputs(
             [output.buffer for output in traced.outputs],
-            traced.builder.symbolic_sizes,
+            traced.builder.solved_sizes | traced.builder.symbolic_sizes,
             tensors,
             self.settings.target,
         )

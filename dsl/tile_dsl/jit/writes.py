@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from tile_dsl.frontend import source
+from tile_dsl.frontend.macros import REFERENCES
 from tile_dsl.frontend.rewriter import parameters
 from tile_dsl.frontend.signature import Definition, last_name
 from tile_dsl.jit.places import Aliases, Keys, Place
@@ -15,7 +16,14 @@ from tile_dsl.language.threads.extern import ACCESS_WRITES
 _COPIES = ("copy", "tma_copy", "async_copy", "transpose")
 # The position and keyword of what each function of the language may write in global memory.
 _DESTINATIONS = dict.fromkeys(_COPIES, (1, "dst")) | {"fill": (0, "buffer"), "clear": (0, "buffer")}
-_DESTINATIONS |= dict.fromkeys(("atomic_add", "atomic_addx2", "atomic_addx4", "atomic_max", "atomic_min"), (0, "dst"))
+_ATOMICS = ("add", "addx2", "addx4", "max", "min", "and", "or", "xor", "store", "exchange", "cas")
+_DESTINATIONS |= {f"atomic_{name}": (0, "dst") for name in _ATOMICS} | {
+    f"stg{2**bits}": (0, "dst") for bits in range(5, 9)
+}
+_DESTINATIONS |= {"stmatrix": (1, "C_buf")}
+# These write several operands.
+_RESULTS = {"argmax": (1, "out", 3, "values"), "argmin": (1, "out", 3, "values"), "topk": (1, "values", 2, "indices")}
+_RESULTS |= {"sort": (1, "dst", 4, "indices"), "scan": (1, "dst", 1, "dst"), "reduce": (1, "out", 1, "out")}
 _DESTINATIONS |= {"atomic_load": (0, "src"), "dp4a": (2, "C"), "finalize_reducer": (1, "dst")}
 _TENSOR_ATTRIBUTES = ("shape", "strides", "ndim", "data", "numel")
 
@@ -68,7 +76,7 @@ class _Scan:
     def _written_places(self, definition: ast.FunctionDef, function: FunctionType) -> set[Place]:
         nodes = [node for statement in definition.body for node in ast.walk(statement)]
         nested = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
-        references = {item.arg for item in parameters(definition.args) if last_name(item.annotation) == "Ref"}
+        references = {item.arg for item in parameters(definition.args) if last_name(item.annotation) in REFERENCES}
         aliases, written = Aliases(nodes), set[Place]()
         for node in nodes:
             if isinstance(node, ast.Subscript) and (self.counts_reads or isinstance(node.ctx, ast.Store)):
@@ -104,18 +112,19 @@ class _Scan:
             return call.args
         if name == "call_extern":
             return [argument for argument in call.args if _is_writable_address(argument)]
-        position, keyword = _DESTINATIONS.get(name, (None, ""))
-        if position is None:
-            return []
-        positional = ast.Subscript(ast.Tuple(call.args, ast.Load()), ast.Constant(position), ast.Load())
-        return [positional, *(item.value for item in call.keywords if item.arg == keyword)]
+        places = _DESTINATIONS.get(name) or _RESULTS.get(name) or ()
+        everything = ast.Tuple(call.args, ast.Load())
+        positional = [
+            ast.Subscript(everything, ast.Constant(place), ast.Load()) for place in places if isinstance(place, int)
+        ]
+        return [*positional, *(item.value for item in call.keywords if item.arg in places)]
 
 
 def _is_writable_address(node: ast.expr) -> bool:
     if isinstance(node, ast.Call) and last_name(node) == "access_ptr":
         kinds = [*node.args[1:2], *(item.value for item in node.keywords if item.arg == "access_type")]
         return any(isinstance(kind, ast.Constant) and ACCESS_WRITES.get(kind.value) for kind in kinds)
-    return last_name(node) in ("address_of", "data")
+    return last_name(node) in ("address_of", "data", "tvm_access_ptr")
 
 
 def _resolve(node: ast.expr, function: FunctionType) -> Any:

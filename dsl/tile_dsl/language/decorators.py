@@ -9,11 +9,11 @@ from tile_dsl.frontend.macros import Macro
 from tile_dsl.frontend.tracer import PrimFunc
 
 
-def prim_func(function: Callable[..., Any]) -> PrimFunc:
+def prim_func(func: Callable[..., Any]) -> PrimFunc:
     """Traces a function whose parameters are all annotated. Compile the result, or return it from a jit factory."""
-    return PrimFunc(function)
+    return PrimFunc(func)
 
 
-def macro(function: Callable[..., Any] | None = None) -> Any:
+def macro(func: Callable[..., Any] | None = None) -> Any:
     """Marks a function that is inlined into kernels, and may loop and branch on run-time values."""
-    return Macro if function is None else Macro(function)
+    return Macro if func is None else Macro(func)

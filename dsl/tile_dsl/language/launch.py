@@ -16,15 +16,15 @@ from tile_dsl.frontend.values import Value, as_python, constant, integer
 from tile_dsl.ir.dtypes import int32
 from tile_dsl.ir.expr import Const, Expr, Var, as_expr, binary, known_int
 from tile_dsl.ir.simplify import simplify
-from tile_dsl.ir.stmt import Launch
+from tile_dsl.ir.stmt import Assert, Launch
 from tile_dsl.language.threads.extern import import_source
 
 
 class Kernel:
     """`with T.Kernel(x, y, threads=128) as (bx, by):` runs its body once for each block of the grid."""
 
-    def __init__(self, *grid: Any, threads: Any = None, prelude: str | None = None) -> None:
-        self._prelude = prelude
+    def __init__(self, *grid: Any, threads: Any = None, prelude: str | None = None, cluster_dims: Any = None) -> None:
+        self._prelude, self._cluster = prelude, cluster_dims or 1
         self._grid, self._threads, self._location = grid or (1,), 128 if threads is None else threads, here()
 
     def __enter__(self) -> Any:
@@ -51,6 +51,7 @@ class Kernel:
         launch = launch if builder.carried is None else replace(launch, style="threads")
         builder.open("launch")
         builder.open_launch = OpenLaunch(launch, shape)
+        builder.open_launch.cluster_shape = self._cluster_shape(builder, grid)
         import_source(self._prelude)
         return Value(blocks[0]) if len(blocks) == 1 else [Value(block) for block in blocks]
 
@@ -60,6 +61,16 @@ class Kernel:
             launch = replace(builder.launch("T.Kernel").launch, body=builder.close())
             builder.open_launch = None
             builder.emit(launch)
+
+    def _cluster_shape(self, builder: Builder, grid: tuple[Expr, ...]) -> tuple[int, ...]:
+        given = self._cluster if isinstance(self._cluster, list | tuple) else (self._cluster,)
+        shape = (*(constant(size, "`cluster_dims`", least=1) for size in given), 1, 1)[:3]
+        for size, extent in zip(shape, (*grid, as_expr(1), as_expr(1)), strict=False):
+            if known_int(rest := extent % size) is None and not builder.shapes_only:
+                builder.emit(Assert(binary("==", rest, 0), "the grid is not made of whole clusters"))
+            elif known_int(rest):
+                raise refuse(f"{known_int(extent)} blocks do not form clusters of {size}.", "Round the grid up.")
+        return shape
 
     def _thread_shape(self) -> tuple[int, ...]:
         given = self._threads if isinstance(self._threads, list | tuple) else (self._threads,)
@@ -81,7 +92,7 @@ def _axis(dim: Any) -> int:
 
 def get_thread_binding(dim: int = 0) -> Value:
     """This thread's index along one axis of `threads=`."""
-    thread, axis = _flat_thread("T.get_thread_binding").use(), _axis(dim)
+    thread, axis = flat_thread("T.get_thread_binding").use(), _axis(dim)
     shape = get_thread_extents()
     index = thread // math.prod(shape[:axis])
     return Value(index if math.prod(shape[axis + 1 :]) == 1 and shape[axis] > 1 else index % shape[axis])
@@ -124,7 +135,7 @@ def get_block_extents() -> list[Any]:
     return [*map(as_python, current("A grid's shape").launch("A grid's shape").launch.grid), 1, 1][:3]
 
 
-def _flat_thread(what: str) -> Value:
+def flat_thread(what: str) -> Value:
     open_launch = current(what).launch(what)
     if open_launch.launch.style == "tiles":
         open_launch.launch = replace(open_launch.launch, style="thread_index")
@@ -133,17 +144,17 @@ def _flat_thread(what: str) -> Value:
 
 def get_lane_idx(warp_size: int = 32) -> Value:
     """This thread's index in its warp."""
-    return _flat_thread("T.get_lane_idx") % warp_size
+    return flat_thread("T.get_lane_idx") % warp_size
 
 
 def get_warp_idx(warp_size: int = 32) -> Value:
     """The index of this thread's warp in the block."""
-    return _flat_thread("T.get_warp_idx") // warp_size
+    return flat_thread("T.get_warp_idx") // warp_size
 
 
 def get_warp_group_idx(warp_size: int = 32, warps_per_group: int = 4) -> Value:
     """The index of this thread's warpgroup in the block."""
-    return _flat_thread("T.get_warp_group_idx") // (warp_size * warps_per_group)
+    return flat_thread("T.get_warp_group_idx") // (warp_size * warps_per_group)
 
 
 class _Binding(Value, DeviceLoop):

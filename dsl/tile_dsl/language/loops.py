@@ -89,6 +89,8 @@ def Pipelined(
     sync: Any = None,
     group: Any = None,
     annotations: Any = None,
+    *,
+    step: Any = None,
 ) -> DeviceLoop:
     """A serial loop whose copies may run `num_stages` iterations ahead. Of a manual schedule only the depth is used."""
     if len(order or ()) != len(stage or ()):
@@ -99,7 +101,7 @@ def Pipelined(
     stages = max(constant(num_stages, "`num_stages`", least=0), *(lag + 1 for lag in stage or (-1,)))
     if stages > limits.STAGES:
         raise beyond_limit(f"A pipeline can have up to {limits.STAGES} stages, not {stages}.", "Two to four is usual.")
-    return loops.serial(start, stop, stages=stages)
+    return loops.serial(start, stop, stages=stages) if step is None else loops.strided(start, stop, step, stages)
 
 
 def Persistent(

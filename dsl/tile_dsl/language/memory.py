@@ -12,14 +12,16 @@ import torch
 from tile_dsl.frontend import limits
 from tile_dsl.frontend.arguments import TensorType, as_shape, global_tensor
 from tile_dsl.frontend.builder import current, in_kernel
-from tile_dsl.frontend.scalar_types import Pointer, find_dtype, find_packing, to_dtype
+from tile_dsl.frontend.elements.conversions import convert
+from tile_dsl.frontend.elements.vector_tensors import VectorTensor, VectorVariable
+from tile_dsl.frontend.scalar_types import Pointer, find_dtype, to_dtype
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import SCOPE_NOUNS, Reference
 from tile_dsl.frontend.tensors import Tensor as TracedTensor
-from tile_dsl.frontend.values import Value, constant, converted
-from tile_dsl.frontend.views.packed import PackedTensor, byte_shape
+from tile_dsl.frontend.values import ScalarType, Value, constant
 from tile_dsl.ir.dtypes import int32, int64
-from tile_dsl.ir.expr import Scope, Var, tile_buffer
+from tile_dsl.ir.expr import Scope, tile_buffer
+from tile_dsl.ir.expr import Var as Variable
 from tile_dsl.ir.stmt import Allocate
 from tile_dsl.language.tiles.views import make_tensor
 
@@ -41,7 +43,15 @@ class _ContiguousAnnotation(_Annotation):
     """`T.Tensor(shape, dtype)` annotates a contiguous tensor. With `data=X.data` it makes a view of X."""
 
     def __call__(
-        self, shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, scope: str | None = None
+        self,
+        shape: Any,
+        dtype: Any = "float32",
+        data: Any = None,
+        strides: Any = None,
+        scope: str | None = None,
+        *,
+        align: int = 0,
+        offset_factor: int = 0,
     ) -> Any:
         kind = TensorType.of(shape, dtype, strides)
         return kind if data is None else make_tensor(data, shape, dtype, strides)
@@ -76,29 +86,34 @@ def _names(text: Any) -> list[str]:
     return names
 
 
-def const(names: str, dtype: Any = "int32") -> Any:
+def const(name: str, dtype: Any = "int32") -> Any:
     """Sizes taken from the arguments' shapes or strides. Each is a Python int, and each value compiles anew."""
     builder = current("T.const")
     if builder.sizes is None:
         raise refuse("T.const only works in an eager-style kernel.", "Use an argument of the factory, or T.dynamic.")
     sizes = []
-    for name in _names(names):
-        builder.size_names.add(name)
-        if name in builder.sizes:
-            sizes.append(builder.sizes[name])
+    for each in _names(name):
+        builder.size_names.add(each)
+        if each in builder.sizes:
+            sizes.append(builder.sizes[each])
         else:
-            unknown = Var(name, to_dtype(dtype))
-            builder.unknown_sizes[unknown] = name
+            unknown = Variable(each, to_dtype(dtype))
+            builder.unknown_sizes[unknown] = each
             sizes.append(Value(unknown))
     return sizes[0] if len(sizes) == 1 else tuple(sizes)
 
 
-def dynamic(names: str, dtype: Any = "int32") -> Any:
+def dynamic(name: str, dtype: Any = "int32") -> Any:
     """Sizes taken from the arguments' shapes or strides at each call. One compile serves every value."""
     if to_dtype(dtype) not in (int32, int64):
         raise refuse(f"A run-time size cannot be {dtype}.", "Use int32 or int64.")
-    sizes = [Value(Var(name, to_dtype(dtype))) for name in _names(names)]
+    sizes = [Value(Variable(each, to_dtype(dtype))) for each in _names(name)]
     return sizes[0] if len(sizes) == 1 else tuple(sizes)
+
+
+def Var(name: str, dtype: Any = "int32") -> Any:
+    """`T.dynamic`. As the annotation of a macro's parameter, it is `T.Ref`."""
+    return dynamic(name, dtype)
 
 
 def _new_global(name: str, shape: Any, dtype: Any) -> TracedTensor:
@@ -130,17 +145,17 @@ def allocate(name: str, shape: Sequence[Any], dtype: Any, scope: Scope) -> Trace
     noun = SCOPE_NOUNS[scope]
     builder = in_kernel(f"A {noun}")
     sizes = tuple(constant(size, f"The size of a {noun}", least=1) for size in shape)
-    if packing := find_packing(dtype):
-        return PackedTensor(allocate(name, byte_shape(sizes), "uint8", scope), sizes, packing)
+    kind = TensorType.of(sizes or ((1,) if scope != "local" else ()), dtype)
+    sizes = kind.stored_shape
     limit = limits.LOCAL_ELEMENTS if scope == "local" else limits.TILE_ELEMENTS
     if math.prod(sizes) > limit:
         raise refuse(f"A {noun} can hold {limit} elements, not {math.prod(sizes)}.", "Loop over smaller tiles.")
     if scope != "local" and builder.in_parallel:
         raise refuse(f"A {noun} cannot be allocated inside T.Parallel.", "Allocate it before the loop.")
-    buffer = tile_buffer(name, sizes or ((1,) if scope != "local" else ()), to_dtype(dtype), scope, here())
+    buffer = tile_buffer(name, sizes, kind.dtype, scope, here())
     builder.awaits_name(buffer)
     builder.emit(Allocate(buffer))
-    return TracedTensor(buffer, buffer.static_shape, builder.frame)
+    return kind.tensor(buffer, builder.frame)
 
 
 def alloc_shared(shape: Any, dtype: Any = "float32", scope: str | None = None) -> TracedTensor:
@@ -159,7 +174,7 @@ def alloc_local(shape: Any, dtype: Any = "float32", scope: str | None = None) ->
     return allocate("local", as_shape(shape), dtype, "local")
 
 
-def alloc_buffer(shape: Any, dtype: Any = "float32", *, scope: str = "global") -> TracedTensor:
+def alloc_buffer(shape: Any, dtype: Any = "float32", *, scope: str = "global", annotations: Any = None) -> TracedTensor:
     """An uninitialised buffer in the memory that `scope` names: "global", "shared", "local.fragment" or "local"."""
     kinds: dict[str, Scope] = {
         "shared": "shared",
@@ -174,7 +189,8 @@ def alloc_buffer(shape: Any, dtype: Any = "float32", *, scope: str = "global") -
 
 def alloc_var(dtype: Any, init: Any = None, scope: str | None = None) -> Any:
     """A mutable scalar of which each thread has its own. It is set to `init`, or to 0, each time this line runs."""
-    first = Value(converted(0 if init is None or isinstance(init, str) else init, to_dtype(dtype)))
-    variable = Reference(allocate("variable", (), dtype, "local"), ())
+    first = convert(ScalarType(dtype), 0 if init is None or isinstance(init, str) else init)
+    tensor = allocate("variable", (), dtype, "local")
+    variable = VectorVariable(tensor) if isinstance(tensor, VectorTensor) else Reference(tensor, ())
     variable.write(first)
     return variable

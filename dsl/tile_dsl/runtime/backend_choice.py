@@ -72,7 +72,7 @@ def _of_matmuls(program: Program, architecture: Architecture, allow_tf32: bool) 
         return Remark(f"no accumulator has {_LEAST_ROWS} rows and {_LEAST_COLUMNS} columns", matmuls[0].location)
     dtypes = {"float16", "bfloat16", *architecture.float8_types}
     dtypes |= {name for name, is_on in (("float32", allow_tf32), ("int8", architecture.has_int8_tcgen05)) if is_on}
-    if not any(each.a.buffer.dtype in dtypes for each in large):
+    if not any(each.a.buffer.dtype in dtypes or each.is_tf32 for each in large):
         dtype = large[0].a.buffer.dtype
         return Remark("TF32 is off" if dtype == "float32" else f"Triton has none for {dtype} here", large[0].location)
     return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -12,7 +14,7 @@ from tile_dsl.ir.errors import Remark
 from tile_dsl.ir.expr import Buffer, known_int
 from tile_dsl.ir.stmt import Program
 from tile_dsl.runtime import _launcher
-from tile_dsl.runtime.compilation import Compiler, backend_for
+from tile_dsl.runtime.compilation import Artifact, Compiler, backend_for
 from tile_dsl.runtime.placement import Placement, can_use_tf32, torch_allows_tf32
 from tile_dsl.targets.selection import Target, is_amd, parse_target, resolve_target
 
@@ -45,6 +47,11 @@ class Executable:
     def remarks(self) -> tuple[Remark, ...]:
         target, assumptions = self._usual_build()
         return self._compiler.compile(target, assumptions, target).remarks
+
+    def start(self, submit: Callable[[Callable[[], Artifact]], Future[Artifact]]) -> None:
+        """Begins the build for aligned tensors, of which `submit` gets the outside compiler's part."""
+        target, assumptions = self._usual_build()
+        self._compiler.start(target, assumptions, target, submit)
 
     def _chosen_build(self) -> tuple[Target, Assumptions]:
         target, assumptions = self._usual_build()

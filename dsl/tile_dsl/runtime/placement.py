@@ -77,10 +77,13 @@ class Placement:
             return None
         artifact = self._compiler.compile(*wanted)
         program, machine = self._compiler.program, artifact.machine
-        launches = zip(artifact.kernels, program.launches, strict=True)
+        launches = list(zip(artifact.kernels, program.launches, strict=True))
         waiting = {kernel["symbol"] for kernel, launch in launches if self.ordinal >= 0 and blocks_may_wait(launch)}
+        together = {kernel["symbol"] for kernel, launch in launches if self.ordinal >= 0 and launch.is_cooperative}
         if machine.kind in ("hip", "triton"):
             run = triton.load(artifact.binary, machine, self.ordinal, artifact.sites)
+            if together:
+                run = partial(_run_together, run, together, program, self.ordinal)
             if waiting and not is_amd(machine):
                 run = partial(_run_if_room, run, waiting, program, self.ordinal)
             return _launcher.PythonBuild(artifact.kernels, run)
@@ -90,7 +93,10 @@ class Placement:
         key = artifact.identity, self.ordinal
         if key not in _cuda_modules:
             _cuda_modules.setdefault(key, _launcher.CudaModule(artifact.binary, self.ordinal))
-        kernels = [{**kernel, "waits": kernel["symbol"] in waiting} for kernel in artifact.kernels]
+        kernels = [
+            {**kernel, "waits": kernel["symbol"] in waiting, "is_cooperative": kernel["symbol"] in together}
+            for kernel in artifact.kernels
+        ]
         return _launcher.CudaBuild(_cuda_modules[key], kernels, dispatcher.stream_getter(), program.location)
 
 
@@ -100,6 +106,16 @@ def _run_if_room(
     if symbol in waiting:
         stream = dispatcher.stream_getter()(ordinal)
         _launcher.check_room(ordinal, stream, program.name, blocks, program.location)
+    run(symbol, blocks, arguments)
+
+
+def _run_together(
+    run: Run, together: set[str], program: Program, ordinal: int, symbol: str, blocks: int, arguments: list[Any]
+) -> None:
+    """Triton does not say how many blocks fit a multiprocessor, so only one is counted on."""
+    if symbol in together and blocks > (room := torch.cuda.get_device_properties(ordinal).multi_processor_count):
+        message = f"{program.name} has {blocks} blocks that meet at T.sync_grid, but only {room} surely run at once"
+        raise TileError(message, program.location, f"launch at most {room} blocks, and loop over the rest of the work")
     run(symbol, blocks, arguments)
 
 

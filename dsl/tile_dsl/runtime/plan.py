@@ -15,6 +15,7 @@ from tile_dsl.ir.dtypes import DType, boolean, int32
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import Binary, Buffer, Call, Cast, Const, Expr, Select, Var
 from tile_dsl.ir.printer import format_expr
+from tile_dsl.ir.sizes import solutions
 from tile_dsl.ir.stmt import Program
 
 Formula = int | list[Any]
@@ -44,7 +45,7 @@ class PlanEncoder:
                 message = f"the scalar `{var.name}` cannot be passed as {var.dtype}"
                 raise TileError(message, program.location, "pass a float32, and cast it in the kernel")
         tensors = program.operands
-        inputs = [parameter for index, parameter in enumerate(program.parameters) if index not in program.outputs]
+        inputs = program.inputs
         written = written_operands(program)
         return {
             "name": program.name,
@@ -58,6 +59,16 @@ class PlanEncoder:
                 for parameter in inputs
             ],
             "outputs": [tensors.index(program.parameters[index]) for index in program.outputs],
+            "solutions": [
+                {
+                    "slot": self._slots[solution.var],
+                    "tensor": tensors.index(solution.tensor),
+                    "is_stride": solution.field == "strides",
+                    "axis": solution.axis,
+                    "value": self._formula(solution.value),
+                }
+                for solution in solutions(inputs)
+            ],
             "grids": [self._formulas(launch.grid) for launch in program.launches],
             "check": lru_cache(self._check_blocks) if program.may_race else None,
         }
@@ -86,7 +97,8 @@ class PlanEncoder:
         return {
             "name": tensor.name,
             "type": _scalar_type(tensor.dtype),
-            "torch_dtype": getattr(torch, tensor.dtype),
+            "torch_dtype": getattr(torch, tensor.torch_types[0]),
+            "byte_dtypes": [getattr(torch, name) for name in tensor.torch_types if tensor.holds],
             "location": tensor.location or self._program.location,
             "declared_shape": f"({sizes},)" if len(tensor.shape) == 1 else f"({sizes})",
             "sizes": self._formulas(tensor.shape),

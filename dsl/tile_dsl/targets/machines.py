@@ -44,6 +44,13 @@ class Machine(NamedTuple):
         return self._replace(uses_triton=True) if self.has_tcgen05 else self
 
 
+def multiprocessors(ordinal: int | None = None) -> int:
+    """Those of the GPU, or with no GPU those of the emulator."""
+    return (
+        torch.cuda.get_device_properties(ordinal).multi_processor_count if torch.cuda.is_available() else _EMULATED_SMS
+    )
+
+
 def describe_machine(target: Target, device: torch.device) -> Machine:
     """For a complete `target`, and tensors on `device`."""
     if target.kind == "cpu":

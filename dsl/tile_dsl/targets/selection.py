@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -39,9 +41,21 @@ def is_amd(target: Target) -> bool:
     return target.architecture.startswith("gfx")
 
 
-def parse_target(name: str | Target | None, origin: str = "target") -> Target | None:
+def _in_our_spelling(name: Any) -> str:
+    """TileLang's targets are `{"kind": "cuda", "arch": "sm_90"}` and "cuda -arch=sm_90"; its CPU is "llvm" or "c"."""
+    if isinstance(name, Mapping):
+        kind, architecture = name.get("kind"), name.get("arch") or name.get("mcpu")
+    elif match := re.fullmatch(r"(\w+) +--?(?:arch|mcpu)=(\w+)", str(name)):
+        kind, architecture = match.groups()
+    else:
+        kind, architecture = name, None
+    kind = {"llvm": "cpu", "c": "cpu", "rocm": "hip"}.get(str(kind), str(kind))
+    return f"{kind}:{architecture}" if architecture and kind != "cpu" else kind
+
+
+def parse_target(name: Any, origin: str = "target") -> Target | None:
     """The target that `name` stands for, or None when it leaves the choice to the tensors."""
-    if name is None or name in ("", "auto"):
+    if name is None or (name := _in_our_spelling(name)) in ("", "auto"):
         return None
     if match := re.fullmatch(
         rf"(hip|triton)(?::(gfx[0-9a-f]+)(?::\w+[+-])*)?|triton:({INTERPRETER})", str(name).strip()
@@ -87,6 +101,12 @@ def resolve_target(explicit: str | Target | None, device: torch.device | None = 
     if target.kind == "emulator":
         return Target("emulator", _EMULATED_BY_DEFAULT)
     return machine_for(target, device)
+
+
+def default_device(explicit: str | Target | None) -> torch.device:
+    """Where a call with no tensor runs."""
+    is_gpu = device_type(resolve_target(explicit)) == "cuda"
+    return torch.device("cuda", gpu_ordinal(None)) if is_gpu else torch.device("cpu")
 
 
 def machine_for(target: Target, device: torch.device | None) -> Target:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import re
+import runpy
 import sys
 import sysconfig
 import traceback
@@ -68,6 +70,12 @@ def _parser() -> argparse.ArgumentParser:
     trace.add_argument("--sampled-blocks", type=int, default=4, metavar="N", help="blocks to record (default: 4)")
     trace.add_argument("--most-spans", type=int, default=4096, metavar="N", help="of each warp (default: 4096)")
     trace.add_argument("-o", "--output", default="timeline.json", help="a Perfetto trace (default: timeline.json)")
+    purpose = "runs a script in which `import tilelang` means tile_dsl"
+    run = commands.add_parser("run", help=purpose, description=purpose)
+    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for `python -m`")
+    run.add_argument("script", metavar="SCRIPT")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGUMENT")
+    run.set_defaults(run=_run)
     commands.add_parser("doctor", help="what was found, what is missing, and the fix").set_defaults(run=_doctor)
     cache = commands.add_parser("cache", help="the size of the cache of compiled kernels, or its clearing")
     cache.add_argument("action", nargs="?", choices=("size", "clear"), default="size")
@@ -119,6 +127,19 @@ def _timeline(options: argparse.Namespace) -> int:
     return 0
 
 
+def _run(options: argparse.Namespace) -> int:
+    if not options.is_module and not os.path.exists(options.script):
+        raise SystemExit(f"tile-ops: there is no file {options.script}. For a module, write `tile-ops run -m MODULE`.")
+    importlib.import_module("tile_dsl.as_tilelang")
+    sys.argv = [options.script, *options.arguments]
+    sys.path.insert(0, os.getcwd() if options.is_module else os.path.dirname(os.path.realpath(options.script)))
+    if options.is_module:
+        runpy.run_module(options.script, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(options.script, run_name="__main__")
+    return 0
+
+
 def _doctor(options: argparse.Namespace) -> int:
     print(diagnosis := doctor())
     return 0 if diagnosis.is_healthy else 1
@@ -147,6 +168,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if others and (not hasattr(options, "words") or any(word.startswith("-") for word in others)):
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     options.words = getattr(options, "words", []) + others
+    if hasattr(options, "script"):  # the script's own errors keep their tracebacks
+        return _run(options)
     try:
         return int(options.run(options))
     except BrokenPipeError:  # as under `head`

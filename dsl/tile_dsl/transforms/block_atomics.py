@@ -25,7 +25,7 @@ def settle_atomics(launch: Launch, uniformity: Uniformity) -> Launch:
         is_alone = isinstance(stmt, ThreadGroup) and len(stmt.members) == 1
         if is_alone or isinstance(stmt, Parallel) or uniformity.diverges(stmt):
             return stmt
-        if isinstance(stmt, Atomic) and stmt.op == "add" and stmt.previous is None:
+        if isinstance(stmt, Atomic) and stmt.op in ("add", "bit_xor") and stmt.previous is None:
             return stmt if uniformity.differs(*expressions(stmt)) else _settled(stmt, launch)
         return map_blocks(stmt, visit)
 

@@ -326,6 +326,8 @@ class HostWriter(CppWriter):
         else:
             function, address = "update", "&" + self._checked_element(stmt.buffer, stmt.indices, stmt.location)
         call = f"tile::{function}<tile::Update::{stmt.op}>({address}, {self.expr(stmt.value)});"
+        if stmt.expected is not None:
+            call = f"tile::atomic_swap({address}, {self.expr(stmt.expected)}, {self.expr(stmt.value)});"
         self.line(call if stmt.previous is None else f"const auto {self.declare(stmt.previous)} = {call}")
 
     def _window(self, region: Region, location: Location | None) -> str:

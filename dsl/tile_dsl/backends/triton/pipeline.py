@@ -42,13 +42,24 @@ from tile_dsl.backends.triton.passes.thread_groups import dissolve_thread_groups
 from tile_dsl.ir.dtypes import DType, float32, int32
 from tile_dsl.ir.errors import Location, Remark, UnsupportedError
 from tile_dsl.ir.explicit import AllocateBarriers, ExternalCall, ImportSource, Signal, WarpOperation, at_once
-from tile_dsl.ir.expr import Buffer, Expr, Var, as_expr, cast, const, contiguous_strides, known_int
+from tile_dsl.ir.expr import (
+    ROUNDED_FUNCTIONS,
+    Buffer,
+    Call,
+    Expr,
+    Var,
+    as_expr,
+    cast,
+    const,
+    contiguous_strides,
+    known_int,
+)
 from tile_dsl.ir.passes import PassRunner
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Allocate, Assert, Block, Copy, Fill, For, Gemm, Launch, Parallel, Program, Stmt
-from tile_dsl.ir.visit import contains, find_all, transform, walk
+from tile_dsl.ir.visit import contains, find_all, nodes_of, transform, walk
 from tile_dsl.targets.architectures import TENSOR_ROWS, Architecture, architecture_named
-from tile_dsl.targets.selection import Target
+from tile_dsl.targets.selection import Target, is_amd
 from tile_dsl.transforms.elementwise import as_parallel, gather_patches
 from tile_dsl.transforms.masks import peel_masks
 from tile_dsl.transforms.tidy import simplify_block, tidy
@@ -63,6 +74,7 @@ def lower_program(program: Program, target: Target, assumptions: Assumptions, op
     launches = (replace(each, body=transform(each.body, _plainly)) for each in program.launches)
     program = replace(program, launches=tuple(map(dissolve_thread_groups, launches)))
     architecture = architecture_named(target.architecture)
+    _check_roundings(program, target)
     kernels = [
         _Kernel(program, launch, architecture, assumptions, options, f"_{number}" if len(program.launches) > 1 else "")
         for number, launch in enumerate(program.launches)
@@ -129,6 +141,15 @@ def _k_pack(launch: Launch, architecture: Architecture) -> int:
     matmuls = find_all(launch.body, Gemm)
     fits = all(each.sizes[2] >= architecture.k_pack * least_depth(each.a.buffer.dtype) for each in matmuls)
     return architecture.k_pack if fits else 1
+
+
+def _check_roundings(program: Program, target: Target) -> None:
+    """Only NVIDIA's math library rounds as it is told. The interpreter always rounds to nearest."""
+    for stmt in walk(program.launches) if not target.architecture.startswith("sm_") else ():
+        names = {node.function for node in nodes_of(stmt) if isinstance(node, Call)} & ROUNDED_FUNCTIONS.keys()
+        if any(is_amd(target) or not name.endswith("_rn") for name in names):
+            message = f"Triton cannot choose how arithmetic rounds on {target.architecture}."
+            raise UnsupportedError(message, stmt.location, "Use the plain operators.")
 
 
 def _plainly(stmt: Stmt) -> Stmt | Block:

@@ -12,6 +12,7 @@ import torch
 
 import tile_dsl.language as T
 from tile_dsl.backends.interface import Options
+from tile_dsl.compat.dialect import OWN_MEANING
 from tile_dsl.formulas.derivatives.forward import tangent
 from tile_dsl.formulas.derivatives.reverse import backward
 from tile_dsl.formulas.derivatives.saving import Saving, functional, saving
@@ -84,7 +85,7 @@ class Plan:
 
 @lru_cache(maxsize=4096)
 def _kernel_of(name: str, text: str, options: Options, target: str | None, remarks: tuple[Remark, ...]) -> JITKernel:
-    file, scope = f"<tile source of {name}, {digest(text, 8)}>", dict[str, Any](T=T)
+    file, scope = f"<tile source of {name}, {digest(text, 8)}>", dict[str, Any]({"T": T, OWN_MEANING: True})
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     exec(compile(text, file, "exec", dont_inherit=True), scope)
     definition = Definition(scope[name])

@@ -6,6 +6,8 @@ from typing import Any
 
 from tile_dsl.frontend.boxes import Box, each_element, paired
 from tile_dsl.frontend.builder import in_kernel
+from tile_dsl.frontend.elements.vector_tensors import as_scalars
+from tile_dsl.frontend.elements.vectors import Vector, as_vector
 from tile_dsl.frontend.loops import guarded
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.tensors import Element, Slice, Tensor, as_slice, indices_of, neighbours
@@ -49,35 +51,81 @@ def atomic_min(
 
 def atomic_load(src: Any, memory_order: str = "seq_cst") -> Any:
     """Reads an element that other blocks update. It adds 0, so the tensor counts as written."""
+    if memory_order in ("release", "acq_rel"):
+        raise refuse(f"atomic_load does not support memory_order {memory_order!r}.", 'Use "acquire" or "seq_cst".')
     return _atomic("add", src, -0.0, memory_order, True)
 
 
+def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> None:
+    """Writes an element that other blocks watch."""
+    if memory_order in ("consume", "acquire", "acq_rel"):
+        raise refuse(f"atomic_store does not support memory_order {memory_order!r}.", 'Use "release" or "seq_cst".')
+    _atomic("exchange", dst, src, memory_order, False)
+
+
+def atomic_and(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
+    """As `atomic_add`, with `&`."""
+    return _atomic("bit_and", dst, value, memory_order, return_prev)
+
+
+def atomic_or(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
+    """As `atomic_add`, with `|`."""
+    return _atomic("bit_or", dst, value, memory_order, return_prev)
+
+
+def atomic_xor(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
+    """As `atomic_add`, with `^`."""
+    return _atomic("bit_xor", dst, value, memory_order, return_prev)
+
+
+def atomic_exchange(dst: Any, value: Any, memory_order: str | None = None) -> Any:
+    """Writes an element, and returns what it held."""
+    return _atomic("exchange", dst, value, memory_order, True)
+
+
+def atomic_cas(dst: Any, expected: Any, value: Any, memory_order: str | None = None) -> Any:
+    """Compare-and-swap: writes an element only if it has the bits of `expected`. It returns what the element held."""
+    return _atomic("exchange", dst, value, memory_order, True, expected)
+
+
 def atomic_addx2(dst: Any, value: Any, return_prev: bool = False) -> Any:
-    """Adds the two adjacent elements from `value` on to those from `dst` on. `return_prev` gives a tuple."""
+    """Adds the two adjacent elements from `value` on to those from `dst` on. `return_prev` gives a vector."""
     return _add_adjacent(2, dst, value, return_prev)
 
 
 def atomic_addx4(dst: Any, value: Any, return_prev: bool = False) -> Any:
-    """Adds the four adjacent elements from `value` on to those from `dst` on. `return_prev` gives a tuple."""
+    """Adds the four adjacent elements from `value` on to those from `dst` on. `return_prev` gives a vector."""
     return _add_adjacent(4, dst, value, return_prev)
 
 
 def _add_adjacent(count: int, dst: Any, value: Any, return_prev: bool) -> Any:
-    targets, terms = (neighbours(operand, count, f"An operand of T.atomic_addx{count}") for operand in (dst, value))
-    previous = tuple(_atomic("add", *pair, None, return_prev) for pair in zip(targets, terms, strict=True))
-    return previous if return_prev else None
+    what = f"An operand of T.atomic_addx{count}"
+    targets = neighbours(dst, count, what)
+    is_place = isinstance(value, Tensor | Slice | Element)
+    terms = neighbours(value, count, what) if is_place else as_vector(value, count)
+    previous = [_atomic("add", *pair, None, return_prev) for pair in zip(targets, terms, strict=True)]
+    return Vector(previous) if return_prev else None
 
 
-def _atomic(op: AtomicOp, dst: Any, value: Any, memory_order: str | None, return_prev: bool) -> Value | None:
-    name = f"T.atomic_{op}"
+def _atomic(
+    op: AtomicOp, dst: Any, value: Any, memory_order: str | None, return_prev: bool, expected: Any = None
+) -> Any:
+    name = f"T.atomic_{op.removeprefix('bit_')}"
     builder = in_kernel(name)
+    dst = as_scalars(dst)
+    if isinstance(value, Vector):
+        pairs = zip(neighbours(dst, len(value), f"The destination of {name}"), value, strict=True)
+        found = [_atomic(op, *pair, memory_order, return_prev) for pair in pairs]
+        return Vector(found) if return_prev else None
     if memory_order not in (None, *_ORDERS):
         raise refuse(f"{memory_order!r} is not a memory order.", f"Use one of {', '.join(_ORDERS)}.")
     is_ordered = memory_order not in (None, "relaxed")
     if isinstance(dst, Element) and not isinstance(value, Tensor | Slice):
         buffer = _updatable(as_slice(dst, f"The destination of {name}").tensor.buffer, name)
         previous = Var("previous", buffer.dtype) if return_prev else None
-        builder.emit(Atomic(op, buffer, indices_of(dst.point), converted(value, buffer.dtype), previous, is_ordered))
+        compared = None if expected is None else builder.snapshot("expected", converted(expected, buffer.dtype))
+        term = converted(value, buffer.dtype)
+        builder.emit(Atomic(op, buffer, indices_of(dst.point), term, previous, is_ordered, expected=compared))
         if previous is None:
             return None
         builder.awaits_name(previous)
@@ -105,4 +153,6 @@ def _updatable(buffer: Buffer, name: str) -> Buffer:
         )
     if buffer.dtype == boolean:
         raise refuse(f"{name} does not work on booleans.", "Use an integer type.")
+    if buffer.dtype.is_float and name in ("T.atomic_and", "T.atomic_or", "T.atomic_xor"):
+        raise refuse(f"{name} takes integers, not {buffer.dtype}.", "Update a T.view of it.")
     return buffer

@@ -7,8 +7,9 @@ from typing import Any
 from tile_dsl.frontend.builder import in_kernel
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.tensors import Element, neighbours
-from tile_dsl.frontend.values import Value
-from tile_dsl.language.threads.scalars import floordiv, if_then_else
+from tile_dsl.frontend.values import Value, named, scalar
+from tile_dsl.language.threads.functions import popcount
+from tile_dsl.language.threads.scalars import cast, floordiv, if_then_else
 
 
 def bitwise_and(x: Any, y: Any) -> Any:
@@ -50,6 +51,26 @@ def truncdiv(a: Any, b: Any) -> Any:
 def truncmod(a: Any, b: Any) -> Any:
     """The remainder of `truncdiv`, with the sign of `a`."""
     return a - truncdiv(a, b) * b
+
+
+def first_set_bit(value: Any) -> Any:
+    """The position of the lowest set bit, counted from 1; or 0 if there is none."""
+    bits = cast(value, "uint64" if Value(scalar(value)).dtype.bits == 64 else "uint32")
+    return if_then_else(bits == 0, 0, cast(popcount(bits ^ (bits - bits.dtype(1))), "int32"))
+
+
+def nth_set_bit(mask: Any, base: Any, offset: Any) -> Any:
+    """The position of the `offset`-th set bit from `base` on, upwards or downwards; all ones if there is none."""
+    bits, start, count = (
+        Value(named("given", cast(*pair).use())) for pair in ((mask, "uint32"), (base, "int32"), (offset, "int32"))
+    )
+    found, ones = cast(2**32 - 1, "uint32"), cast(2**32 - 1, "uint32")
+    for bit in range(32):
+        low, high = if_then_else(count < 0, bit, start), if_then_else(count < 0, start, bit)
+        seen = cast(popcount(bits & ones << cast(low, "uint32") & ones >> cast(31 - high, "uint32")), "int32")
+        is_it = (bits >> bit & 1 == 1) & if_then_else(count == 0, start == bit, seen == abs(count))
+        found = Value(named("found", if_then_else(is_it, cast(bit, "uint32"), found).use()))
+    return found
 
 
 def dp4a(A: Any, B: Any, C: Any) -> None:

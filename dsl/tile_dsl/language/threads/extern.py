@@ -9,10 +9,11 @@ from typing import Any
 from tile_dsl.frontend.boxes import Box
 from tile_dsl.frontend.builder import in_kernel
 from tile_dsl.frontend.source import refuse
-from tile_dsl.frontend.tensors import Data
-from tile_dsl.frontend.values import Value, describe, integer, scalar
+from tile_dsl.frontend.tensors import Data, Tensor
+from tile_dsl.frontend.values import ScalarType, Value, describe, integer, named, scalar
+from tile_dsl.frontend.views.placements import is_contiguous
 from tile_dsl.ir.explicit import ExternalCall, ImportSource
-from tile_dsl.ir.expr import Expr, Load
+from tile_dsl.ir.expr import Expr, Load, unravelled
 from tile_dsl.ir.stmt import Block, Launch, Let, Region, Stmt
 from tile_dsl.ir.visit import find_all, transform, used_variables
 from tile_dsl.language.memory import allocate
@@ -51,6 +52,20 @@ def access_ptr(base: Any, access_type: str | int = "r", *extents: Any, offset: A
     starts, moved = [axis.start for axis in box.axes], builder.snapshot("offset", integer(offset, "`offset`"))
     starts[-1:] = [start + moved for start in starts[-1:]]
     return Pointer(Region(box.buffer, tuple(starts), (1,) * len(starts)), ACCESS_WRITES[access_type])
+
+
+def type_annotation(dtype: Any) -> Any:
+    """The first argument of `T.tvm_access_ptr`."""
+    return dtype
+
+
+def tvm_access_ptr(ptype: Any, data: Any, offset: Any, extent: Any, rw_mask: int) -> Pointer:
+    """`T.access_ptr` of the element that comes `offset` after the first of a contiguous buffer."""
+    tensor = data.tensor if isinstance(data, Data) else data
+    if not (isinstance(tensor, Tensor) and is_contiguous(tensor.buffer) and ScalarType(ptype) == tensor.dtype):
+        raise refuse("T.tvm_access_ptr takes a contiguous buffer's `data`, and its type.", "Use T.access_ptr(A[i, j]).")
+    place = named("offset", integer(offset, "`offset`"))
+    return access_ptr(tensor[tuple(map(Value, unravelled(place, tensor.buffer.shape[1:])))], rw_mask)
 
 
 def address_of(obj: Any) -> Pointer:

@@ -12,41 +12,65 @@ import torch
 
 from tile_dsl.frontend.arms import short_circuiting
 from tile_dsl.frontend.control import logical_not
-from tile_dsl.frontend.scalar_types import to_dtype, torch_dtype
+from tile_dsl.frontend.elements.conversions import reinterpreted
+from tile_dsl.frontend.elements.formats import LIMITS
+from tile_dsl.frontend.elements.vectors import lanewise
+from tile_dsl.frontend.scalar_types import find_format, split_lanes, to_dtype, torch_dtype
 from tile_dsl.frontend.source import refuse
-from tile_dsl.frontend.values import Value, choose, computed, converted, operate, plainly, scalar, truth
-from tile_dsl.ir.dtypes import boolean
+from tile_dsl.frontend.values import (
+    Lanes,
+    ScalarType,
+    Value,
+    choose,
+    computed,
+    operate,
+    plainly,
+    truth,
+)
 from tile_dsl.ir.expr import Call, Expr, all_of, binary, const, negate
+from tile_dsl.language.threads.rounding import CAST_ROUNDINGS, directed_cast
 
 
 def _are_sizes(*values: Any) -> bool:
     return builtins.all(isinstance(value, int | torch.SymInt) and not isinstance(value, bool) for value in values)
 
 
-def cast(value: Any, dtype: Any) -> Value:
-    """Converts a value. Floats round to nearest even, and truncate on the way to an integer."""
-    return Value(converted(value, to_dtype(dtype)))
+def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Any:
+    """Converts a value. Floats round to nearest even, and truncate on the way to an integer.
+
+    `round` asks for the nearest ("rn"), or for rounding towards zero ("rz"), up ("rp") or down ("rm").
+    """
+    if round not in CAST_ROUNDINGS or rbits is not None:
+        remedy = f"Use one of {', '.join(CAST_ROUNDINGS[1:])}. To round at random, add T.rand to the value first."
+        raise refuse(f"There is no rounding {round!r}" + ("." if rbits is None else " that takes `rbits`."), remedy)
+    target = ScalarType(dtype)
+    if sat is not True and target.bits <= 8 and target.startswith("float"):
+        raise refuse(f"A cast to {target} cannot be told whether to saturate.", "Leave `sat` out.")
+    base = ScalarType(split_lanes(target)[0])
+    return target(directed_cast(value, base, round) if round and (round != "rn" or not find_format(base)) else value)
 
 
-def Cast(dtype: Any, value: Any) -> Value:
+def Cast(dtype: Any, value: Any, annotations: Any = None) -> Any:
     """`cast`, with the type first."""
-    return cast(value, dtype)
+    return cast(value, dtype, **annotations or {})
 
 
-def reinterpret(value: Any, dtype: Any) -> Value:
+def reinterpret(value: Any, dtype: Any) -> Any:
     """The same bits as another type of that width. The arguments may come in either order."""
     if isinstance(value, str | torch.dtype):
         value, dtype = dtype, value
-    expr, target = scalar(value), to_dtype(dtype)
-    if expr.dtype.bits != target.bits or target == boolean:
-        raise refuse(f"Cannot reinterpret {expr.dtype} as {target}.", "Choose a number type of the same width.")
-    return Value(expr if expr.dtype == target else Call("reinterpret", (expr,), target))
+    return reinterpreted(value, ScalarType(dtype))
 
 
-@short_circuiting(lambda condition, *earlier: logical_not(condition) if earlier else condition)
-def if_then_else(condition: Any, if_true: Any, if_false: Any) -> Any:
+def _needs_arm(condition: Any, *earlier: Any) -> Any:
+    return True if isinstance(condition, Lanes) else logical_not(condition) if earlier else condition
+
+
+@short_circuiting(_needs_arm)
+@lanewise
+def if_then_else(cond: Any, t: Any, f: Any) -> Any:
     """One of two values, in their common type. Only the chosen one is evaluated."""
-    return plainly(choose(condition, if_true, if_false))
+    return plainly(choose(cond, t, f))
 
 
 @short_circuiting(lambda *earlier: Value(all_of(map(truth, earlier))))
@@ -71,9 +95,9 @@ def floormod(a: Any, b: Any) -> Any:
     return a % b if _are_sizes(a, b) and b else plainly(operate("%", a, b))
 
 
-def ceildiv(a: Any, b: Any) -> Any:
-    """`(a + b - 1) // b`."""
-    return floordiv(a + (b - 1), b)
+def ceildiv(lhs: Any, rhs: Any) -> Any:
+    """`(lhs + rhs - 1) // rhs`."""
+    return floordiv(lhs + (rhs - 1), rhs)
 
 
 def align_up(x: Any, y: Any) -> Any:
@@ -95,6 +119,7 @@ def _extreme(op: str, values: tuple[Any, ...], nan_propagate: bool) -> Any:
     def build(a: Expr, b: Expr) -> Expr:
         return Call(f"{op}_nan", (a, b), a.dtype) if nan_propagate and a.dtype.is_float else binary(op, a, b)
 
+    @lanewise
     def pair(a: Any, b: Any) -> Any:
         if _are_sizes(a, b):
             return getattr(torch, f"sym_{op}")(a, b)
@@ -113,30 +138,34 @@ def min(a: Any, b: Any, *others: Any, nan_propagate: bool = False) -> Any:
     return _extreme("min", (a, b, *others), nan_propagate)
 
 
-def clamp(value: Any, low: Any, high: Any, *, nan_propagate: bool = False) -> Any:
-    """`min(max(value, low), high)`."""
-    return min(max(value, low, nan_propagate=nan_propagate), high, nan_propagate=nan_propagate)
+def clamp(dst: Any, min_val: Any, max_val: Any, *, nan_propagate: bool = False) -> Any:
+    """`min(max(dst, min_val), max_val)`."""
+    return min(max(dst, min_val, nan_propagate=nan_propagate), max_val, nan_propagate=nan_propagate)
 
 
-def abs(value: Any) -> Any:
+def abs(x: Any) -> Any:
     """The magnitude."""
-    return builtins.abs(value)
+    return builtins.abs(x)
 
 
-def infinity(dtype: Any) -> Value:
+def infinity(dtype: Any) -> Any:
     """Positive infinity."""
     if not to_dtype(dtype).is_float or to_dtype(dtype) == "float8_e4m3fn":
         raise refuse(f"{dtype} has no infinity.", "Use T.max_value or T.min_value.")
     return cast(math.inf, dtype)
 
 
-def max_value(dtype: Any) -> Value:
+def max_value(dtype: Any) -> Any:
     """The greatest finite value of a type."""
+    if format := find_format(dtype):
+        return cast(LIMITS[format][1], format)
     kind = to_dtype(dtype)
     return Value(const(torch.finfo(torch_dtype(kind)).max if kind.is_float else kind.limits[1], kind))
 
 
-def min_value(dtype: Any) -> Value:
+def min_value(dtype: Any) -> Any:
     """The least finite value of a type."""
+    if format := find_format(dtype):
+        return cast(LIMITS[format][0], format)
     kind = to_dtype(dtype)
     return Value(const(torch.finfo(torch_dtype(kind)).min if kind.is_float else kind.limits[0], kind))

@@ -98,7 +98,7 @@ def rng_rand() -> Value:
     return Value(builder.let("drawn", if_then_else(position & 2, *pairs).use()))
 
 
-def rng_rand_float(bit: int = 32, dist: str = "uniform") -> Value:
+def rng_rand_float(bit: int = 32, dist: str = "uniform") -> Any:
     """A float of `bit` bits from that stream: "uniform" in (0, 1], or "normal"."""
     if bit not in (32, 64) or dist not in ("uniform", "normal"):
         raise refuse(f"There are no {dist!r} floats of {bit} bits.", 'Use "uniform" or "normal", and 32 or 64.')

@@ -10,7 +10,7 @@ from typing import Any
 from tile_dsl.frontend.boxes import paired
 from tile_dsl.frontend.builder import Builder, in_kernel
 from tile_dsl.frontend.loops import guarded, serial_nest
-from tile_dsl.frontend.source import here, refuse
+from tile_dsl.frontend.source import beyond_limit, here, refuse
 from tile_dsl.frontend.values import constant, describe, integer, truth
 from tile_dsl.ir.dtypes import int32, uint64
 from tile_dsl.ir.explicit import (
@@ -42,8 +42,8 @@ from tile_dsl.ir.expr import (
 )
 from tile_dsl.ir.stmt import Barrier, Store
 from tile_dsl.language.threads.extern import Pointer
-from tile_dsl.language.tiles.arithmetic import GemmWarpPolicy, gemm
 from tile_dsl.language.tiles.copies import copy
+from tile_dsl.language.tiles.matmuls import GemmWarpPolicy, gemm
 
 _WARP, _WARPGROUP = 32, 128
 _MOST_ARRIVALS = 2**20 - 1
@@ -117,9 +117,16 @@ def _entry(barrier: Any, what: str) -> tuple[Buffer, Expr]:
     return barrier.buffer, as_expr(0) if barrier.index is None else barrier.index
 
 
-def barrier_arrive(mbarrier: Barriers) -> None:
+def barrier_arrive(mbarrier: Barriers, cta_id: Any = None) -> None:
     """Each thread that runs this counts as one arrival. Whoever waits for the phase sees what they wrote before."""
+    if cta_id is not None:
+        raise beyond_limit("A block cannot reach the barriers of another.", "Let the blocks meet at T.cluster_sync.")
     outside_parallel("T.barrier_arrive").emit(Arrive(*_entry(mbarrier, "T.barrier_arrive"), after_copies=False))
+
+
+def mbarrier_arrive_expect_tx(mbarrier: Barriers, tx: Any) -> None:
+    """`T.barrier_arrive`. Each `T.tma_copy` tells the barrier of its own bytes."""
+    barrier_arrive(mbarrier)
 
 
 def barrier_wait(mbarrier: Barriers, parity: Any) -> None:
@@ -157,6 +164,8 @@ def _meet(what: str, number: Any, count: Any, waits: bool) -> None:
 def tma_copy(src: Any, dst: Any, *, barrier: Barriers | None = None, **hints: Any) -> None:
     """Starts `T.copy`. A load has landed once the threads have arrived at `barrier`, and that phase is over."""
     builder = in_kernel("T.tma_copy")
+    if hints.get("cluster_mask") or hints.get("multicast"):
+        raise beyond_limit("A copy cannot reach the shared memory of another block.", "Let each block load the tile.")
     source, destination = paired(builder, src, dst, "T.tma_copy")
     if (source.buffer.scope, destination.buffer.scope) != ("global", "shared") or not source.is_static:
         copy(src, dst)
@@ -172,6 +181,7 @@ def wgmma_gemm(
     transpose_B: bool = False,
     policy: GemmWarpPolicy = GemmWarpPolicy.Square,
     clear_accum: Any = False,
+    annotations: Any = None,
 ) -> None:
     """`T.gemm`, but other threads must leave its shared operands alone until `T.wait_wgmma`."""
     gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum)

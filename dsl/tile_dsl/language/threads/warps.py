@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from tile_dsl.frontend.builder import in_kernel
+from tile_dsl.frontend.elements.vectors import Vector
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.values import Value, constant, integer, scalar, truth, widened
 from tile_dsl.frontend.variables import VariableType, variable
 from tile_dsl.ir.dtypes import int32
 from tile_dsl.ir.explicit import Shuffle, SyncWarp
-from tile_dsl.ir.expr import Expr, Load, binary, cast, const, is_between, select
+from tile_dsl.ir.expr import Expr, Load, binary, cast, const, is_between, known_int, select
 from tile_dsl.ir.reductions import identity
 from tile_dsl.language.memory import allocate
 from tile_dsl.language.threads import scalars
@@ -27,13 +28,16 @@ _EVERY_LANE = 2**_WARP - 1
 def _lane(what: str, mask: Any = _EVERY_LANE) -> Expr:
     launch = outside_parallel(what).launch(what).launch
     present = 2 ** min(launch.threads, _WARP) - 1
+    mask = known_int(mask.use()) if isinstance(mask, Value) else mask
     if not isinstance(mask, int) or mask & present != present:
         raise refuse(f"{what} is for whole warps, not for a mask of lanes.", "Let every lane run it, with no mask.")
     return launch.thread % _WARP
 
 
-def _shuffle(what: str, value: Any, by: Any, width: Any, mask: Any, source: Callable[[Expr, Expr], Expr]) -> Value:
+def _shuffle(what: str, value: Any, by: Any, width: Any, mask: Any, source: Callable[[Expr, Expr], Expr]) -> Any:
     """`source` gives a position in the group of `width` lanes from the thread's own. Outside it, that is kept."""
+    if isinstance(value, Vector):
+        return Vector(_shuffle(what, lane, by, width, mask, source) for lane in value)
     builder, lane, width = outside_parallel(what), _lane(what, mask), constant(width, "`width`", least=1)
     if _WARP % width:
         raise refuse(f"A warp of {_WARP} lanes has no groups of {width}.", "Make `width` a power of two, at most 32.")
@@ -45,29 +49,39 @@ def _shuffle(what: str, value: Any, by: Any, width: Any, mask: Any, source: Call
     return Value(builder.let("received", Load(result, ())))
 
 
-def shfl_sync(value: Any, srcLane: Any, width: int = _WARP, mask: int = _EVERY_LANE) -> Value:
+def shfl_sync(value: Any, srcLane: Any, width: int = _WARP, mask: int = _EVERY_LANE) -> Any:
     """`value` in lane `srcLane % width` of this thread's group of `width` lanes."""
     return _shuffle("T.shfl_sync", value, srcLane, width, mask, lambda own, lane: lane % width)
 
 
-def shfl_xor(value: Any, delta: Any, width: int = _WARP, mask: int = _EVERY_LANE) -> Value:
+def shfl_xor(value: Any, delta: Any, width: int = _WARP, mask: int = _EVERY_LANE) -> Any:
     """`value` in lane `lane ^ delta`."""
     return _shuffle("T.shfl_xor", value, delta, width, mask, lambda own, bits: binary("^", own, bits))
 
 
-def shfl_down(value: Any, delta: Any, width: int = _WARP, mask: int = _EVERY_LANE) -> Value:
+def shfl_down(value: Any, delta: Any, width: int = _WARP, mask: int = _EVERY_LANE) -> Any:
     """`value` in lane `lane + delta`, or this thread's own past the end of its group of `width` lanes."""
     return _shuffle("T.shfl_down", value, delta, width, mask, operator.add)
 
 
-def shfl_up(value: Any, delta: Any, width: int = _WARP, mask: int = _EVERY_LANE) -> Value:
+def shfl_up(value: Any, delta: Any, width: int = _WARP, mask: int = _EVERY_LANE) -> Any:
     """`value` in lane `lane - delta`, or this thread's own before the start of its group of `width` lanes."""
     return _shuffle("T.shfl_up", value, delta, width, mask, operator.sub)
 
 
-def tvm_warp_shuffle(mask: int, value: Any, warp_id: Any, width: int, warp_size: int) -> Value:
+def tvm_warp_shuffle(mask: int, value: Any, warp_id: Any, width: int, warp_size: int) -> Any:
     """`T.shfl_sync`, with `warp_id` for the lane."""
     return shfl_sync(value, warp_id, width, mask)
+
+
+def tvm_warp_shuffle_up(mask: int, value: Any, offset: Any, width: int, warp_size: int) -> Any:
+    """`T.shfl_up`."""
+    return shfl_up(value, offset, width, mask)
+
+
+def tvm_warp_shuffle_down(mask: int, value: Any, offset: Any, width: int, warp_size: int) -> Any:
+    """`T.shfl_down`."""
+    return shfl_down(value, offset, width, mask)
 
 
 def _reduce(what: str, value: Any, combine: Callable[[Any, Any], Any]) -> Value:
@@ -137,6 +151,17 @@ def match_any_sync(value: Any, mask: int = _EVERY_LANE) -> Any:
     own = Value(outside_parallel("T.match_any_sync").let("own", scalar(widened(value))))
     bits = (scalars.cast(shfl_sync(own, lane, mask=mask) == own, "uint32") << lane for lane in range(_WARP))
     return functools.reduce(operator.or_, bits)
+
+
+def match_all_sync(value: Any, mask: int = _EVERY_LANE) -> Any:
+    """A uint32 of all ones if every lane has the same `value`, or else 0."""
+    own = Value(outside_parallel("T.match_all_sync").let("own", scalar(widened(value))))
+    return scalars.cast(-all_sync(shfl_sync(own, 0, mask=mask) == own, mask), "uint32")
+
+
+def activemask() -> Any:
+    """A uint64 with a bit for each lane of the warp, since all of them must reach this."""
+    return ballot_sync(True)
 
 
 def shuffle_elect(thread_extent: int) -> Value:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tile_dsl.frontend.boxes import Box, each_element, paired, static_region
 from tile_dsl.frontend.builder import Builder, in_kernel
+from tile_dsl.frontend.elements.vector_tensors import VectorElement, as_scalars
 from tile_dsl.frontend.loops import guarded, parallel_loop
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import Element, Tensor
@@ -14,7 +15,8 @@ from tile_dsl.frontend.values import constant, converted, describe, integer
 from tile_dsl.ir.expr import Load, as_expr, cast, known_int
 from tile_dsl.ir.stmt import Copy, Fill, Patches, Region, Store
 from tile_dsl.language.memory import allocate
-from tile_dsl.language.tiles.packed_copies import packed_tensor, paired_bytes, unpack
+from tile_dsl.language.tiles import coded_copies
+from tile_dsl.language.tiles.coded_copies import coded_tensor, paired_bytes
 
 
 def copy(
@@ -30,16 +32,16 @@ def copy(
 ) -> None:
     """Copies and casts a buffer or slice. An element stands for a tile that starts there. The keywords are hints."""
     builder = in_kernel("T.copy")
+    is_origin = not (isinstance(src, VectorElement) and isinstance(dst, VectorElement))
+    src, dst = as_scalars(src, is_origin), as_scalars(dst, is_origin)
     if isinstance(src, Element) and isinstance(dst, Element):
         dst.tensor.store(dst.point, src)
         return
-    if (target := packed_tensor(dst)) is not None:
-        source, destination = paired_bytes(builder, src, dst, target)
-    elif (origin := packed_tensor(src)) is not None:
-        unpack(builder, src, dst, origin)
+    boxes = paired_bytes(builder, src, dst)
+    if boxes is None and any(coded_tensor(operand) is not None for operand in (src, dst)):
+        coded_copies.convert(builder, src, dst)
         return
-    else:
-        source, destination = paired(builder, src, dst, "T.copy")
+    source, destination = boxes or paired(builder, src, dst, "T.copy")
     if not source.is_empty:
         _move(builder, apart(builder, source, destination), destination)
 
@@ -116,6 +118,9 @@ def fill(buffer: Any, value: Any, annotations: Any = None) -> None:
     builder = in_kernel("T.fill")
     if isinstance(buffer, Element):
         buffer.tensor.store(buffer.point, value)
+        return
+    if (target := coded_tensor(buffer := as_scalars(buffer))) is not None:
+        coded_copies.fill(builder, buffer, target, value)
         return
     box = Box.of(builder, buffer, "What is filled").bounded()
     filler = builder.snapshot("filler", converted(value, box.buffer.dtype))

@@ -11,7 +11,6 @@ from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import Data, Element, Tensor
 from tile_dsl.frontend.values import Value, constant, describe
 from tile_dsl.frontend.views.aliases import Address, bit_count
-from tile_dsl.frontend.views.packed import PackedTensor, byte_shape
 from tile_dsl.frontend.views.placements import is_contiguous
 from tile_dsl.ir.dtypes import int64
 from tile_dsl.ir.expr import Buffer, Expr, Scope, binary, cast, contiguous_strides, known_int
@@ -26,17 +25,12 @@ def _buffer(builder: Builder, kind: TensorType, scope: Scope, name: str) -> Buff
             sizes = tuple(constant(size, f"{what} of a view of a tile") for size in sizes)
         return tuple(builder.expanded(builder.snapshot("size", size)) for size in size_expressions(sizes, what))
 
-    shape = exprs(byte_shape(kind.shape) if kind.packing else kind.shape, "A size")
+    shape = exprs(kind.stored_shape, "A size")
     usual = contiguous_strides(shape)
-    strides = usual if kind.strides is None else exprs(kind.strides, "A stride")
+    strides = usual if (steps := kind.stored_strides) is None else exprs(steps, "A stride")
     buffer = Buffer(name, shape, kind.dtype, scope, () if scope != "global" and strides == usual else strides, here())
     builder.awaits_name(buffer)
     return buffer
-
-
-def _tensor(builder: Builder, buffer: Buffer, kind: TensorType) -> Tensor:
-    tensor = Tensor(buffer, kind.shape, builder.frame)
-    return PackedTensor(tensor, kind.shape, kind.packing) if kind.packing else tensor
 
 
 def alias(source: Any, kind: TensorType, is_whole: bool = False) -> Tensor:
@@ -52,11 +46,11 @@ def alias(source: Any, kind: TensorType, is_whole: bool = False) -> Tensor:
     (bits, factors), (room, others) = bit_count(buffer), bit_count(source.buffer if is_whole else root)
     if factors == others and (bits != room if is_whole else bits > room and kind.strides is None):
         raise refuse(
-            f"A view of shape {kind.shape} and type {kind.packing or kind.dtype} does not fit `{source!r}`.",
+            f"A view of shape {kind.shape} and type {kind.format or kind.dtype} does not fit `{source!r}`.",
             "Give it as many bits as the buffer has.",
         )
     builder.roots[buffer] = root
-    return _tensor(builder, buffer, kind)
+    return kind.tensor(buffer, builder.frame)
 
 
 def view(src: Tensor, shape: Any = None, dtype: Any = None, strides: Any = None) -> Tensor:
@@ -91,4 +85,18 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
     table = ptr.tensor.buffer if isinstance(ptr, Element) and ptr.tensor.buffer.scope == "global" else None
     builder.roots[buffer] = buffer
     builder.addresses[buffer] = Address(builder.let("origin", address // alignment), alignment, table)
-    return _tensor(builder, buffer, kind)
+    return kind.tensor(buffer, builder.frame)
+
+
+def make_tensor_from_addr(
+    addr: Any, shape: Any, dtype: Any = "float32", strides: Any = None, storage_scope: str = "global"
+) -> Tensor:
+    """The tensor at an address in global memory."""
+    if storage_scope != "global":
+        raise refuse(f"Only global memory has addresses here, not {storage_scope!r}.", "Use T.view of the tile.")
+    return make_tensor(addr, shape, dtype, strides)
+
+
+def match_buffer(param: Any, shape: Any, dtype: Any = "float32", *, strides: Any = None, align: int = -1) -> Tensor:
+    """Declares a `T.handle` parameter."""
+    return make_tensor(param, shape, dtype, strides)

@@ -54,7 +54,16 @@ from tile_dsl.backends.cuda.schedule.occupancy import (
 )
 from tile_dsl.backends.cuda.schedule.producer import acquires_of
 from tile_dsl.ir.dtypes import boolean, int32
-from tile_dsl.ir.explicit import AsyncCopy, AwaitCopies, CommitCopies, Shuffle, Signal, SyncWarp, ThreadGroup
+from tile_dsl.ir.explicit import (
+    AsyncCopy,
+    AwaitCopies,
+    CommitCopies,
+    Shuffle,
+    Signal,
+    SyncWarp,
+    ThreadGroup,
+    WarpMatmul,
+)
 from tile_dsl.ir.expr import Buffer, Call, Expr, Load, Var, as_expr, binary, cast, const
 from tile_dsl.ir.stmt import Allocate, Block, For, If, Let, Parallel, Reduce, Stmt, Store, While
 from tile_dsl.ir.visit import contains, loads_of, map_blocks, rewrite_statement, transform, walk
@@ -222,6 +231,8 @@ class _Consumers:
                 return (explicit.lower_thread_copy(context, stmt),)
             case Shuffle():
                 return (Store(stmt.result, (), Call("shuffle", (*stmt.arguments, site(stmt)), stmt.result.dtype)),)
+            case WarpMatmul():
+                return (call("mma", *(address(region.buffer) for region in stmt.arguments), site(stmt)),)
             case SyncWarp():
                 return (call("sync_warp", site(stmt)),)
             case CommitCopies():

@@ -123,11 +123,13 @@ def _flatten(context: Context, stmt: Stmt) -> Iterator[Stmt]:
             yield replace(stmt, arguments=tuple(map(pointed_at, stmt.arguments)))
         case Store() | Atomic():
             place = element_address(context, stmt.buffer, stmt.indices, stmt.location)
-            arguments = place, stmt.value, site(stmt, stmt.buffer)
+            arguments: tuple[Expr, ...] = place, stmt.value, site(stmt, stmt.buffer)
             guard, function, template = _guard(context, stmt.buffer, stmt.indices), "store", tuple[str, ...]()
             if isinstance(stmt, Atomic):
                 function = f"atomic_{stmt.op}"
-                if stmt.op not in ("add", "max", "min"):
+                if stmt.expected is not None:
+                    function, arguments = "atomic_swap", (place, stmt.expected, *arguments[1:])
+                elif stmt.op not in ("add", "max", "min"):
                     function, template = "atomic_fold", (f"tile::Update::{stmt.op}",)
                 if stmt.previous:
                     dtype = stmt.buffer.dtype

@@ -101,8 +101,8 @@ class _Placer:
         uses |= {_Use(buffer, "unfenced") for buffer in effect.changed & self.asynchronous if buffer.scope == "shared"}
         uses |= {_Use(buffer, "loaded") for buffer in ordinary_reads(stmt) if buffer in self.context.pipelines}
         match stmt:
-            case Atomic():  # those of one kind commute, unless the old value is looked at
-                uses.add(_Use(stmt.buffer, "write" if stmt.previous else stmt.op))
+            case Atomic():  # folds of one kind commute, unless the old value is looked at
+                uses.add(_Use(stmt.buffer, stmt.op if stmt.is_fold and not stmt.previous else "write"))
                 # Another thread group may wait for this to use a tile, as another block may to use a tensor.
                 handed = ("global", "shared") if self.context.is_ordered_by_hand else ("global",)
                 uses |= {_Use(buffer, "write") for buffer in self.changed if stmt.is_ordered and buffer.scope in handed}

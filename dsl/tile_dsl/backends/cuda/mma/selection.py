@@ -148,7 +148,7 @@ class _Matmul:
     def _type_obstacle(self) -> str | None:
         if self.dtype not in wgmma.PTX_TYPES or self.accum_dtype != (float32 if self.dtype.is_float else int32):
             return f"they do not sum {self.dtype} in {self.accum_dtype}"
-        if self.dtype == float32 and not self.context.assumptions.allow_tf32:
+        if self.dtype == float32 and not (self.context.assumptions.allow_tf32 or self.gemm.is_tf32):
             return "torch's settings do not allow TF32"
         return None
 

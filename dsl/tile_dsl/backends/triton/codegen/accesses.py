@@ -19,15 +19,18 @@ from tile_dsl.ir.dtypes import DType, boolean, int32, int64, uint8, uint32, uint
 from tile_dsl.ir.expr import (
     TRUE,
     Buffer,
+    Call,
     Const,
     Expr,
     Load,
     Var,
+    binary,
     bounds_checks,
     cast,
     conjuncts,
     const,
     flat_index,
+    select,
     total,
 )
 from tile_dsl.ir.ranges import Ranges
@@ -184,13 +187,19 @@ class Accessor(ExpressionWriter):
         words = self.named("words", Value(f"({address} & -{word.bytes}).to(tl.pointer_type(tl.{word}))", axes))
         shift = self.named("shift", Value(f"(({address} & {word.bytes - 1}) * 8).to(tl.{word})", axes))
         seen, old = (self.named(name, Value(f"tl.zeros_like({shift})", axes)) for name in ("seen", "old"))
-        before, term = Var("before", dtype), Var("term", dtype)
+        before, term, expected = (Var(name, dtype) for name in ("before", "term", "expected"))
         self.values[term] = self.named("term", value)
+        if atomic.expected is not None:
+            self.values[expected] = self.named("expected", self.part(atomic.expected))
         with self.suite(f"while any_lane(tl.ravel({active}))" if axes else f"while {active}"):
             self.line(f"{old} = tl.where({active}, {seen} >> {shift}, {old})")
             own = self.named("own", Value(f"{old}.to(tl.{bits})", axes))
             self.values[before] = self.named("before", self.reinterpret(own, bits, dtype))
-            new = self.reinterpret(self.part(updated(atomic.op, before, term)), dtype, bits)
+            after = updated(atomic.op, before, term)
+            if atomic.expected is not None:
+                both = (Call("reinterpret", (each,), bits) for each in (before, expected))
+                after = select(binary("==", *both), after, before)
+            new = self.reinterpret(self.part(after), dtype, bits)
             changed = f"tl.where({active}, {seen} ^ (({new.at()} ^ {own}).to(tl.{word}) << {shift}), {seen})"
             found = self.named("found", Value(f'tl.atomic_cas({words}, {seen}, {changed}, sem="{order}")', axes))
             self.line(f"{active} = {active} & ({found} != {seen})")

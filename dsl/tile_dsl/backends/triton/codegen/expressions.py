@@ -14,7 +14,21 @@ from tile_dsl.backends.literals import as_float32, on_the_way_to_narrow, shortes
 from tile_dsl.backends.triton.codegen.helpers import HELPERS
 from tile_dsl.backends.triton.lanes import Axes, padded
 from tile_dsl.ir.dtypes import BY_NAME, DType, boolean, float16, float32, float64, int32, int64, uint8, uint64
-from tile_dsl.ir.expr import COMPARISONS, Binary, Call, Cast, Const, Expr, Load, Select, binary, cast, const, known_int
+from tile_dsl.ir.expr import (
+    COMPARISONS,
+    FAST_FUNCTIONS,
+    Binary,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    Select,
+    binary,
+    cast,
+    const,
+    known_int,
+)
 from tile_dsl.targets.architectures import Architecture
 
 ATOM, UNARY, COMPARISON = 20, 13, 6
@@ -256,6 +270,10 @@ def _composed(call: Call) -> Expr | None:
             return binary("==" if call.function == "isinf" else "<", Call("abs", (x,), dtype), const(math.inf, dtype))
         case "exp10":
             return Call("pow", (const(10, dtype), x), dtype)
+        case "fast_rcp":
+            return binary("/", one, x)
+        case name if name in FAST_FUNCTIONS:
+            return Call(name.removeprefix("fast_"), (x,), dtype)
         case "sigmoid":
             return binary("/", one, one + Call("exp", (Call("neg", (x,), dtype),), dtype))
     return None

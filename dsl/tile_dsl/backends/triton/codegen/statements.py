@@ -236,7 +236,7 @@ class StatementWriter(Accessor):
         if old and not in_fnuz:
             arguments.append(old)
         if dtype == float32:
-            precision = "tf32" if self._allow_tf32 and self.architecture.has_tf32 else "ieee"
+            precision = "tf32" if (self._allow_tf32 or matmul.is_tf32) and self.architecture.has_tf32 else "ieee"
             arguments.append(f'input_precision="{precision}"')
         if result.dtype == int32:
             arguments.append("out_dtype=tl.int32")

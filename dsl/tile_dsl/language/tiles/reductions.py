@@ -1,95 +1,89 @@
-"""Arithmetic on whole tiles: matmuls, reductions and running sums."""
+"""Reductions and running sums of whole tiles."""
 
 from __future__ import annotations
 
-import enum
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
 
 from tile_dsl.frontend.boxes import Box, static_region
 from tile_dsl.frontend.builder import in_kernel
 from tile_dsl.frontend.loops import parallel_loop, serial_nest
 from tile_dsl.frontend.source import here, refuse
-from tile_dsl.frontend.values import Value, constant, truth
+from tile_dsl.frontend.tensors import as_slice
+from tile_dsl.frontend.values import Value, converted, truth
 from tile_dsl.ir.dtypes import boolean, float32
-from tile_dsl.ir.expr import Load, as_expr, binary, const
-from tile_dsl.ir.stmt import Copy, Cumsum, Gemm, Reduce, ReduceOp, Region, Store
+from tile_dsl.ir.expr import Expr, Load, as_expr, binary, const
+from tile_dsl.ir.reductions import combine
+from tile_dsl.ir.stmt import Copy, Cumsum, Reduce, ReduceOp, Region, Store
 from tile_dsl.language.memory import alloc_var, allocate
+from tile_dsl.language.tiles.combining import axis_of, reduce_with
 from tile_dsl.language.tiles.copies import copy
 
-
-class GemmWarpPolicy(enum.IntEnum):
-    """How a matmul might be split among warps. It is a hint: the compiler chooses from how the result is used."""
-
-    Square = 0
-    FullRow = 1
-    FullCol = 2
+_BITWISE = {"bitand": operator.and_, "bitor": operator.or_, "bitxor": operator.xor}
 
 
-def _matrix(region: Region, transposed: bool) -> tuple[int, int]:
-    if len(region.extents) < 2 or any(extent != 1 for extent in region.extents[:-2]):
-        raise refuse(
-            f"T.gemm needs matrices, but `{region.buffer.name}` has shape {region.extents}.",
-            "The last two axes are the matrix; index any others with a scalar, as in `tiles[k, :, :]`.",
-        )
-    rows, columns = region.extents[-2:]
-    return (columns, rows) if transposed else (rows, columns)
+def _is_local(operand: Any) -> bool:
+    return as_slice(operand, "The source of a reduction").tensor.buffer.scope == "local"
 
 
-def gemm(
-    A: Any,
-    B: Any,
-    C: Any,
-    transpose_A: bool = False,
-    transpose_B: bool = False,
-    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
-    clear_accum: Any = False,
-    k_pack: int = 1,
-    wg_wait: int = 0,
-    annotations: Any = None,
+def _folded(op: ReduceOp, a: Value, b: Value) -> Value:
+    return Value(combine(op if a.use().dtype.is_float else cast(ReduceOp, op.removesuffix("_nan")), a.use(), b.use()))
+
+
+def _reduce_in_thread(
+    fold: Callable[..., Any], src: Any, out: Any, dim: Any, clear: Any, of_sizes: bool = False
 ) -> None:
-    """`C += A @ B`, or `C = A @ B` with `clear_accum`. `transpose_B` says that B is stored as (N, K)."""
-    builder = in_kernel("T.gemm")
-    a, b = (static_region(builder, operand, "An operand of T.gemm") for operand in (A, B))
-    c = static_region(builder, C, "The accumulator of T.gemm")
-    if c.buffer.scope != "fragment" or c.buffer in (a.buffer, b.buffer):
-        raise refuse(
-            f"The accumulator `{c.buffer.name}` must be a fragment, and not one of the operands.",
-            "Accumulate in a T.alloc_fragment of its own, and T.copy the result.",
-        )
-    (m, k), (depth, n), result = _matrix(a, bool(transpose_A)), _matrix(b, bool(transpose_B)), _matrix(c, False)
-    if k != depth or result != (m, n):
-        raise refuse(
-            f"T.gemm cannot add a {m}x{k} by {depth}x{n} matmul to a {result[0]}x{result[1]} accumulator.",
-            "A is (M, K), B is (K, N) and C is (M, N); if B is stored as (N, K), pass transpose_B=True.",
-        )
-    dtype = a.buffer.dtype
-    if dtype != b.buffer.dtype:
-        raise refuse(
-            f"The operands of T.gemm are {dtype} and {b.buffer.dtype}.", "T.copy one to a tile of the other's type."
-        )
-    if boolean in (dtype, c.buffer.dtype) or dtype.is_float != c.buffer.dtype.is_float:
-        raise refuse(
-            f"T.gemm cannot accumulate {dtype} matmuls in {c.buffer.dtype}.",
-            "Accumulate floats in float32, and integers in int32.",
-        )
-    clear = builder.snapshot("clear", truth(clear_accum))
-    builder.emit(Gemm(a, b, c, bool(transpose_A), bool(transpose_B), clear))
+    """Each thread reduces its own local buffer."""
+    builder = in_kernel("A reduction")
+    boxes = [Box.of(builder, operand, "An operand of a reduction") for operand in (src, out)]
+    source, result = (box.region() for box in boxes)
+    axis = axis_of(source, dim)
+    others = [number for number in source.axes if number != axis]
+    if not all(box.is_static for box in boxes) or result.shape != tuple(source.extents[number] for number in others):
+        message = f"Reducing {source.extents} over axis {axis} does not give `{result.buffer.name}` {result.extents}."
+        raise refuse(message, "Check `dim` and the shape of the result.")
+    working = float32 if result.buffer.dtype.is_narrow_float else result.buffer.dtype
+    with serial_nest(builder, list(map(as_expr, result.shape)), unroll=True) as offsets:
+
+        def term(step: Expr) -> Any:
+            moves = {**dict(zip(others, offsets, strict=True)), axis: step}
+            place = tuple(start + moves.get(number, 0) for number, start in enumerate(source.starts))
+            value = Value(Load(source.buffer, place, here())).astype(working)
+            return abs(value) if of_sizes else value
+
+        total, old = alloc_var(working, term(as_expr(0))), Load(result.buffer, result.element(offsets), here())
+        with serial_nest(builder, [as_expr(source.extents[axis] - 1)], unroll=True) as (step,):
+            total.write(fold(total.read(), term(step + 1)))
+        if not clear:
+            total.write(fold(Value(old).astype(working), total.read()))
+        builder.emit(Store(old.buffer, old.indices, converted(total.read(), old.dtype)))
 
 
-def _axis(region: Region, dim: Any) -> int:
-    axis, rank = constant(dim, "`dim`"), len(region.extents)
-    if not -rank <= axis < rank:
-        raise refuse(f"`{region.buffer.name}` has no axis {axis}.", f"Give a `dim` from {-rank} to {rank - 1}.")
-    return axis % rank
+def _reduce_bits(name: str, buffer: Any, out: Any, dim: Any, clear: Any) -> None:
+    fold, what = _BITWISE[name], f"T.reduce_{name}"
+    if _is_local(buffer):
+        _reduce_in_thread(fold, buffer, out, dim, clear)
+    elif clear:
+        reduce_with(buffer, out, fold, dim, what)
+    else:
+        region = static_region(in_kernel(what), out, "The result of a reduction")
+        both = allocate("both", (2, *region.extents), out.dtype, "shared")
+        copy(out, both[0, ...])
+        reduce_with(buffer, both[1, ...], fold, dim, what)
+        reduce_with(both, out, fold, 0, what)
 
 
 def _reduce(op: ReduceOp, src: Any, out: Any, dim: Any, clear: Any) -> None:
     builder = in_kernel("A reduction")
+    if _is_local(src):
+        _reduce_in_thread(partial(_folded, op), src, out, dim, clear, op.startswith("abs"))
+        return
     source = static_region(builder, src, "The source of a reduction")
     destination = static_region(builder, out, "The result of a reduction")
-    axis = _axis(source, dim)
+    axis = axis_of(source, dim)
     expected = source.extents[:axis] + source.extents[axis + 1 :]
     if destination.shape != tuple(extent for extent in expected if extent != 1):
         raise refuse(
@@ -113,12 +107,51 @@ def _reduce(op: ReduceOp, src: Any, out: Any, dim: Any, clear: Any) -> None:
     builder.emit(Copy(sums, destination))
 
 
-def reduce(buffer: Any, out: Any, reduce_type: str, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
-    """The reduction that `reduce_type` names: "sum", "max", "min", "abssum" or "absmax"."""
+def reduce(
+    buffer: Any,
+    out: Any,
+    reduce_type: str | Callable[..., Any],
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    annotations: Any = None,
+) -> None:
+    """The reduction that `reduce_type` names, such as "sum"; or that of your own associative function.
+
+    With a function, `buffer` and `out` may be tuples of tiles. It takes the earlier values and then the later ones.
+    """
     kinds: tuple[ReduceOp, ...] = ("sum", "max", "min", "abssum", "absmax")
-    if reduce_type not in kinds:
-        raise refuse(f"There is no reduction {reduce_type!r}.", f"Use one of {', '.join(kinds)}.")
-    _reduce(next(kind for kind in kinds if kind == reduce_type), buffer, out, dim, clear)
+    if callable(reduce_type):
+        if not clear:
+            raise refuse("A reduction by your own function always starts afresh.", "Combine the old value afterwards.")
+        reduce_with(buffer, out, reduce_type, dim)
+    elif reduce_type in _BITWISE:
+        _reduce_bits(reduce_type, buffer, out, dim, clear)
+    elif reduce_type in kinds:
+        _reduce(next(kind for kind in kinds if kind == reduce_type), buffer, out, dim, clear)
+    else:
+        raise refuse(f"There is no reduction {reduce_type!r}.", f"Use one of {', '.join((*kinds, *_BITWISE))}.")
+
+
+def reduce_bitand(
+    buffer: Any, out: Any, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
+) -> None:
+    """The bits that all elements along `dim` have."""
+    _reduce_bits("bitand", buffer, out, dim, clear)
+
+
+def reduce_bitor(
+    buffer: Any, out: Any, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
+) -> None:
+    """The bits that any element along `dim` has."""
+    _reduce_bits("bitor", buffer, out, dim, clear)
+
+
+def reduce_bitxor(
+    buffer: Any, out: Any, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
+) -> None:
+    """The bits that an odd number of the elements along `dim` have."""
+    _reduce_bits("bitxor", buffer, out, dim, clear)
 
 
 def reduce_sum(
@@ -160,17 +193,34 @@ def reduce_abssum(buffer: Any, out: Any, dim: int = -1, batch: int = 1, annotati
 
 
 def reduce_absmax(
-    buffer: Any, out: Any, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
+    buffer: Any,
+    out: Any,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    annotations: Any = None,
 ) -> None:
-    """The greatest magnitude along `dim`. NaN is skipped."""
-    _reduce("absmax", buffer, out, dim, clear)
+    """The greatest magnitude along `dim`. NaN is skipped, unless `nan_propagate` is set."""
+    if not nan_propagate:
+        _reduce("absmax", buffer, out, dim, clear)
+    elif _is_local(buffer):
+        _reduce_in_thread(partial(_folded, "max_nan"), buffer, out, dim, clear, of_sizes=True)
+    else:
+        builder = in_kernel("T.reduce_absmax")
+        extents = static_region(builder, buffer, "The source of a reduction").extents
+        sizes = allocate("magnitudes", extents, buffer.dtype, "fragment")
+        copy(buffer, sizes)
+        with parallel_loop(builder, list(map(as_expr, extents)), "T.reduce_absmax") as place:
+            sizes[tuple(map(Value, place))] = abs(sizes[tuple(map(Value, place))])
+        _reduce("max_nan", sizes, out, dim, clear)
 
 
 def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None) -> None:
     """An inclusive running sum along `dim` of `src`, in place unless `dst` is given."""
     builder = in_kernel("T.cumsum")
     region = static_region(builder, src, "The source of T.cumsum")
-    axis = _axis(region, dim)
+    axis = axis_of(region, dim)
     target = region if dst is None else static_region(builder, dst, "The destination of T.cumsum")
     if target.buffer.dtype == boolean:
         raise refuse("T.cumsum cannot accumulate in bool.", "Give it an int32 destination.")
@@ -192,7 +242,7 @@ def cummax(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annot
     """An inclusive running maximum along `dim` of `src`, in place unless `dst` is given. NaN is skipped."""
     builder = in_kernel("T.cummax")
     region = static_region(builder, src, "The source of T.cummax")
-    axis = _axis(region, dim)
+    axis = axis_of(region, dim)
     old, new = (allocate("maxima", region.extents, region.buffer.dtype, "shared") for _ in range(2))
     dtype = region.buffer.dtype
     with parallel_loop(builder, [as_expr(extent) for extent in region.extents], "T.cummax") as place:

@@ -1,0 +1,114 @@
+"""Arithmetic whose rounding the program chooses: approximate and fast, or exactly as IEEE 754 says."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tile_dsl.frontend.elements.conversions import reinterpreted
+from tile_dsl.frontend.elements.vectors import lanewise
+from tile_dsl.frontend.scalar_types import to_dtype
+from tile_dsl.frontend.source import beyond_limit, refuse
+from tile_dsl.frontend.values import ScalarType, Value, choose, computed, named, scalar
+from tile_dsl.ir.dtypes import float32, float64
+from tile_dsl.ir.expr import ROUNDINGS, Call, Expr, cast
+from tile_dsl.language.threads import functions
+
+CAST_ROUNDINGS = ("", "rn", "rz", "rp", "rm")
+
+
+def _fast(name: str, exact: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def function(x: Any) -> Any:
+        return exact(x) if scalar(x).dtype == float64 else functions.float_call(f"fast_{name}", x)
+
+    function.__name__ = function.__qualname__ = f"fast_{name}"
+    function.__doc__ = f"{name}, by the GPU's approximate instruction. A float64 stays exact."
+    return lanewise(function)
+
+
+fast_rcp = _fast("rcp", lambda x: 1.0 / x)
+# Python would mangle these names inside a class, so they are set by name.
+FAST_FUNCTIONS = {
+    f"__{name}": _fast(name, getattr(functions, name))
+    for name in ("exp", "exp10", "log", "log2", "log10", "sin", "cos", "tan")
+}
+
+
+@lanewise
+def _rounded(name: str, mode: str, *values: Any) -> Value:
+    if mode not in ROUNDINGS:
+        raise refuse(f"Invalid rounding mode {mode!r}.", f"Use one of {', '.join(ROUNDINGS)}.")
+    # A literal takes the type of the other operands, since the rounding is to that type.
+    typed = [scalar(value).dtype for value in values if isinstance(value, Value) and scalar(value).dtype.is_float]
+    dtype = max(typed, key=lambda each: each.bits, default=float32)
+    if dtype.is_narrow_float and mode != "rn":
+        raise beyond_limit(f"{dtype} arithmetic rounds only to nearest.", "Work in float32, and T.cast with `round`.")
+
+    def build(*operands: Expr) -> Expr:
+        # Rounding twice is harmless but for a fused multiply-add, whose exact result only a float64 holds.
+        working = operands[0].dtype if not dtype.is_narrow_float else float64 if name == "fma" else float32
+        return cast(Call(f"{name}_{mode}", tuple(cast(each, working) for each in operands), working), operands[0].dtype)
+
+    return Value(computed(build, *values, dtype=dtype).use())
+
+
+def ieee_add(x: Any, y: Any, rounding_mode: str = "rn") -> Value:
+    """x + y, rounded to nearest ("rn"), towards zero ("rz"), up ("ru") or down ("rd"), and never fused."""
+    return _rounded("add", rounding_mode, x, y)
+
+
+def ieee_sub(x: Any, y: Any, rounding_mode: str = "rn") -> Value:
+    """x - y, as `T.ieee_add` rounds."""
+    return _rounded("add", rounding_mode, x, -y)
+
+
+def ieee_mul(x: Any, y: Any, rounding_mode: str = "rn") -> Value:
+    """x * y, as `T.ieee_add` rounds."""
+    return _rounded("mul", rounding_mode, x, y)
+
+
+def ieee_fdiv(x: Any, y: Any, rounding_mode: str = "rn") -> Value:
+    """x / y, as `T.ieee_add` rounds."""
+    return _rounded("div", rounding_mode, x, y)
+
+
+def ieee_frcp(x: Any, rounding_mode: str = "rn") -> Value:
+    """1 / x, as `T.ieee_add` rounds."""
+    return _rounded("div", rounding_mode, 1, x)
+
+
+def ieee_fsqrt(x: Any, rounding_mode: str = "rn") -> Value:
+    """The square root, as `T.ieee_add` rounds."""
+    return _rounded("sqrt", rounding_mode, x)
+
+
+def ieee_fmaf(x: Any, y: Any, z: Any, rounding_mode: str = "rn") -> Value:
+    """x * y + z with one rounding, as `T.ieee_add` rounds."""
+    return _rounded("fma", rounding_mode, x, y, z)
+
+
+@lanewise
+def ieee_frsqrt(x: Any) -> Any:
+    """1 / sqrt(x), worked out in float64 and rounded to nearest."""
+    dtype = scalar(x).dtype
+    return ieee_frcp(ieee_fsqrt(Value(cast(scalar(x), float64)))).astype(dtype if dtype.is_float else float32)
+
+
+@lanewise
+def directed_cast(value: Any, dtype: ScalarType, mode: str) -> Any:
+    """The nearest value, or its neighbour if that lies on the wrong side."""
+    source, target = scalar(value).dtype, to_dtype(dtype)
+    if not target.is_float:
+        ways = {"rn": functions.round, "rz": functions.trunc, "rp": functions.ceil, "rm": functions.floor}
+        return dtype(ways[mode](value))
+    if mode == "rn":
+        return dtype(value)
+    if not source.is_float and source.bits == 64:
+        raise beyond_limit(f"{source} converts to {dtype} only to nearest.", "Leave `round` out.")
+    exact = Value(named("exact", cast(scalar(value), source if source.is_float else float64)))
+    nearest = Value(named("nearest", dtype(exact).use()))
+    is_beyond = abs(nearest) > abs(exact)
+    is_wrong = {"rz": is_beyond, "rp": nearest < exact, "rm": nearest > exact}[mode]
+    bits = ScalarType(f"uint{target.bits}")
+    moved = reinterpreted(bits(reinterpreted(nearest, bits) + choose(is_beyond, -1, 1)), dtype)
+    return choose(is_wrong & ~functions.isnan(moved), moved, nearest)

@@ -1,0 +1,16 @@
+"""The names of TileLang's language that we cannot honour."""
+
+_BLACKWELL = """alloc_tmem deallocate_tmem
+    alloc_tcgen05_instr_desc alloc_tcgen05_instruction_desc alloc_tcgen05_smem_desc
+    initialize_tcgen05_descriptor tcgen05_after_thread_sync tcgen05_before_thread_sync tcgen05_cp_warpx4 tcgen05_gemm
+    tcgen05_gemm_blockscaled tcgen05_gemm_sp tcgen05_mma_arrive tcgen05_sf_warp_transpose gemm_blockscaled
+    mma_gemm_blockscaled make_blockscaled_gemm_layout tma_gather4 tma_gather4_bytes tma_scatter4 tma_load_2sm
+    clc_try_cancel clc_try_cancel_multicast clc_is_canceled clc_get_first_ctaid_x clc_get_first_ctaid_y
+    clc_get_first_ctaid_z"""
+_RAW_INSTRUCTIONS = """alloc_descriptor alloc_wgmma_desc create_tma_descriptor increase_descriptor_offset
+    initialize_wgmma_descriptor tma_load copy_cluster ptx_arrive_cluster_barrier ptx_ldmatrix ptx_mma ptx_mma_sp
+    ptx_wgmma_rs ptx_wgmma_ss ptx_cp_async_bulk mma_fill mma_store"""
+_COMPILER_INTERNALS = """CUDASourceCodeKernel call_intrin call_packed launch_thread env_thread decl_buffer
+    annotate_ws_schedule annotate_ws_pipeline_depth ws_op WSID WSPipeline WSRole WSSchedule WSScope WSSync"""
+
+NAMES = frozenset(f"{_BLACKWELL} {_RAW_INSTRUCTIONS} {_COMPILER_INTERNALS}".split())

@@ -1,0 +1,1 @@
+"""The modules of TileLang and TVM that kernels import beside the language. `modules.py` gives them their names."""
