@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-from tile_dsl import autotuner, contrib, language, layout, library, math, profiler, targets, testing, utils
+from tile_dsl import autotuner, contrib, ir, language, layout, library, math, profiler, targets, testing, utils
 from tile_dsl.autotuner import autotune
 from tile_dsl.backends.cache import disable_cache, enable_cache, is_cache_enabled
 from tile_dsl.compat.pass_configs import PassConfigKey
@@ -93,4 +93,4 @@ else:
             return Unavailable(f"tile_dsl.{name}")
         raise missing_name("tile_dsl", name, __all__)
 
-    explain_missing_names(autotuner, contrib, contrib.nvcc, profiler, testing, utils, utils.tensor)
+    explain_missing_names(autotuner, contrib, contrib.nvcc, ir, layout, profiler, testing, utils, utils.tensor)

@@ -1,9 +1,8 @@
 """Layouts for `T.annotate_layout`. The compiler swizzles every shared tile that it can, so on tiles these are hints."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tile_dsl.frontend.missing import Unavailable, missing_name
 from tile_dsl.language.tiles.layouts import Fragment, Layout
 
 __all__ = [
@@ -95,10 +94,3 @@ def make_volta_swizzled_layout(buffer: Any, is_a: bool = True, k_inner: bool = T
 
 
 make_tcgen05mma_swizzled_layout = make_wgmma_swizzled_layout
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name):
-        if name in ("SwizzleMode", "PartialFragment"):
-            return Unavailable(f"tile_dsl.layout.{name}")
-        raise missing_name("tile_dsl.layout", name, __all__)

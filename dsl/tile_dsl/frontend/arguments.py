@@ -63,6 +63,16 @@ class TensorType:
     def stored_strides(self) -> tuple[Any, ...] | None:
         return self.strides and byte_strides(self.strides, self.format)
 
+    def example(self) -> torch.Tensor:
+        """A tensor of this type, with no memory."""
+        dtype = ScalarType(self.format or self.dtype).as_torch()
+        if self.format in PACKINGS or not all(isinstance(size, int) for size in (*self.shape, *(self.strides or ()))):
+            raise refuse("Only a type with constant sizes and whole bytes can stand for a tensor.", "Pass the tensor.")
+        like = torch.empty(self.shape, dtype=dtype, device="meta")
+        return (
+            like if self.strides is None else torch.empty_strided(self.shape, self.strides, dtype=dtype, device="meta")
+        )
+
     def tensor(self, buffer: Buffer, frame: Frame) -> Tensor:
         """What the user sees of a buffer of this type."""
         tensor = Tensor(buffer, self.stored_shape, frame, self.is_tf32)

@@ -12,6 +12,13 @@ from typing import Any, NoReturn
 from tile_dsl.frontend.source import here
 from tile_dsl.ir.errors import Location, UnsupportedError
 
+_ABSENT = {  # what TileLang has in modules that we have too
+    "tile_dsl.ir": "get_buffer_span get_stmt_span make_span set_buffer_span set_stmt_span span_coverage "
+    "span_to_location",
+    "tile_dsl.layout": "PartialFragment SwizzleMode",
+    "tile_dsl.testing": "process_func regression",
+}
+
 
 class MissingName(UnsupportedError, AttributeError):
     """Also an AttributeError, so that `hasattr` and imports behave."""
@@ -75,8 +82,10 @@ class MissingModuleFinder:
 def explain_missing_names(*modules: ModuleType) -> None:
     """For public modules that lie below this one, and so cannot import it."""
 
-    def refuse(module: ModuleType, name: str) -> NoReturn:
-        raise missing_name(module.__name__, name, module.__all__)
+    def refuse(module: ModuleType, name: str) -> Unavailable:
+        if name in _ABSENT.get(module.__name__, "").split():
+            return Unavailable(f"{module.__name__}.{name}")
+        raise missing_name(module.__name__, name, vars(module).get("__all__", ()))
 
     for module in modules:
         vars(module)["__getattr__"] = partial(refuse, module)

@@ -82,6 +82,9 @@ class ScalarType(str):
     def itemsize(self) -> int:
         return self.bytes
 
+    def is_float4(self) -> bool:
+        return self.startswith("float4")
+
     def as_torch(self) -> torch.dtype:
         """What torch stores it in."""
         base = str(split_lanes(self)[0])

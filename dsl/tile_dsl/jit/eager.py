@@ -11,11 +11,13 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from tile_dsl.frontend import source
-from tile_dsl.frontend.scalar_types import to_dtype
+from tile_dsl.frontend.arguments import TensorType
+from tile_dsl.frontend.scalar_types import Pointer, to_dtype
 from tile_dsl.frontend.signature import Definition, Parameter
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.tracer import PrimFunc
 from tile_dsl.ir.errors import TileError
+from tile_dsl.jit.batches import build_all, with_arguments
 from tile_dsl.jit.constants import decode, encode, joined, serialise
 from tile_dsl.jit.direct import direct_call
 from tile_dsl.jit.kernel import JITKernel
@@ -186,9 +188,17 @@ class EagerKernel(CallableOp):
         sizes = {name: keywords.pop(name) for name in list(keywords) if name not in self._definition.arguments}
         absent = set(self._run_time) - {*self._positional[: len(arguments)], *keywords}
         values = self._defaults | self._bind(arguments, keywords | dict.fromkeys(absent))
+        absent |= {name for name in self._run_time if isinstance(values[name], Pointer)}
+        values |= {name: values[name].example() for name in self._run_time if isinstance(values[name], TensorType)}
         # A tensor that is not given is still a parameter, unless it defaults to None.
         unseen = {name for name in absent if self._defaults.get(name, ...) is not None}
         return self._variants.find({name: values[name] for name in values.keys() - unseen}, sizes).kernel
+
+    def par_compile(
+        self, configs: Iterable[Any], num_workers: int | None = None, ignore_error: bool = False
+    ) -> list[Any]:
+        """`compile` of each tuple or dict of arguments, built side by side. With `ignore_error`, some may be None."""
+        return build_all([with_arguments(self.compile, config) for config in configs], num_workers, ignore_error)
 
     def get_tir(self, /, *arguments: Any, **keywords: Any) -> PrimFunc:
         """The traced program of `compile(...)`."""

@@ -18,6 +18,7 @@ from tile_dsl.frontend.tracer import PrimFunc
 from tile_dsl.frontend.values import describe
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.printer import format_program
+from tile_dsl.jit.batches import build_all, with_arguments
 from tile_dsl.jit.constants import FORMAT, decode, encode, is_portable, plain
 from tile_dsl.jit.kernel import JITKernel, Origin
 from tile_dsl.jit.naming import function_identity, qualified_name
@@ -130,6 +131,12 @@ class KernelFactory(Differentiable):
         return kernel
 
     compile = __call__
+
+    def par_compile(
+        self, configs: Iterable[Any], num_workers: int | None = None, ignore_error: bool = False
+    ) -> list[Any]:
+        """The kernel for each tuple or dict of constants, as `EagerKernel.par_compile` gives them."""
+        return build_all([with_arguments(self, config) for config in configs], num_workers, ignore_error)
 
     def _settle_changes(self, text: str) -> None:
         if _reads_pending_change(self._token, text):

@@ -12,7 +12,7 @@ from tile_dsl.frontend.source import refuse
 from tile_dsl.language.options import read_options
 from tile_dsl.library.casts import AutocastRule
 from tile_dsl.library.gradients import Gradient
-from tile_dsl.targets.selection import parse_target
+from tile_dsl.targets.selection import spelt
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def read_settings(
         raise refuse(f"`reference` must be a function, not {reference!r}.", "Pass one that computes the same in torch.")
     if name is not None and not (isinstance(name, str) and name.isascii() and name.isidentifier()):
         raise refuse(f"{name!r} cannot name an op.", "Use ASCII letters, digits and underscores.")
-    target = str(parse_target(target)) if isinstance(target, Mapping) else target
+    target = spelt(target) if isinstance(target, Mapping) else target
     options, written = read_options(pass_configs, compile_flags), None if writes is None else _several(writes)
     return Settings(
         out_idx, target, options, reference, written, name, _several(saved), _several(nondifferentiable), autocast

@@ -18,6 +18,7 @@ from tile_dsl.ir.expr import Const, Expr, Var, as_expr, binary, known_int
 from tile_dsl.ir.simplify import simplify
 from tile_dsl.ir.stmt import Assert, Launch
 from tile_dsl.language.threads.extern import import_source
+from tile_dsl.targets.architectures import WARP
 
 
 class Kernel:
@@ -142,19 +143,19 @@ def flat_thread(what: str) -> Value:
     return Value(open_launch.launch.thread)
 
 
-def get_lane_idx(warp_size: int = 32) -> Value:
+def get_lane_idx(warp_size: int | None = None) -> Value:
     """This thread's index in its warp."""
-    return flat_thread("T.get_lane_idx") % warp_size
+    return flat_thread("T.get_lane_idx") % (warp_size or WARP)
 
 
-def get_warp_idx(warp_size: int = 32) -> Value:
+def get_warp_idx(warp_size: int | None = None) -> Value:
     """The index of this thread's warp in the block."""
-    return flat_thread("T.get_warp_idx") // warp_size
+    return flat_thread("T.get_warp_idx") // (warp_size or WARP)
 
 
-def get_warp_group_idx(warp_size: int = 32, warps_per_group: int = 4) -> Value:
+def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Value:
     """The index of this thread's warpgroup in the block."""
-    return flat_thread("T.get_warp_group_idx") // (warp_size * warps_per_group)
+    return flat_thread("T.get_warp_group_idx") // ((warp_size or WARP) * (warps_per_group or 4))
 
 
 class _Binding(Value, DeviceLoop):

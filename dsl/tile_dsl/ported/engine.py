@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from tile_dsl.frontend.tracer import PrimFunc
-from tile_dsl.ir.errors import TileError
+from tile_dsl.jit.batches import build_all
 from tile_dsl.jit.kernel import JITKernel
-from tile_dsl.runtime.precompilation import usable_cores
 from tile_dsl.utils.parameters import KernelParam
 
 F = TypeVar("F")
@@ -46,20 +44,7 @@ def par_compile(
     **settings: Any,
 ) -> list[JITKernel | None]:
     """`tile_dsl.compile` of each program, built side by side. With `ignore_error`, a refused one gives None."""
-    funcs = list(funcs)
-    kernels: list[JITKernel | None] = [None] * len(funcs)
-    refusals = (TileError,) if ignore_error else ()
-    with ThreadPoolExecutor(num_workers or usable_cores()) as pool:
-        started = {}
-        for position, func in enumerate(funcs):
-            with suppress(*refusals):
-                started[position] = kernel = JITKernel(func, out_idx, **settings)
-                kernel._executable.start(pool.submit)
-        for position, kernel in started.items():
-            with suppress(*refusals):
-                kernel.remarks()
-                kernels[position] = kernel
-    return kernels
+    return build_all([partial(JITKernel, func, out_idx, **settings) for func in funcs], num_workers, ignore_error)
 
 
 def simplify_prim_func(func: F) -> F:

@@ -125,9 +125,11 @@ class TensorCoreIntrinEmitter:
             for column in range(self.warp_cols):
                 self.mma_atom(A_local_buf, B_local_buf, C_local_buf, row, column, k_inner)
 
+    @property
     def mma_num_inst_m(self) -> int:
         return self.warp_rows
 
+    @property
     def mma_num_inst_n(self) -> int:
         return self.warp_cols
 

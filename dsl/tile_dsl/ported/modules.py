@@ -26,7 +26,7 @@ _PROVIDERS: dict[str, tuple[str, ...]] = {
     "utils.language": ("ported.buffers",),
     "utils.target": ("ported.devices",),
     **dict.fromkeys(("cpu", "rocm", "metal", "webgpu"), ("ported.devices", "language")),
-    **dict.fromkeys(("analysis", "errors", "contrib.cutedsl", "jit.adapter", "tools.cuda"), ()),
+    **dict.fromkeys(("_ffi_api", "errors", "contrib.cutedsl", "jit.adapter", "tools.cuda"), ()),
 }
 _LANGUAGE_FILES = """allocate annotations atomic builtin common copy_op customize dtypes eager experimental fill_op
     frame gemm_op kernel logical loop math_intrinsics meta proxy reduce_op scan_op symbolics tile_schedule tir utils

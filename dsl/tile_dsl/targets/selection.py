@@ -41,7 +41,7 @@ def is_amd(target: Target) -> bool:
     return target.architecture.startswith("gfx")
 
 
-def _in_our_spelling(name: Any) -> str:
+def spelt(name: Any) -> str:
     """TileLang's targets are `{"kind": "cuda", "arch": "sm_90"}` and "cuda -arch=sm_90"; its CPU is "llvm" or "c"."""
     if isinstance(name, Mapping):
         kind, architecture = name.get("kind"), name.get("arch") or name.get("mcpu")
@@ -55,7 +55,7 @@ def _in_our_spelling(name: Any) -> str:
 
 def parse_target(name: Any, origin: str = "target") -> Target | None:
     """The target that `name` stands for, or None when it leaves the choice to the tensors."""
-    if name is None or (name := _in_our_spelling(name)) in ("", "auto"):
+    if name is None or (name := spelt(name)) in ("", "auto"):
         return None
     if match := re.fullmatch(
         rf"(hip|triton)(?::(gfx[0-9a-f]+)(?::\w+[+-])*)?|triton:({INTERPRETER})", str(name).strip()

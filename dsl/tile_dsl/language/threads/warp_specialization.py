@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tile_dsl.frontend.boxes import paired
+from tile_dsl.frontend.boxes import Box, paired
 from tile_dsl.frontend.builder import Builder, in_kernel
-from tile_dsl.frontend.loops import guarded, serial_nest
+from tile_dsl.frontend.loops import guarded, serial_loop, serial_nest
 from tile_dsl.frontend.source import beyond_limit, here, refuse
 from tile_dsl.frontend.values import constant, describe, integer, truth
 from tile_dsl.ir.dtypes import int32, uint64
@@ -39,6 +40,7 @@ from tile_dsl.ir.expr import (
     is_plain_constant,
     select,
     tile_buffer,
+    unravelled,
 )
 from tile_dsl.ir.stmt import Barrier, Store
 from tile_dsl.language.threads.extern import Pointer
@@ -167,10 +169,24 @@ def tma_copy(src: Any, dst: Any, *, barrier: Barriers | None = None, **hints: An
     if hints.get("cluster_mask") or hints.get("multicast"):
         raise beyond_limit("A copy cannot reach the shared memory of another block.", "Let each block load the tile.")
     source, destination = paired(builder, src, dst, "T.tma_copy")
-    if (source.buffer.scope, destination.buffer.scope) != ("global", "shared") or not source.is_static:
+    if (team := hints.get("leader_scope_threads")) and team < builder.launch("T.tma_copy").launch.threads:
+        _copy_in_team(builder, source, destination, constant(team, "`leader_scope_threads`", least=1))
+    elif (source.buffer.scope, destination.buffer.scope) != ("global", "shared") or not source.is_static:
         copy(src, dst)
     elif not source.is_empty:
         builder.emit(AsyncCopy(source.region(), destination.region(), *_entry(barrier, "A load by T.tma_copy")))
+
+
+def _copy_in_team(builder: Builder, source: Box, destination: Box, team: int) -> None:
+    """Each run of `team` threads has operands of its own, and takes their elements in turn."""
+    if not source.is_static:
+        raise refuse("A copy by a part of the block must have a constant size.", "Slice it as `start:start + 64`.")
+    shape, lane = source.region().shape or (1,), builder.launch("T.tma_copy").launch.thread % team
+    with serial_loop(builder, lane, as_expr(math.prod(shape)), as_expr(team)) as position:
+        offsets = unravelled(position, shape[1:])[: len(source.moving)]
+        with guarded(builder, destination.holds(offsets)):
+            value = cast(source.load(offsets), destination.buffer.dtype)
+            builder.emit(Store(destination.buffer, destination.indices(offsets), value))
 
 
 def wgmma_gemm(

@@ -60,6 +60,10 @@ class Fragment(Layout):
         super().__init__(shape, forward_fn or joined)
         self.replicate = replicate
 
+    def repeat(self, repeats: Sequence[int], repeat_on_thread: bool = False, lower_dim_first: bool = True) -> Fragment:
+        """The hint for a fragment of that many such tiles along each axis."""
+        return Fragment([size * count for size, count in zip(self.shape, repeats, strict=True)])
+
 
 class _Traced:
     """A layout's function as expressions."""

@@ -18,7 +18,7 @@ from tile_dsl.frontend.tensors import Element, Tensor
 from tile_dsl.frontend.values import Value, describe, operate
 from tile_dsl.ir.errors import ProgramError
 from tile_dsl.ir.expr import Binary, Buffer, Call, Cast, Expr, Load, as_int, known_int, tile_buffer
-from tile_dsl.ir.reductions import combine, identity
+from tile_dsl.ir.reductions import UPDATES, identity, neutral, updated
 from tile_dsl.ir.stmt import (
     Allocate,
     Atomic,
@@ -27,6 +27,7 @@ from tile_dsl.ir.stmt import (
     Launch,
     Parallel,
     Reduce,
+    ReduceOp,
     Region,
     Stmt,
     Store,
@@ -38,9 +39,10 @@ from tile_dsl.language.memory import allocate
 from tile_dsl.language.tiles.copies import copy, fill
 from tile_dsl.transforms.elementwise import index_variables
 
-Op = Literal["sum", "max", "min"]
+Op = Literal["sum", "max", "min", "bitand", "bitor", "bitxor"]
 
-_OPERATORS = {"sum": "+", "max": "max", "min": "min"}
+_OPERATORS = {"sum": "+", "max": "max", "min": "min", "bitand": "&", "bitor": "|", "bitxor": "^"}
+_TILE_REDUCTIONS: dict[str, ReduceOp] = {"sum": "sum", "max": "max", "min": "min"}
 _MOST_PARTIALS = 128  # in each thread's registers
 
 
@@ -51,7 +53,8 @@ class Reducer(Tensor):
 
     @property
     def identity(self) -> Expr:
-        return identity(self.op, self._buffer.dtype)
+        dtype, kind = self._buffer.dtype, _TILE_REDUCTIONS.get(self.op)
+        return identity(kind, dtype) if kind else neutral(UPDATES[_OPERATORS[self.op]], dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +72,7 @@ def alloc_reducer(shape: Any, dtype: Any, op: Op = "sum", replication: str | Non
     Clear or fill it first, and call T.finalize_reducer before reading it. `replication` is a hint.
     """
     if op not in _OPERATORS:
-        raise refuse(f"A reducer cannot be {op!r}.", 'Use "sum", "max" or "min".')
+        raise refuse(f"A reducer cannot be {op!r}.", f"Use one of {', '.join(_OPERATORS)}.")
     builder, fragment = in_kernel("T.alloc_reducer"), allocate("reducer", as_shape(shape), dtype, "fragment")
     reducer = Reducer(fragment.buffer, fragment.shape, builder.frame)
     reducer.op = op
@@ -156,12 +159,16 @@ class _Expansion:
             self.partials[partial] = folded
             return Store(partial, loop.vars, from_(Load(partial, loop.vars, store.location)), location=store.location)
         self.partials[self.shared] = []
-        op = "add" if self.op == "sum" else self.op
-        return Atomic(op, self.shared, store.indices, from_(self.identity), location=store.location)
+        return Atomic(
+            UPDATES[_OPERATORS[self.op]], self.shared, store.indices, from_(self.identity), location=store.location
+        )
 
     def _folded_axes(self, loop: Parallel, store: Store) -> list[int] | None:
         """The loop's axes that the update ignores, if the others are those of the reducer, in order."""
-        if not 0 < (iteration_count(loop) or 0) <= _MOST_PARTIALS * self.launch.threads:
+        if (
+            self.op not in _TILE_REDUCTIONS
+            or not 0 < (iteration_count(loop) or 0) <= _MOST_PARTIALS * self.launch.threads
+        ):
             return None
         axes = list(zip(loop.vars, map(known_int, loop.extents), strict=True))
         used = [(index, size) for index, size in zip(store.indices, self.buffer.static_shape, strict=True) if size > 1]
@@ -186,11 +193,13 @@ class _Expansion:
         if not axes:
             indices = index_variables(len(partial.shape))
             both = (Load(buffer, indices) for buffer in (self.buffer, partial))
-            total = combine(self.op, *both)
+            total = updated(UPDATES[_OPERATORS[self.op]], *both)
             yield Parallel(indices, partial.shape, (Store(self.buffer, indices, total),))
         for axis in reversed(axes):
             shape, is_last = partial.static_shape, axis == axes[0]
             result = self.buffer if is_last else self._tile(shape[:axis] + shape[axis + 1 :])
             yield from [] if is_last else [Allocate(result)]
-            yield Reduce(self.op, Region.whole(partial), Region.whole(result), axis, clear=not is_last)
+            yield Reduce(
+                _TILE_REDUCTIONS[self.op], Region.whole(partial), Region.whole(result), axis, clear=not is_last
+            )
             partial = result

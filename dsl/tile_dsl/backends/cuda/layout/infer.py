@@ -21,6 +21,7 @@ from tile_dsl.backends.cuda.layout.access import Access, fragment_layout, is_ser
 from tile_dsl.backends.cuda.layout.algebra import Layout, blocked, coalesced, replicated
 from tile_dsl.backends.cuda.layout.shuffles import Shuffled, fetch_by_shuffles
 from tile_dsl.backends.cuda.layout.vectors import preferred_vector
+from tile_dsl.backends.cuda.layout.windows import over_whole_fragment
 from tile_dsl.backends.cuda.lower.reductions import cross_warps, laid_out_copy
 from tile_dsl.backends.cuda.nodes import LaidOut
 from tile_dsl.ir.errors import UnsupportedError
@@ -58,16 +59,31 @@ _LARGEST_REPLICATED = 16
 
 def infer_layouts(context: Context, body: Block) -> tuple[Block, Decisions]:
     """Gives every fragment a layout, and makes a `LaidOut` of each loop that uses one in registers."""
-    attempts = []
-    for along_rows in (
-        False,
-        True,
-    ):  # the second serves loops that mix rows, if the first has left any to shared memory
-        decided = Decisions(layouts=dict(context.layouts))
-        attempts.append((_Inference(context, body, decided, {}, along_rows).apply(body), decided))
-        if not decided.remarks:
-            break
-    return min(attempts, key=lambda attempt: len(attempt[1].remarks))
+    attempts = [_attempt(context, body, along_rows=False)]
+    if attempts[0][1].remarks:  # this serves loops that mix rows
+        attempts.append(_attempt(context, body, along_rows=True))
+    costly = {remark.location for remark in min(attempts, key=_conversions)[1].remarks}
+    widened: list[Stmt] = []
+
+    def widen(stmt: Stmt) -> Stmt:
+        if type(stmt) is not Parallel or stmt.location not in costly:
+            return stmt
+        whole = over_whole_fragment(context, stmt)
+        widened.extend([] if whole is stmt else [whole])
+        return whole
+
+    if costly and (changed := context.transform(body, widen)) and widened:
+        attempts.append(_attempt(context, changed, along_rows=False))
+    return min(attempts, key=_conversions)
+
+
+def _attempt(context: Context, body: Block, along_rows: bool) -> tuple[Block, Decisions]:
+    decided = Decisions(layouts=dict(context.layouts))
+    return _Inference(context, body, decided, {}, along_rows).apply(body), decided
+
+
+def _conversions(attempt: tuple[Block, Decisions]) -> int:
+    return len(attempt[1].remarks)
 
 
 def _needs_one_owner(loop: Parallel) -> bool:

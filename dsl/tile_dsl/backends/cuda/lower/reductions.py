@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.layout.algebra import Layout, Mode, places, prime_modes
@@ -14,6 +16,8 @@ from tile_dsl.ir.reductions import combine, identity
 from tile_dsl.ir.stmt import Allocate, Block, Copy, Cumsum, Parallel, Reduce, Region, Stmt, Store
 from tile_dsl.targets.architectures import WARP
 from tile_dsl.transforms.elementwise import index_variables
+
+_MOST_HELD = 256  # elements of a shared tile in one thread, which is more than its registers
 
 
 def isolate_reductions(context: Context, body: Block) -> Block:
@@ -29,6 +33,10 @@ def isolate_reductions(context: Context, body: Block) -> Block:
 
 def _isolate(context: Context, reduce: Reduce) -> Iterator[Stmt]:
     source, destination, axis, location = reduce.source, reduce.destination, reduce.axis, reduce.location
+    if source.buffer.scope == "shared" and math.prod(source.extents) > _MOST_HELD * context.threads:
+        for half in _halves(reduce):
+            yield from _isolate(context, half)
+        return
     if source.buffer.scope != "fragment" or not source.is_whole:
         name = f"{source.buffer.name}_fragment"
         source = Region.whole(tile_buffer(name, source.extents, source.buffer.dtype, "fragment", location))
@@ -44,6 +52,19 @@ def _isolate(context: Context, reduce: Reduce) -> Iterator[Stmt]:
         value = combine(reduce.op, Load(target, indices, location), value)
     store = Store(target, indices, value, location=location)
     yield Parallel(offsets, tuple(map(as_expr, folded.shape)), (store,), location=location)
+
+
+def _halves(reduce: Reduce) -> Iterator[Reduce]:
+    source, result = reduce.source, reduce.destination
+    axis = max(source.axes, key=lambda axis: source.extents[axis])
+    first = 2 ** (source.extents[axis] - 1).bit_length() // 2
+    for offset, extent in ((0, first), (first, source.extents[axis] - first)):
+        part = replace(reduce, source=source.narrowed(axis, as_expr(offset), extent))
+        if axis == reduce.axis:
+            yield replace(part, clear=reduce.clear and not offset)
+        else:
+            kept = result.axes[[other for other in source.axes if other != reduce.axis].index(axis)]
+            yield replace(part, destination=result.narrowed(kept, as_expr(offset), extent))
 
 
 def laid_out_copy(
