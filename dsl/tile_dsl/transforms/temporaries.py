@@ -10,11 +10,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tile_dsl.analysis.effects import effects, own_effects
+from tile_dsl.analysis.uniformity import Uniformity, inputs
 from tile_dsl.ir.expr import Buffer, Expr, Load, Var, known_int, tile_buffer
 from tile_dsl.ir.stmt import Allocate, Block, Launch, Let, Parallel, Stmt, Store
 from tile_dsl.ir.visit import (
     child_blocks,
+    expressions,
     find_all,
+    inner_variables,
     leaves_loop,
     loads,
     loads_of,
@@ -30,19 +33,37 @@ _Place = tuple[Buffer, tuple[Expr, ...]]
 
 def name_temporaries(launch: Launch) -> Launch:
     final: list[Store] = []
+    disputed: set[Buffer] = set()
+    uniformity = Uniformity(launch)
 
     def rule(stmt: Stmt) -> Stmt:
         if not isinstance(stmt, Parallel):
             return stmt
-        for place in _temporaries(stmt):
+        by_thread = uniformity.from_threads(stmt)
+        for place, ignored in _temporaries(stmt).items():
+            count = len(final)
             stmt = replace(stmt, body=_with_variable(stmt.body, place, final))
+            if final[count:] and not _depending_on({*ignored, *by_thread}, stmt.body).isdisjoint(
+                inputs(final[-1].value)
+            ):
+                disputed.add(place[0])
         return stmt
 
     body = transform(launch.body, rule)
-    if not final:
+    read = effects(body).reads
+    if not final or disputed & read:
         return launch
-    unread = {store.buffer for store in final} - effects(body).reads
-    return replace(launch, body=transform(body, lambda stmt: () if stmt in final and stmt.buffer in unread else stmt))
+    return replace(launch, body=transform(body, lambda stmt: () if stmt in final and stmt.buffer not in read else stmt))
+
+
+def _depending_on(sources: set[Var | Buffer], block: Block) -> set[Var | Buffer]:
+    found, count = set(sources), 0
+    while count < (count := len(found)):
+        for stmt in walk(block):
+            if not found.isdisjoint(inputs(*expressions(stmt))):
+                own = (buffer for buffer in effects([stmt]).changed if buffer.scope == "local")
+                found |= {*own, *inner_variables([stmt])}
+    return found
 
 
 def _places(block: Block) -> Iterator[_Place]:
@@ -51,21 +72,21 @@ def _places(block: Block) -> Iterator[_Place]:
         yield from ((access.buffer, access.indices) for access in accesses)
 
 
-def _temporaries(loop: Parallel) -> list[_Place]:
-    """The elements that several iterations share, and that the loop both writes and reads under one subscript."""
+def _temporaries(loop: Parallel) -> dict[_Place, set[Var]]:
+    """The elements that the loop writes and reads under one subscript, each with the axes that this ignores."""
     stores = [store for store in find_all(loop.body, Store) if store.buffer.scope == "fragment"]
     read = {(load.buffer, load.indices) for stmt in walk(loop.body) for load in loads_of(stmt)} if stores else set()
     sources: dict[Var, set[Var]] = {var: {var} for var in loop.vars}
     for let in find_all(loop.body, Let):
         sources[let.var] = {source for var in variables(let.value) for source in sources.get(var, ())}
     axes = {var for var, extent in zip(loop.vars, loop.extents, strict=True) if known_int(extent) != 1}
-    found = []
+    found = {}
     for buffer, indices in dict.fromkeys((store.buffer, store.indices) for store in stores):
         used = {source for var in variables(*indices) for source in sources.get(var, ())}
         if (buffer, indices) in read and not axes <= used and not loads(*indices):
             others = {other for owner, other in _places(loop.body) if owner is buffer} - {indices}
             if all(_are_apart(indices, other) for other in others):
-                found.append((buffer, indices))
+                found[buffer, indices] = axes - used
     return found
 
 

@@ -15,6 +15,7 @@ from tile_dsl.frontend.values import Value, converted
 from tile_dsl.ir.dtypes import boolean
 from tile_dsl.ir.expr import Buffer, Var, all_of, cast
 from tile_dsl.ir.stmt import Atomic, AtomicOp
+from tile_dsl.language.launch import flat_thread
 from tile_dsl.language.tiles.copies import apart
 
 _ORDERS = ("relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
@@ -100,6 +101,8 @@ def atomic_addx4(dst: Any, value: Any, return_prev: bool = False) -> Any:
 
 def _add_adjacent(count: int, dst: Any, value: Any, return_prev: bool) -> Any:
     what = f"An operand of T.atomic_addx{count}"
+    if not in_kernel(what).in_parallel:  # it is a thread's instruction, so it does not show that the block adds once
+        flat_thread(what)
     targets = neighbours(dst, count, what)
     is_place = isinstance(value, Tensor | Slice | Element)
     terms = neighbours(value, count, what) if is_place else as_vector(value, count)

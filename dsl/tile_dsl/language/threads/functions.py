@@ -289,7 +289,7 @@ def fma(x: Any, y: Any, z: Any) -> Value:
 @lanewise
 def hypot(x1: Any, x2: Any) -> Value:
     """sqrt(x1 ** 2 + x2 ** 2), with no overflow on the way."""
-    a, b = (Value(named("side", abs(side * 1.0).use())) for side in (x1, x2))
+    a, b = (Value(named("side", scalar(abs(side * 1.0)))) for side in (x1, x2))
     long, short = choose(a < b, b, a), choose(a < b, a, b)
     length = choose(short == 0, long, long * sqrt(1 + (short / long) ** 2))
     return choose(isinf(a) | isinf(b), math.inf, length)

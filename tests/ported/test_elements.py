@@ -1,0 +1,152 @@
+"""Vectors, coded floats, and arithmetic whose rounding the program chooses."""
+
+import math
+from fractions import Fraction
+
+import pytest
+import torch
+
+import tile_dsl
+import tile_dsl.language as T
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+@tile_dsl.jit
+def in_pairs(X: T.Tensor((32, 8), T.bfloat16)):
+    Y, Words = T.empty((32, 8), T.bfloat16), T.empty((32, 4), T.int32)
+    with T.Kernel(1, threads=32):
+        t, pairs, top = T.get_thread_binding(), T.alloc_local((4,), T.bfloat16x2), T.alloc_var(T.bfloat16x2)
+        T.copy(T.view(X, (32, 4), T.bfloat16x2)[t, :], pairs)
+        for k in T.serial(4):
+            top = T.max2(top, T.abs2(pairs[k]))
+        Y[t, 0:2] = top
+        Y[t, T.Ramp(2, 2, 2)] = X[t, 0:2] * 2 + T.Broadcast(X[t, 7], 2) if t < 16 else T.bfloat16x2(1, 2)
+        Y[t, 3], Y[t, 5] = T.extract_lane(top, 1), T.Shuffle([top, pairs[1]], [2])
+        Y[t, 6:8] = T.reinterpret(T.ldg32(X[t, 2], pred=t % 2 == 0), T.bfloat16x2)
+        T.stg128(Words[t, 0], T.ldg128(X[t, 0]))
+    return Y, Words
+
+
+def test_vectors(device):
+    x = torch.randint(-9, 9, (32, 8), device=device).bfloat16()
+    y, words = in_pairs(x)
+    top, expected = x.view(32, 4, 2).abs().amax(1), torch.zeros_like(x)
+    expected[:, :2], expected[:, 3], expected[:, 5], expected[::2, 6:] = top, top[:, 1], x[:, 2], x[::2, 2:4]
+    expected[:16, 2:5:2], expected[16:, 2], expected[16:, 4] = x[:16, :2] * 2 + x[:16, 7:], 1, 2
+    assert torch.equal(y, expected) and torch.equal(words, x.view(torch.int32))
+
+
+@tile_dsl.jit
+def to_fp4(X, Scattered, Places):
+    N, S = T.dynamic("N, S")
+    X: T.Tensor((4, N), T.float32)
+    Scattered: T.StridedTensor((4, N), (S, 1), T.float4_e2m1fn)
+    Places: T.Tensor((N,), T.int32)
+    Codes, Back = T.empty((4, N), T.float4_e2m1fn), T.empty((4, N), T.float32)
+    with T.Kernel(T.ceildiv(N, 32), threads=32) as block:
+        codes = T.alloc_fragment((4, 32), T.float4_e2m1fn)
+        for i, j in T.Parallel(4, 32):
+            codes[i, j] = X[i, block * 32 + j]
+        T.copy(codes, Codes[0, block * 32])
+        for i, j in T.Parallel(4, 32):
+            if block * 32 + j < N:
+                Back[i, block * 32 + j] = T.cast(X[i, block * 32 + j], T.float4_e2m1fn)
+                Scattered[i, Places[block * 32 + j]] = codes[i, j]
+    return Codes, Back
+
+
+def test_fp4_rounds_to_even_and_saturates(device):
+    x = (torch.arange(-80, 80) / 8).view(4, 40)
+    distances = (x.abs()[..., None].clamp(max=6) - E2M1).abs() + torch.arange(8) % 2 * 1e-3
+    codes, places = distances.argmin(-1) + 8 * (x < 0), torch.randperm(40, dtype=torch.int32)
+    scattered = torch.zeros(4, 24, dtype=torch.int8, device=device)
+    packed, back = to_fp4(x.to(device), scattered[:, :20], places.to(device))
+
+    def pairs(codes):
+        return (codes[:, ::2] + codes[:, 1::2] * 16).to(device, torch.uint8)
+
+    assert torch.equal(packed, pairs(codes)) and torch.equal(back.cpu(), E2M1[codes % 8] * x.sign())
+    assert (
+        torch.equal(scattered[:, :20].view(torch.uint8), pairs(codes[:, places.argsort()]))
+        and not scattered[:, 20:].any()
+    )
+
+
+@tile_dsl.jit
+def scales(X: T.Tensor((8,), T.float32), Given: T.Tensor((8,), T.float8_e8m0fnu)):
+    Scales, Y = T.empty((8,), T.float8_e8m0fnu), T.empty((2, 8), T.float32)
+    with T.Kernel(1, threads=32):
+        T.copy(X, Scales)
+        for i in T.Parallel(8):
+            scale = Given[i]
+            Y[0, i], Y[1, i] = scale, T.reinterpret(scale, T.uint8)
+    return Scales, Y
+
+
+def test_e8m0_rounds_up(device):
+    x = torch.tensor([0, 1, 1.01, -3, 2.0**-126, 3e38, math.inf, math.nan], device=device)
+    codes = torch.tensor([0, 127, 128, 129, 1, 254, 254, 255], dtype=torch.uint8, device=device)
+    found, y = scales(x, given := codes.view(torch.float8_e8m0fnu))
+    assert found.dtype == given.dtype and torch.equal(found.view(torch.uint8), codes)
+    torch.testing.assert_close(y, torch.stack([given.float(), codes.float()]), rtol=0, atol=0, equal_nan=True)
+
+
+@tile_dsl.jit
+def directed(X: T.Tensor((3, 32), T.float32)):
+    Y = T.empty((4, 5, 32), T.float32)
+    with T.Kernel(1, threads=32):
+        for i in T.Parallel(32):
+            a, b, c = X[0, i], X[1, i], X[2, i]
+            for row, (mode, way) in enumerate(zip(("rn", "rz", "ru", "rd"), ("rn", "rz", "rp", "rm"), strict=True)):
+                results = (
+                    T.ieee_sub(a, b, mode),
+                    T.ieee_mul(a, b, mode),
+                    T.ieee_fdiv(a, b, mode),
+                    T.ieee_fmaf(a, b, c, mode),
+                )
+                for column, value in enumerate((*results, T.cast(a, T.bfloat16, round=way))):
+                    Y[row, column, i] = value
+    return Y
+
+
+def rounded(exact, digits, way):
+    unit = Fraction(2) ** (math.floor(math.log2(abs(exact))) - digits + 1)
+    return float(way(exact / unit) * unit)
+
+
+@pytest.mark.backends("cpu", "emulator", "cuda", "cuda:sm_80")
+def test_each_rounding(device, backend):
+    if backend == "triton" and device == "cpu":
+        pytest.skip("Triton's interpreter only rounds to nearest")
+    x = torch.randn(3, 32) * torch.tensor([[1], [1e-3], [1e-9]])
+    columns = [[Fraction(each) for each in column] for column in x.T.tolist()]
+    exact = [((a - b, 24), (a * b, 24), (a / b, 24), (a * b + c, 24), (a, 8)) for a, b, c in columns]
+    ways = round, math.trunc, math.ceil, math.floor
+    expected = torch.tensor([[[rounded(*pair, way) for pair in line] for line in exact] for way in ways])
+    assert torch.equal(directed(x.to(device)).cpu(), expected.transpose(1, 2))
+
+
+@tile_dsl.jit
+def functions(X: T.Tensor((32,), T.float32), N: T.Tensor((32,), T.int32)):
+    Y, Whole = T.empty((9, 32), T.float32), T.empty((4, 32), T.int64)
+    with T.Kernel(1, threads=32):
+        for i in T.Parallel(32):
+            x, n = X[i], N[i]
+            reals = T.__exp(x), T.__log2(x), T.__sin(x), T.fast_rcp(x), x**2, x**-1.5, 2**x, T.hypot(x * 1e30, 3e30)
+            for row, value in enumerate((*reals, T.ldexp(x, n % 40 - 20))):
+                Y[row, i] = value
+            chosen = T.Or(T.And(n > 5, T.Not(n % 2 == 0), x > 1), n == 0)
+            for row, value in enumerate((T.int64(n) ** 5, T.__ffs(n), T.__fns(n, 1, 2), chosen)):
+                Whole[row, i] = value
+    return Y, Whole
+
+
+def test_fast_math_powers_and_bits(device):
+    x, n = torch.rand(32, device=device) + 0.5, torch.arange(32, device=device) * 111
+    y, whole = functions(x, n.int())
+    reals = x.exp(), x.log2(), x.sin(), 1 / x, x * x, x**-1.5, 2**x, (x * x + 9).sqrt() * 1e30, x * 2.0 ** (n % 40 - 20)
+    torch.testing.assert_close(y, torch.stack(reals), rtol=1e-5, atol=1e-6)
+    second = [[*(bit for bit in range(1, 32) if each >> bit & 1), 2**32 - 1, 2**32 - 1][1] for each in n.tolist()]
+    assert whole[1:3].tolist() == [[(each & -each).bit_length() for each in n.tolist()], second]
+    assert torch.equal(whole[0], n**5) and torch.equal(whole[3].bool(), (n > 5) & (n % 2 == 1) & (x > 1) | (n == 0))

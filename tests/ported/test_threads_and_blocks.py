@@ -1,0 +1,145 @@
+"""What threads and blocks do together: reductions, votes, atomics, barriers and tensor cores by hand."""
+
+import pytest
+import torch
+from tile_dsl.cuda.intrinsics.macro.mma_macro_generator import TensorCoreIntrinEmitter
+
+import tile_dsl
+import tile_dsl.language as T
+
+NOT_TRITON = pytest.mark.backends("cpu", "emulator", "cuda:sm_90a")
+
+
+@NOT_TRITON
+@pytest.mark.parametrize("shape", [(64, 2), (4, 24)])
+def test_allreduce_along_each_axis_and_votes(device, shape):
+    @tile_dsl.jit
+    def kernel(X: T.Tensor(shape, T.int32)):
+        Y = T.empty((3, *shape), T.int32)
+        with T.Kernel(1, threads=shape):
+            x, y, result = T.get_thread_binding(0), T.get_thread_binding(1), T.alloc_local((1,), T.int32)
+            for row, axis in enumerate((x, y)):
+                with T.attr(T.comm_reducer(lambda a, b: a + b, [T.int32(0)]), "reduce_scope", 0):
+                    T.evaluate(T.tvm_thread_allreduce(T.uint32(1), X[x, y], x != 1, result[0], axis, dtype="handle"))
+                Y[row, x, y] = result[0]
+            Y[2, x, y] = T.syncthreads_count(X[x, y] > 4) * 4 + T.syncthreads_or(x == 2) * 2 + T.syncthreads_and(x > 0)
+        return Y
+
+    x = torch.randint(0, 9, shape, dtype=torch.int32, device=device)
+    kept = x * (torch.arange(shape[0], device=device) != 1)[:, None]
+    expected = torch.broadcast_tensors(kept.sum(0, keepdim=True), kept.sum(1, keepdim=True), (x > 4).sum() * 4 + 2)
+    assert torch.equal(kernel(x), torch.stack(expected).int())
+
+
+@tile_dsl.jit
+def claims(Keys: T.Tensor((128,), T.int32), Table: T.Tensor((8,), T.int32), Flags: T.Tensor((3,), T.int32)):
+    Seen = T.empty((128,), T.int32)
+    with T.Kernel(2, threads=32) as block:
+        for i in T.Parallel(64):
+            own = block * 64 + i
+            Seen[own] = T.atomic_cas(Table[Keys[own]], -1, own)
+            T.atomic_or(Flags[0], 1 << Keys[own])
+            T.atomic_xor(Flags[1], own * own)
+            if own == 70:
+                T.atomic_store(Flags[2], 9)
+    return Seen
+
+
+def test_one_claim_wins_each_slot(device):
+    keys, parity = torch.randint(0, 7, (128,), dtype=torch.int32, device=device), 0
+    table, flags = torch.full_like(keys[:8], -1), torch.zeros_like(keys[:3])
+    seen = claims(keys, table, flags)
+    is_winner = table[keys] == torch.arange(128, device=device)
+    assert is_winner.sum() == 7 and torch.equal(seen, torch.where(is_winner, -1, table[keys]))
+    for own in range(128):
+        parity ^= own * own
+    assert flags.tolist() == [127, parity, 9] and table[7] == -1
+
+
+@tile_dsl.jit
+def passed_on(X, rounds: int):
+    N = T.dynamic("N")
+    X: T.Tensor((2, N, 64), T.float32)
+    with T.Kernel(N, threads=64) as block:
+        own = T.alloc_fragment((64,), T.float32)
+        for turn in range(rounds):
+            T.copy(X[turn % 2, (block + 1) % N, :], own)
+            for i in T.Parallel(64):
+                X[1 - turn % 2, block, i] = own[i] + 1
+            T.sync_grid()
+
+
+@NOT_TRITON
+def test_blocks_see_each_other_after_a_grid_barrier(device):
+    blocks, rounds = (100, 200) if device == "cuda" else (5, 4)
+    x = torch.randint(0, 99, (2, blocks, 64), device=device).float()
+    expected = x[0].roll(-rounds, 0) + rounds
+    passed_on(x, rounds)
+    assert torch.equal(x[0], expected)
+
+
+@pytest.mark.backends("cuda")
+def test_a_grid_that_cannot_run_at_once_is_refused(device):
+    with pytest.raises(tile_dsl.TileError, match="blocks that meet at T.sync_grid"):
+        passed_on(torch.zeros(2, 50000, 64, device=device), 1)
+
+
+@NOT_TRITON
+def test_clusters(device):
+    @tile_dsl.jit
+    def kernel(Y):
+        N = T.dynamic("N")
+        Y: T.Tensor((2, 6, N), T.int32)
+        with T.ClusterKernel(N, 6, threads=32, cluster_dims=(2, 3)) as (x, y):
+            Y[0, y, x] = T.block_rank_in_cluster() + 10 * T.get_cluster_id(0)
+            T.cluster_sync()
+            Y[1, y, x] = Y[0, y // 3 * 3 + (y + 1) % 3, x ^ 1]
+
+    width = 4000 if device == "cuda" else 4
+    kernel(found := torch.zeros(2, 6, width, dtype=torch.int32, device=device))
+    y, x = torch.arange(6, device=device)[:, None], torch.arange(width, device=device)
+    assert torch.equal(found[1], ((y + 1) % 3 * 2 + (x ^ 1) % 2 + x // 2 * 10).int())
+
+
+@NOT_TRITON
+@pytest.mark.parametrize(("dtype", "total", "transposed"), [("float16", "float32", False), ("int8", "int32", True)])
+def test_a_matmul_by_hand(device, dtype, total, transposed):
+    warps = TensorCoreIntrinEmitter(dtype, dtype, total, transposed, transposed, 2, 1, 16, 32, chunk=32)
+
+    @tile_dsl.jit
+    def kernel(A: T.Tensor((32, 32), dtype), B: T.Tensor((32, 32), dtype)):
+        C = T.empty((32, 32), total)
+        with T.Kernel(1, threads=64):
+            a, b = T.alloc_local(warps.local_size_a, dtype), T.alloc_local(2 * warps.local_size_b, dtype)
+            c = T.alloc_local(16, total)
+            T.clear(c)
+            for step in range(32 // warps.micro_size_k):
+                warps.ldmatrix_a(a, A, step)
+                warps.ldmatrix_b(b, B, step)
+                warps.mma(a, b, c)
+            warps.stmatrix(c, C)
+        return C
+
+    a, b = torch.randint(-5, 5, (2, 32, 32)).float()
+    found = kernel(*(each.to(device, getattr(torch, dtype)) for each in (a, b)))
+    assert torch.equal(found.cpu().float(), a.T @ b.T if transposed else a @ b)
+
+
+def test_a_sparse_matmul(device):
+    @tile_dsl.jit
+    def kernel(A: T.Tensor((16, 16), T.half), E: T.Tensor((16, 2), T.int16), B: T.Tensor((32, 16), T.half)):
+        C = T.empty((16, 16), T.float32)
+        with T.Kernel(1, threads=32):
+            a, e, b = (T.alloc_shared(each.shape, each.dtype) for each in (A, E, B))
+            c = T.alloc_fragment((16, 16), T.float32)
+            for tensor, tile in ((A, a), (E, e), (B, b)):
+                T.copy(tensor, tile)
+            T.gemm_sp(a, e, b, c, clear_accum=True)
+            T.copy(c, C)
+        return C
+
+    kept, b = torch.randint(-5, 5, (16, 8, 2)).float(), torch.randint(-5, 5, (32, 16)).float()
+    places = torch.rand(16, 8, 4).topk(2).indices.sort().values
+    metadata = (places.view(16, 2, 8) << torch.arange(0, 16, 2)).sum(-1).to(device, torch.int16)
+    dense = torch.zeros(16, 8, 4).scatter(2, places, kept).view(16, 32)
+    assert torch.equal(kernel(kept.view(16, 16).half().to(device), metadata, b.half().to(device)).cpu(), dense @ b)
