@@ -13,6 +13,7 @@ def lengths(Offsets, Pairs):
     Offsets: T.Tensor((n + 1,), T.int32)
     Pairs: T.Tensor((2 * m,), T.int32)
     Y = T.empty((n,), T.int32)
+    assert n != 3, "not three"
     with T.Kernel(n, threads=32) as i:
         Y[i] = Offsets[i + 1] - Offsets[i] + Pairs[0:m].shape[0]
     return Y
@@ -30,6 +31,8 @@ def test_sizes_inside_expressions(device):
     for given in ((offsets, pairs), (offsets[:0], pairs[:6])):
         with pytest.raises(tile_dsl.TileError, match="has shape"):
             lengths(*given)
+    with pytest.raises(tile_dsl.TileError, match="with n = 3: not three"):
+        lengths(offsets[:4], pairs[:6])
 
 
 @pytest.mark.backends("cpu", "cuda")

@@ -19,7 +19,7 @@ from tile_dsl.ir.expr import Expr, Var
 from tile_dsl.ir.passes import PassRunner
 from tile_dsl.ir.sizes import given_sizes
 from tile_dsl.ir.stmt import Launch, Program
-from tile_dsl.ir.visit import bound_variables, expressions, variables, walk
+from tile_dsl.ir.visit import bound_variables, expressions, nodes_of, variables, walk
 from tile_dsl.transforms.accumulations import find_accumulations, lower_accumulations
 from tile_dsl.transforms.block_atomics import settle_atomics
 from tile_dsl.transforms.padding import skip_padding
@@ -80,7 +80,11 @@ def _check_variables(program: Program) -> None:
     known: set[object] = {*program.symbols, *program.parameters}
     for buffer in program.tensors:
         _require(buffer.shape + buffer.strides, known, buffer.location)
-    for stmt in walk(program.launches):
+    for check in program.requirements:
+        if any(node.dtype.is_float for node in nodes_of(check)):
+            remedy = "Move it into the T.Kernel block, or check it in the caller."
+            raise ProgramError("Outside T.Kernel, an `assert` takes only sizes and integers.", check.location, remedy)
+    for stmt in walk((*program.requirements, *program.launches)):
         _require(tuple(expressions(stmt)), known, stmt.location)
         known.update(bound_variables(stmt))
 

@@ -15,7 +15,7 @@ from tile_dsl.ir.errors import Location, ProgramError, TileError
 from tile_dsl.ir.expr import Buffer, Const, Expr, Var
 from tile_dsl.ir.linear import Linear
 from tile_dsl.ir.ranges import Ranges
-from tile_dsl.ir.stmt import Allocate, Block, Break, Launch, Let, Stmt
+from tile_dsl.ir.stmt import Allocate, Assert, Block, Break, Launch, Let, Stmt
 from tile_dsl.ir.visit import loads, substitute, variables
 
 _EXPANSIONS = 64
@@ -96,6 +96,7 @@ class Builder:
         self.fast_math, self.flags = False, tuple[str, ...]()
         self.attributes: dict[str, Any] = {}
         self.solved_sizes: dict[Var, Any] = {}  # as `symbolic_sizes`, of those that are not bare
+        self.requirements: list[Assert] = []
         self.outputs: list[Any] = []
         self.scratch: list[Buffer] = []
         # Where a name may become a variable: those that have, each with the types of what it is given.

@@ -11,7 +11,7 @@ from tile_dsl.frontend.arms import evaluated_if
 from tile_dsl.frontend.builder import Builder, Frame
 from tile_dsl.frontend.elements.vectors import Vector, lanewise
 from tile_dsl.frontend.loops import DeviceLoop
-from tile_dsl.frontend.source import refuse
+from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.values import Value, choose, describe, scalar, truth
 from tile_dsl.ir.dtypes import boolean
 from tile_dsl.ir.expr import TRUE, Const, Expr, binary, is_plain_constant, negate
@@ -221,4 +221,4 @@ def assertion(builder: Builder, test: Any, message: Callable[[], Any]) -> None:
     elif builder.open_launch is not None:
         builder.emit(Assert(condition, str(message())))
     elif not builder.unknown_sizes:  # otherwise the trace will start again, once it knows them
-        _require_kernel(builder, test, "an `assert`")
+        builder.requirements.append(Assert(condition, str(message()), location=here()))

@@ -53,7 +53,9 @@ class Trace:
         outputs = tuple(range(len(inputs), len(parameters)))
         name = definition.function.__name__
         program = Program(name, parameters, symbols, launches, outputs, tuple(builder.scratch), definition.location)
-        program = replace(program, fast_math=builder.fast_math, flags=builder.flags)
+        program = replace(
+            program, fast_math=builder.fast_math, flags=builder.flags, requirements=tuple(builder.requirements)
+        )
         return checked(resolve_aliases(builder, program))
 
 

@@ -139,7 +139,7 @@ class _Printer:
             self.lines.append(f"  view {self.declaration(view.buffer)} of {origin}")
         if program.fast_math or program.flags:
             self.lines.append(f"  options {program.fast_math, *program.flags}")
-        self.block(program.launches, 1)
+        self.block((*program.requirements, *program.launches), 1)
 
     def block(self, block: Iterable[ir.Stmt], depth: int) -> None:
         for stmt in block:

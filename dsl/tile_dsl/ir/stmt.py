@@ -462,6 +462,7 @@ class Program:
     may_race: bool = False
     fast_math: bool = False
     flags: tuple[str, ...] = ()
+    requirements: tuple[Assert, ...] = ()  # of the run-time sizes and integers, checked before each call
 
     @property
     def inputs(self) -> tuple[Buffer | Var, ...]:

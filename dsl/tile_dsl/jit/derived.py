@@ -21,7 +21,7 @@ def without_tensors(program: Program, absent: Collection[Buffer]) -> Program:
     rest = replace(program, parameters=tuple(kept), outputs=outputs)
     lost = set(program.symbols) - set(given_sizes(rest.inputs))
     sizes = (size for tensor in rest.tensors for size in tensor.shape + tensor.strides)
-    needed = lost & (used_variables(program.launches) | variables(*sizes))
+    needed = lost & (used_variables((*program.requirements, *program.launches)) | variables(*sizes))
     used = effects(program.launches).touched | {view.base for view in program.views}
     for tensor in absent:
         if tensor in used or needed & variables(*tensor.shape, *tensor.strides):

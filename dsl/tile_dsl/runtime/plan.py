@@ -13,10 +13,12 @@ from tile_dsl.backends.interface import Argument, KernelPlan, PointerArgument, S
 from tile_dsl.checks.blocks import check_blocks
 from tile_dsl.ir.dtypes import DType, boolean, int32
 from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.evaluate import evaluate
 from tile_dsl.ir.expr import Binary, Buffer, Call, Cast, Const, Expr, Select, Var
 from tile_dsl.ir.printer import format_expr
 from tile_dsl.ir.sizes import solutions
 from tile_dsl.ir.stmt import Program
+from tile_dsl.ir.visit import variables
 
 Formula = int | list[Any]
 
@@ -70,7 +72,7 @@ class PlanEncoder:
                 for solution in solutions(inputs)
             ],
             "grids": [self._formulas(launch.grid) for launch in program.launches],
-            "check": lru_cache(self._check_blocks) if program.may_race else None,
+            "check": lru_cache(self._check) if program.may_race or program.requirements else None,
         }
 
     def values(self, slots: Iterable[int]) -> dict[Var, int]:
@@ -89,8 +91,15 @@ class PlanEncoder:
             "arguments": [self._argument(argument) for argument in plan.arguments],
         }
 
-    def _check_blocks(self, *slots: int) -> None:
-        check_blocks(self._program, self.values(slots))
+    def _check(self, *slots: int) -> None:
+        values = self.values(slots)
+        for stmt in self._program.requirements:
+            if not evaluate(stmt.condition, values):
+                found = ", ".join(sorted(f"{var.name} = {values[var]}" for var in variables(stmt.condition)))
+                message = f"Assertion failed, with {found}: {stmt.message}"
+                raise TileError(message, stmt.location, "Call the kernel with arguments that meet it.")
+        if self._program.may_race:
+            check_blocks(self._program, values)
 
     def _tensor(self, tensor: Buffer, is_input: bool, is_written: bool) -> dict[str, Any]:
         sizes = ", ".join(format_expr(size) for size in tensor.shape)
