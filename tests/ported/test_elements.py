@@ -150,3 +150,22 @@ def test_fast_math_powers_and_bits(device):
     second = [[*(bit for bit in range(1, 32) if each >> bit & 1), 2**32 - 1, 2**32 - 1][1] for each in n.tolist()]
     assert whole[1:3].tolist() == [[(each & -each).bit_length() for each in n.tolist()], second]
     assert torch.equal(whole[0], n**5) and torch.equal(whole[3].bool(), (n > 5) & (n % 2 == 1) & (x > 1) | (n == 0))
+
+
+@tile_dsl.jit
+def of_nibbles(A: T.Tensor((32, 64), T.int4), B: T.Tensor((16, 64), T.int4)):
+    C = T.empty((32, 16), T.int32)
+    with T.Kernel(1, threads=64):
+        a, b = T.alloc_shared((32, 64), T.int4), T.alloc_shared((16, 64), T.int4)
+        c = T.alloc_fragment((32, 16), T.int32)
+        T.copy(A, a)
+        T.copy(B, b)
+        T.gemm(a, b, c, transpose_B=True, clear_accum=True)
+        T.copy(c, C)
+    return C
+
+
+def test_a_matmul_of_int4(device):
+    a, b = torch.randint(-8, 8, (32, 64)), torch.randint(-8, 8, (16, 64))
+    packed = ((x[:, ::2] & 15 | (x[:, 1::2] & 15) << 4).to(torch.uint8).to(device) for x in (a, b))
+    assert of_nibbles(*packed).tolist() == (a @ b.T).tolist()

@@ -143,3 +143,70 @@ def test_a_sparse_matmul(device):
     metadata = (places.view(16, 2, 8) << torch.arange(0, 16, 2)).sum(-1).to(device, torch.int16)
     dense = torch.zeros(16, 8, 4).scatter(2, places, kept).view(16, 32)
     assert torch.equal(kernel(kept.view(16, 16).half().to(device), metadata, b.half().to(device)).cpu(), dense @ b)
+
+
+def test_a_nest_of_bound_loops_is_a_launch(device):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def numbered(Out: T.Tensor((rows, 3, 2, 32), T.int32)):
+        for by in T.thread_binding(3, thread="blockIdx.y"):
+            for bx in T.thread_binding(rows, thread="blockIdx.x"):
+                for ty in T.thread_binding(2, thread="threadIdx.y"):
+                    for tx in T.thread_binding(32, thread="threadIdx.x"):
+                        Out[bx, by, ty, tx] += ((bx * 3 + by) * 2 + ty) * 32 + tx
+
+    out = torch.ones(5, 3, 2, 32, dtype=torch.int32, device=device)
+    tile_dsl.compile(numbered)(out)
+    assert out.flatten().tolist() == list(range(1, out.numel() + 1))
+    assert isinstance(rows, T.Var) and not isinstance(rows + 1, T.Var)
+    assert [numbered.buffer_map[param].dtype for param in numbered.params] == ["int32"]
+
+
+def test_a_function_for_the_host_is_refused_when_it_is_compiled():
+    @T.prim_func
+    def on_the_host(X: T.Tensor((1,), T.int32)):
+        X[0] = 1
+
+    with pytest.raises(tile_dsl.ProgramError, match=r"(?s)outside any T.Kernel.*X\[0\] = 1"):
+        tile_dsl.compile(on_the_host)
+
+
+@tile_dsl.jit
+def folded_in_place(X: T.Tensor((256,), T.int32)):
+    Out = T.empty((128,), T.int32)
+    with T.Kernel(1, threads=256):
+        tile, thread = T.alloc_shared((256,), T.int32), T.get_thread_binding()
+        tile[thread] = X[thread]
+        if thread < 128:
+            pair = tile[2 * thread] + tile[2 * thread + 1]
+            tile[thread] = pair
+        T.copy(tile[:128], Out)
+    return Out
+
+
+def test_whole_warps_in_a_branch_keep_the_order_of_statements(device):
+    x = torch.randint(1000, (256,), dtype=torch.int32, device=device)
+    for _ in range(200 if x.is_cuda else 1):
+        assert torch.equal(folded_in_place(x), x.view(128, 2).sum(1, dtype=torch.int32))
+
+
+@tile_dsl.jit
+def places_of_two(X: T.Tensor((32, 4), T.int32)):
+    Out = T.empty((32, 2), T.int32)
+    with T.Kernel(1, threads=32):
+        thread, places, count = T.get_thread_binding(), T.alloc_local((2,), T.uint8), T.alloc_var(T.int32)
+        T.clear(places)
+        for i in range(4):
+            places[count] = T.if_then_else(X[thread, i] != 0, i, places[count])
+            count += X[thread, i] != 0
+        for i in range(2):
+            X = places[i] + 0 * X[thread, i]
+            Out[thread, i] = X
+    return Out
+
+
+def test_a_store_that_changes_nothing_may_be_past_the_end(device):
+    places = torch.rand(32, 4).argsort(1)[:, :2].sort(1).values
+    x = torch.zeros(32, 4, dtype=torch.int32).scatter(1, places, 7)
+    assert places_of_two(x.to(device)).tolist() == places.tolist()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 
 from tile_dsl.analysis.sampling import Facts
@@ -22,6 +23,7 @@ from tile_dsl.ir.stmt import Launch, Program
 from tile_dsl.ir.visit import bound_variables, expressions, nodes_of, variables, walk
 from tile_dsl.transforms.accumulations import find_accumulations, lower_accumulations
 from tile_dsl.transforms.block_atomics import settle_atomics
+from tile_dsl.transforms.idle_stores import skip_idle_stores
 from tile_dsl.transforms.padding import skip_padding
 from tile_dsl.transforms.private_fragments import localise_fragments
 from tile_dsl.transforms.temporaries import name_temporaries
@@ -38,19 +40,26 @@ def checked(program: Program) -> Program:
 
 
 def _accepted(program: Program, launch: Launch) -> Launch:
-    """A fragment's element is a temporary only where sharing it would be refused."""
+    """Two readings cost speed, and are taken only where the plain one is refused.
+
+    A fragment's element may be each iteration's own temporary, and whole warps in a branch may wait for each other.
+    """
     try:
         return _checked(program, launch)
     except ProgramError:
-        if (named := name_temporaries(launch)) is launch:
+        named = name_temporaries(launch)
+        if launch.style == "thread_index":
+            with suppress(ProgramError):
+                return _checked(program, named, for_exchanges=True)
+        if named is launch:
             raise
     return _checked(program, named)
 
 
-def _checked(program: Program, launch: Launch) -> Launch:
+def _checked(program: Program, launch: Launch, for_exchanges: bool = False) -> Launch:
     run = PassRunner("traced", program, launch)
     traced = run(localise_fragments, launch)
-    launch = run(form_thread_groups, traced)
+    launch = run(form_thread_groups, traced, for_exchanges)
     uniformity = Uniformity(launch)
     check_threads(launch, uniformity)
     check_variables_in_loops(launch, uniformity)
@@ -66,7 +75,8 @@ def _checked(program: Program, launch: Launch) -> Launch:
 def _explicit(program: Program, launch: Launch) -> Launch:
     uniformity, subscripts = Uniformity(launch), Subscripts(program, launch)
     run = PassRunner("checked", program, launch)
-    return run(lower_accumulations, run(skip_padding, launch, subscripts), subscripts, uniformity)
+    launch = run(lower_accumulations, run(skip_padding, launch, subscripts), subscripts, uniformity)
+    return run(skip_idle_stores, launch)
 
 
 def check_symbols(program: Program) -> None:

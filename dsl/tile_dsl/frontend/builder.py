@@ -81,6 +81,11 @@ class OpenLaunch:
     thread_shape: tuple[int, ...]
     cluster_shape: tuple[int, ...] = (1, 1, 1)
     meetings: dict[str, Any] = field(default_factory=dict)  # the barriers among its blocks, by kind
+    wanted_threads: list[int] | None = None  # if it is a nest of bound loops: what those have asked for, by axis
+
+
+class NoKernel(ProgramError):
+    """Work for the host, which TVM would take."""
 
 
 class Builder:
@@ -101,6 +106,7 @@ class Builder:
         self.scratch: list[Buffer] = []
         # Where a name may become a variable: those that have, each with the types of what it is given.
         self.carried: dict[str, set[Any]] | None = None
+        self.bound_threads: dict[Location | None, list[int]] = {}  # `wanted_threads`, kept from trace to trace
         self.roots: dict[Buffer, Buffer] = {}  # for each view, the buffer whose memory it names
         self.addresses: dict[Buffer, Any] = {}
         self.layouts: dict[Var, dict[Buffer, Any]] = {}  # of tensors, by the thread index of their launch
@@ -125,7 +131,7 @@ class Builder:
 
     def launch(self, what: str) -> OpenLaunch:
         if self.open_launch is None:
-            raise refuse(f"{what} is outside any T.Kernel block.", "Move it into `with T.Kernel(...):`.")
+            raise NoKernel(f"{what} is outside any T.Kernel block.", here(), "Move it into `with T.Kernel(...):`.")
         return self.open_launch
 
     def emit(self, stmt: Stmt) -> None:

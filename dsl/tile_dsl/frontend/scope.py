@@ -146,8 +146,9 @@ class Scope:
         if old is not None:
             if old.is_valid and old.value is value:
                 return value
+            is_shadowed = isinstance(old.value, Tensor | Argument) and isinstance(value, Value)  # nothing is carried
             for frame in self.builder.frame.chain():
-                if frame.is_control_flow and old in frame.outer_reads:
+                if frame.is_control_flow and old in frame.outer_reads and not is_shadowed:
                     self._carry(name, value)
                     raise refuse(
                         f"`{name}` is read and then assigned in {frame.describe()}, but a plain name "

@@ -11,7 +11,7 @@ from tile_dsl.checks.unwritten import check_unwritten
 from tile_dsl.compat import dialect
 from tile_dsl.frontend import pickling
 from tile_dsl.frontend.arguments import Argument, ListArgument, Probe, Retrace, TensorListType, TensorType
-from tile_dsl.frontend.builder import Builder, Mode, building
+from tile_dsl.frontend.builder import Builder, Mode, NoKernel, building
 from tile_dsl.frontend.scalar_types import find_dtype, to_dtype, type_of_argument
 from tile_dsl.frontend.signature import Definition, Parameter
 from tile_dsl.frontend.source import plain_function, refuse, run_traced
@@ -19,11 +19,12 @@ from tile_dsl.frontend.tensors import Tensor
 from tile_dsl.frontend.values import Value, describe
 from tile_dsl.frontend.variables import VariableType
 from tile_dsl.frontend.views.aliases import resolve_aliases
-from tile_dsl.ir.errors import ProgramError
+from tile_dsl.ir.errors import Location, ProgramError
 from tile_dsl.ir.expr import Buffer, Var
 from tile_dsl.ir.printer import format_program
 from tile_dsl.ir.sizes import bare_sizes, given_sizes
 from tile_dsl.ir.stmt import Launch, Program
+from tile_dsl.utils.parameters import KernelParam
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Trace:
         launches = tuple(stmt for stmt in builder.frame.statements if isinstance(stmt, Launch))
         if not launches:
             remedy = "Put its work in `with T.Kernel(blocks, threads=...):`."
-            raise ProgramError(f"`{definition.node.name}` launches nothing.", definition.location, remedy)
+            raise NoKernel(f"`{definition.node.name}` launches nothing.", definition.location, remedy)
         for expand in builder.expansions:
             launches = tuple(map(expand, launches))
         inputs = (*self.inputs.values(), *(item.total for item in self.lists.values()))
@@ -69,8 +70,10 @@ def trace(
     """`given` holds every constant, and those tensors that are at hand: None for one that is left out."""
     probes: set[Probe] = set()
     carried: dict[str, set[VariableType]] | None = {} if definition.carries_values else None
+    bound_threads: dict[Location | None, list[int]] = {}
     while True:
         with building(Builder(sizes, mode)) as builder:
+            builder.bound_threads = bound_threads
             builder.carried, builder.is_tilelang = carried, dialect.is_tilelang(definition.function.__globals__)
             try:
                 stand_ins = [_stand_in(builder, parameter, given, probes) for parameter in parameters]
@@ -159,26 +162,48 @@ class PrimFunc:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         definition = Definition(plain_function(function, "@T.prim_func"))
+        self.__name__, self.__qualname__ = function.__name__, function.__qualname__
+        self.__module__ = function.__module__
+        self.attrs: dict[str, Any] = {"global_symbol": function.__name__}
+        self._traced: Program | NoKernel
+        try:
+            self._trace(definition)
+        except NoKernel as error:
+            if "Kernel" in definition.function.__code__.co_names:
+                raise
+            self._traced = error  # TileLang takes a function for the host, so its module must still import
+
+    @property
+    def program(self) -> Program:
+        if isinstance(self._traced, NoKernel):
+            raise self._traced
+        return self._traced
+
+    @property
+    def params(self) -> list[KernelParam]:
+        return [KernelParam.of(parameter) for parameter in self.program.parameters]
+
+    @property
+    def buffer_map(self) -> dict[KernelParam, KernelParam]:
+        """Holds those of the `params` that are tensors."""
+        return {parameter: parameter for parameter in self.params if parameter.is_tensor}
+
+    def _trace(self, definition: Definition) -> None:
         parameters = [_run_time(parameter) for parameter in definition.parameters]
         traced = trace(definition, parameters, {}, None)
         for parameter in parameters:
             if parameter.name not in traced.inputs:
                 remedy = "Give it a shape with T.make_tensor, or remove it."
                 raise ProgramError(f"The parameter `{parameter.name}` is never declared.", parameter.location, remedy)
-        self.program = traced.program()
-        self.attrs = {"global_symbol": function.__name__, **traced.builder.attributes}
+        self._traced = traced.program()
+        self.attrs |= traced.builder.attributes
         if outputs := self.program.outputs:
             self.attrs["tilelang_out_idx"] = [position - len(self.program.parameters) for position in outputs]
-        self.__name__, self.__qualname__, self.__module__ = (
-            function.__name__,
-            function.__qualname__,
-            function.__module__,
-        )
 
     @classmethod
     def _of(cls, program: Program) -> PrimFunc:
         traced = cls.__new__(cls)
-        traced.program, traced.__name__, traced.__qualname__ = program, program.name, program.name
+        traced._traced, traced.__name__, traced.__qualname__ = program, program.name, program.name
         traced.attrs = {"global_symbol": program.name}
         return traced
 

@@ -85,6 +85,12 @@ class ScalarType(str):
     def is_float4(self) -> bool:
         return self.startswith("float4")
 
+    def is_float4_e2m1fn(self) -> bool:
+        return bool(split_lanes(self)[0] == "float4_e2m1fn")
+
+    def is_float4_e2m1_unpacked(self) -> bool:
+        return bool(split_lanes(self)[0] == "float4_e2m1_unpacked")
+
     def as_torch(self) -> torch.dtype:
         """What torch stores it in."""
         base = str(split_lanes(self)[0])

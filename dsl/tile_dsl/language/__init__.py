@@ -36,6 +36,7 @@ from tile_dsl.frontend.values import ScalarType as dtype
 from tile_dsl.frontend.values import Value as PrimExpr
 from tile_dsl.language import fp8, unavailable
 from tile_dsl.language.annotations import annotate_compile_flags, annotate_pass_configs, annotate_safe_value, func_attr
+from tile_dsl.language.bindings import thread_binding
 from tile_dsl.language.branches import Else, If, Then, thread_return
 from tile_dsl.language.debugging import device_assert, print
 from tile_dsl.language.decorators import macro, prim_func
@@ -53,7 +54,6 @@ from tile_dsl.language.launch import (
     get_thread_extents,
     get_warp_group_idx,
     get_warp_idx,
-    thread_binding,
     use_swizzle,
 )
 from tile_dsl.language.lists import TensorList

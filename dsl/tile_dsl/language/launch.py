@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from tile_dsl.frontend import limits
-from tile_dsl.frontend.builder import Builder, OpenLaunch, current, in_kernel
-from tile_dsl.frontend.loops import DeviceLoop, guarded
+from tile_dsl.frontend.builder import Builder, OpenLaunch, current
 from tile_dsl.frontend.source import beyond_limit, here, refuse
 from tile_dsl.frontend.values import Value, as_python, constant, integer
 from tile_dsl.ir.dtypes import int32
 from tile_dsl.ir.expr import Const, Expr, Var, as_expr, binary, known_int
-from tile_dsl.ir.simplify import simplify
 from tile_dsl.ir.stmt import Assert, Launch
 from tile_dsl.language.threads.extern import import_source
 from tile_dsl.targets.architectures import WARP
@@ -156,40 +152,6 @@ def get_warp_idx(warp_size: int | None = None) -> Value:
 def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Value:
     """The index of this thread's warpgroup in the block."""
     return flat_thread("T.get_warp_group_idx") // ((warp_size or WARP) * (warps_per_group or 4))
-
-
-class _Binding(Value, DeviceLoop):
-    """An index, and also a loop of which each thread or block runs the one iteration that is its own."""
-
-    def __init__(self, index: Expr, stop: Expr) -> None:
-        @contextmanager
-        def enter(builder: Builder) -> Iterator[list[Expr]]:
-            with guarded(builder, simplify(binary("<", index, stop), builder.ranges)):
-                yield [index]
-
-        Value.__init__(self, index)
-        DeviceLoop.__init__(self, "T.thread_binding", enter)
-
-
-def thread_binding(start: Any, stop: Any = None, thread: str | None = None, *, annotations: Any = None) -> Any:
-    """`start` plus the index that `thread` names, such as "threadIdx.x". As a loop, it skips those from `stop` on."""
-    if isinstance(stop, str):
-        stop, thread = None, stop
-    if thread not in [f"{kind}Idx.{axis}" for kind in ("thread", "block") for axis in "xyz"]:
-        raise refuse(f"{thread!r} is no index of a launch.", 'Pass `thread="threadIdx.x"`, or another such name.')
-    builder, axis = in_kernel("T.thread_binding"), "xyz".index(thread[-1])
-    first, last = (
-        builder.snapshot("bound", integer(bound, "A bound"))
-        for bound in ((0, start) if stop is None else (start, stop))
-    )
-    index, extent = (
-        (get_thread_binding(axis), get_thread_extent(axis))
-        if thread.startswith("thread")
-        else (get_block_binding(axis), get_block_extent(axis))
-    )
-    if (builder.distance(integer(extent, "A size"), last - first) or 0) > 0:
-        raise refuse(f"This counts past the {extent} values of {thread}.", "Give T.Kernel that many, or loop serially.")
-    return _Binding(first + index.use(), last)
 
 
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:

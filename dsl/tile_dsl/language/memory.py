@@ -111,9 +111,16 @@ def dynamic(name: str, dtype: Any = "int32") -> Any:
     return sizes[0] if len(sizes) == 1 else tuple(sizes)
 
 
-def Var(name: str, dtype: Any = "int32") -> Any:
+class _Named(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, Value) and isinstance(instance.use(), Variable)
+
+
+class Var(metaclass=_Named):
     """`T.dynamic`. As the annotation of a macro's parameter, it is `T.Ref`."""
-    return dynamic(name, dtype)
+
+    def __new__(cls, name: str, dtype: Any = "int32") -> Any:
+        return dynamic(name, dtype)
 
 
 def _new_global(name: str, shape: Any, dtype: Any) -> TracedTensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tile_dsl.frontend.scalar_types import FORMATS, NAMED_TYPES, split_lanes
+from tile_dsl.frontend.scalar_types import FORMATS, NAMED_TYPES
 from tile_dsl.frontend.values import ScalarType
 from tile_dsl.ir.dtypes import BY_NAME
 
@@ -24,11 +24,11 @@ def resolve_torch_storage_dtype(value: Any) -> ScalarType:
 
 
 def is_float4_e2m1fn(value: Any) -> bool:
-    return bool(split_lanes(ScalarType(value))[0] == "float4_e2m1fn")
+    return ScalarType(value).is_float4_e2m1fn()
 
 
 def is_float4_e2m1_unpacked(value: Any) -> bool:
-    return bool(split_lanes(ScalarType(value))[0] == "float4_e2m1_unpacked")
+    return ScalarType(value).is_float4_e2m1_unpacked()
 
 
 def is_float4(value: Any) -> bool:

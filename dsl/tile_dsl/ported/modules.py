@@ -21,7 +21,7 @@ _PROVIDERS: dict[str, tuple[str, ...]] = {
     "layout.swizzle": ("layout",),
     "tileop": ("language",),
     "transform": ("ported.engine", "compat.pass_configs"),
-    "tvm": ("ported.tvm", "language"),
+    "tvm": ("ported.tvm", "testing", "language"),
     "utils.device": ("ported.devices",),
     "utils.language": ("ported.buffers",),
     "utils.target": ("ported.devices",),

@@ -1,4 +1,4 @@
-"""What kernels take from `tvm` that differs from the names of `T`: the builders of scalars."""
+"""What kernels take from `tvm` that differs from the names of `T`: the builders of scalars, and targets."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 from tile_dsl.frontend.tensors import Tensor as Buffer  # noqa: F401
 from tile_dsl.frontend.values import ScalarType as DataType
 from tile_dsl.frontend.values import Value, scalar
+from tile_dsl.targets.selection import resolve_target as Target  # noqa: F401
 
 
 def const(value: Any, dtype: Any = None) -> Any:

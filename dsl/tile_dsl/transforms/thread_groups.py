@@ -33,23 +33,26 @@ from tile_dsl.targets.architectures import WARP
 _LARGEST_INLINED = 60  # nodes
 
 
-def form_thread_groups(launch: Launch) -> Launch:
-    former = _Former(launch)
+def form_thread_groups(launch: Launch, for_exchanges: bool = False) -> Launch:
+    """With `for_exchanges`, so do branches whose threads write a shared tile that they also read."""
+    former = _Former(launch, for_exchanges)
     body = former.block(launch.body, range(launch.threads))
     return replace(launch, body=former.assign_fragments(body)) if former.threads else launch
 
 
-def _needs_thread_group(block: Block) -> bool:
-    return contains(block, *TILE_STATEMENTS, Barrier, Signal)
-
-
 class _Former:
-    def __init__(self, launch: Launch) -> None:
-        self.launch, self.everyone = launch, range(launch.threads)
+    def __init__(self, launch: Launch, for_exchanges: bool) -> None:
+        self.launch, self.everyone, self.for_exchanges = launch, range(launch.threads), for_exchanges
         self.threads: dict[range, Var] = {}
         self.ranges = Ranges()
         self.ranges.bind(launch.thread, 0, launch.threads - 1)
         self.definitions: dict[Var, Expr] = {}  # of what depends on the thread's index, in terms of that
+
+    def _needs_thread_group(self, block: Block) -> bool:
+        if contains(block, *TILE_STATEMENTS, Barrier, Signal):
+            return True
+        effect = effects(block if self.for_exchanges else ())
+        return any(buffer.scope == "shared" for buffer in effect.reads & effect.writes)
 
     def block(self, block: Block, members: range) -> Block:
         return tuple(new for stmt in block for new in self._statement(stmt, members))
@@ -87,7 +90,7 @@ class _Former:
     def _thread_groups(self, branch: If, members: range) -> Block | None:
         """None if the branch is to stay one."""
         both = branch.body + branch.orelse
-        if not _needs_thread_group(both) or leaves_loop(both) or self._split(branch, members) is None:
+        if not self._needs_thread_group(both) or leaves_loop(both) or self._split(branch, members) is None:
             return None
         groups: list[tuple[range | Expr, Block]] = []
         for condition, body in self._arms(TRUE, (branch,), members):
@@ -96,7 +99,7 @@ class _Former:
                 continue
             group = range(int(threads[0]), int(threads[-1]) + 1)
             is_whole = len(group) == 1 or group == members or not (group.start % WARP or len(group) % WARP)
-            if _needs_thread_group(body) and len(group) == len(threads) and is_whole:
+            if self._needs_thread_group(body) and len(group) == len(threads) and is_whole:
                 groups.append((group, body))
             elif contains(body, *TILE_STATEMENTS, Barrier):
                 return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -17,9 +17,9 @@ class KernelParam:
     """A tensor or a scalar. A size or stride that is known only at run time is an expression, not an int."""
 
     dtype: str
-    shape: list[int | Expr]
+    shape: list[int | Expr] = field(hash=False)
     name: str = ""
-    strides: list[int | Expr] | None = None
+    strides: list[int | Expr] | None = field(default=None, hash=False)
     is_tensor: bool = True
 
     @staticmethod

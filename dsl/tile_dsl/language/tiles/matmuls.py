@@ -8,9 +8,15 @@ from typing import Any
 from tile_dsl.frontend.boxes import static_region
 from tile_dsl.frontend.builder import in_kernel
 from tile_dsl.frontend.source import beyond_limit, refuse
+from tile_dsl.frontend.tensors import Element
 from tile_dsl.frontend.values import truth
 from tile_dsl.ir.dtypes import boolean, float32
 from tile_dsl.ir.stmt import Gemm, Region
+from tile_dsl.language.memory import allocate
+from tile_dsl.language.tiles.coded_copies import coded_tensor
+from tile_dsl.language.tiles.copies import copy
+
+_HOLDS_EXACTLY = {"int4": "int8", "uint4": "int8", "float4_e2m1fn": "float16"}
 
 
 class GemmWarpPolicy(enum.IntEnum):
@@ -29,6 +35,16 @@ def matrix_shape(region: Region, transposed: bool) -> tuple[int, int]:
         )
     rows, columns = region.extents[-2:]
     return (columns, rows) if transposed else (rows, columns)
+
+
+def _decoded(operand: Any) -> Any:
+    """Tensor cores are given 4-bit numbers in the narrowest type that holds them all."""
+    tensor = coded_tensor(operand)
+    if tensor is None or tensor.format not in _HOLDS_EXACTLY or isinstance(operand, Element):
+        return operand
+    wide = allocate("decoded", operand.shape[-2:], _HOLDS_EXACTLY[tensor.format], "shared")
+    copy(operand, wide)
+    return wide
 
 
 def gemm(
@@ -51,6 +67,7 @@ def gemm(
         raise beyond_limit(
             "A matmul cannot signal a barrier.", "Leave `mbar` out: it has ended when its result is read."
         )
+    A, B = _decoded(A), _decoded(B)
     a, b = (static_region(builder, operand, "An operand of T.gemm") for operand in (A, B))
     c = static_region(builder, C, "The accumulator of T.gemm")
     if c.buffer.scope != "fragment" or c.buffer in (a.buffer, b.buffer):
