@@ -210,3 +210,35 @@ def test_a_store_that_changes_nothing_may_be_past_the_end(device):
     places = torch.rand(32, 4).argsort(1)[:, :2].sort(1).values
     x = torch.zeros(32, 4, dtype=torch.int32).scatter(1, places, 7)
     assert places_of_two(x.to(device)).tolist() == places.tolist()
+
+
+@tile_dsl.jit
+def published(X: T.Tensor((64,), T.int32), waits_first: bool):
+    Out = T.empty((2, 128), T.int32)
+    with T.Kernel(1, threads=384):
+        total, ready, thread = T.alloc_shared((1,), T.int32), T.alloc_barrier([128]), T.get_thread_binding()
+        if thread < 128:
+            T.barrier_arrive(ready[0])
+            if thread == 0:
+                total[0] = 0
+                for i in range(64):
+                    total[0] += X[i]
+            T.sync_threads()
+        elif thread < 256:
+            if waits_first:
+                T.barrier_wait(ready[0], 0)
+            T.sync_threads()
+            Out[0, thread - 128] = total[0]
+        else:
+            T.sync_threads()
+            Out[1, thread - 256] = total[0]
+    return Out
+
+
+@pytest.mark.parametrize("waits_first", [False, True])
+def test_a_barrier_in_every_thread_group_is_the_blocks(device, backend, waits_first):
+    if backend == "triton":
+        pytest.skip("Triton has no thread groups")
+    for _ in range(200 if device == "cuda" else 1):
+        x = torch.randint(1000, (64,), dtype=torch.int32, device=device)
+        assert (published(x, waits_first) == x.sum()).all()

@@ -19,11 +19,12 @@ from tile_dsl.ir.errors import Location, ProgramError
 from tile_dsl.ir.expr import Expr, Var
 from tile_dsl.ir.passes import PassRunner
 from tile_dsl.ir.sizes import given_sizes
-from tile_dsl.ir.stmt import Launch, Program
-from tile_dsl.ir.visit import bound_variables, expressions, nodes_of, variables, walk
+from tile_dsl.ir.stmt import Barrier, Launch, Program
+from tile_dsl.ir.visit import bound_variables, contains, expressions, nodes_of, variables, walk
 from tile_dsl.transforms.accumulations import find_accumulations, lower_accumulations
 from tile_dsl.transforms.block_atomics import settle_atomics
 from tile_dsl.transforms.idle_stores import skip_idle_stores
+from tile_dsl.transforms.joint_barriers import join_barriers
 from tile_dsl.transforms.padding import skip_padding
 from tile_dsl.transforms.private_fragments import localise_fragments
 from tile_dsl.transforms.temporaries import name_temporaries
@@ -48,7 +49,7 @@ def _accepted(program: Program, launch: Launch) -> Launch:
         return _checked(program, launch)
     except ProgramError:
         named = name_temporaries(launch)
-        if launch.style == "thread_index":
+        if launch.style == "thread_index" or contains(launch.body, Barrier):
             with suppress(ProgramError):
                 return _checked(program, named, for_exchanges=True)
         if named is launch:
@@ -60,6 +61,7 @@ def _checked(program: Program, launch: Launch, for_exchanges: bool = False) -> L
     run = PassRunner("traced", program, launch)
     traced = run(localise_fragments, launch)
     launch = run(form_thread_groups, traced, for_exchanges)
+    launch = run(join_barriers, launch, for_exchanges)
     uniformity = Uniformity(launch)
     check_threads(launch, uniformity)
     check_variables_in_loops(launch, uniformity)

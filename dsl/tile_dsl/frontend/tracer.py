@@ -12,6 +12,7 @@ from tile_dsl.compat import dialect
 from tile_dsl.frontend import pickling
 from tile_dsl.frontend.arguments import Argument, ListArgument, Probe, Retrace, TensorListType, TensorType
 from tile_dsl.frontend.builder import Builder, Mode, NoKernel, building
+from tile_dsl.frontend.missing import Unavailable
 from tile_dsl.frontend.scalar_types import find_dtype, to_dtype, type_of_argument
 from tile_dsl.frontend.signature import Definition, Parameter
 from tile_dsl.frontend.source import plain_function, refuse, run_traced
@@ -159,6 +160,8 @@ def with_outputs(program: Program, out_idx: int | Sequence[int] | None) -> Progr
 
 class PrimFunc:
     """A traced program: what @T.prim_func gives, and what `tile_dsl.compile` takes."""
+
+    body = Unavailable("the TVM statements of a T.prim_func")
 
     def __init__(self, function: Callable[..., Any]) -> None:
         definition = Definition(plain_function(function, "@T.prim_func"))

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from tile_dsl.ir.expr import Buffer, Expr, Var
 from tile_dsl.ir.stmt import Allocate, Block, Copy, Effects, Gemm, Region, Stmt, no_effects
 
+NAMED_BARRIERS = 16
+
 
 @dataclass(frozen=True, eq=False)
 class ThreadGroup(Stmt):

@@ -63,7 +63,7 @@ def get_tensor_supply(
         shape: list[Any] = param.shape
         dtype, where = param.torch_dtype(), device or device_type(resolve_target(None))
         values = _filled(torch.empty(shape, device=where), supply_type, dtype).to(dtype)
-        strides: list[Any] = param.strides or []
+        strides: list[Any] = param.strides or [] if isinstance(param, KernelParam) else []
         if not strides or 0 in strides or any(isinstance(stride, Expr) for stride in strides):
             return values
         if tuple(strides) == values.stride():

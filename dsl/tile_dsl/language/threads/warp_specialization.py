@@ -15,6 +15,7 @@ from tile_dsl.frontend.source import beyond_limit, here, refuse
 from tile_dsl.frontend.values import constant, describe, integer, truth
 from tile_dsl.ir.dtypes import int32, uint64
 from tile_dsl.ir.explicit import (
+    NAMED_BARRIERS,
     AllocateBarriers,
     Arrive,
     AsyncCopy,
@@ -49,7 +50,6 @@ from tile_dsl.language.tiles.matmuls import GemmWarpPolicy, gemm
 
 _WARP, _WARPGROUP = 32, 128
 _MOST_ARRIVALS = 2**20 - 1
-_NAMED_BARRIERS = 16
 
 
 @contextmanager
@@ -155,10 +155,10 @@ def _meet(what: str, number: Any, count: Any, waits: bool) -> None:
     threads = builder.launch(what).launch.threads
     number = constant(number, "`barrier_id`", least=0)
     count = threads if count is None else constant(count, "The number of threads", least=1)
-    if number >= _NAMED_BARRIERS or count > threads or (count % _WARP and count != threads):
+    if number >= NAMED_BARRIERS or count > threads or (count % _WARP and count != threads):
         raise refuse(
             f"There is no barrier {number} for {count} of {threads} threads.",
-            f"Barriers are numbered from 0 to {_NAMED_BARRIERS - 1}, and count whole warps of {_WARP} threads.",
+            f"Barriers are numbered from 0 to {NAMED_BARRIERS - 1}, and count whole warps of {_WARP} threads.",
         )
     builder.emit(NamedBarrier(number, count, waits))
 
