@@ -211,6 +211,10 @@ def test_parameters_can_be_kept_from_causing_a_search(folder):
     assert len(list(folder.rglob("*.json"))) == 1
 
 
+def test_a_placeholder_for_a_tuned_parameter_is_replaced(folder):
+    assert tuned_factory([FAST], out_idx=None, do_not_specialize=list(SLOW))(SIZE, **SLOW).config == FAST
+
+
 def test_nothing_is_measured_during_precompilation(folder):
     kernel, x = tuned_double([SLOW, FAST]), values()
     with tile_dsl.compile_ahead():

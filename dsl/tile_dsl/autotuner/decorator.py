@@ -32,7 +32,8 @@ def autotune(
     Args:
         configs: Dicts of compile-time arguments, or a function that takes the call's arguments and returns them.
             A formula needs none: its own schedules are searched, and the options below do not apply.
-        do_not_specialize: Parameters whose change calls for no new search in this process.
+        do_not_specialize: Parameters whose change calls for no new search in this process. A tuned one that is
+            named here may be passed by keyword, and is tuned all the same.
         ref_prog: Takes the kernel's run-time arguments, and gives the right result. By default `jit`'s `reference`;
             with neither, the result on which most candidates agree is right.
         rtol, atol, max_mismatched_ratio: How far elements may be off, and what share may be off by more. All 0.01.

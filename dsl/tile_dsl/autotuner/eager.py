@@ -65,7 +65,7 @@ class TunedKernel(Tuned, CallableOp):  # type: ignore[misc]
             or any(type(tensor) not in PLAIN_TENSORS or tensor.is_meta for tensor in tensors)
         ):
             return self._visible(self._call_op(self._operands(arguments, keywords)))
-        return self.jit_impl(*arguments, **keywords, **self._config(self._key(given), arguments, keywords))
+        return self.jit_impl(*arguments, **keywords | self._config(self._key(given), arguments, keywords))
 
     def _operands(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
         """The op's arguments. Its text has only the constants that were given."""

@@ -72,7 +72,10 @@ class Tuned(Differentiable, ABC):
         if len(self._calls) >= _REMEMBERED_CALLS:
             self._calls.clear()
             self._alike.clear()
-        given, configs = self._given(arguments, keywords), self._configs_for(arguments, keywords)
+        configs = self._configs_for(arguments, keywords)
+        placeholders = self._unspecialised & {name for config in configs for name in config}
+        keywords = {name: value for name, value in keywords.items() if name not in placeholders}
+        given = self._given(arguments, keywords)
         make = functools.partial(self.jit_impl.compile, *arguments, **keywords)
         if any(name in given for config in configs for name in config):
             rest = {name: value for name, value in constants_of(configs[0]).items() if name not in given}
@@ -112,7 +115,7 @@ class Tuned(Differentiable, ABC):
 
     def get_tir(self, /, *arguments: Any, **keywords: Any) -> Any:
         """The program of `compile(...)`."""
-        return self.jit_impl.get_tir(*arguments, **keywords, **constants_of(self.tune(*arguments, **keywords).config))
+        return self.jit_impl.get_tir(*arguments, **keywords | constants_of(self.tune(*arguments, **keywords).config))
 
     def __tile_sources__(self) -> Iterable[Any]:
         return self.jit_impl, self._configs

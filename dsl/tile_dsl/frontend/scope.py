@@ -147,6 +147,7 @@ class Scope:
             if old.is_valid and old.value is value:
                 return value
             is_shadowed = isinstance(old.value, Tensor | Argument) and isinstance(value, Value)  # nothing is carried
+            is_shadowed |= self.builder.is_tilelang and self.builder.frame.kind == "branch"
             for frame in self.builder.frame.chain():
                 if frame.is_control_flow and old in frame.outer_reads and not is_shadowed:
                     self._carry(name, value)
