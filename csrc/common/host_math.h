@@ -187,7 +187,8 @@ TILE_INLINE float fast_rcp(float x) { return 1 / x; }
 
 // The operands and the result are volatile, which keeps the operation whole, and between the changes of mode.
 template <int Mode, class T, class Function>
-TILE_INLINE T rounded(Function function, volatile T a, volatile T b = 0, volatile T c = 0) {
+TILE_INLINE T rounded(Function function, T x, T y = 0, T z = 0) {
+  const volatile T a = x, b = y, c = z;  // GCC forgets that a parameter is volatile when it inlines
   if (Mode != FE_TONEAREST) fesetround(Mode);
   const volatile T result = function(a, b, c);
   if (Mode != FE_TONEAREST) fesetround(FE_TONEAREST);

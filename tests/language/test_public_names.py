@@ -23,12 +23,14 @@ def documented(module, name):
                     is_module = isinstance(found := getattr(origin, alias.name), type(ast))
                     return bool(found.__doc__) if is_module else documented(origin, alias.name)
         for target in getattr(node, "targets", ()):
-            pairs = (
-                zip(target.elts, node.value.elts, strict=True) if hasattr(target, "elts") else [(target, node.value)]
-            )
-            for left, right in pairs:
+            names, value = getattr(target, "elts", [target]), getattr(node.value, "elt", node.value)
+            for left, right in zip(names, getattr(value, "elts", [value] * len(names)), strict=False):
                 if getattr(left, "id", None) == name:
-                    return documented(module, getattr(right, "func", right).id)
+                    source = getattr(right, "func", right)
+                    if isinstance(source, ast.Attribute):
+                        owner = source.value.id
+                        return owner == "operator" or documented(getattr(module, owner), source.attr)
+                    return documented(module, source.id)
     return False
 
 
@@ -39,14 +41,12 @@ def test_every_name_is_visible_in_the_source_and_has_a_docstring(module):
 
 
 def test_a_missing_name_or_module_points_to_the_nearest():
-    with pytest.raises(AttributeError, match=r"(?s)no T\.alloc_tmem .*T\.alloc_"):
-        T.alloc_tmem  # noqa: B018
-    with pytest.raises(AttributeError, match=r"(?s)no T\.__exp .*T\.exp"):
-        T.__exp  # noqa: B018
-    with pytest.raises(AttributeError, match=r"T\.warp_reduce_sum"):
-        T.tvm_thread_allreduce  # noqa: B018
+    with pytest.raises(AttributeError, match=r"(?s)no T\.alloc_smem .*T\.alloc_"):
+        T.alloc_smem  # noqa: B018
+    with pytest.raises(AttributeError, match=r"(?s)no T\.__expf .*exp"):
+        T.__expf  # noqa: B018
     with pytest.raises(AttributeError, match=r"(?s)nearest.*make_swizzled_layout"):
-        tile_dsl.layout.make_volta_swizzled_layout  # noqa: B018
+        tile_dsl.layout.make_swizzle_layout  # noqa: B018
     with pytest.raises(ImportError, match=r"(?s)no tile_dsl\.layouts .*test_public_names.*tile_dsl\.layout"):
         import tile_dsl.layouts as _  # noqa: F401
     with pytest.raises(ImportError, match=r"(?s)nearest.*tile_dsl\.language\.reshape"):

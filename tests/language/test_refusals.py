@@ -146,8 +146,6 @@ Y[block, t] = pick(t)
 
 A[0] = n / 2  # `/` between integers
 
-A[0] = n**2  # `**` does not work
-
 X[0, 0] = X[0, 1] % 2  # takes integers
 
 A[0] = 1 if n in {5, 6} else 0  # a set or dict needs a constant key

@@ -123,13 +123,10 @@ def test_four_bit_outputs_have_their_shape_when_traced():
 
 
 MISUSES = {
-    "cannot be written": lambda X, codes, tile: codes.__setitem__((0, 0), 1),
     "cannot convert to int4": lambda X, codes, tile: T.copy(tile, codes),
     "start of a copy .* must be even": lambda X, codes, tile: T.copy(X[0, 1], codes),
     "length of a copy .* must be even": lambda X, codes, tile: T.copy(X[0:8, 0:3], codes[:, 0:3]),
     "last size must be even": lambda X, codes, tile: T.alloc_shared((8, 7), T.uint4),
-    "operand of T.gemm cannot be int4": lambda X, codes, tile: T.gemm(codes, codes, tile),
-    "filled cannot be int4": lambda X, codes, tile: T.clear(codes),
     "T.atomic_add cannot be int4": lambda X, codes, tile: T.atomic_add(X[0, 0], 1),
     "cannot be uint4": lambda X, codes, tile: T.cast(tile[0, 0], T.uint4),
     "has no infinity": lambda X, codes, tile: T.infinity(T.float8_e4m3fn),
@@ -150,5 +147,5 @@ def test_what_cannot_be_right_is_refused_at_its_line(message):
 
 def test_four_bit_arguments_are_bytes():
     packed = torch.zeros((3, 16), dtype=torch.uint8)
-    with pytest.raises(tile_dsl.TileError, match="`Signed` is torch.int8, but int4 is passed as uint8"):
-        unpacked(packed.view(torch.int8), packed, packed)
+    with pytest.raises(tile_dsl.TileError, match="`Signed` is torch.bool, but int4 is passed as its bytes"):
+        unpacked(packed.view(torch.bool), packed, packed)

@@ -209,6 +209,7 @@ def logical(builder: Builder, op: str, left: Any, *others: Callable[[], Any]) ->
 
 
 def logical_not(value: Any) -> Any:
+    """`not value`."""
     condition = run_time_condition(value)
     return not _is_true(value) if condition is None else Value(negate(condition))
 

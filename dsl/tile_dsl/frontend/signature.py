@@ -93,7 +93,8 @@ class Definition:
         return launches or any(parameter.kind == "tensor" for parameter in self.parameters)
 
     def is_pointer(self, name: str) -> bool:
-        return last_name(self.body_annotations.get(name) or self.arguments[name].annotation) in ("ptr", "handle")
+        declared = self.body_annotations.get(name) or getattr(self.arguments.get(name), "annotation", None)
+        return last_name(declared) in ("ptr", "handle")
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:

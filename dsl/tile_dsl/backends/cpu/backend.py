@@ -8,6 +8,7 @@ from tile_dsl.analysis.thread_groups import has_signals
 from tile_dsl.backends import host_compiler
 from tile_dsl.backends.cpu.bounds import drop_needless_checks
 from tile_dsl.backends.cpu.folds import expand_folds
+from tile_dsl.backends.cpu.masked_groups import shield_masked_groups
 from tile_dsl.backends.cpu.operands import mark_operand_copies
 from tile_dsl.backends.cpu.prefetch import prefetch_tiles
 from tile_dsl.backends.cpu.thread_groups import serialise_coroutines
@@ -46,7 +47,7 @@ def generate(program: Program, target: Target, assumptions: Assumptions, options
         serial = (
             run(serialise_coroutines, launch, is_ordered_by_hand) if has_coroutines else run(serialise_threads, launch)
         )
-        kernels.append(writer.kernel(run(mark_operand_copies, serial)))
+        kernels.append(writer.kernel(run(shield_masked_groups, run(mark_operand_copies, serial))))
     return Lowered(writer.source(), tuple(kernels), tuple(writer.sites))
 
 

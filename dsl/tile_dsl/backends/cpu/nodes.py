@@ -52,6 +52,13 @@ class Prefetch(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class Opaque(Stmt):
+    """Does nothing, but the host's compiler cannot vectorise a loop that holds it."""
+
+    effects = no_effects
+
+
+@dataclass(frozen=True, eq=False)
 class AllocatePerThread(Allocate):
     """One copy of a local buffer for each thread. An access means the copy of the launch's `thread`."""
 

@@ -15,6 +15,7 @@ from tile_dsl.backends.cpu.nodes import (
     Gather,
     LoadedGemm,
     NamedBarrierAs,
+    Opaque,
     OperandCopy,
     Pause,
     Prefetch,
@@ -153,6 +154,8 @@ class HostWriter(CppWriter):
                 self._meet(stmt.number, stmt.count, stmt.threads, stmt.waits, stmt.location)
             case Gather():
                 self._meet(stmt.members, len(stmt.members), stmt.threads, True, stmt.location)
+            case Opaque():
+                self.line('asm volatile("");')
             case Yield():
                 self.line("coroutines.pause();")
             case Allocate():

@@ -52,8 +52,6 @@ def atomic_min(
 
 def atomic_load(src: Any, memory_order: str = "seq_cst") -> Any:
     """Reads an element that other blocks update. It adds 0, so the tensor counts as written."""
-    if memory_order in ("release", "acq_rel"):
-        raise refuse(f"atomic_load does not support memory_order {memory_order!r}.", 'Use "acquire" or "seq_cst".')
     return _atomic("add", src, -0.0, memory_order, True)
 
 

@@ -18,6 +18,8 @@ CAST_ROUNDINGS = ("", "rn", "rz", "rp", "rm")
 
 
 def _fast(name: str, exact: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """By the GPU's approximate instruction. A float64 stays exact."""
+
     def function(x: Any) -> Any:
         return exact(x) if scalar(x).dtype == float64 else functions.float_call(f"fast_{name}", x)
 

@@ -68,6 +68,8 @@ def _run_of(place: Any, bits: int, scope: str, what: str) -> Slice:
 
 
 def _loader(name: str, scope: str, bits: int) -> Callable[..., Any]:
+    """Loads so many bits from `src` on, as uint32 lanes; zeros where `pred` is false."""
+
     def load(src: Any, pred: Any = None) -> Any:
         in_kernel(f"T.{name}")
         words = ScalarType("uint32" if bits == 32 else f"uint32x{bits // 32}")
@@ -87,6 +89,8 @@ def _loader(name: str, scope: str, bits: int) -> Callable[..., Any]:
 
 
 def _storer(name: str, scope: str, bits: int) -> Callable[..., None]:
+    """Stores so many bits from `dst` on, unless `pred` is false."""
+
     def store(dst: Any, value: Any, pred: Any = None) -> None:
         builder, run = in_kernel(f"T.{name}"), _run_of(dst, bits, scope, f"T.{name}")
         lanes = reinterpreted(value, ScalarType(f"{run.dtype}x{run.shape[-1]}"))
