@@ -25,9 +25,12 @@ ABSENT_TYPES: tuple[str, ...] = (
     "float8_e4m3b11fnuz",
     "float6_e2m3fn",
 )
-ABSENT_TYPES += ("float6_e3m2fn", "float4_e2m1_unpacked")
+UNPACKED_FP4 = "float4_e2m1_unpacked"  # one to a byte, in Blackwell's shared memory
+ABSENT_TYPES += ("float6_e3m2fn", UNPACKED_FP4)
 _SCALARS = (*BY_NAME, *FORMATS, *ABSENT_TYPES, "tfloat32", "float8_e4m3")
-NAMED_TYPES = (*map(str, _SCALARS), *(f"{name}x{2**bits}" for name in _SCALARS for bits in range(1, 7)))
+_VECTORS = (f"{name}x{2**bits}" for name in _SCALARS if name != UNPACKED_FP4 for bits in range(1, 7))
+NAMED_TYPES = (*map(str, _SCALARS), *_VECTORS)
+_ALIASES[f"custom[{UNPACKED_FP4}]8"] = UNPACKED_FP4
 
 
 class Pointer:

@@ -188,8 +188,9 @@ class PrimFunc:
 
     @property
     def buffer_map(self) -> dict[KernelParam, KernelParam]:
-        """Holds those of the `params` that are tensors."""
-        return {parameter: parameter for parameter in self.params if parameter.is_tensor}
+        """Those of the `params` that are tensors, as they were declared: a packed one counts elements, not bytes."""
+        tensors = (each for each in self.program.parameters if isinstance(each, Buffer))
+        return {KernelParam.of(tensor): KernelParam.declared(tensor) for tensor in tensors}
 
     def _trace(self, definition: Definition) -> None:
         parameters = [_run_time(parameter) for parameter in definition.parameters]

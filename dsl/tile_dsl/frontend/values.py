@@ -14,7 +14,15 @@ import torch
 
 from tile_dsl.frontend import limits
 from tile_dsl.frontend.builder import Frame, active
-from tile_dsl.frontend.scalar_types import ABSENT_TYPES, find_format, split_lanes, to_dtype, torch_dtype, type_name
+from tile_dsl.frontend.scalar_types import (
+    ABSENT_TYPES,
+    UNPACKED_FP4,
+    find_format,
+    split_lanes,
+    to_dtype,
+    torch_dtype,
+    type_name,
+)
 from tile_dsl.frontend.source import beyond_limit, here, refuse
 from tile_dsl.ir.dtypes import GREATEST_HALF, DType, boolean, float16, float32, float64, int32, int64, promote, uint64
 from tile_dsl.ir.errors import TileError
@@ -71,6 +79,8 @@ class ScalarType(str):
     def bits(self) -> int:
         """Of one lane."""
         base = split_lanes(self)[0]
+        if base == UNPACKED_FP4:
+            return 8
         is_coded = find_format(base) or base in ABSENT_TYPES
         return int(re.findall(r"\d", base)[0]) if is_coded else to_dtype(base).bits
 
@@ -89,7 +99,7 @@ class ScalarType(str):
         return bool(split_lanes(self)[0] == "float4_e2m1fn")
 
     def is_float4_e2m1_unpacked(self) -> bool:
-        return bool(split_lanes(self)[0] == "float4_e2m1_unpacked")
+        return bool(split_lanes(self)[0] == UNPACKED_FP4)
 
     def as_torch(self) -> torch.dtype:
         """What torch stores it in."""

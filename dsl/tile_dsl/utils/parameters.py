@@ -28,6 +28,13 @@ class KernelParam:
             return KernelParam(parameter.dtype, [], parameter.name, is_tensor=False)
         return KernelParam(parameter.dtype, [*parameter.shape], parameter.name, [*parameter.strides]).sized({})
 
+    @staticmethod
+    def declared(tensor: Buffer) -> KernelParam:
+        if not tensor.is_packed:
+            return KernelParam.of(tensor)
+        shape, strides = [*tensor.shape[:-1], tensor.shape[-1] * 2], [stride * 2 for stride in tensor.strides[:-1]]
+        return KernelParam(tensor.holds, [*shape], tensor.name, [*strides, tensor.strides[-1]]).sized({})
+
     def sized(self, sizes: Mapping[str, int]) -> KernelParam:
         """With these values for the run-time sizes of those names."""
         strides = self.strides and [_value(stride, sizes) for stride in self.strides]

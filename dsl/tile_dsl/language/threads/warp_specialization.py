@@ -43,7 +43,7 @@ from tile_dsl.ir.expr import (
     tile_buffer,
     unravelled,
 )
-from tile_dsl.ir.stmt import Barrier, Store
+from tile_dsl.ir.stmt import Barrier, If, Store
 from tile_dsl.language.threads.extern import Pointer
 from tile_dsl.language.tiles.copies import copy
 from tile_dsl.language.tiles.matmuls import GemmWarpPolicy, gemm
@@ -221,14 +221,15 @@ def ptx_cp_async(dst_access_ptr: Pointer, src_access_ptr: Pointer, num_elems: in
     dtype = source.buffer.dtype
     if (source.buffer.scope, destination.buffer.scope, destination.buffer.dtype) != ("global", "shared", dtype):
         raise refuse("T.ptx_cp_async copies from a tensor to a shared tile of its dtype.", "The destination is first.")
-    if count * dtype.bytes not in (4, 8, 16) or not source.starts:
+    if count * dtype.bytes not in (1, 2, 4, 8, 16) or not source.starts:
         raise refuse(f"{count} elements of {dtype} are not 4, 8 or 16 bytes of a row.", "`num_elems` counts elements.")
     wanted = TRUE if predicate is None else builder.snapshot("wanted", truth(predicate))
     builder.open("branch")
     with serial_nest(builder, [as_expr(count)], unroll=True) as (offset,):
         at, to = ((*region.starts[:-1], region.starts[-1] + offset) for region in (source, destination))
         builder.emit(Store(destination.buffer, to, select(wanted, Load(source.buffer, at, here()), const(0, dtype))))
-    builder.emit(ThreadCopy(source, destination, wanted, builder.close()))
+    plain = builder.close()
+    builder.emit(If(TRUE, plain) if count * dtype.bytes < 4 else ThreadCopy(source, destination, wanted, plain))
 
 
 def async_copy(src: Any, dst: Any, **hints: Any) -> None:
