@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import json
 import os
 import re
 import runpy
@@ -11,6 +12,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,8 @@ from tile_dsl.jit.per_thread import ThreadKernel
 from tile_dsl.tools.diagnosis import doctor
 from tile_dsl.tools.disk_cache import cache_size, clear_cache
 from tile_dsl.tools.explanation import explain
-from tile_dsl.tools.loading import load_kernel, read_assignments
+from tile_dsl.tools.exporting import explanation_as_json, refusal_as_json
+from tile_dsl.tools.loading import load_kernel, read_assignments, read_sizes
 from tile_dsl.tools.plots import plot_layout
 from tile_dsl.tools.subject import Subject, find_subject
 from tile_dsl.tools.timelines import timeline
@@ -29,12 +32,6 @@ _EXAMPLES = """examples:
   tile-ops explain kernels.py matmul M=4096 N=4096 K=4096 tile_m=128
   tile-ops plot-layout my_package.kernels attention length=1024 causal=True --buffer scores
   tile-ops timeline kernels.py add 'A=float32[4096]' 'B=float32[4096]' size=4096 --grid 16 --block 256"""
-
-
-def _sizes(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"\d+([,x]\d+){0,2}", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not one to three sizes, such as 256 or 16,16")
-    return tuple(map(int, re.split("[,x]", text)))
 
 
 def _region(text: str) -> tuple[slice, slice]:
@@ -55,13 +52,16 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("source", metavar="FILE_OR_MODULE")
         command.add_argument("words", nargs="*", default=[], metavar="KERNEL NAME=VALUE", help="constants and sizes")
         command.add_argument("--target", help=target)
-        command.add_argument("--grid", type=_sizes, help="of a per-thread kernel, such as 64 or 8,8")
-        command.add_argument("--block", type=_sizes, help="of a per-thread kernel")
+        command.add_argument("--grid", type=read_sizes, help="of a per-thread kernel, such as 64 or 8,8")
+        command.add_argument("--block", type=read_sizes, help="of a per-thread kernel")
         command.set_defaults(run=run)
         return command
 
     any_card = "such as cuda:sm_80; by default this machine's GPU, or Hopper"
-    about_a_kernel("explain", _explain, "each line's layout, instructions and barriers; and the costs", any_card)
+    notes = about_a_kernel(
+        "explain", _explain, "each line's layout, instructions and barriers; and the costs", any_card
+    )
+    notes.add_argument("--json", action="store_true", help="print it, or the refusal, for another program to read")
     plot = about_a_kernel("plot-layout", _plot, "SVG pictures of fragments and shared tiles", any_card)
     plot.add_argument("--buffer", help="the only one to draw")
     plot.add_argument("--region", type=_region, help="the part that gets labels, such as 0:16,32:64 or :,:")
@@ -103,9 +103,12 @@ def _subject(options: argparse.Namespace) -> Subject:
 
 
 def _explain(options: argparse.Namespace) -> int:
-    kernel, values = _chosen(options)
-    subject, values = (kernel, values) if isinstance(kernel, FormulaKernel) else (find_subject(kernel, (), values), {})
-    print(explain(subject, target=options.target, **values))
+    with redirect_stdout(sys.stderr if options.json else sys.stdout):  # the user's file may print
+        kernel, values = _chosen(options)
+        if not isinstance(kernel, FormulaKernel):
+            kernel, values = find_subject(kernel, (), values), {}
+        explanation = explain(kernel, target=options.target, **values)
+    print(json.dumps(explanation_as_json(explanation), indent=2) if options.json else explanation)
     return 0
 
 
@@ -178,5 +181,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if (refusal := error if isinstance(error, TileError) else _users_fault(error)) is None:
             raise
+        if getattr(options, "json", False):
+            print(json.dumps(refusal_as_json(refusal), indent=2))
         print(f"tile-ops: {refusal}", file=sys.stderr)
         return 1

@@ -6,7 +6,7 @@ import linecache
 import os
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from tile_dsl.backends.cuda.schedule.grid import place_blocks
 from tile_dsl.backends.interface import Lowered, Options
 from tile_dsl.formulas.graph.nodes import Reduce, Tensor, elementwise
 from tile_dsl.formulas.graph.nodes import walk as walk_formula
+from tile_dsl.formulas.graph.sizes import Values
 from tile_dsl.ir.errors import Location, Remark, TileError
 from tile_dsl.ir.evaluate import evaluate
 from tile_dsl.ir.expr import Var
@@ -35,6 +36,7 @@ from tile_dsl.runtime.stack import call_with_room
 from tile_dsl.targets.architectures import Datasheet, architecture_named
 from tile_dsl.targets.selection import Target, gpu_target
 from tile_dsl.tools.accesses import Access, find_accesses
+from tile_dsl.tools.buffers import BufferReport, find_buffers
 from tile_dsl.tools.notes import Note, take_notes
 from tile_dsl.tools.subject import Subject, cuda_target, find_subject
 from tile_dsl.tools.wording import by, counted, in_bytes, rounded
@@ -57,6 +59,9 @@ class LaunchReport:
     registers: int | None
     spilled_bytes: int | None
     estimate: Estimate | None
+    location: Location | None
+    buffers: tuple[BufferReport, ...]
+    totals: tuple[tuple[str, str], ...] = ()  # the table that is printed below its lines
 
     @property
     def bank_conflicts(self) -> tuple[Access, ...]:
@@ -64,12 +69,33 @@ class LaunchReport:
 
 
 @dataclass(frozen=True, repr=False)
+class ProgramReport:
+    """One tile program. `notes` are those of no single launch: ptxas's remarks, and a formula's schedule.
+
+    `source` is what was generated for the target. A formula's programs also have the `tile_source` that they came from.
+    """
+
+    name: str
+    target: str
+    tensors: tuple[BufferReport, ...]
+    launches: tuple[LaunchReport, ...]
+    notes: tuple[Note, ...]
+    source: str
+    text: str
+    tile_source: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
 class Explanation:
-    """Print it to read it."""
+    """Print it to read it. Only a formula has several programs."""
 
     target: str
-    launches: tuple[LaunchReport, ...]
+    programs: tuple[ProgramReport, ...]
     text: str
+
+    @property
+    def launches(self) -> tuple[LaunchReport, ...]:
+        return tuple(launch for program in self.programs for launch in program.launches)
 
     def __str__(self) -> str:
         return self.text
@@ -88,7 +114,11 @@ def explain(kernel: Any, /, *arguments: Any, target: str | None = None, **keywor
     """
     if isinstance(kernel, FormulaKernel):
         return _explain_formula(kernel, arguments, keywords, target)
-    subject = find_subject(kernel, arguments, keywords)
+    program = explain_program(find_subject(kernel, arguments, keywords), target)
+    return Explanation(program.target, (program,), program.text)
+
+
+def explain_program(subject: Subject, target: str | None) -> ProgramReport:
     objections: tuple[Remark, ...] = ()
     if undecided := subject.open_target(target):
         chosen, objections = subject.kernel._executable._compiler.choose(undecided, subject.assumptions(undecided))
@@ -97,27 +127,35 @@ def explain(kernel: Any, /, *arguments: Any, target: str | None = None, **keywor
     return call_with_room(_explain, subject, subject.cuda_target(target), objections)
 
 
+def explain_plan(plan: Plan, values: Values, target: Target) -> ProgramReport:
+    """One of a formula's programs. A note on its schedule is placed at the first store that it names."""
+    program = explain_program(find_subject(plan.kernel, plan.meta_arguments(values), {}), str(target))
+    stores = {store.target.name: store.location for store in reversed(plan.formula.stores)}
+    notes = []
+    for text in plan.source.notes:
+        places = (stores.get(name) for name in text.partition(", in tiles of ")[0].split(", "))
+        notes.append(Note(next(filter(None, places), plan.formula.location), "schedule", text))
+    notes += [Note(remark.location, "remark", remark.message) for remark in plan.source.remarks]
+    return replace(program, notes=(*notes, *program.notes), tile_source=plan.source.text)
+
+
 def _explain_formula(
     kernel: FormulaKernel, arguments: tuple[Any, ...], keywords: dict[str, Any], asked: str | None
 ) -> Explanation:
     """What the schedule fused, stored and saved; and then each of its programs."""
     target = cuda_target(asked, kernel._variants.settings.target)
     root, plans, values = kernel.plans(arguments, keywords, target)
-    lines, reports, listings = [f"{root.formula.name} on {target}"], list[LaunchReport](), []
+    lines, programs = [f"{root.formula.name} on {target}"], []
     for plan in plans:
-        explained = explain(plan.kernel, *plan.meta_arguments(values), target=str(target))
+        program = explain_plan(plan, values, target)
         notes = [("schedule", note) for note in plan.source.notes] + [("remark", str(r)) for r in plan.source.remarks]
-        lines += [
-            "",
-            plan.source.name,
-            *_table(notes + (_saving_notes(root, plan) if plan is plans[-1] and plans[1:] else [])),
-        ]
-        reports += explained.launches
-        listings += ["", explained.text]
-    return Explanation(str(target), tuple(reports), "\n".join(lines + listings))
+        saved = saving_notes(root, plan) if plan is plans[-1] and plans[1:] else []
+        lines += ["", plan.source.name, *_table(notes + [(note.kind, note.text) for note in saved])]
+        programs.append(replace(program, notes=(*program.notes, *saved)))
+    return Explanation(str(target), tuple(programs), "\n\n".join(["\n".join(lines), *(each.text for each in programs)]))
 
 
-def _saving_notes(root: Derivation, backward: Plan) -> list[tuple[str, str]]:
+def saving_notes(root: Derivation, backward: Plan) -> list[Note]:
     parameters = [backward.formula.parameters[at] for at in backward.source.positions]
     seeds = backward.formula.inputs[-len(root.floats) :]
     saved = [item.name for item in parameters if isinstance(item, Tensor) and item not in seeds]
@@ -127,8 +165,8 @@ def _saving_notes(root: Derivation, backward: Plan) -> list[tuple[str, str]]:
     again = [node for node in sums if not any(node in elementwise([each]) for each in kept)]
     why = "reductions that no gradient reads, or that are larger than an output, are not saved"
     return [
-        ("saved", ", ".join(saved) or "nothing"),
-        *[("recomputed", f"{len(again)} of {len(sums)}: {why}")] * bool(again),
+        Note(root.formula.location, "saved", ", ".join(saved) or "nothing"),
+        *[Note(root.formula.location, "recomputed", f"{len(again)} of {len(sums)}: {why}")] * bool(again),
     ]
 
 
@@ -140,7 +178,7 @@ def local_datasheet(target: Target) -> Datasheet:
     )
 
 
-def _explain(subject: Subject, target: Target, objections: tuple[Remark, ...]) -> Explanation:
+def _explain(subject: Subject, target: Target, objections: tuple[Remark, ...]) -> ProgramReport:
     program, assumptions, datasheet = subject.program, subject.assumptions(target), local_datasheet(target)
     integers = [item for item in (*program.parameters, *program.symbols) if isinstance(item, Var)]
     assumed = {var: ASSUMED_SIZE for var in integers if var.dtype.is_integer and var not in subject.sizes}
@@ -148,7 +186,7 @@ def _explain(subject: Subject, target: Target, objections: tuple[Remark, ...]) -
     source = cuda.generate(program, target, assumptions, subject.options)
     used, remarks = _ask_ptxas(source, target, subject.options)
     remarks += map(str, objections)
-    lines, reports = [f"{subject.name} on {target}"], []
+    reports = []
     for launch, plan in zip(program.launches, source.kernels, strict=True):
         scheduled = schedule(program, launch, target, assumptions)
         grid, indices = place_blocks(scheduled.context)
@@ -157,39 +195,48 @@ def _explain(subject: Subject, target: Target, objections: tuple[Remark, ...]) -
         notes = take_notes(scheduled, lowered, accesses)
         registers, spilled = used.get(plan.symbol, (None, None))
         estimate = estimate_launch(scheduled, sizes, datasheet, used.get(plan.symbol))
-        report = LaunchReport(
-            tuple(notes), tuple(accesses), plan.threads, plan.shared_bytes, registers, spilled, estimate
-        )
-        reports.append(report)
-        lines += [*_listing(launch, notes), "", *_table(_totals(report, scheduled, lowered, sizes, datasheet))]
+        figures = plan.threads, plan.shared_bytes, registers, spilled
+        buffers = tuple(find_buffers(launch, scheduled.context))
+        report = LaunchReport(tuple(notes), tuple(accesses), *figures, estimate, launch.location, buffers)
+        reports.append(replace(report, totals=tuple(_totals(report, scheduled, lowered, sizes, datasheet))))
     if assumed:
         remarks.append(f"Not given, and taken as {ASSUMED_SIZE}: {', '.join(var.name for var in assumed)}.")
+    return _program_report(subject, target, reports, remarks, source)
+
+
+def _program_report(
+    subject: Subject, target: Target, reports: list[LaunchReport], remarks: list[str], lowered: Lowered
+) -> ProgramReport:
+    program, lines = subject.program, [f"{subject.name} on {target}"]
+    for launch, report in zip(program.launches, reports, strict=True):
+        lines += [*_listing(launch, report.notes), "", *_table(report.totals)]
     lines += _table([("remark", text) for text in remarks])
-    return Explanation(str(target), tuple(reports), "\n".join(lines))
+    tensors, notes = tuple(map(BufferReport.of, program.tensors)), tuple(Note(None, "remark", text) for text in remarks)
+    return ProgramReport(subject.name, str(target), tensors, tuple(reports), notes, lowered.source, "\n".join(lines))
 
 
-def _explain_triton(subject: Subject, target: Target) -> Explanation:
+def _explain_triton(subject: Subject, target: Target) -> ProgramReport:
     compiler, assumptions = subject.kernel._executable._compiler, subject.assumptions(target)
     lowered, architecture = compiler.lower(target, assumptions), architecture_named(target.architecture)
-    usages, lines, reports = triton.usage(lowered, target), [f"{subject.name} on {target}"], []
+    usages, reports = triton.usage(lowered, target), []
     for launch, plan in zip(subject.program.launches, lowered.kernels, strict=True):
         used = usages[plan.symbol]
         notes = [Note(launch.location, "instruction", name) for name in sorted(used.instructions)]
         notes += [Note(launch.location, "pipeline", counted(used.stages, "stage"))] * (used.stages > 0)
-        figures = used.shared_bytes, used.registers, used.spilled_bytes
-        reports.append(LaunchReport(tuple(notes), (), plan.threads, *figures, estimate=None))
-        totals = [
+        figures = plan.threads, used.shared_bytes, used.registers, used.spilled_bytes
+        totals = (
             ("block", f"{plan.threads} threads"),
             ("shared memory", f"{in_bytes(used.shared_bytes)} of {in_bytes(architecture.shared_bytes)}"),
             ("tensor memory", f"{used.tensor_columns} of {architecture.tensor_columns} columns"),
             ("registers", f"{used.registers} a thread"),
             ("spills", f"{used.spilled_bytes} bytes a thread" if used.spilled_bytes else "none"),
-        ]
-        lines += [*_listing(launch, notes), "", *_table(totals)]
+        )
+        reports.append(
+            LaunchReport(tuple(notes), (), *figures, None, launch.location, (*find_buffers(launch),), totals)
+        )
     remarks = [remark.message for remark in compiler.compile(target, assumptions, target).remarks]
     remarks.append(f'Triton chooses the layouts. For the CUDA back end\'s, use the target "cuda:{architecture.name}".')
-    lines += _table([("remark", text) for text in remarks])
-    return Explanation(str(target), tuple(reports), "\n".join(lines))
+    return _program_report(subject, target, reports, remarks, lowered)
 
 
 def _ask_ptxas(source: Lowered, target: Target, options: Options) -> tuple[dict[str, tuple[int, int]], list[str]]:
@@ -201,19 +248,19 @@ def _ask_ptxas(source: Lowered, target: Target, options: Options) -> tuple[dict[
     return used, [remark.message for remark in built.remarks]
 
 
-def _callers(location: Location | None) -> Iterator[Location]:
+def callers(location: Location | None) -> Iterator[Location]:
     while location:
         yield location
         location = location.caller
 
 
-def _listing(launch: Launch, notes: list[Note]) -> Iterator[str]:
+def _listing(launch: Launch, notes: Iterable[Note]) -> Iterator[str]:
     """The launch's own lines, and then those of the macros that it calls."""
     by_line: dict[_Line, dict[Note, None]] = defaultdict(dict)
     for note in notes:
         if where := note.location or launch.location:
             by_line[where.file, where.line][replace(note, location=None)] = None
-    places = [place for stmt in walk([launch]) for place in _callers(stmt.location)]
+    places = [place for stmt in walk([launch]) for place in callers(stmt.location)]
     files: dict[str, set[int]] = defaultdict(set)
     for file, line in [*((place.file, place.line) for place in places), *by_line]:
         files[file].add(line)
@@ -247,7 +294,7 @@ def _stretches(file: str, numbers: list[int]) -> Iterator[tuple[int, int]]:
             first = following or 0
 
 
-def _table(rows: list[tuple[str, str]]) -> list[str]:
+def _table(rows: Iterable[tuple[str, str]]) -> list[str]:
     return [f"{label:<16}{text}" for label, text in rows]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import ast
 import importlib
 import importlib.util
@@ -66,10 +67,8 @@ def _load_file(path: Path) -> ModuleType:
     if path.suffix == ".ipynb":
         raise TileError(f"{path} is a notebook.", remedy="Call the functions of `tile_dsl.tools` in one of its cells.")
     path = path.resolve()
-    folders = takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents)
-    packages = [folder.name for folder in folders][::-1]
-    sys.path[:0] = dict.fromkeys([str(path.parents[len(packages)]), *([str(path.parent)] if not packages else [])])
-    name = ".".join([*packages, path.stem])
+    root, name = import_place(path)
+    sys.path.insert(0, str(root))
     name = f"{name}_file" if name in sys.modules else name
     loader = SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
@@ -77,6 +76,19 @@ def _load_file(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
     return module
+
+
+def import_place(path: Path) -> tuple[Path, str]:
+    """The folder from which a file is imported, and its name as a module."""
+    packages = [folder.name for folder in takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents)]
+    return path.parents[len(packages)], ".".join([*reversed(packages), path.stem])
+
+
+def read_sizes(text: str) -> tuple[int, ...]:
+    """A grid or a block."""
+    if not re.fullmatch(r"\d+([,x]\d+){0,2}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not one to three sizes, such as 256 or 16,16")
+    return tuple(map(int, re.split("[,x]", text)))
 
 
 def read_assignments(words: Iterable[str]) -> dict[str, Any]:
@@ -87,11 +99,11 @@ def read_assignments(words: Iterable[str]) -> dict[str, Any]:
             raise TileError(f"{word!r} is not NAME=VALUE.", remedy="Write such as M=4096, with no spaces.")
         if name in values:
             raise TileError(f"`{name}` is given twice.", remedy="Leave one out.")
-        values[name] = _value(name, text)
+        values[name] = read_value(name, text)
     return values
 
 
-def _value(name: str, text: str) -> Any:
+def read_value(name: str, text: str) -> Any:
     """A Python literal, a tensor as `float16[8,64]`, one of torch's dtypes, or else the text itself."""
     if parts := re.fullmatch(r"(?:torch\.|T\.)?(\w+)\[(.*)\]", text):
         dtype, sizes = getattr(torch, parts[1], None), [size for size in re.split(r"[,x\s]+", parts[2]) if size]

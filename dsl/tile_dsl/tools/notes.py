@@ -45,7 +45,10 @@ KINDS = ("role", "layout", "pipeline", "barrier", "instruction", "memory", "wait
 
 @dataclass(frozen=True)
 class Note:
-    """`kind` is "role", "layout", "pipeline", "barrier", "instruction", "memory", "wait" or "remark"."""
+    """`kind` is "role", "layout", "pipeline", "barrier", "instruction", "memory", "wait" or "remark".
+
+    A formula also has "schedule", "saved" and "recomputed".
+    """
 
     location: Location | None
     kind: str

@@ -11,20 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from tile_dsl.analysis.effects import effects
 from tile_dsl.backends.cuda.layout.algebra import Layout
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.backends.cuda.pipeline import schedule
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.evaluate import evaluate
-from tile_dsl.ir.explicit import ThreadGroup
-from tile_dsl.ir.expr import Buffer, Var
-from tile_dsl.ir.stmt import Allocate
-from tile_dsl.ir.visit import find_all
+from tile_dsl.ir.expr import Var
 from tile_dsl.language.tiles import layouts
 from tile_dsl.targets.architectures import WARP
 from tile_dsl.targets.selection import Target
 from tile_dsl.tools.accesses import BANK_BYTES, BANKS
+from tile_dsl.tools.buffers import BufferReport, find_buffers
 from tile_dsl.tools.notes import describe_fragment, describe_shared
 from tile_dsl.tools.subject import Subject, find_subject
 from tile_dsl.tools.svg import Map, draw
@@ -86,22 +83,12 @@ def plot_layout(
 
 
 def _kernel_pictures(subject: Subject, chosen: Target, buffer: str | None, region: _Region) -> dict[str, Picture]:
-    tiles: dict[str, tuple[Buffer, Layout | SharedLayout, int]] = {}
+    tiles: dict[str, BufferReport] = {}
     for launch in subject.program.launches:
         context = schedule(subject.program, launch, chosen, subject.assumptions(chosen)).context
-        # A fragment that had to move to shared memory is a new buffer with the same place in the source.
-        shared = {tile.location: tile for tile in context.offsets if tile.location}
-        thread_groups = [
-            (stmt.members.start, effects(stmt.body).touched) for stmt in find_all(launch.body, ThreadGroup)
-        ]
-        for tile in (stmt.buffer for stmt in find_all(launch.body, Allocate)):
-            if tile in context.layouts or tile.location in shared:
-                count = sum(other.name == tile.name for other, *_ in tiles.values())
-                layout = context.layouts.get(tile) or SharedLayout.of(tile)
-                first = next(
-                    (start for start, used in reversed(thread_groups) if tile in used), 0
-                )  # of its thread group's threads
-                tiles[tile.name + (f".{count + 1}" if count > 0 else "")] = tile, layout, first
+        for tile in (tile for tile in find_buffers(launch, context) if tile.layout):
+            count = sum(other.name == tile.name for other in tiles.values())
+            tiles[tile.name + (f".{count + 1}" if count > 0 else "")] = tile
     if not tiles:
         raise TileError(
             f"`{subject.name}` uses no fragment and no shared tile.", remedy="`explain` shows its accesses."
@@ -110,10 +97,11 @@ def _kernel_pictures(subject: Subject, chosen: Target, buffer: str | None, regio
         message = f"`{subject.name}` uses no fragment or shared tile named `{buffer}`."
         raise TileError(message, remedy=f"Choose from {', '.join(tiles)}.")
     pictures = {}
-    for name, (tile, layout, first) in tiles.items():
+    for name, tile in tiles.items():
         if buffer in (None, name):
-            title = f"{name}: {by(layout.shape)} {tile.dtype}, in {subject.name} on {chosen.architecture}"
-            pictures[name] = _picture(title, layout, first, region)
+            title = f"{name}: {by(tile.shape)} {tile.dtype}, in {subject.name} on {chosen.architecture}"
+            drawn, holders = map_of(title, tile)
+            pictures[name] = Picture(as_svg(drawn, region), holders)
     return pictures
 
 
@@ -139,15 +127,19 @@ def _flattened(indices: Any) -> Any:
     return np.ravel_multi_index(parts, [part.max() + 1 for part in parts])
 
 
-def _picture(title: str, layout: Layout | SharedLayout, first: int, region: _Region) -> Picture:
-    if isinstance(layout, Layout):
-        holders, copies = _holders(layout)
-        holders[..., 0] += first
-        tile, widest = _fragment_map(title, describe_fragment(layout), holders, copies), 32
-    else:
+def map_of(title: str, tile: BufferReport) -> tuple[Map, Any]:
+    """Of a tile that has a layout; and the `holders` of its picture."""
+    if isinstance(layout := tile.layout, SharedLayout):
         holders = _banks(layout)
-        tile, widest = _shared_map(title, describe_shared(layout), holders, layout.element_bytes), 64
-    return Picture(draw(tile, *_labelled(tile, region, widest)), holders)
+        return _shared_map(title, describe_shared(layout), holders, layout.element_bytes), holders
+    assert layout is not None
+    holders, copies = _holders(layout)
+    holders[..., 0] += tile.first_thread
+    return _fragment_map(title, describe_fragment(layout), holders, copies), holders
+
+
+def as_svg(tile: Map, region: _Region = None) -> str:
+    return draw(tile, *_labelled(tile, region, 32 if tile.shows_threads else 64))
 
 
 def _holders(layout: Layout) -> tuple[Any, list[int]]:

@@ -12,7 +12,7 @@ def in_bytes(count: float) -> str:
     return f"{round(count / 1024**power, 1):g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
-def by(sizes: Iterable[int]) -> str:
+def by(sizes: Iterable[int | str]) -> str:
     return "x".join(map(str, sizes)) or "1"
 
 
