@@ -4,7 +4,7 @@ VENV ?= .venv
 # With an AMD GPU, torch comes from ROCM_INDEX. That build brings its own Triton, which ours must not replace.
 ROCM ?= $(shell rocminfo 2>/dev/null | grep -m1 -o gfx)
 ROCM_INDEX ?= https://download.pytorch.org/whl/rocm7.2
-EXTRAS ?= cuda,test,bench,lint$(if $(ROCM),,$(WITH_TRITON))
+EXTRAS ?= cuda,lsp,test,bench,lint$(if $(ROCM),,$(WITH_TRITON))
 WITH_TRITON := ,triton
 
 # With no GPU, a CPU build of torch saves gigabytes. It is taken if pip's sources offer it; if not, the default one is.

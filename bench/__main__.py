@@ -52,7 +52,7 @@ SUITES = {
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("suite", choices=[*SUITES, "formulas", "suites"])
+    parser.add_argument("suite", choices=[*SUITES, "formulas", "suites", "editor"])
     suite = SUITES.get(sys.argv[1] if sys.argv[1:] else "", gemm)
     parser.add_argument("--only", nargs="+", choices=[section.name for section in suite.sections([])], help="sections")
     parser.add_argument("--without", nargs="+", choices=suite.RIVALS, default=[], help="rivals to leave out")
@@ -143,8 +143,8 @@ def run_section(section: Section, seconds: float) -> report.Result:
 def main() -> int:
     if sys.argv[1:2] == ["formulas"]:  # it has options of its own
         return formulas.main(sys.argv[2:], describe_machine)
-    if sys.argv[1:2] == ["suites"]:  # it needs pytest
-        return int(importlib.import_module("bench.suites").main(sys.argv[2:]))
+    if sys.argv[1:2] in (["suites"], ["editor"]):  # they need pytest, and pygls
+        return int(importlib.import_module(f"bench.{sys.argv[1]}").main(sys.argv[2:]))
     arguments = parse_arguments()
     arguments.out.mkdir(parents=True, exist_ok=True)
     (machine,) = Child(describe_machine, arguments.limit)

@@ -41,7 +41,7 @@ class BufferReport:
     def layout_in_words(self) -> str | None:
         if isinstance(self.layout, SharedLayout):
             return ("in shared memory, " if self.scope != "shared" else "") + describe_shared(self.layout)
-        return self.layout and describe_fragment(self.layout)
+        return describe_fragment(self.layout) if self.layout else None
 
 
 def find_buffers(launch: Launch, context: Context | None = None) -> Iterator[BufferReport]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import importlib.util
 import json
 import os
 import re
@@ -76,6 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("script", metavar="SCRIPT")
     run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGUMENT")
     run.set_defaults(run=_run)
+    editor = commands.add_parser("lsp", help="a language server, which an editor starts")
+    editor.add_argument("--stdio", action="store_true", help="accepted, since some editors pass it")
+    editor.set_defaults(run=_lsp)
     commands.add_parser("doctor", help="what was found, what is missing, and the fix").set_defaults(run=_doctor)
     cache = commands.add_parser("cache", help="the size of the cache of compiled kernels, or its clearing")
     cache.add_argument("action", nargs="?", choices=("size", "clear"), default="size")
@@ -141,6 +145,14 @@ def _run(options: argparse.Namespace) -> int:
     else:
         runpy.run_path(options.script, run_name="__main__")
     return 0
+
+
+def _lsp(options: argparse.Namespace) -> int:
+    if importlib.util.find_spec("pygls") is None:
+        raise TileError("The language server needs pygls.", remedy="Install this package with its `lsp` extra.")
+    from tile_dsl.tools.lsp.server import serve
+
+    return serve()
 
 
 def _doctor(options: argparse.Namespace) -> int:

@@ -81,6 +81,7 @@ def doctor() -> Diagnosis:
         *_tcgen05({gpu_target(ordinal).architecture: ordinal for ordinal in gpus if _is_blackwell(ordinal)}),
         _check("transformers", partial(_package, "transformers", "whole models", "models"), is_needed=False),
         _check("safetensors", partial(_package, "safetensors", "checkpoints", "models"), is_needed=False),
+        _check("pygls", partial(_package, "pygls", "the language server", "lsp"), is_needed=False),
         _check("cache", _cache),
         _check("target", _target),
     ]

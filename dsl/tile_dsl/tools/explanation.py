@@ -180,8 +180,7 @@ def local_datasheet(target: Target) -> Datasheet:
 
 def _explain(subject: Subject, target: Target, objections: tuple[Remark, ...]) -> ProgramReport:
     program, assumptions, datasheet = subject.program, subject.assumptions(target), local_datasheet(target)
-    integers = [item for item in (*program.parameters, *program.symbols) if isinstance(item, Var)]
-    assumed = {var: ASSUMED_SIZE for var in integers if var.dtype.is_integer and var not in subject.sizes}
+    assumed = dict.fromkeys(subject.unknown_sizes, ASSUMED_SIZE)
     sizes = {**assumed, **subject.sizes}
     source = cuda.generate(program, target, assumptions, subject.options)
     used, remarks = _ask_ptxas(source, target, subject.options)

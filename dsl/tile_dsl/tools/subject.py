@@ -58,6 +58,12 @@ class Subject:
     def options(self) -> Options:
         return self.kernel._executable.options
 
+    @property
+    def unknown_sizes(self) -> list[Var]:
+        """The run-time integers that are not among `sizes`."""
+        integers = (item for item in (*self.program.parameters, *self.program.symbols) if isinstance(item, Var))
+        return [var for var in integers if var.dtype.is_integer and var not in self.sizes]
+
     def cuda_target(self, asked: str | None) -> Target:
         return cuda_target(asked, self.kernel._target)
 

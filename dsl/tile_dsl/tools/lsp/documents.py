@@ -1,0 +1,137 @@
+"""An open file, and the latest answer for each of its kernels."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tile_dsl.tools.lsp.answers import Answer, Details, Problem, Question
+from tile_dsl.tools.lsp.kernels import PACKAGES, Kernel, find_kernels, first_line
+from tile_dsl.tools.lsp.problems import syntax_error_location
+from tile_dsl.tools.lsp.settings import Settings
+from tile_dsl.tools.lsp.source import Source
+from tile_dsl.tools.lsp.workers import WorkerFailed, ask
+
+_WORKERS = 2  # for one file, so that a slow kernel does not hold up the others
+
+
+class Shown(NamedTuple):
+    """`moves` has where the lines of the answer, and of its kernel, are now."""
+
+    kernel: Kernel
+    answer: Answer
+    moves: dict[int, int]
+
+
+@dataclass
+class _Entry:
+    """While a kernel is looked at anew, the `details` of an earlier text are still shown."""
+
+    kernel: Kernel
+    source: Source
+    answer: Answer = field(default_factory=Answer)
+    details: tuple[Kernel, Source, Details] | None = None
+    is_complete: bool = False
+    seconds: float = 0
+
+    @property
+    def fingerprint(self) -> str | None:
+        try:
+            is_current = all(os.stat(path).st_mtime_ns == changed for path, changed in self.answer.imported)
+        except OSError:
+            return None
+        return self.answer.fingerprint if self.is_complete and is_current else None
+
+
+class Document:
+    """`changed` is called whenever there is something new to show. All documents share the `slots` for workers."""
+
+    def __init__(self, uri: str, changed: Callable[[Document], None], slots: asyncio.Semaphore) -> None:
+        self.uri, self._changed, self._slots = uri, changed, slots
+        self.source, self.version = Source("", ""), 0
+        self.syntax_error: Problem | None = None
+        self._entries: dict[tuple[str, int], _Entry] = {}
+        self._moves: dict[Source, dict[int, int]] = {}
+        self._task: asyncio.Task[None] | None = None
+
+    def edit(self, source: Source, version: int) -> None:
+        self.source, self.version, self._moves = source, version, {}
+
+    def analyse(self, settings: Settings, delay: float = 0) -> None:
+        self.stop()
+        self._task = asyncio.create_task(self._analyse(self.source, settings, delay))
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def settled(self) -> None:
+        while self._task and not self._task.done():
+            await asyncio.wait([self._task])
+
+    def answers(self) -> Iterator[Shown]:
+        return (Shown(each.kernel, each.answer, self._moved(each.source)) for each in self._entries.values())
+
+    def details(self) -> Iterator[tuple[Kernel, Details, dict[int, int]]]:
+        for kernel, source, details in (each.details for each in self._entries.values() if each.details):
+            yield kernel, details, self._moved(source)
+
+    def _moved(self, earlier: Source) -> dict[int, int]:
+        if earlier not in self._moves:
+            self._moves[earlier] = self.source.moves_from(earlier)
+        return self._moves[earlier]
+
+    async def _analyse(self, source: Source, settings: Settings, delay: float) -> None:
+        await asyncio.sleep(delay)
+        self.syntax_error = None
+        try:
+            is_ours = any(word in source.text for word in (*PACKAGES, "prim_func"))
+            kernels = find_kernels(source.tree) if is_ours else []
+        except SyntaxError as error:
+            span = source.span_of(syntax_error_location(source, error))
+            self.syntax_error = Problem(span, "Error", f"SyntaxError: {error.msg}")
+            self._changed(self)
+            return
+        self._entries = {kernel.key: self._entries.get(kernel.key) or _Entry(kernel, source) for kernel in kernels}
+        turns = asyncio.Semaphore(_WORKERS)
+
+        async def look_at(kernel: Kernel) -> None:
+            async with turns, self._slots:
+                await self._ask(Question(source, kernel, settings, self._entries[kernel.key].fingerprint))
+
+        def urgency(kernel: Kernel) -> tuple[bool, float]:
+            entry = self._entries[kernel.key]
+            return _text_of(entry.kernel, entry.source) == _text_of(kernel, source), entry.seconds
+
+        await asyncio.gather(*map(look_at, sorted(kernels, key=urgency)))
+        self._changed(self)
+
+    async def _ask(self, question: Question) -> None:
+        kernel, source, started = question.kernel, question.source, time.monotonic()
+        entry = self._entries[kernel.key]
+
+        def receive(answer: Answer) -> None:
+            entry.kernel, entry.source, entry.answer, entry.is_complete = kernel, source, answer, False
+            entry.details = entry.details if answer.details is None else (kernel, source, answer.details)
+            entry.seconds = time.monotonic() - started
+            self._changed(self)
+
+        try:
+            await ask(question, receive)
+        except (WorkerFailed, OSError) as failure:
+            problem = Problem(source.span_of_name(kernel.node), "Warning", str(failure))
+            known = entry.answer if entry.source is source and not entry.is_complete else Answer()
+            receive(Answer((*known.problems, problem), known.defaults, known.details or Details()))
+        # With no answer, nothing that the kernel needs has changed or moved.
+        entry.kernel, entry.source, entry.is_complete = kernel, source, True
+        entry.details = entry.details and (kernel, source, entry.details[2])
+
+
+def _text_of(kernel: Kernel, source: Source) -> list[str]:
+    """With the line for its comment."""
+    outermost = kernel.functions[0]
+    return source.lines[max(0, first_line(outermost) - 2) : outermost.end_lineno]
