@@ -7,6 +7,6 @@ from tests.formulas.fuzz.harness import check
 
 
 @pytest.mark.backends("cpu", "cuda")
-@pytest.mark.parametrize("seed", [0, 1, 206, 481, 3986, 6280])
+@pytest.mark.parametrize("seed", [0, 1, 206, 481, 3986, 6280, 50407])
 def test_a_fuzzed_formula_means_its_python(seed, device, tmp_path):
     check(generate(seed), tmp_path / f"formula_{seed}.py", device)

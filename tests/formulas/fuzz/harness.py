@@ -1,15 +1,25 @@
 """Compares a formula with its own source run as plain Python: values, and each gradient along one direction."""
 
 import runpy
+from functools import partial
+from unittest.mock import patch
 
 import torch
 
 from tests.formulas import plain
+from tile_dsl.compat import dispatcher
 
 _HEADER = "import tile_dsl\nimport tile_dsl.language as T\nfrom tile_dsl import tile_range\n\n\n@tile_dsl.jit\n"
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2}
 
 
+def _poisoned(device, sizes, strides, dtype):
+    """Fresh memory is mostly zeros and denormals, which would pass for an empty sum."""
+    tensor = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+    return tensor.fill_(torch.nan if dtype.is_floating_point else 101)
+
+
+@patch.object(dispatcher, "direct_allocator", lambda device: partial(_poisoned, device))
 def check(case, file, device="cpu"):
     """Raises AssertionError if it is wrong. The source is saved as `file`."""
     file.write_text(_HEADER + case.source)

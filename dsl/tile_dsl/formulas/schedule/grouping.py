@@ -62,16 +62,19 @@ def _work(stores: Sequence[Store]) -> set[Node]:
 
 def _gains(store: Store, group: Sequence[Store], setting: Setting) -> bool:
     widest = max(group, key=lambda other: len(other.indices))
-    narrow, wide = sorted((store, widest), key=lambda each: len(each.indices))
     own, theirs = _work([store]), _work(group)
-    if set(narrow.indices) == set(wide.indices):
+    is_shared = bool(own & theirs)
+    if set(store.indices) == set(widest.indices):
         is_plain = [not work for work in (own, theirs)]
-        return (
-            bool(own & theirs) or all(is_plain) or (any(is_plain) and any({*store.loads} & {*s.loads} for s in group))
-        )
-    if not own & theirs or not set(narrow.indices) < set(wide.indices):
-        return False
-    layout = choose_layout([*group, store], setting)
-    return layout.is_inner and all(
-        set(wide.indices) - set(s.indices) in (set(), {*layout.columns}) for s in (store, *group)
-    )
+        is_shared |= all(is_plain) or (any(is_plain) and any({*store.loads} & {*s.loads} for s in group))
+    return is_shared and _runs_each_once([*group, store], setting)
+
+
+def _runs_each_once(stores: Sequence[Store], setting: Setting) -> bool:
+    """A store may lack only the columns that one block takes whole. Each new store can change which those are."""
+    indices = set(max((store.indices for store in stores), key=len))
+    narrow = [set(store.indices) for store in stores if set(store.indices) != indices]
+    if not narrow or not all(each < indices for each in narrow):
+        return not narrow
+    layout = choose_layout(stores, setting)
+    return layout.is_inner and all(indices - each == set(layout.columns) for each in narrow)
