@@ -69,7 +69,7 @@ def test_unknown_and_mistaken_settings(tmp_path):
     good = folder.config
     for settings, message in [
         (None, "nothing gives their `bits`"),
-        ({**GPTQ, "quant_method": "bitsandbytes"}, "config.json` gives quant_method as 'bitsandbytes'"),
+        ({**GPTQ, "quant_method": "aqlm"}, "config.json` gives quant_method as 'aqlm'"),
         ({**GPTQ, "checkpoint_format": "marlin"}, "the format of gptq as 'marlin'"),
         ({**GPTQ, "is_marlin_format": True}, "sets `is_marlin_format`"),
         ({**AWQ, "version": "GEMV"}, "the format of awq as 'gemv'"),
@@ -83,7 +83,7 @@ def test_unknown_and_mistaken_settings(tmp_path):
     for change, message in [
         ({"model_type": "its_own", "auto_map": {"AutoConfig": "code.Config"}}, "model_type as 'its_own'"),
         ({"hidden_size": "wide"}, "config.json` describes no model that can be built"),
-        ({"num_hidden_layers": 0}, "has no place in LlamaForCausalLM"),
+        ({"num_hidden_layers": 0}, "for which LlamaForCausalLM has no place"),
         ({"head_dim": 32}, "its weight is 64 by 64, not 32 by 64"),
     ]:
         folder.config = {**good, **change}
@@ -152,4 +152,4 @@ def test_wrong_arguments(tmp_path):
     refused(path, "`dtype` is torch.int8", dtype=torch.int8)
     refused(path, "`device` is 'auto'", device="auto")
     dense_model().save_pretrained(tmp_path / "dense")
-    refused(tmp_path / "dense", "holds no layer of GPTQ, AWQ or tile-ops")
+    refused(tmp_path / "dense", "holds no quantised layer")

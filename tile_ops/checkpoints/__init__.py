@@ -1,4 +1,4 @@
-"""Loads the quantised models in folders of GPTQ, of AWQ and of our own."""
+"""Loads quantised models: those that other tools wrote, and our own."""
 
 from tile_ops.checkpoints.loading import load_quantized
 

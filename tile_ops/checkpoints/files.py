@@ -26,7 +26,7 @@ def checked_folder(path: Any) -> Path:
         raise TileError(f"`path` is a {type(path).__name__}", remedy="pass the model's folder")
     folder = Path(path).expanduser()
     if not folder.is_dir():
-        remedy = "pass the folder that holds config.json; huggingface_hub.snapshot_download fetches one from a hub"
+        remedy = 'pass the folder that holds config.json, or a string that names a model on the hub, as "owner/name"'
         raise TileError(f"`path` is {str(path)!r}, which is not a folder", remedy=remedy)
     if not (folder / "config.json").is_file():
         inner = [str(file.parent) for depth in ("*", "snapshots/*") for file in folder.glob(f"{depth}/config.json")]
@@ -89,6 +89,12 @@ def _tensor_files(folder: Path) -> list[Path]:
         if name not in names:
             raise TileError(f"`{folder / source}` lists {name}, which is not in the folder", remedy=FETCH_AGAIN)
     return [folder / name for name in files]
+
+
+def listed_shards(folder: Path) -> list[str]:
+    """In the index that has transformers' name, if there is one."""
+    index = folder / f"model{_INDEX}"
+    return _shards(index) if index.exists() else []
 
 
 def _shards(index: Path) -> list[str]:

@@ -12,68 +12,76 @@ import os
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tile_dsl import TileError
-from tile_ops.checkpoints.files import FETCH_AGAIN, SAME_CONFIG, checked_folder, read_json, read_tensors
-from tile_ops.checkpoints.layers import is_ours, read_layer, take_layers
-from tile_ops.checkpoints.settings import read_settings, take_settings
+from tile_ops.checkpoints.files import FETCH_AGAIN, SAME_CONFIG, read_json, read_tensors
+from tile_ops.checkpoints.hub import Source
+from tile_ops.checkpoints.layers import Place, is_ours, read_layer, take_layers
+from tile_ops.checkpoints.methods import named_method
+from tile_ops.checkpoints.methods.gptq import Gptq
+from tile_ops.checkpoints.places import check_dense, find_places
+from tile_ops.checkpoints.settings import take_settings
 from tile_ops.models import accelerate
 from tile_ops.nn.quant_linear import QuantLinear, checked_dtype
 
 
-class _Place(NamedTuple):
-    """A dense layer of the model: its name there, the module on the meta device, and its (out, in)."""
-
-    name: str
-    module: Any
-    shape: tuple[int, int]
-
-
 def load_quantized(
-    path: str | os.PathLike[str], *, dtype: torch.dtype | None = None, device: torch.device | str | int | None = None
+    path: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | int | None = None,
 ) -> Any:
-    """The accelerated transformers model in a folder of GPTQ, of AWQ, or of our own `save_pretrained`, in eval mode.
+    """A quantised transformers model, accelerated and in eval mode. docs/checkpoints.md lists the formats.
 
+    `path` is a folder, or "owner/name" on the Hugging Face hub, where `revision` is a branch, a tag or a commit.
     `dtype` is that of the activations and the dense weights. By default it is the config's, but a GPU takes float32 as
     bfloat16. No dense copy of a quantised weight is made, no file is unpickled, and no code in the folder is run.
     """
-    folder, device = checked_folder(path), _checked_device(device)
-    dtype = None if dtype is None else checked_dtype(dtype)
+    device, dtype = _checked_device(device), None if dtype is None else checked_dtype(dtype)
     if find_spec("transformers") is None:
         raise TileError("`load_quantized` needs transformers", remedy="install tile-ops with its `models` extra")
+    source = Source(path, revision)
+    folder = source.folder
     values = read_json(folder / "config.json") or {}
-    in_config = take_settings(values, folder / "config.json")
-    tensors = read_tensors(folder)
-    layers = take_layers(tensors)
-    if not layers:
-        remedy = "load it with `from_pretrained`, and quantise it with `accelerate`"
-        raise TileError(f"`{folder}` holds no layer of GPTQ, AWQ or tile-ops", remedy=remedy)
-    settings = None if all(map(is_ours, layers.values())) else read_settings(folder, in_config)
+    settings = take_settings(values, folder / "config.json")
+    method = named_method(settings)
     skeleton = _skeleton(values, folder / "config.json")
     dtype = dtype or _default_dtype(skeleton.config.dtype, device)
 
+    source.fetch_tensors()
+    tensors = read_tensors(folder)
+    layers = take_layers(tensors, Gptq if method is None else type(method))
+    if method is None and not all(map(is_ours, layers.values())):
+        method = Gptq(settings)
+    check_dense(skeleton, tensors, folder)
+    if not layers:
+        remedy = "load it with `from_pretrained`, and quantise it with `accelerate`"
+        raise TileError(f"`{folder}` holds no quantised layer", remedy=remedy)
+
     quantized = {}
-    places = _places(skeleton, list(layers), folder)
-    for saved_name, place in places.items():
+    for place in find_places(skeleton, list(layers), folder):
         try:
-            parts = {name: tensor.to(device) for name, tensor in layers.pop(saved_name).items()}
-            weight, bias = read_layer(parts, place.shape, settings), _added_bias(tensors, saved_name, place, device)
+            parts = {name: tensor.to(device) for name, tensor in layers.pop(place.saved_name).items()}
+            weight, bias = read_layer(parts, place, method), _added_bias(tensors, place, device)
             quantized[place.name] = QuantLinear._of(weight, bias, dtype, invariant=False).to(dtype)
         except TileError as error:
-            raise TileError(f"layer `{saved_name}` of `{folder}`: {error.message}", remedy=error.remedy) from None
+            raise TileError(f"layer `{place.saved_name}` of `{folder}`: {error.message}", remedy=error.remedy) from None
         if f"{place.name}.weight" not in skeleton.all_tied_weights_keys:  # else its tie fills the place
-            tensors[f"{saved_name}.weight"] = _placeholder(skeleton, place, dtype)
+            tensors[f"{place.saved_name}.weight"] = _placeholder(skeleton, place, dtype)
+    # Of the layers without a place, transformers knows which to skip, such as DeepSeek's for a second token.
+    tensors |= {f"{saved_name}.weight": torch.empty(0) for saved_name in layers}
 
     model = _load_dense(skeleton, tensors, dtype, folder)
     for name, layer in quantized.items():
         if (bias := model.get_submodule(name).bias) is not None:
             layer.bias = bias
         model.set_submodule(name, layer)
-    model.name_or_path = model.config.name_or_path = str(folder)
+    model.name_or_path = model.config.name_or_path = source.id or str(folder)
     return accelerate(model.to(device).eval())
 
 
@@ -114,34 +122,13 @@ def _skeleton(values: dict[str, Any], file: Path) -> Any:
         raise TileError(message, remedy=f"correct it, or {FETCH_AGAIN}") from error
 
 
-def _places(skeleton: Any, saved_names: list[str], folder: Path) -> dict[str, _Place]:
-    """Files keep the names that a model had when it was published, which transformers translates."""
-    from transformers.pytorch_utils import Conv1D
-
-    from tile_ops.compat.transformers_internals import loaded_keys
-
-    places, keys = {}, loaded_keys(skeleton, [f"{name}.weight" for name in saved_names])
-    for saved_name, (renamed, is_converted) in zip(saved_names, keys, strict=True):
-        title = f"layer `{saved_name}` of `{folder}`"
-        if renamed is None:
-            raise TileError(f"{title} has no place in {type(skeleton).__name__}", remedy=SAME_CONFIG)
-        name = renamed.rpartition(".")[0]
-        module = skeleton.get_submodule(name)
-        if is_converted or not isinstance(module, (nn.Linear, Conv1D)):
-            message = f"{title} is quantised, but transformers makes it `{renamed}`, not a linear layer of its own"
-            raise TileError(message, remedy="load the dense model, and quantise it with `accelerate`")
-        rows, columns = module.weight.shape
-        places[saved_name] = _Place(name, module, (rows, columns) if isinstance(module, nn.Linear) else (columns, rows))
-    return places
-
-
-def _added_bias(tensors: dict[str, Tensor], saved_name: str, place: _Place, device: torch.device) -> Tensor | None:
+def _added_bias(tensors: dict[str, Tensor], place: Place, device: torch.device) -> Tensor | None:
     """AutoGPTQ gives each layer a bias, which is zero if the model has none there."""
-    bias = tensors.pop(f"{saved_name}.bias", None) if place.module.bias is None else None
+    bias = tensors.pop(f"{place.saved_name}.bias", None) if place.module.bias is None else None
     return bias.to(device) if bias is not None and bias.any() else None
 
 
-def _placeholder(skeleton: Any, place: _Place, dtype: torch.dtype) -> Tensor:
+def _placeholder(skeleton: Any, place: Place, dtype: torch.dtype) -> Tensor:
     """In the dtype that transformers wants there, since a cast would give it a dense weight's memory."""
     from tile_ops.compat.transformers_internals import loaded_dtype
 

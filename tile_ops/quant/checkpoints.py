@@ -51,23 +51,23 @@ def read_gptq(
         group_size, g_idx = _without_plain_order(g_idx, groups, group_size)
 
     if version == 1:
-        if bool((_fields(qzeros, bits)[:, :out_features] == 2 ** (bits - 1)).all()):
+        if bool((word_fields(qzeros, bits)[:, :out_features] == 2 ** (bits - 1)).all()):
             message = f"all of `qzeros` is stored as {2 ** (bits - 1)}, as a symmetric checkpoint of version 2 has it"
             remedy = 'pass version=2, or in a folder\'s config set `checkpoint_format` to "gptq_v2"'
             raise TileError(message, remedy=remedy)
         if not borrows:
-            _check_zeros_of_0(_fields(qzeros, bits)[:, :out_features], bits, trusts_words=borrows is None)
+            _check_zeros_of_0(word_fields(qzeros, bits)[:, :out_features], bits, trusts_words=borrows is None)
         # GPTQModel takes 1 from each field of the whole word, so a zero of 0 has borrowed from its neighbour.
         ones = sum(1 << shift for shift in range(0, 32, bits))
         qzeros = ((qzeros.long() + ones + 2**31) % 2**32 - 2**31).int()
     codes = qweight.T.contiguous().flatten().view(torch.uint8).view(out_features, -1)
-    zeros = _fields(qzeros, bits)[:, :out_features]
+    zeros = word_fields(qzeros, bits)[:, :out_features]
     return _weight(bits, in_features, group_size, codes, scales, zeros, g_idx)
 
 
 def read_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor, group_size: int | None) -> QuantizedWeight:
     def columns(words: Tensor) -> Tensor:
-        return _fields(words, 4).view(len(words), -1, 8)[..., _AWQ_NIBBLES].flatten(1)
+        return word_fields(words, 4).view(len(words), -1, 8)[..., _AWQ_NIBBLES].flatten(1)
 
     _check_filled("qweight", qweight)
     in_features, out_features = qweight.shape[0], qweight.shape[1] * 8
@@ -117,7 +117,7 @@ def _check_scales_and_zeros(
     return len(scales)
 
 
-def _fields(words: Tensor, bits: int) -> Tensor:
+def word_fields(words: Tensor, bits: int) -> Tensor:
     """The codes in each row of words, least significant first."""
     return unpack_codes(words.contiguous().flatten().view(torch.uint8).view(len(words), -1), bits)
 
