@@ -93,6 +93,43 @@ def test_e8m0_rounds_up(device):
 
 
 @tile_dsl.jit
+def recoded(X, Given, factor: T.float8_e4m3fnuz, dtype):
+    X: T.Tensor((T.const("N"),), T.float32)
+    Given: T.Tensor((16, 16), dtype)
+    Codes, Values, Squares = T.empty(X.shape, dtype), T.empty((16, 16), T.float32), T.empty((16, 16), T.float32)
+    Unsaturated = T.empty(X.shape, T.float8_e4m3fn)
+    with T.Kernel(1, threads=512):
+        given, squares = T.alloc_shared((16, 16), dtype), T.alloc_fragment((16, 16), T.float32)
+        for i in T.Parallel(X.shape[0]):
+            Codes[i], Unsaturated[i] = X[i], T.cast(X[i], T.float8_e4m3fn, sat=False)
+        T.copy(Given, given)
+        for i, j in T.Parallel(16, 16):
+            Values[i, j] = given[i, j] * factor
+        T.gemm(given, given, squares, transpose_B=True, clear_accum=True)
+        T.copy(squares, Squares)
+    return Codes, Values, Squares, Unsaturated
+
+
+@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz])
+def test_fnuz_floats_round_as_torch_does_and_saturate(device, dtype):
+    given, most = torch.arange(256, dtype=torch.uint8).view(dtype).view(16, 16), torch.finfo(dtype).max
+    exact = given.float()
+    steps = exact.flatten()[:128]
+    ties = (steps[1:] + steps[:-1]) / 2
+    x = torch.cat([steps, ties, ties * 1.001, ties * 0.999, torch.tensor([464, 465, 1e-30, 1e30, math.inf, math.nan])])
+    x = torch.cat([x, -x])
+    codes, values, squares, unsaturated = (y.cpu() for y in recoded(x.to(device), given.to(device), 2.1, dtype))
+    assert codes.dtype == dtype and torch.equal(
+        codes.view(torch.uint8), x.clamp(-most, most).to(dtype).view(torch.uint8)
+    )
+    torch.testing.assert_close(values, exact * 2, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(squares, exact @ exact.T, rtol=1e-5, atol=0, equal_nan=True)
+    wanted = torch.where(x.abs() > 464, math.nan, x).to(torch.float8_e4m3fn).float()
+    torch.testing.assert_close(unsaturated.float(), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@tile_dsl.jit
 def directed(X: T.Tensor((3, 32), T.float32)):
     Y = T.empty((4, 5, 32), T.float32)
     with T.Kernel(1, threads=32):

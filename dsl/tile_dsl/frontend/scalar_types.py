@@ -16,17 +16,11 @@ _ALIASES |= {"short": "int16", "uint": "uint32"}
 _ALIASES |= {"float8_e4m3": "float8_e4m3fn", "e4m3_float8": "float8_e4m3fn", "e5m2_float8": "float8_e5m2"}
 _ALIASES |= {"handle": "int64"}
 
-FORMATS = (*PACKINGS, "float8_e8m0fnu")  # stored as codes: see elements/formats.py
-# TileLang names these too, so a program may mention them. Nothing here can hold one.
-ABSENT_TYPES: tuple[str, ...] = (
-    "float8_e4m3fnuz",
-    "float8_e5m2fnuz",
-    "float8_e3m4",
-    "float8_e4m3b11fnuz",
-    "float6_e2m3fn",
-)
+BYTE_FORMATS = ("float8_e8m0fnu", "float8_e4m3fnuz", "float8_e5m2fnuz")
+FORMATS = (*PACKINGS, *BYTE_FORMATS)  # stored as codes: see elements/formats.py
 UNPACKED_FP4 = "float4_e2m1_unpacked"  # one to a byte, in Blackwell's shared memory
-ABSENT_TYPES += ("float6_e3m2fn", UNPACKED_FP4)
+# TileLang names these too, so a program may mention them. Nothing here can hold one.
+ABSENT_TYPES = ("float8_e3m4", "float8_e4m3b11fnuz", "float6_e2m3fn", "float6_e3m2fn", UNPACKED_FP4)
 _SCALARS = (*BY_NAME, *FORMATS, *ABSENT_TYPES, "tfloat32", "float8_e4m3")
 _VECTORS = (f"{name}x{2**bits}" for name in _SCALARS if name != UNPACKED_FP4 for bits in range(1, 7))
 NAMED_TYPES = (*map(str, _SCALARS), *_VECTORS)

@@ -18,6 +18,7 @@ from tile_dsl.frontend import control
 from tile_dsl.frontend.arguments import Argument, Retrace
 from tile_dsl.frontend.arms import ShortCircuiting
 from tile_dsl.frontend.builder import Frame, changed_once, current
+from tile_dsl.frontend.elements.formats import CodedParameter
 from tile_dsl.frontend.loops import serial
 from tile_dsl.frontend.scalar_types import Pointer
 from tile_dsl.frontend.source import here, refuse
@@ -112,7 +113,8 @@ class Scope:
     def parameter(self, name: str, value: Any) -> Any:
         if name in self.variables:
             return self._stored(name, value)
-        return self._record(name, value if isinstance(value, Reference) else self._named(name, value))
+        is_unbound = isinstance(value, Reference | CodedParameter)
+        return self._record(name, value if is_unbound else self._named(name, value))
 
     def declare(self, name: str, value: Any, annotation: Callable[[], Any]) -> Any:
         if not isinstance(value, Argument):

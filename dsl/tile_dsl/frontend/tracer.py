@@ -12,8 +12,9 @@ from tile_dsl.compat import dialect
 from tile_dsl.frontend import pickling
 from tile_dsl.frontend.arguments import Argument, ListArgument, Probe, Retrace, TensorListType, TensorType
 from tile_dsl.frontend.builder import Builder, Mode, NoKernel, building
+from tile_dsl.frontend.elements.formats import CodedParameter, passed_type
 from tile_dsl.frontend.missing import Unavailable
-from tile_dsl.frontend.scalar_types import find_dtype, to_dtype, type_of_argument
+from tile_dsl.frontend.scalar_types import find_dtype, find_format, type_of_argument
 from tile_dsl.frontend.signature import Definition, Parameter
 from tile_dsl.frontend.source import plain_function, refuse, run_traced
 from tile_dsl.frontend.tensors import Tensor
@@ -89,7 +90,7 @@ def trace(
                 if isinstance(item, Argument) and item.tensor is not None:
                     inputs[parameter.name] = item.tensor.buffer
                 elif parameter.kind == "scalar":
-                    inputs[parameter.name] = item.use()
+                    inputs[parameter.name] = item.var if isinstance(item, CodedParameter) else item.use()
             outputs = list(result) if isinstance(result, tuple | list) else [] if result is None else [result]
             _check_outputs(definition, builder, outputs)
             lists = {item.name: item for item in stand_ins if isinstance(item, ListArgument) and item.name in inputs}
@@ -106,9 +107,10 @@ def _as_seen(item: Any) -> Any:
 def _stand_in(builder: Builder, parameter: Parameter, given: Mapping[str, Any], probes: set[Probe]) -> Any:
     name = parameter.name
     if parameter.kind == "scalar":
-        var = Var(name, to_dtype(parameter.annotation or type_of_argument(given.get(name))))
+        dtype = parameter.annotation or type_of_argument(given.get(name))
+        var, format = Var(name, passed_type(dtype)), find_format(dtype)
         builder.symbolic_sizes[var] = given.get(name)
-        return Value(var)
+        return CodedParameter(var, format) if format else Value(var)
     if parameter.kind == "constant":
         return given[name]
     if name in given and given[name] is None:
@@ -240,7 +242,7 @@ def _run_time(parameter: Parameter) -> Parameter:
         raise ProgramError("A T.prim_func cannot take a list of tensors.", parameter.location, remedy)
     if parameter.kind != "constant":
         return parameter
-    if find_dtype(parameter.annotation) is None:
+    if find_dtype(parameter.annotation) is None and not find_format(parameter.annotation):
         remedy = "Annotate it with T.Tensor(shape, dtype) or a type such as T.int32; take constants from outside."
         raise ProgramError(
             f"The parameter `{parameter.name}` of a T.prim_func has no type.", parameter.location, remedy

@@ -12,7 +12,8 @@ from torch.compiler import is_dynamo_compiling
 
 from tile_dsl.frontend import source
 from tile_dsl.frontend.arguments import TensorType
-from tile_dsl.frontend.scalar_types import Pointer, to_dtype
+from tile_dsl.frontend.elements.formats import passed_type
+from tile_dsl.frontend.scalar_types import Pointer
 from tile_dsl.frontend.signature import Definition, Parameter
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.tracer import PrimFunc
@@ -221,7 +222,7 @@ class EagerKernel(CallableOp):
 
 def _operand(parameter: Parameter, written: set[str], required: set[str]) -> Operand:
     if parameter.kind == "scalar":
-        kind = "Scalar" if parameter.annotation is None else scalar_type(to_dtype(parameter.annotation))
+        kind = "Scalar" if parameter.annotation is None else scalar_type(passed_type(parameter.annotation))
     elif parameter.is_list:
         kind = "Tensor[]"
     else:

@@ -134,7 +134,7 @@ def _new_global(name: str, shape: Any, dtype: Any) -> TracedTensor:
 
 def empty(*shape: Any, dtype: Any = None) -> TracedTensor:
     """An uninitialised output, which the kernel must return: `T.empty((M, N), dtype)` or `T.empty(M, N, dtype=...)`."""
-    if dtype is None and shape and (isinstance(shape[-1], str) or find_dtype(shape[-1])):
+    if dtype is None and shape and (isinstance(shape[-1], str | torch.dtype) or find_dtype(shape[-1])):
         shape, dtype = shape[:-1], shape[-1]
     tensor = _new_global("empty", shape[0] if len(shape) == 1 else shape, "float32" if dtype is None else dtype)
     current().outputs.append(tensor)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tile_dsl.frontend.scalar_types import FORMATS, NAMED_TYPES
+from tile_dsl.frontend.scalar_types import BYTE_FORMATS, NAMED_TYPES
 from tile_dsl.frontend.values import ScalarType
 from tile_dsl.ir.dtypes import BY_NAME
 
@@ -15,7 +15,7 @@ AnyDType = str | torch.dtype | type
 
 # Kernels in the wild import these two, private though they are.
 _all_dtypes = list(NAMED_TYPES)
-_TORCH_DTYPE_TO_STR = {getattr(torch, name): name for name in map(str, (*BY_NAME, FORMATS[-1]))}
+_TORCH_DTYPE_TO_STR = {getattr(torch, name): name for name in map(str, (*BY_NAME, *BYTE_FORMATS))}
 
 
 def resolve_torch_storage_dtype(value: Any) -> ScalarType:

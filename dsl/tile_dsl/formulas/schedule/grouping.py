@@ -72,7 +72,7 @@ def _gains(store: Store, group: Sequence[Store], setting: Setting) -> bool:
 
 def _runs_each_once(stores: Sequence[Store], setting: Setting) -> bool:
     """A store may lack only the columns that one block takes whole. Each new store can change which those are."""
-    indices = set(max((store.indices for store in stores), key=len))
+    indices = set(max(stores, key=lambda store: len(store.indices)).indices)
     narrow = [set(store.indices) for store in stores if set(store.indices) != indices]
     if not narrow or not all(each < indices for each in narrow):
         return not narrow

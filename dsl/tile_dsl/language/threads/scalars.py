@@ -25,6 +25,7 @@ from tile_dsl.frontend.values import (
     computed,
     operate,
     plainly,
+    scalar,
     truth,
 )
 from tile_dsl.ir.expr import Call, Expr, all_of, binary, const, negate
@@ -35,18 +36,30 @@ def _are_sizes(*values: Any) -> bool:
     return builtins.all(isinstance(value, int | torch.SymInt) and not isinstance(value, bool) for value in values)
 
 
+@lanewise
+def _overflowing(value: Any) -> Any:
+    """NaN for what would round to more than 448, the greatest e4m3."""
+    number = ScalarType("float64" if scalar(value).dtype == "float64" else "float32")(value)
+    return choose(Value(Call("abs", (scalar(number),), scalar(number).dtype)) > 464, math.nan, number)
+
+
 def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Any:
     """Converts a value. Floats round to nearest even, and truncate on the way to an integer.
 
     `round` asks for the nearest ("rn"), or for rounding towards zero ("rz"), up ("rp") or down ("rm").
+    With `sat=False`, what is too large for e4m3 gives NaN.
     """
     if round not in CAST_ROUNDINGS or rbits is not None:
         remedy = f"Use one of {', '.join(CAST_ROUNDINGS[1:])}. To round at random, add T.rand to the value first."
         raise refuse(f"There is no rounding {round!r}" + ("." if rbits is None else " that takes `rbits`."), remedy)
     target = ScalarType(dtype)
-    if sat is not True and target.bits <= 8 and target.startswith("float"):
-        raise refuse(f"A cast to {target} cannot be told whether to saturate.", "Leave `sat` out.")
     base = ScalarType(split_lanes(target)[0])
+    if not isinstance(sat, bool) or (not sat and (find_format(base) or "").startswith("float")):
+        raise refuse(f"A cast to {target} cannot take sat={sat!r}.", "Leave `sat` out.")
+    if not sat and base == "float8_e4m3fn":
+        if round not in ("", "rn"):
+            raise refuse(f"A cast to {target} that rounds by {round!r} always saturates.", "Leave `sat` out.")
+        value = _overflowing(value)
     return target(directed_cast(value, base, round) if round and (round != "rn" or not find_format(base)) else value)
 
 

@@ -17,6 +17,7 @@ from tile_dsl.language.tiles.coded_copies import coded_tensor
 from tile_dsl.language.tiles.copies import copy
 
 _HOLDS_EXACTLY = {"int4": "int8", "uint4": "int8", "float4_e2m1fn": "float16"}
+_HOLDS_EXACTLY |= {"float8_e4m3fnuz": "float16", "float8_e5m2fnuz": "float16"}
 
 
 class GemmWarpPolicy(enum.IntEnum):
@@ -38,7 +39,7 @@ def matrix_shape(region: Region, transposed: bool) -> tuple[int, int]:
 
 
 def _decoded(operand: Any) -> Any:
-    """Tensor cores are given 4-bit numbers in the narrowest type that holds them all."""
+    """Tensor cores are given coded numbers in the narrowest type that holds them all."""
     tensor = coded_tensor(operand)
     if tensor is None or tensor.format not in _HOLDS_EXACTLY or isinstance(operand, Element):
         return operand
