@@ -1,4 +1,4 @@
-"""Runs another project's TileLang tests on a copy of its checkout, with only the package's name changed.
+"""Runs another project's TileLang tests on a copy, with only the package's name changed or with no edit.
 
 A test function passes if all of its cases that ran do. One that needs TVM, reads TileLang's generated text or expects
 TileLang's own refusal is not counted. A file that cannot be imported, or does not end in time, fails its functions.
@@ -121,6 +121,7 @@ def main(words: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench suites", description=__doc__)
     parser.add_argument("root", type=Path, help="the checkout")
     parser.add_argument("folders", nargs="+", help="in it, whose `test_*.py` are run")
+    parser.add_argument("--as-tilelang", action="store_true", help="change nothing, and import tile_dsl.as_tilelang")
     parser.add_argument("--mark", default="", help="pytest's -m")
     parser.add_argument("--cases", type=int, default=3, help="of each parametrised test, spread evenly")
     parser.add_argument("--every", type=int, default=1, help="take every so many files")
@@ -135,8 +136,11 @@ def main(words: list[str]) -> int:
     vars(sys.modules.setdefault("absent_tvm", ModuleType("absent_tvm")))["tvm"] = _Tvm()
     with tempfile.TemporaryDirectory() as copy:
         shutil.copytree(arguments.root, copy, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".git"))
-        for path in Path(copy).rglob("*.py"):
-            path.write_text(renamed(path.read_text()))
+        if arguments.as_tilelang:
+            importlib.import_module("tile_dsl.as_tilelang")
+        else:
+            for path in Path(copy).rglob("*.py"):
+                path.write_text(renamed(path.read_text()))
         ours = str(Path(__file__).parents[1])  # its `examples` and `tests` would hide theirs
         sys.path[:] = [copy, f"{copy}/src", *(entry for entry in sys.path if os.path.abspath(entry) != ours)]
         os.chdir(copy)
