@@ -28,7 +28,7 @@ def cache(tmp_path, monkeypatch):
 def remote(tmp_path, cache, monkeypatch):
     """A folder whose files reach the cache only when they are asked for."""
 
-    def download(name, revision, allow_patterns, ignore_patterns):
+    def download(name, revision, allow_patterns, ignore_patterns, local_files_only):
         files = [str(file.relative_to(folder)) for file in folder.rglob("*.*")]
         for file in filter_repo_objects(files, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns):
             shutil.copy(folder / file, snapshot)

@@ -40,7 +40,11 @@ class Source:
 
         try:
             return huggingface_hub.snapshot_download(
-                str(self.id), revision=revision, allow_patterns=patterns, ignore_patterns=["*/*", "adapter_model*"]
+                str(self.id),
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*", "adapter_model*"],
+                local_files_only=huggingface_hub.is_offline_mode(),  # or its 1.x releases ask for a commit's files
             )
         except Exception as error:  # its own, and those of whichever HTTP client this release uses
             wanted = "it" if revision is None else f"its `revision` {revision!r}"
