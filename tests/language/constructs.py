@@ -206,6 +206,32 @@ def streams(X, Y):
             Y[0], Y[3] = first >> 8, last >> 8
 
 
+@row("Short vectors", lambda x: x[:, :2].abs())
+def short_vectors(X, Y):
+    with T.Kernel(1, threads=32):
+        Y[T.get_lane_idx(), 0:2] = T.abs2(X[T.get_lane_idx(), 0:2])
+
+
+@row("`T.scan`, `T.reduce`, `T.sort`, `T.topk`", lambda x: x[0].cumsum(0).sort().values)
+def ordered(X, Y):
+    with T.Kernel(1, threads=32):
+        line = T.alloc_fragment((32,))
+        T.copy(X[0, :], line)
+        T.scan(line, line, lambda a, b: a + b)
+        T.sort(line)
+        T.copy(line, Y)
+
+
+@row("`T.sync_grid`, `T.cluster_sync`", lambda x: x[:2].flip(0))
+def grid_barrier(X, Y):
+    Passed = T.alloc_global((2, 32))
+    with T.ClusterKernel(2, threads=32, cluster_dims=2) as block:
+        T.copy(X[block, :], Passed[block, :])
+        T.sync_grid()
+        T.cluster_sync()
+        T.copy(Passed[1 - block, :], Y[block, :])
+
+
 @row("`T.ws`, tile operations in a range of threads", lambda x: x + 1)
 def roles(X, Y):
     with T.Kernel(1, threads=160):

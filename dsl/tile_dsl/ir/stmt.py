@@ -425,6 +425,7 @@ class Launch(Stmt):
     raster_order: Literal["row", "column"] = "row"
     style: Literal["tiles", "thread_index", "threads"] = "tiles"
     is_cooperative: bool = False
+    has_block_barriers: bool = False  # of its grid, or of its clusters
 
     effects = no_effects
 

@@ -53,7 +53,8 @@ class _Meeting:
         group = as_expr(0) if self.is_grid else launch.blocks[0] // self.members
         start = Let(self.group, group), Allocate(self.target), Store(self.target, (), as_expr(0))
         body = (*(replace(stmt, location=launch.location) for stmt in start), *launch.body)
-        return replace(launch, body=body, is_cooperative=launch.is_cooperative or self.is_grid)
+        is_cooperative = launch.is_cooperative or self.is_grid
+        return replace(launch, body=body, is_cooperative=is_cooperative, has_block_barriers=True)
 
     def arrive(self, builder: Builder) -> None:
         builder.emit(Barrier())

@@ -75,6 +75,7 @@ def lower_program(program: Program, target: Target, assumptions: Assumptions, op
     program = replace(program, launches=tuple(map(dissolve_thread_groups, launches)))
     architecture = architecture_named(target.architecture)
     _check_roundings(program, target)
+    _check_block_barriers(program)
     kernels = [
         _Kernel(program, launch, architecture, assumptions, options, f"_{number}" if len(program.launches) > 1 else "")
         for number, launch in enumerate(program.launches)
@@ -150,6 +151,14 @@ def _check_roundings(program: Program, target: Target) -> None:
         if any(is_amd(target) or not name.endswith("_rn") for name in names):
             message = f"Triton cannot choose how arithmetic rounds on {target.architecture}."
             raise UnsupportedError(message, stmt.location, "Use the plain operators.")
+
+
+def _check_block_barriers(program: Program) -> None:
+    """Nothing here makes sure that the blocks run at once, so they could hang."""
+    for launch in program.launches:
+        if launch.has_block_barriers:
+            remedy = "Start another T.Kernel where the blocks meet, or use the CUDA or CPU target."
+            raise UnsupportedError("Triton has no barriers among blocks.", launch.location, remedy)
 
 
 def _plainly(stmt: Stmt) -> Stmt | Block:
