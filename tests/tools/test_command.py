@@ -205,3 +205,26 @@ def test_the_guide_shows_what_explain_prints(run, monkeypatch):
     # Figures follow ptxas's version and the GPU.
     shown, printed = (re.sub(r" *\d[\d.]*", "#", text).splitlines() for text in (shown, printed))
     assert [text for text in shown if text not in printed and text.strip() != "..."] == []
+
+
+def test_explain_prints_json_for_other_tools(run, tmp_path):
+    (tmp_path / "kernels.py").write_text(f"{KERNELS.read_text()}\nprint('not JSON')\n")
+    status, printed = run("explain kernels.py two_launches rows=32 --target sm_80 --json")
+    found = json.loads(printed)
+    (program,) = found["programs"]
+    assert (status, found["version"], found["target"]) == (0, 1, "cuda:sm_80")
+    assert program["tensors"][0]["shape"] == ["rows", 128] and "two_launches_kernel_1" in program["source"]
+    first, second = program["launches"]
+    assert first["estimate"]["blocks"] == 8 and first["registers"] > 0 and second["threads"] == 32
+    assert first["buffers"][0]["layout"] == "4x32 threads with 1x4 each"
+    shuffles = next(note["location"] for note in first["notes"] if note["text"].startswith("shuffles"))
+    assert (shuffles["line"], shuffles["caller"]["line"]) == (28, 42)
+    fields = set(re.findall(r'"(\w+)": ', printed))
+    assert [name for name in fields if f"`{name}`" not in GUIDE.partition("### As JSON")[2]] == []
+
+
+def test_a_refusal_is_json_too(run, capsys):
+    assert main(["explain", "kernels.py", "matmul", "M=64", "N=64", "--json"]) == 1
+    sys.modules.pop("kernels")
+    error = json.loads(capsys.readouterr().out)["error"]
+    assert "`K`" in error["message"] and "K=" in error["remedy"] and error["location"]["line"] == 13

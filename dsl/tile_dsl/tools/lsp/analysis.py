@@ -12,27 +12,24 @@ from types import FrameType
 from typing import Any
 
 from tile_dsl.backends.cuda.pipeline import schedule
-from tile_dsl.ir.errors import TileError
+from tile_dsl.ir.errors import ProgramError, TileError
 from tile_dsl.library.fingerprints import digest
 from tile_dsl.targets.selection import requested_target
 from tile_dsl.tools.explanation import explain_plan, explain_program, saving_notes
 from tile_dsl.tools.lsp import details
-from tile_dsl.tools.lsp.answers import Answer, Details, Problem, Question, Severity
-from tile_dsl.tools.lsp.comments import MARK, OPTIONS, Word, read_comments
+from tile_dsl.tools.lsp.answers import Answer, Details, Problem, Question
+from tile_dsl.tools.lsp.comments import OPTIONS, Word, read_comments
 from tile_dsl.tools.lsp.evaluation.arguments import Arguments, value_of
 from tile_dsl.tools.lsp.evaluation.calls import Calls
-from tile_dsl.tools.lsp.evaluation.defaults import USUAL_SIZE
 from tile_dsl.tools.lsp.evaluation.gpu import described_gpu
-from tile_dsl.tools.lsp.evaluation.guard import NotAllowed, without_effects
-from tile_dsl.tools.lsp.evaluation.modules import Evaluation, Project, undefined_name
+from tile_dsl.tools.lsp.evaluation.guard import without_effects
+from tile_dsl.tools.lsp.evaluation.modules import Evaluation, Project
 from tile_dsl.tools.lsp.evaluation.names import parameter_names
 from tile_dsl.tools.lsp.evaluation.slicing import RESULT, Scope, isolate
-from tile_dsl.tools.lsp.evaluation.subjects import FormulaSubject, NotDefined, trace_kernel
+from tile_dsl.tools.lsp.evaluation.subjects import FormulaSubject, trace_kernel
+from tile_dsl.tools.lsp.failures import is_assertion, out_of_time, problem_of
 from tile_dsl.tools.lsp.problems import Placer
 from tile_dsl.tools.subject import Subject, cuda_target
-
-_SMALL_SIZE = 64  # for a second attempt: a size that a tile spans cannot be large
-_GIVE = f"Give values in a comment above the kernel: `{MARK} NAME=VALUE ...`."
 
 
 class Analysis:
@@ -40,23 +37,20 @@ class Analysis:
         self._question, self._send = question, send
         self._project, self._calls = Project(question.source.path), Calls(question.source.tree)
         self._placer = Placer(question, self._project.sources)
-        self._answer, self._arguments = Answer(), Arguments({}, USUAL_SIZE)
+        self._answer, self._arguments = Answer(), Arguments({})
 
     def run(self) -> None:
         try:
             self._answer = Answer(fingerprint=self._fingerprint())
             if self._answer.fingerprint != self._question.known:
                 self._analyse()
-        except NotDefined:
-            message = f"With these values, the branch that defines this kernel is not taken.\n{_GIVE}"
-            self._fail(self._placer.problem("Hint", message))
         except BaseException as error:
-            self._fail(self._problem_of(self._project.cause_of(error)))
+            self._answer = replace(self._answer, fingerprint=None)  # the cause may be outside the file
+            self._fail(problem_of(self._project.cause_of(error), self._question, self._placer, self._arguments))
 
     def give_up(self, frame: FrameType | None) -> None:
         """Answers that time ran out, at the line that was running."""
-        seconds = self._question.settings.time_limit
-        message = f"This was stopped after {seconds:g} s.\nRemedy: Look for an endless loop, or raise `timeLimit`."
+        message = out_of_time(self._question.settings.time_limit)
         self._fail(self._placer.problem("Warning", message, self._placer.of_frame(frame)))
 
     def _update(self, **changes: Any) -> None:
@@ -92,6 +86,9 @@ class Analysis:
         os.environ["TILE_TARGET"] = str(target) if asked else self._question.settings.target
         with without_effects(self._project.sources), described_gpu(target):
             subject = self._trace(self._project.open(self._question.source, self._scope))
+        self._update()
+        if not self._question.builds:
+            return
         found = Details()
         parts = self._of_formula(subject) if isinstance(subject, FormulaSubject) else self._of_program(subject)
         for part in parts:
@@ -108,24 +105,27 @@ class Analysis:
         evaluation.provide([RESULT])
         if RESULT in evaluation.failures:
             raise evaluation.failures[RESULT]
-        made = evaluation.names.get(RESULT)
-        try:
-            subject = self._attempt(made, Arguments(given, USUAL_SIZE))
-        except Exception as error:
-            first = self._arguments
-            if not any(type(value) is not bool for value in first.stated.values()) or isinstance(error, MemoryError):
-                raise
-            try:
-                subject = self._attempt(made, Arguments(given, _SMALL_SIZE))
-            except Exception:
-                self._arguments = first
-                raise error from None
+        subject = self._attempts(evaluation.names.get(RESULT), given)
         for name in self._arguments.unused.keys() - evaluation.given - parameters:
             if not self._words[name].is_shared:
                 what = "is for a per-thread kernel" if name in OPTIONS else "is no parameter, size or constant of it"
                 problem = self._placer.problem("Warning", f"`{name}` {what}.", self._words[name].location)
                 self._answer = replace(self._answer, problems=(*self._answer.problems, problem))
         return subject
+
+    def _attempts(self, made: Any, given: dict[str, Any]) -> Subject | FormulaSubject:
+        """Smaller defaults get a turn, unless the program is wrong: sizes that happen to be equal could hide that."""
+        try:
+            return self._attempt(made, Arguments(given))
+        except Exception as error:
+            first = self._arguments
+            if isinstance(error, MemoryError) or (isinstance(error, ProgramError) and not is_assertion(error)):
+                raise
+            try:
+                return self._attempt(made, Arguments(given, is_second=True))
+            except Exception:
+                self._arguments = first
+                raise error from None
 
     def _attempt(self, made: Any, arguments: Arguments) -> Subject | FormulaSubject:
         """Scheduling is part of it, as that refuses tiles which are too large."""
@@ -151,15 +151,14 @@ class Analysis:
         return bool(self._asked) or own is None or own.kind in ("auto", "cuda", "emulator")
 
     def _of_program(self, subject: Subject) -> Iterator[Details]:
-        self._update()
         if self._is_for_cuda(subject):
             yield details.of_program(self._placer, explain_program(subject, self._asked), subject.program)
         else:
             yield details.of_declarations(self._placer, subject.program)
 
     def _of_formula(self, subject: FormulaSubject) -> Iterator[Details]:
-        self._update()
-        yield details.of_plan(self._placer, explain_plan(subject.forward, subject.values, subject.target), "")
+        forward = details.of_plan(self._placer, explain_plan(subject.forward, subject.values, subject.target), "")
+        yield details.of_outputs(self._question.kernel.node, subject.forward, subject.values) + forward
         try:
             root, plans, values = subject.kernel.plans((), {}, subject.target)
             backward = [explain_plan(plan, values, subject.target) for plan in plans[1:][-1:]]
@@ -170,27 +169,3 @@ class Analysis:
             report = replace(report, notes=(*report.notes, *saving_notes(root, plans[-1])))
             yield details.of_plan(self._placer, report, "backward")
         yield details.of_tile_source(root, plans)
-
-    def _problem_of(self, error: BaseException) -> Problem:
-        """It is an error only if the kernel must be at fault, and not the editor's limits or a made-up value."""
-        stated = " ".join(self._arguments.as_words)
-        advice = f"With the defaults {stated}. {_GIVE}" if stated else ""
-        severity: Severity = "Error"
-        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-            limit = self._question.settings.memory_limit
-            error = MemoryError(f"This needs more than {limit:g} MiB.").with_traceback(error.__traceback__)
-            severity, advice = "Warning", "Remedy: Build less, or raise `memoryLimit`."
-        elif isinstance(error, NotAllowed | SystemExit):
-            severity, advice = "Warning", f"Remedy: Give the constant that needs it in a comment: `{MARK} NAME=VALUE`."
-        elif isinstance(error, ImportError):
-            severity, advice = "Warning", "Remedy: Start the server from the environment that has this package."
-        elif name := undefined_name(error):
-            is_scripts = any(
-                getattr(node, "id", "") == name and isinstance(getattr(node, "ctx", 0), ast.Store)
-                for node in ast.walk(self._question.source.tree)
-            )
-            severity = "Warning" if is_scripts else "Error"
-            advice = f"If only the script sets it, give it in a comment: `{MARK} {name}=...`." if is_scripts else ""
-        elif self._arguments.guessed:
-            severity = "Warning" if isinstance(error, TileError) else "Information"
-        return self._placer.of_error(severity, error, advice)

@@ -13,12 +13,13 @@ Severity = Literal["Error", "Warning", "Information", "Hint"]
 
 
 class Question(NamedTuple):
-    """The worker answers nothing if the kernel's fingerprint is `known`."""
+    """The worker answers nothing if the kernel's fingerprint is `known`. Unless it `builds`, it only checks."""
 
     source: Source
     kernel: Kernel
     settings: Settings
     known: str | None
+    builds: bool
 
 
 class Place(NamedTuple):

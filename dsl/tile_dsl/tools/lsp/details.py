@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from tile_dsl.formulas.graph.sizes import Values
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.stmt import Copy, Program
 from tile_dsl.ir.visit import find_all
 from tile_dsl.jit.formulas.listing import listing
-from tile_dsl.jit.formulas.plans import Derivation, Plan
+from tile_dsl.jit.formulas.plans import Derivation, Plan, shape_of
 from tile_dsl.tools.buffers import BufferReport, find_buffers
 from tile_dsl.tools.explanation import LaunchReport, ProgramReport
 from tile_dsl.tools.lsp.answers import Details, LineNote, Listing
@@ -63,6 +65,18 @@ def of_plan(placer: Placer, report: ProgramReport, role: str) -> Details:
         notes=tuple(_at_lines(placer, notes)),
         problems=tuple(placer.problem("Hint", prefix + note.text) for note in remarks),
     )
+
+
+def of_outputs(function: ast.FunctionDef, plan: Plan, values: Values) -> Details:
+    """A formula's graph keeps no place for a new tensor, so that is where its name is first assigned."""
+    names = [node for node in ast.walk(function) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    lines = {name.id: name.lineno for name in reversed(names)}
+    outputs = [(lines[each.name], each) for each in plan.formula.outputs if each.name in lines]
+    hints = []
+    for line, output in outputs:
+        name = f"{output.name}: " if sum(line == other for other, _ in outputs) > 1 else ""
+        hints.append(LineNote(line, "layout", f"{name}global {output.dtype}{shape_of(output, values)}"))
+    return Details(hints=tuple(hints))
 
 
 def of_tile_source(root: Derivation, plans: Sequence[Plan]) -> Details:

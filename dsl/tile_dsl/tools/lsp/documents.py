@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -36,7 +35,9 @@ class _Entry:
     answer: Answer = field(default_factory=Answer)
     details: tuple[Kernel, Source, Details] | None = None
     is_complete: bool = False
-    seconds: float = 0
+
+    def differs_from(self, kernel: Kernel, source: Source) -> bool:
+        return _text_of(self.kernel, self.source) != _text_of(kernel, source)
 
     @property
     def fingerprint(self) -> str | None:
@@ -99,36 +100,39 @@ class Document:
         self._entries = {kernel.key: self._entries.get(kernel.key) or _Entry(kernel, source) for kernel in kernels}
         turns = asyncio.Semaphore(_WORKERS)
 
+        edited = [kernel for kernel in kernels if self._entries[kernel.key].differs_from(kernel, source)]
+
         async def look_at(kernel: Kernel) -> None:
-            async with turns, self._slots:
-                await self._ask(Question(source, kernel, settings, self._entries[kernel.key].fingerprint))
-
-        def urgency(kernel: Kernel) -> tuple[bool, float]:
+            """The edited kernel comes first. Of the others, all are checked before any is built."""
             entry = self._entries[kernel.key]
-            return _text_of(entry.kernel, entry.source) == _text_of(kernel, source), entry.seconds
+            for builds in [True] if kernel in edited[:1] or len(kernels) <= _WORKERS else [False, True]:
+                async with turns, self._slots:
+                    await self._ask(Question(source, kernel, settings, entry.fingerprint, builds))
+                if entry.is_complete:
+                    return
 
-        await asyncio.gather(*map(look_at, sorted(kernels, key=urgency)))
+        await asyncio.gather(*map(look_at, dict.fromkeys([*edited, *kernels])))
         self._changed(self)
 
     async def _ask(self, question: Question) -> None:
-        kernel, source, started = question.kernel, question.source, time.monotonic()
-        entry = self._entries[kernel.key]
+        kernel, source, entry, answers = question.kernel, question.source, self._entries[question.kernel.key], []
 
         def receive(answer: Answer) -> None:
             entry.kernel, entry.source, entry.answer, entry.is_complete = kernel, source, answer, False
             entry.details = entry.details if answer.details is None else (kernel, source, answer.details)
-            entry.seconds = time.monotonic() - started
+            answers.append(answer)
             self._changed(self)
 
         try:
             await ask(question, receive)
         except (WorkerFailed, OSError) as failure:
             problem = Problem(source.span_of_name(kernel.node), "Warning", str(failure))
-            known = entry.answer if entry.source is source and not entry.is_complete else Answer()
+            known = answers[-1] if answers else Answer()
             receive(Answer((*known.problems, problem), known.defaults, known.details or Details()))
         # With no answer, nothing that the kernel needs has changed or moved.
-        entry.kernel, entry.source, entry.is_complete = kernel, source, True
-        entry.details = entry.details and (kernel, source, entry.details[2])
+        entry.kernel, entry.source, entry.is_complete = kernel, source, entry.answer.details is not None
+        if entry.answer.details is not None:
+            entry.details = kernel, source, entry.answer.details
 
 
 def _text_of(kernel: Kernel, source: Source) -> list[str]:

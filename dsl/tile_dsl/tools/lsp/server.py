@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import gc
 import os
+from importlib.metadata import version
 from typing import Any
 
 from lsprotocol import types
 from pygls.lsp.server import LanguageServer
 from pygls.uris import to_fs_path
 
-import tile_dsl
+from tile_dsl.backends.cache import disable_cache
 from tile_dsl.ir.errors import TileError
 from tile_dsl.tools.lsp.documents import Document
 from tile_dsl.tools.lsp.settings import SECTION, Settings, read_settings
@@ -25,7 +26,7 @@ _WORKERS = 4
 class Server(LanguageServer):
     def __init__(self) -> None:
         # Whole texts, since pygls counts lines otherwise than editors do when it applies a part.
-        super().__init__(SECTION, tile_dsl.__version__, types.TextDocumentSyncKind.Full)
+        super().__init__(SECTION, version("tile-ops"), types.TextDocumentSyncKind.Full)
         self.documents: dict[str, Document] = {}
         self.settings: Settings = read_settings(None)
         self.files, self.slots = Files(), asyncio.Semaphore(_WORKERS)
@@ -157,7 +158,7 @@ def serve() -> int:
     """Until the editor ends it, or closes its input."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a context would not survive a fork, and would take a GPU's memory
     os.environ.pop("TILE_DUMP_IR", None)
-    tile_dsl.disable_cache()  # so a kernel that some constant calls would have to be built, which is refused
+    disable_cache()  # so a kernel that some constant calls would have to be built, which is refused
     server = Server()
     for method, handler in _FEATURES.items():
         server.feature(method)(handler)

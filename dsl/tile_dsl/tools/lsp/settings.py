@@ -19,6 +19,11 @@ class Settings:
     time_limit: float
     memory_limit: float
 
+    @property
+    def build_limit(self) -> float:
+        """A build runs none of the user's code, and a formula's backward pass may be a dozen kernels."""
+        return 6 * self.time_limit
+
 
 def read_settings(sent: Any) -> Settings:
     """Editors differ in whether they put the settings under the server's name."""

@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 from lsprotocol import types
@@ -21,14 +22,16 @@ from tile_dsl.tools.lsp.source import BOM, Span
 
 OPEN_COMMAND = f"{SECTION}.openSource"
 
+_HOW = f"For other values, write a comment above the kernel: {MARK} NAME=VALUE ..."
 _MOST_HINTS = 3  # on one line, as a macro's may have many
 
 
 class Files:
     """Generated sources and pictures, for the editor to open. They go when the server does."""
 
-    def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="tile-lsp-")
+    @cached_property
+    def _folder(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix="tile-lsp-")
 
     def uri_of(self, name: str, text: str) -> str:
         path = Path(self._folder.name, digest(text, 8), name)
@@ -84,17 +87,21 @@ class View:
 
     def hints(self, wanted: types.Range) -> list[types.InlayHint]:
         lines: dict[int, dict[str, None]] = defaultdict(dict)
-        for kernel, answer, moves in self._document.answers():
-            if answer.defaults and kernel.node.lineno in moves:
-                lines[moves[kernel.node.lineno]][f"defaults: {' '.join(answer.defaults)}"] = None
+        hints = [
+            types.InlayHint(
+                self._position(line), f"defaults: {' '.join(answer.defaults)}", padding_left=True, tooltip=_HOW
+            )
+            for kernel, answer, moves in self._document.answers()
+            if answer.defaults and (line := moves.get(kernel.node.lineno))
+        ]
         for _, details, moves in self._document.details():
             for hint in (hint for hint in details.hints if hint.line in moves):
                 lines[moves[hint.line]][hint.text] = None
-        hints = []
         for line, texts in sorted(lines.items()):
             more = [f"and {len(texts) - _MOST_HINTS} more"] if len(texts) > _MOST_HINTS else []
             label = "; ".join([*list(texts)[:_MOST_HINTS], *more])
             hints.append(types.InlayHint(self._position(line), label, padding_left=True))
+        hints.sort(key=lambda hint: hint.position.line)
         return [hint for hint in hints if wanted.start.line <= hint.position.line <= wanted.end.line]
 
     def hover(self, position: types.Position, files: Files) -> types.Hover | None:
@@ -153,11 +160,13 @@ class View:
                     self._position(first, 0),
                 )
                 comment = f"{indent}{MARK} {' '.join(answer.defaults)}{self._source.newline}"
+                title = f"Write the defaults of {kernel.node.name} in a comment"
                 edit = types.WorkspaceEdit({self._document.uri: [types.TextEdit(types.Range(start, start), comment)]})
-                actions.append(types.CodeAction(f"Write the defaults of {kernel.node.name} in a comment", edit=edit))
+                actions.append(types.CodeAction(title, types.CodeActionKind.RefactorRewrite, edit=edit))
         for kernel, moves, listing, command in self.listings():
             if _holds(kernel, moves, line + 1):
-                actions.append(types.CodeAction(f"Open {listing.file_name} ({listing.title})", command=command))
+                title = f"Open {listing.file_name} ({listing.title})"
+                actions.append(types.CodeAction(title, types.CodeActionKind.Source, command=command))
         return actions
 
 

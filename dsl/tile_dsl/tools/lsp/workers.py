@@ -20,6 +20,7 @@ from types import FrameType
 from tile_dsl.runtime.stack import call_with_room
 from tile_dsl.tools.lsp.analysis import Analysis
 from tile_dsl.tools.lsp.answers import Answer, Question
+from tile_dsl.tools.lsp.failures import out_of_time
 
 _GRACE = 2  # seconds in which a worker may say where it was stopped
 
@@ -32,24 +33,25 @@ async def ask(question: Question, receive: Callable[[Answer], None]) -> None:
     """Cancelling this ends the worker."""
     context, loop = multiprocessing.get_context("fork"), asyncio.get_running_loop()
     reader, writer = context.Pipe(duplex=False)
-    worker, is_ready = context.Process(target=_work, args=(question, writer)), asyncio.Event()
+    worker, is_ready = context.Process(target=_work, args=(question, reader, writer)), asyncio.Event()
     with writer:
         worker.start()
     loop.add_reader(reader, is_ready.set)
-    deadline = loop.time() + question.settings.time_limit + _GRACE
+    started = loop.time()
+    deadline = started + question.settings.time_limit + _GRACE
     try:
         while True:
             while not reader.poll():
+                if loop.time() >= deadline:
+                    raise WorkerFailed(out_of_time(deadline - started - _GRACE))
                 is_ready.clear()
-                await asyncio.wait_for(is_ready.wait(), deadline - loop.time())
+                timer = loop.call_at(deadline, is_ready.set)  # `wait_for` can lose a cancellation, before Python 3.12
+                await is_ready.wait()
+                timer.cancel()
             if (answer := reader.recv()) is None:
                 return
             receive(answer)
-    except asyncio.TimeoutError:
-        seconds = question.settings.time_limit
-        raise WorkerFailed(
-            f"This was stopped after {seconds:g} s.\nRemedy: Build less, or raise `timeLimit`."
-        ) from None
+            deadline = started + question.settings.build_limit + _GRACE
     except (EOFError, OSError):
         worker.join(_GRACE)
         code = worker.exitcode or 0
@@ -62,17 +64,17 @@ async def ask(question: Question, receive: Callable[[Answer], None]) -> None:
         worker.join()
 
 
-def _work(question: Question, connection: Connection) -> None:
+def _work(question: Question, servers_end: Connection, connection: Connection) -> None:
     try:
+        servers_end.close()
         with open(os.devnull, "w") as nowhere:  # the user's code may print
             for stream in (1, 2):
                 os.dup2(nowhere.fileno(), stream)
-        _limit(question.settings.time_limit, question.settings.memory_limit)
+        _limit(question.settings.build_limit, question.settings.memory_limit)
 
         def send(answer: Answer | None) -> None:
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+            signal.setitimer(signal.ITIMER_REAL, 0)  # the user's code has ended, and the server times the build
             connection.send(answer)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
 
         def stop(number: int, frame: FrameType | None) -> None:
             """It raises nothing, which the user's code might catch."""

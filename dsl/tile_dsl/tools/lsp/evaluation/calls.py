@@ -21,11 +21,11 @@ class _Unknown(Exception):
 
 class Calls:
     def __init__(self, tree: ast.Module) -> None:
-        self._tree = tree
+        self.tree = tree
 
     @cached_property
     def _calls(self) -> list[tuple[ast.Call, _Scope]]:
-        scopes: list[_Scope] = [self._tree, *(n for n in ast.walk(self._tree) if isinstance(n, ast.FunctionDef))]
+        scopes: list[_Scope] = [self.tree, *(n for n in ast.walk(self.tree) if isinstance(n, ast.FunctionDef))]
         return [(node, scope) for scope in scopes for node in own_nodes(scope) if isinstance(node, ast.Call)]
 
     def arguments(self, function: ast.FunctionDef) -> dict[str, str]:
@@ -90,10 +90,10 @@ class Calls:
             yield from ((value, scope) for value in assigned[-1:] if value)
         elif node.id in (names := [item.arg for item in scope.args.args]):
             defaults = dict(zip(reversed(names), reversed(scope.args.defaults), strict=False))
-            yield from [(defaults[node.id], self._tree)] if node.id in defaults else ()
+            yield from [(defaults[node.id], self.tree)] if node.id in defaults else ()
             yield from ((given[node.id], place) for given, place in self._calls_of(scope) if node.id in given)
         else:
-            yield from self._meanings(node, self._tree)
+            yield from self._meanings(node, self.tree)
 
 
 def _assignments(scope: _Scope) -> Iterator[tuple[ast.Name, ast.expr | None]]:

@@ -21,7 +21,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import tile_dsl
+from tile_dsl.frontend.source import _PACKAGE
 from tile_dsl.tools.loading import import_place
 from tile_dsl.tools.lsp.evaluation.slicing import Scope, Step, is_star_import
 from tile_dsl.tools.lsp.source import Source
@@ -31,7 +31,6 @@ _LIBRARIES = (
     *site.getsitepackages(),
     site.getusersitepackages(),
 )
-_OURS = os.path.dirname(tile_dsl.__file__) + os.sep
 
 
 class Evaluation:
@@ -62,9 +61,6 @@ class Evaluation:
             elif new := [step for step in top.walk() if step in chosen and step not in self._done]:
                 self._done.update(new)  # now, since an import may come back to this file
                 self._run(top.pruned(chosen - self._done | {each for step in new for each in _lineage(step)}), new)
-
-    def evaluate(self, expression: ast.Expression) -> Any:
-        return eval(compile(expression, self._source.path, "eval", dont_inherit=True), self.names)
 
     def _run(self, statement: ast.stmt, steps: list[Step]) -> None:
         try:
@@ -105,7 +101,7 @@ class _LazyModule(ModuleType):
             evaluation = self.__evaluation__
             evaluation.provide([name])
             if name not in evaluation.names:
-                if name in evaluation.failures and name in evaluation.scope.names:
+                if name in evaluation.failures:
                     raise evaluation.failures[name]
                 evaluation.provide(["__getattr__"])
         return super().__getattribute__(name)
@@ -149,7 +145,7 @@ class Project:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, specs), None)
-        if spec and spec.origin and isinstance(spec.loader, SourceFileLoader) and not spec.origin.startswith(_OURS):
+        if spec and spec.origin and isinstance(spec.loader, SourceFileLoader) and not spec.origin.startswith(_PACKAGE):
             is_own_package = "." in self._name and name.partition(".")[0] == self._name.partition(".")[0]
             if is_own_package or not (spec.origin.startswith(_LIBRARIES) or "-packages" in spec.origin):
                 spec.loader = self  # type: ignore[assignment]

@@ -59,11 +59,7 @@ class Step:
         node = copy.copy(self.node)
         for name, block in self.blocks.items():
             kept = [step.pruned(chosen) for step in block if step in chosen]
-            setattr(
-                node,
-                name,
-                kept or ([ast.copy_location(ast.Pass(), node.body[0] if name == "body" else node)] if block else []),
-            )
+            setattr(node, name, kept or [ast.copy_location(ast.Pass(), item.node) for item in block[:1]])
         return node
 
 
@@ -88,7 +84,10 @@ class Scope:
             elif not (_is_main_guard(node) and all(each is not self._anchor for each in ast.walk(node))):
                 step = Step(node, parent, {})
                 for name in (name for name in _BLOCKS if hasattr(node, name) and not isinstance(node, _DEFINITIONS)):
-                    step.blocks[name] = list(self._steps(getattr(node, name), step))
+                    steps = list(self._steps(getattr(node, name), step))
+                    step.blocks[name] = steps or [
+                        Step(_parsed("pass", node), step, {}) for _ in getattr(node, name)[:1]
+                    ]
                 if _is_main_guard(node):
                     step.node = _with(node, test=ast.copy_location(ast.Constant(True), node))
                 yield step

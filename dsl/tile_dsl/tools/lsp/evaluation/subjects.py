@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import inspect
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -27,8 +26,9 @@ from tile_dsl.jit.formulas.plans import Circumstances, Plan
 from tile_dsl.jit.per_thread import ThreadKernel
 from tile_dsl.targets.machines import describe_machine
 from tile_dsl.targets.selection import Target
-from tile_dsl.tools.lsp.evaluation.arguments import Arguments
+from tile_dsl.tools.lsp.evaluation.arguments import Arguments, Configuration
 from tile_dsl.tools.lsp.evaluation.calls import Calls
+from tile_dsl.tools.lsp.evaluation.defaults import suggested_by_use
 from tile_dsl.tools.lsp.evaluation.tensors import Tensors
 from tile_dsl.tools.lsp.kernels import Kernel
 from tile_dsl.tools.subject import Subject, cuda_target, find_subject
@@ -57,14 +57,14 @@ def trace_kernel(made: Any, kernel: Kernel, calls: Calls, arguments: Arguments) 
     for function in kernel.functions:
         if made is None:
             raise NotDefined
-        arguments.called = calls.arguments(function)
+        arguments.called, arguments.suggested = calls.arguments(function), suggested_by_use(function, calls.tree)
         if function is not kernel.node:
             made = made(**arguments.for_parameters(inspect.signature(made).parameters, {}))
-    tuned: Mapping[str, Any] = {}
+    tuned: Configuration = {}
     if isinstance(made, Tuned):
         made, tuned = made.jit_impl, _first_configuration(made, arguments)
     if isinstance(made, EagerKernel):
-        traced = _trace_eager(made, kernel.node, arguments, tuned)
+        traced = _trace_eager(made, kernel.node, calls.tree, arguments, tuned)
         if isinstance(traced, FormulaSubject):
             return traced
     elif isinstance(made, KernelFactory):
@@ -74,28 +74,28 @@ def trace_kernel(made: Any, kernel: Kernel, calls: Calls, arguments: Arguments) 
     return _with_sizes(traced, arguments)
 
 
-def _first_configuration(tuned: Tuned, arguments: Arguments) -> Mapping[str, Any]:
-    """No search starts. If the configurations cannot be had, the tuned parameters are like any others."""
+def _first_configuration(tuned: Tuned, arguments: Arguments) -> Configuration:
+    """No search starts."""
     with suppress(Exception):
         wanted = inspect.signature(tuned._configs).parameters if callable(tuned._configs) else {}
         wanted = {name: item for name, item in tuned._parameters.items() if name in wanted}
         return constants_of(tuned._configs_for((), arguments.for_parameters(wanted, {}))[0])
-    return {}
+    return None
 
 
 def _trace_eager(
-    made: EagerKernel, node: ast.FunctionDef, arguments: Arguments, tuned: Mapping[str, Any]
+    made: EagerKernel, node: ast.FunctionDef, tree: ast.Module, arguments: Arguments, tuned: Configuration
 ) -> Subject | FormulaSubject:
     own = {name: item for name, item in made.signature.parameters.items() if name in made._definition.arguments}
     keywords = arguments.for_parameters({name: own[name] for name in made._constants if name in own}, tuned)
-    tensors = Tensors(node, arguments.size, torch.float32 if isinstance(made, ThreadKernel) else torch.float16)
+    tensors = Tensors(node, tree, arguments.size, torch.float32 if isinstance(made, ThreadKernel) else torch.float16)
 
     def tensor(name: str) -> Any:
         return arguments.take(name, lambda: tensors.make(name))
 
     for item in (item for item in made._definition.parameters if item.kind != "constant" and item.name in own):
-        is_typed = item.annotation is not None if item.kind == "scalar" else not isinstance(made, FormulaKernel)
-        if item.name in arguments.given or not (item.has_default or is_typed and not isinstance(made, FormulaKernel)):
+        is_needed = isinstance(made, FormulaKernel) or (item.kind == "scalar" and item.annotation is None)
+        if item.name in arguments.given or (is_needed and not item.has_default):
             keywords[item.name] = tensor(item.name) if item.kind == "tensor" else _scalar(item, arguments)
     if isinstance(made, FormulaKernel):
         return _trace_formula(made, keywords, arguments.given.get("--target"))

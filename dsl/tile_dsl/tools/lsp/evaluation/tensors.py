@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,19 +12,26 @@ import torch
 
 from tile_dsl.frontend.scalar_types import find_dtype, torch_dtype
 from tile_dsl.frontend.signature import last_name
+from tile_dsl.tools.lsp.evaluation.names import bound_by, read_by
 
 _RANGES = ("tile_range", "range")
 _ROW_TAKERS = ("zip", "sum", "max", "min", "any", "all")
 _BITWISE = ast.BitAnd | ast.BitOr | ast.BitXor | ast.LShift | ast.RShift
+_USES = ast.Subscript | ast.Call
+_TAPS = 3
+_DEPTH = 2  # of helpers that call helpers
 _LEAST_RANK = 2  # of a tensor about which nothing is known
 
 
 class Tensors:
-    """`size_named` gives the value of a size from its name, or from "" that of one with none."""
+    """`size_named` gives the value of a size from its name, and from the value that its use suggests, if any."""
 
-    def __init__(self, function: ast.FunctionDef, size_named: Callable[[str], int], floats: torch.dtype) -> None:
+    def __init__(
+        self, function: ast.FunctionDef, tree: ast.Module, size_named: Callable[[str, int], int], floats: torch.dtype
+    ) -> None:
         self._size_named, self._floats = size_named, floats
-        self._nodes = list(ast.walk(function))
+        helpers = {node.name: node for node in [*tree.body, *ast.walk(function)] if isinstance(node, ast.FunctionDef)}
+        self._nodes = _with_calls_inlined(function, helpers, _DEPTH)
         self._declared: dict[tuple[str, int], ast.expr] = {}  # each axis's size, where the source spells it
         self._ranks: dict[str, int] = {}
         self._dtypes: dict[str, torch.dtype] = {}
@@ -37,10 +45,24 @@ class Tensors:
                     self._assign(target, value)
                 case ast.For(target, values) | ast.comprehension(target, values):
                     self._loop(target, values)
+        self._taps = {ast.unparse(bound) for index in self._shifting_indices() for bound in self._bounds[index]}
 
     def make(self, name: str) -> torch.Tensor:
-        shape = [self._axis(name, axis, frozenset()) or self._size_named("") for axis in range(self._rank(name))]
+        shape = [
+            self._axis(name, axis, frozenset()) or self._size_named("", _TAPS * self._are_taps(name, axis))
+            for axis in range(self._rank(name))
+        ]
         return torch.empty(shape, dtype=self._dtypes.get(name) or self._dtype(name), device="meta")
+
+    def _shifting_indices(self) -> set[str]:
+        """Those of reductions that are added to another loop's index, as a filter's taps are."""
+        reduced = bound_by(*(node.target for node in self._nodes if isinstance(node, ast.comprehension)))
+        indices = (index for node in self._nodes if isinstance(node, ast.Subscript) for index in ast.walk(node.slice))
+        sums = (node for node in indices if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub))
+        return {getattr(node.right, "id", "") for node in sums if read_by(node.left) & self._bounds.keys()} & reduced
+
+    def _are_taps(self, name: str, axis: int) -> bool:
+        return f"{name}.shape[{axis}]" in self._taps
 
     def _annotate(self, name: str, annotation: ast.expr | None) -> None:
         parts = getattr(annotation, "args", None) or getattr(getattr(annotation, "slice", None), "elts", None)
@@ -72,7 +94,10 @@ class Tensors:
         values = self._assigned.get(getattr(values, "id", ""), values)
         if isinstance(values, ast.Call) and last_name(values) in (*_RANGES, "tile_grid"):
             bounds = values.args[:2][-1:] if last_name(values) in _RANGES else values.args
-            for index, bound in zip(getattr(target, "elts", [target]), bounds, strict=False):
+            indices = getattr(target, "elts", [target])
+            if bounds and isinstance(bounds[0], ast.Starred):
+                bounds = [ast.Subscript(bounds[0].value, ast.Constant(at)) for at in range(len(indices))]
+            for index, bound in zip(indices, bounds, strict=False):
                 self._bounds[getattr(index, "id", "")].append(bound)
 
     def _subscripts(self, name: str) -> Iterator[list[ast.expr | None]]:
@@ -112,7 +137,9 @@ class Tensors:
                 return max(self._size(bound, seen | {name}) for bound in self._bounds[name])
             case ast.Name(name):
                 return (
-                    name in self._assigned and self._size(self._assigned[name], seen | {name}) or self._size_named(name)
+                    name in self._assigned
+                    and self._size(self._assigned[name], seen | {name})
+                    or self._size_named(name, _TAPS * (name in self._taps))
                 )
             case ast.BinOp(left, operator, right):
                 a, b = self._size(left, seen), self._size(right, seen)
@@ -138,6 +165,25 @@ class Tensors:
                     seen.add(part.id)
                     pending.append(self._assigned[part.id])
         return self._floats
+
+
+def _with_calls_inlined(root: ast.AST, helpers: dict[str, ast.FunctionDef], depth: int) -> list[ast.AST]:
+    """Its nodes, and the subscripts and calls of the helpers that it calls, with arguments in place of parameters."""
+    nodes = list(ast.walk(root))
+    for call in [node for node in nodes if depth and isinstance(node, ast.Call)]:
+        if helper := helpers.get(getattr(call.func, "id", "")):
+            passed = dict(zip((item.arg for item in helper.args.args), call.args, strict=False))
+            body = _Substitution(passed).visit(copy.deepcopy(helper))
+            nodes += [node for node in _with_calls_inlined(body, helpers, depth - 1) if isinstance(node, _USES)]
+    return nodes
+
+
+class _Substitution(ast.NodeTransformer):
+    def __init__(self, values: dict[str, ast.expr]) -> None:
+        self._values = values
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return self._values.get(node.id, node)
 
 
 def _axis_asked(node: ast.AST) -> tuple[str, int] | None:
