@@ -142,6 +142,7 @@ def test_a_per_thread_kernel_gets_a_launch_and_tensors(edit):
     )
     defaults = "defaults: scale=1.0 --grid 16 --block 16,16 X=float32[1024,1024] Places=int32[1024]"
     assert buffer.hint("def spread").startswith(defaults)
+    assert "--grid 4 --block 8,2" in buffer.write(f"{buffer.text}spread[4, (8, 2)](x, places, 2)").hint("def spread")
     buffer.replace("@tile_dsl", "# tile-ops: 'X=float16[8, 64]', --grid 1 --block=32x4  # as a shell has it\n@tile_dsl")
     assert buffer.hint("T.alloc_shared").startswith("shared float16[4, 32]")
 

@@ -72,6 +72,7 @@ def test_a_constant_may_compute_and_read_but_not_change_anything(edit, tmp_path)
             f"torch.save(1, {str(kept)!r})": "change a file",
             f"subprocess.run(['rm', {str(kept)!r}])": "start or stop a process",
             f"socket.socket().connect({listener.getsockname()})": "use the network",
+            "len(fill())": "launch a kernel",
         }
         text = "import pathlib, socket, subprocess, torch\n"
         text += (
@@ -85,7 +86,7 @@ def test_a_constant_may_compute_and_read_but_not_change_anything(edit, tmp_path)
             listener.accept()
     assert kept.read_text() == "12" and buffer.hint("T.empty") == "global float32[12]"
     for (deed, said), (severity, underlined, message) in zip(deeds.items(), problems, strict=True):
-        assert severity == "Warning" and deed in underlined and said in message
+        assert severity == "Warning" and (deed in underlined or underlined in deed) and said in message
 
 
 def test_a_name_that_only_the_script_sets_can_be_given(edit):

@@ -10,7 +10,7 @@ from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.layout.algebra import Layout
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.ir.errors import Location
-from tile_dsl.ir.explicit import ThreadGroup
+from tile_dsl.ir.explicit import AllocateBarriers, ThreadGroup
 from tile_dsl.ir.expr import Buffer, known_int
 from tile_dsl.ir.printer import format_expr
 from tile_dsl.ir.stmt import Allocate, Launch
@@ -49,9 +49,11 @@ def find_buffers(launch: Launch, context: Context | None = None) -> Iterator[Buf
     # A fragment that had to move to shared memory is a new buffer with the same place in the source.
     shared = {tile.location: tile for tile in context.offsets if tile.location} if context else {}
     groups = [(stmt.members.start, effects(stmt.body).touched) for stmt in find_all(launch.body, ThreadGroup)]
-    for tile in (stmt.buffer for stmt in find_all(launch.body, Allocate)):
-        report = BufferReport.of(tile)
-        if context and (tile in context.layouts or tile.location in shared):
+    for allocation in find_all(launch.body, Allocate):
+        report = BufferReport.of(tile := allocation.buffer)
+        if isinstance(allocation, AllocateBarriers):
+            report = replace(report, dtype="mbarrier")
+        elif context and (tile in context.layouts or tile.location in shared):
             report = replace(
                 report,
                 layout=context.layouts.get(tile) or SharedLayout.of(tile),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import linecache
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -115,12 +117,18 @@ def _buffer_hints(placer: Placer, buffers: Iterable[BufferReport]) -> Iterator[L
         shape = f"[{', '.join(map(str, buffer.shape))}]" if buffer.shape else ""
         stages = counted(buffer.stages, "stage") if buffer.stages > 1 else None
         text = ", ".join(filter(None, [f"{buffer.scope} {buffer.dtype}{shape}", stages, buffer.layout_in_words]))
-        for place in placer.own(buffer.location)[:1]:
+        for place in placer.own(buffer.location)[:1] if _is_declared(buffer) else ():
             lines[place.line][buffer.name, text] = place is buffer.location
     for line, found in lines.items():
         are_named = len({name for name, _ in found}) > 1
         for (name, text), is_declared_here in found.items():
             yield LineNote(line, "layout", f"{name}: {text}" if are_named or not is_declared_here else text)
+
+
+def _is_declared(buffer: BufferReport) -> bool:
+    """By the user, unlike the table of a list of tensors, or a variable that a search needs."""
+    text = linecache.getline(buffer.location.file, buffer.location.line) if buffer.location else ""
+    return bool(re.search(rf"\b{re.escape(buffer.name)}\b|\.alloc_|\.empty", text)) and "TensorList" not in text
 
 
 def _briefly(note: Note) -> Note:

@@ -53,7 +53,7 @@ class Document:
 
     def __init__(self, uri: str, changed: Callable[[Document], None], slots: asyncio.Semaphore) -> None:
         self.uri, self._changed, self._slots = uri, changed, slots
-        self.source, self.version = Source("", ""), 0
+        self.source, self.version, self.edits = Source("", ""), 0, 0
         self.syntax_error: Problem | None = None
         self._entries: dict[tuple[str, int], _Entry] = {}
         self._moves: dict[Source, dict[int, int]] = {}
@@ -61,6 +61,7 @@ class Document:
 
     def edit(self, source: Source, version: int) -> None:
         self.source, self.version, self._moves = source, version, {}
+        self.edits += 1
 
     def analyse(self, settings: Settings, delay: float = 0) -> None:
         self.stop()

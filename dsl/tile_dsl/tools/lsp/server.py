@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import gc
 import os
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
 from lsprotocol import types
+from pygls.exceptions import JsonRpcException
 from pygls.lsp.server import LanguageServer
 from pygls.uris import to_fs_path
 
@@ -60,6 +62,13 @@ class Server(LanguageServer):
         if self.can_refresh("code_lens"):
             self.workspace_code_lens_refresh(None)
 
+    async def open_in_editor(self, uri: str) -> None:
+        """Helix does this without saying that it can, so it is tried on any editor."""
+        with suppress(JsonRpcException):
+            if (await self.window_show_document_async(types.ShowDocumentParams(uri, take_focus=True))).success:
+                return
+        self.window_show_message(types.ShowMessageParams(types.MessageType.Info, f"The source is {to_fs_path(uri)}"))
+
     def read(self, uri: str, delay: float) -> None:
         held = self.workspace.get_text_document(uri)
         document = self.documents.setdefault(uri, Document(uri, self.show, self.slots))
@@ -76,6 +85,11 @@ class Server(LanguageServer):
 
 def _initialize(ls: Server, params: types.InitializeParams) -> None:
     ls.configure(params.initialization_options)
+
+
+def _shut_down(ls: Server, params: None) -> None:
+    """Some editors then kill the server."""
+    ls.files.delete()
 
 
 def _configure(ls: Server, params: types.DidChangeConfigurationParams) -> None:
@@ -110,7 +124,9 @@ async def _hints(ls: Server, params: types.InlayHintParams) -> list[types.InlayH
 
 
 async def _lenses(ls: Server, params: types.CodeLensParams) -> list[types.CodeLens]:
-    view = await ls.current_view(params.text_document.uri, waits=not ls.can_refresh("code_lens"))
+    uri = params.text_document.uri
+    is_edited = uri in ls.documents and ls.documents[uri].edits > 1  # from then on, Neovim 0.12 ignores a refresh
+    view = await ls.current_view(uri, waits=is_edited or not ls.can_refresh("code_lens"))
     return view.lenses() if view else []
 
 
@@ -130,18 +146,14 @@ async def _open_source(ls: Server, uri: str, key: str, file_name: str) -> str | 
     for _, _, listing, command in view.listings() if view else ():
         if command.arguments == [uri, key, file_name]:
             written = ls.files.uri_of(file_name, listing.text)
-            if getattr(getattr(ls.client_capabilities.window, "show_document", None), "support", False):
-                ls.window_show_document(types.ShowDocumentParams(written, take_focus=True))
-            else:
-                ls.window_show_message(
-                    types.ShowMessageParams(types.MessageType.Info, f"It is in {to_fs_path(written)}")
-                )
+            await ls.open_in_editor(written)
             return written
     return None
 
 
 _FEATURES: dict[str, Any] = {
     types.INITIALIZE: _initialize,
+    types.SHUTDOWN: _shut_down,
     types.WORKSPACE_DID_CHANGE_CONFIGURATION: _configure,
     types.TEXT_DOCUMENT_DID_OPEN: _open,
     types.TEXT_DOCUMENT_DID_CHANGE: _change,
@@ -158,7 +170,7 @@ def serve() -> int:
     """Until the editor ends it, or closes its input."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a context would not survive a fork, and would take a GPU's memory
     os.environ.pop("TILE_DUMP_IR", None)
-    disable_cache()  # so a kernel that some constant calls would have to be built, which is refused
+    disable_cache()  # what is built while typing would only push out the kernels that are in use
     server = Server()
     for method, handler in _FEATURES.items():
         server.feature(method)(handler)

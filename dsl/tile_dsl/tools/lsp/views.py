@@ -33,6 +33,10 @@ class Files:
     def _folder(self) -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory(prefix="tile-lsp-")
 
+    def delete(self) -> None:
+        if "_folder" in vars(self):
+            self._folder.cleanup()
+
     def uri_of(self, name: str, text: str) -> str:
         path = Path(self._folder.name, digest(text, 8), name)
         if not path.exists():

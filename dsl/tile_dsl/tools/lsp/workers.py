@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -65,6 +66,7 @@ async def ask(question: Question, receive: Callable[[Answer], None]) -> None:
 
 
 def _work(question: Question, servers_end: Connection, connection: Connection) -> None:
+    log = os.fdopen(os.dup(2), "w")
     try:
         servers_end.close()
         with open(os.devnull, "w") as nowhere:  # the user's code may print
@@ -87,6 +89,9 @@ def _work(question: Question, servers_end: Connection, connection: Connection) -
         signal.setitimer(signal.ITIMER_REAL, question.settings.time_limit)
         call_with_room(analysis.run)
         send(None)
+    except BaseException:  # a fault of ours, for the editor's log
+        traceback.print_exc(file=log)
+        log.flush()
     finally:
         os._exit(1)  # with none of the server's handlers for its own exit
 

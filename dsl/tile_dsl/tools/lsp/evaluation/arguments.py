@@ -117,7 +117,7 @@ class Arguments:
     def as_words(self) -> tuple[str, ...]:
         """What is `stated`, as a comment would give it."""
         return tuple(
-            f"{name} {','.join(map(str, value))}" if name in OPTIONS else f"{name}={_spelled(value)}"
+            f"{name} {','.join(re.findall('[0-9]+', str(value)))}" if name in OPTIONS else f"{name}={_spelled(value)}"
             for name, value in self.stated.items()
         )
 

@@ -18,7 +18,6 @@ from tile_dsl.formulas.graph.sizes import Values
 from tile_dsl.frontend.scalar_types import to_dtype
 from tile_dsl.frontend.signature import Parameter, last_name
 from tile_dsl.ir.errors import TileError
-from tile_dsl.ir.visit import variables
 from tile_dsl.jit.eager import EagerKernel
 from tile_dsl.jit.factory import KernelFactory
 from tile_dsl.jit.formulas.kernel import FormulaKernel
@@ -71,7 +70,7 @@ def trace_kernel(made: Any, kernel: Kernel, calls: Calls, arguments: Arguments) 
         traced = find_subject(made, (), arguments.for_parameters(made.signature.parameters, tuned))
     else:
         traced = find_subject(made, (), {})
-    return _with_sizes(traced, arguments)
+    return _with_sizes(traced, kernel, arguments)
 
 
 def _first_configuration(tuned: Tuned, arguments: Arguments) -> Configuration:
@@ -143,15 +142,16 @@ def _trace_formula(made: FormulaKernel, keywords: dict[str, Any], asked: str | N
     return FormulaSubject(made, traced.root.plan(circumstances, values), values, target)
 
 
-def _with_sizes(subject: Subject, arguments: Arguments) -> Subject:
-    """Run-time integers decide only the estimate and the alignment. Strides are not worth stating."""
+def _with_sizes(subject: Subject, kernel: Kernel, arguments: Arguments) -> Subject:
+    """Run-time integers decide only the estimate and the alignment. Those that the user never named are not stated."""
     names = {*subject.kernel._names, *(symbol.name for symbol in subject.program.symbols)}
     given = {name: arguments.constant(name) for name in names & arguments.given.keys()}
     subject = find_subject(subject.kernel, (), {**subject.given, **given})
-    shapes = [size for tensor in subject.program.tensors for size in tensor.shape]
-    shown = {*variables(*shapes), *(item for item in subject.program.parameters if item.name in subject.kernel._names)}
+    written = set(re.findall(r"\w+", ast.unparse(kernel.functions[0])))
     guessed, sizes = set(arguments.guessed), dict(subject.sizes)
     for var in subject.unknown_sizes:
-        sizes[var] = int(arguments.constant(var.name, int)) if var in shown else ASSUMED_SIZE
+        sizes[var] = (
+            int(arguments.constant(var.name, int)) if var.name in written and "stride" not in var.name else ASSUMED_SIZE
+        )
     arguments.guessed = guessed
     return replace(subject, sizes=sizes)
