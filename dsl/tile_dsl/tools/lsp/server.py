@@ -22,6 +22,7 @@ from tile_dsl.tools.lsp.source import Source
 from tile_dsl.tools.lsp.views import OPEN_COMMAND, Files, View
 
 _PAUSE = 0.15  # seconds without a keystroke, after which a file is looked at
+_REMINDER = 0.25  # seconds
 _WORKERS = 4
 
 
@@ -32,6 +33,7 @@ class Server(LanguageServer):
         self.documents: dict[str, Document] = {}
         self.settings: Settings = read_settings(None)
         self.files, self.slots = Files(), asyncio.Semaphore(_WORKERS)
+        self._reminder: asyncio.TimerHandle | None = None
 
     def configure(self, sent: Any) -> None:
         try:
@@ -59,6 +61,10 @@ class Server(LanguageServer):
         )
         if self.can_refresh("inlay_hint"):
             self.workspace_inlay_hint_refresh(None)
+            # If Neovim redraws for the diagnostics before the new hints arrive, it goes on showing the old ones.
+            if self._reminder:
+                self._reminder.cancel()
+            self._reminder = asyncio.get_running_loop().call_later(_REMINDER, self.workspace_inlay_hint_refresh, None)
         if self.can_refresh("code_lens"):
             self.workspace_code_lens_refresh(None)
 

@@ -38,7 +38,7 @@ def _refuse(deed: str) -> NoReturn:
 
 @contextmanager
 def without_effects(user_files: Container[str]) -> Iterator[None]:
-    """An installed package may still do as it likes while it is imported, and we may ask Triton's ptxas what it knows."""
+    """An installed package may still do as it likes while it is imported, and we may ask ptxas its version."""
     is_active = True
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
