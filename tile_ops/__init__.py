@@ -3,6 +3,7 @@
 from tile_ops import nn
 from tile_ops.checkpoints import load_quantized
 from tile_ops.models import accelerate, report, restore
+from tile_ops.models.experts import layers as _experts
 from tile_ops.ops import sharding as _sharding
 from tile_ops.ops.attention import (
     flash_attn_func,
@@ -10,6 +11,7 @@ from tile_ops.ops.attention import (
     flash_attn_with_kvcache,
     scaled_dot_product_attention,
 )
+from tile_ops.ops.experts import experts, grouped_linear
 from tile_ops.ops.gemm.operators import linear, matmul, matmul_relu
 from tile_ops.ops.layers import (
     add_layer_norm,
@@ -32,10 +34,12 @@ __all__ = [
     "add_rms_norm",
     "dequant_matmul",
     "dequantize",
+    "experts",
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "gated_linear",
+    "grouped_linear",
     "layer_norm",
     "linear",
     "linear_cross_entropy",
@@ -56,3 +60,4 @@ __all__ = [
 ]
 
 _sharding.register_when_needed()
+_experts.register_when_needed()

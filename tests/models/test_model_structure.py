@@ -256,7 +256,7 @@ def test_the_report_accounts_for_every_parameter(kind):
     assert owners <= {entry.name for entry in report.entries}
     assert sum(entry.parameters for entry in report.entries) == total and f"of {total:,} parameters" in str(report)
     if kind == "experts":
-        assert "model.layers.0.mlp.experts" in report.left and "(96%)" in str(report).partition("Left")[2]
+        assert "model.layers.0.mlp.experts" in report.replaced and "(99%)" in str(report).partition("Left")[0]
 
 
 @pytest.mark.parametrize(

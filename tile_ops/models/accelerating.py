@@ -13,10 +13,12 @@ from torch import nn
 from tile_dsl import TileError
 from tile_ops.compat.torch_internals import is_wrapper_class, stored_parameter
 from tile_ops.models import quantizing
+from tile_ops.models.experts import layers as experts
+from tile_ops.models.experts import quantizing as experts_quantizing
 from tile_ops.models.recognition import Place, drop_in_operator, is_transformers_model, places, recognise
 from tile_ops.models.swapping import Swapped, swap, unswap
 from tile_ops.models.torch_nn import layers
-from tile_ops.nn import QuantLinear
+from tile_ops.nn import Experts, QuantLinear, QuantStack
 from tile_ops.quant.formats import FLOAT_DTYPES, checked_group_size
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -52,7 +54,12 @@ def accelerate(
         chosen, dense = _choose_to_quantize(model, found, choices, quantize, quantize_head)
         # Everything has been checked; from here on the model changes.
         for module in tqdm(chosen, "Quantising", unit="layer", disable=None if progress is None else not progress):
-            quantizing.quantize(module, quantize, group_size)
+            if _holds_experts(module, choices[module]):
+                if choices[module] and not isinstance(module, Swapped):
+                    swap(module, choices[module])  # type: ignore[arg-type]
+                experts_quantizing.quantize(module, quantize, group_size)
+            else:
+                quantizing.quantize(module, quantize, group_size)
     elif quantize_head:
         raise TileError("`quantize_head` is set, but `quantize` is not", remedy='pass a format, as in quantize="int4"')
     for module, choice in choices.items():
@@ -72,9 +79,11 @@ def accelerate(
 def restore(model: Model) -> Model:
     """Undoes `accelerate`, in place. Layers that it quantised become dense again, with the rounded weights."""
     check_model(model)
-    for module in model.modules():
+    for module in list(model.modules()):
         quantizing.dequantize(module)
-        unswap(module)
+        experts_quantizing.dequantize(module)
+        if not any(isinstance(child, QuantStack) for child in module.children()):  # which only our forward can read
+            unswap(module)
     _mark_models(model)
     return model
 
@@ -115,9 +124,8 @@ def _choose_to_quantize(
     for place in found:
         module, choice = place.module, choices[place.module]
         if choice is quantizing.Quantized or isinstance(module, quantizing.Quantized):
-            if choice is not SKIPPED and module.format != format:
-                message = f"`{place.name}` is already quantised, as {module.format}"
-                raise TileError(message, remedy="start from the dense model, or add the layer to `skip`")
+            if choice is not SKIPPED:
+                _check_same_format(place.name, module.format, format)
         elif _is_projection(module, choice):
             projections[module] = place.name
     heads = _heads(model, found)
@@ -137,7 +145,62 @@ def _choose_to_quantize(
             dense[module] = "its weight is empty"
         else:
             _check_weight(name, weight)
-    return [module for module in projections if module not in dense], dense
+    layers_of_experts = {
+        place.module: place.name for place in found if _holds_experts(place.module, choices[place.module])
+    }
+    for module, name in layers_of_experts.items():
+        if isinstance(stack := module.down_proj, QuantStack):
+            _check_same_format(name, stack.format, format)
+        elif reason := _reason_to_keep_experts(module, name, users):
+            dense[module] = reason
+    stacked = [module for module in layers_of_experts if not isinstance(module.down_proj, QuantStack)]
+    chosen = [module for module in (*projections, *stacked) if module not in dense]
+    asked = heads.union(place.module for place in found if place.is_adapter or choices[place.module] is SKIPPED)
+    _check_most_are_quantized(model, chosen, asked)
+    return chosen, dense
+
+
+def _check_same_format(name: str, own: str, format: str) -> None:
+    if own != format:
+        message = f"`{name}` is already quantised, as {own}"
+        raise TileError(message, remedy="start from the dense model, or add the layer to `skip`")
+
+
+def _holds_experts(module: nn.Module, choice: Any) -> bool:
+    if choice is None:
+        return isinstance(module, Experts) and drop_in_operator(module) is not None
+    return isinstance(choice, type) and issubclass(choice, experts.Experts)
+
+
+def _reason_to_keep_experts(module: Any, name: str, users: Counter[int]) -> str | None:
+    weights = {key: stored_parameter(module, key) for key in experts.weight_names(module)}
+    if any(type(weight) is not nn.Parameter for weight in weights.values()) or is_wrapper_class(type(module)):
+        return "its weights are computed, sharded or of a special class"
+    if any(users[id(weight)] > 1 for weight in weights.values()):
+        return "its weights are tied"
+    if experts.fused_gate(module) is None:
+        return "only torch can apply its gate or its norm"
+    for key, weight in weights.items():
+        _check_weight(name, weight, key)
+    return None
+
+
+def _check_most_are_quantized(model: nn.Module, chosen: list[nn.Module], asked: set[nn.Module]) -> None:
+    """Embeddings do not count, nor do the modules that were `asked` to stay dense."""
+    embeddings = [module for module in model.modules() if isinstance(module, (nn.Embedding, nn.EmbeddingBag))]
+    spared = {id(weight) for module in (*embeddings, *asked) for weight in module.parameters(recurse=False)}
+    taken = {id(weight) for module in chosen for weight in module.parameters(recurse=False)}
+    quantized, left = sum(map(quantizing.quantized_elements, model.modules())), Counter[str]()
+    for name, weight in model.named_parameters():
+        if not nn.parameter.is_lazy(weight) and weight.dim() > 1:
+            if id(weight) in taken:
+                quantized += weight.numel()
+            elif id(weight) not in spared:
+                left[".".join("*" if part.isdecimal() else part for part in name.split("."))] += weight.numel()
+    if (count := left.total()) > quantized:
+        largest = ", ".join(f"`{name}`" for name, _ in left.most_common(3))
+        message = f"`quantize` would leave {count / (count + quantized):.0%} of the weights dense, such as {largest}"
+        raise TileError(message, remedy="to quantise only the rest, name their modules in `skip`")
 
 
 def _is_projection(module: nn.Module, choice: Any) -> bool:
@@ -157,8 +220,8 @@ def _heads(model: nn.Module, found: list[Place]) -> set[nn.Module]:
     return outside.union(*(head.modules() for head in embeddings if isinstance(head, nn.Module)))
 
 
-def _check_weight(name: str, weight: torch.Tensor) -> None:
-    title = f"`{name}.weight`" if name else "`weight`"
+def _check_weight(name: str, weight: torch.Tensor, key: str = "weight") -> None:
+    title = f"`{name}.{key}`" if name else f"`{key}`"
     if weight.dtype not in FLOAT_DTYPES:
         raise TileError(f"{title} is {weight.dtype}", remedy="cast the model to float16, bfloat16 or float32")
     if not weight.is_meta and not torch.stack(weight.detach().aminmax()).isfinite().all():

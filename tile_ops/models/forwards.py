@@ -12,6 +12,7 @@ import textwrap
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from itertools import combinations
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -19,7 +20,8 @@ from torch import fx
 
 from tile_ops.models.patterns import Mismatch, require
 
-_OPERATORS = {ast.Add: operator.add, ast.Mult: operator.mul, ast.Pow: operator.pow}
+_MOST_TESTS = 3
+_OPERATORS = {ast.Add: operator.add, ast.Mult: operator.mul, ast.Pow: operator.pow, ast.MatMult: operator.matmul}
 
 
 @cache
@@ -35,16 +37,41 @@ def syntax_of(function: Callable[..., Any]) -> ast.FunctionDef | None:
 @cache
 def read_form(owner: Any, pattern: Callable[[Any, fx.Node], Any]) -> Any:
     """What `pattern` makes of the result and the input of `owner.forward`. None if it raises `Mismatch`."""
+    return _read(owner, pattern, "forward", {})
+
+
+@cache
+def read_forms(owner: Any, pattern: Callable[[Any, fx.Node], Any], method: str) -> list[tuple[Any, ...]]:
+    """The same for a method that tests attributes for None: those that are, those that are not, and the form."""
+    function = inspect.getattr_static(owner, method, None)
+    tree = syntax_of(function) if isinstance(function, FunctionType) else None
+    tests = [_none_test(node.test) for node in (ast.walk(tree) if tree else ()) if isinstance(node, ast.If)]
+    names, forms = sorted({test[1] for test in tests if test})[:_MOST_TESTS], []
+    for absent in (each for count in range(len(names) + 1) for each in combinations(names, count)):
+        present = tuple(name for name in names if name not in absent)
+        forms.append((absent, present, _read(owner, pattern, method, {name: name in absent for name in names})))
+    return forms
+
+
+def _none_test(test: ast.expr) -> tuple[str, str, bool] | None:
+    """Of `holder.name is None`: those two, and True; with `is not`, False."""
+    match test:
+        case ast.Compare(ast.Attribute(ast.Name(holder), name), [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
+            return holder, name, isinstance(op, ast.Is)
+    return None
+
+
+def _read(owner: Any, pattern: Callable[[Any, fx.Node], Any], method: str, is_none: dict[str, bool]) -> Any:
     x = fx.Graph().placeholder("x")
     with suppress(Mismatch):
-        result = _inline(owner, "forward", x, ())
+        result = _inline(owner, method, x, (), is_none)
         require(all(node.users or node is result for node in x.graph.nodes))  # else one is there for a side effect
         return pattern(result, x)
 
 
-def _inline(owner: type, method: str, argument: Any, callers: tuple[str, ...]) -> Any:
-    """Takes a method of one argument that is only assignments and a return."""
-    function = inspect.getattr_static(owner, method)
+def _inline(owner: type, method: str, argument: Any, callers: tuple[str, ...], is_none: dict[str, bool]) -> Any:
+    """Takes a method of one argument that is only assignments, tests for None and returns."""
+    function = inspect.getattr_static(owner, method, None)
     require(method not in callers and isinstance(function, FunctionType) and not hasattr(function, "__wrapped__"))
     tree, code = syntax_of(function), function.__code__
     if tree is None or tree.decorator_list or len(inspect.signature(function).parameters) != 2 or code.co_argcount != 2:
@@ -64,6 +91,14 @@ def _inline(owner: type, method: str, argument: Any, callers: tuple[str, ...]) -
                 return value
             case ast.UnaryOp(ast.USub(), ast.Constant(int() as number)):
                 return -number
+            case ast.UnaryOp(ast.USub(), operand):
+                return add("call_function", operator.neg, (read(operand),))
+            case ast.Subscript(holder, key):
+                return add("call_function", operator.getitem, (read(holder), read(key)))
+            case ast.Tuple(items):
+                return tuple(map(read, items))
+            case ast.Slice(start, stop, step):
+                return slice(*(part and read(part) for part in (start, stop, step)))
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 return add("call_function", _OPERATORS[type(op)], (read(left), read(right)))
             case ast.Name(name) if name in values:
@@ -79,7 +114,7 @@ def _inline(owner: type, method: str, argument: Any, callers: tuple[str, ...]) -
                 return getattr(found, name, None)
             case ast.Call(ast.Attribute(ast.Name(holder), name), [passed], []) if holder == this:
                 if hasattr(owner, name):
-                    return _inline(owner, name, read(passed), (*callers, method))
+                    return _inline(owner, name, read(passed), (*callers, method), is_none)
                 return add("call_module", name, (read(passed),))
             case ast.Call(ast.Attribute(inner, name), args, keywords):
                 found, named = read(inner), {str(keyword.arg): read(keyword.value) for keyword in keywords}
@@ -89,8 +124,20 @@ def _inline(owner: type, method: str, argument: Any, callers: tuple[str, ...]) -
                     return add("call_function", getattr(found, name), tuple(map(read, args)), named)
         raise Mismatch
 
-    for statement in tree.body[ast.get_docstring(tree) is not None :]:
-        match statement:
+    waiting = tree.body[ast.get_docstring(tree) is not None :]
+    while waiting:
+        match waiting.pop(0):
+            case ast.If(test, body, orelse) if (asked := _none_test(test)) and asked[0] == this and asked[1] in is_none:
+                waiting[:0] = body if is_none[asked[1]] == asked[2] else orelse
+            case ast.Assign([ast.Tuple([ast.Name(first), ast.Name(second)])], value) if this not in (first, second):
+                pair = read(value)
+                items = (
+                    pair
+                    if isinstance(pair, tuple)
+                    else [add("call_function", operator.getitem, (pair, at)) for at in (0, 1)]
+                )
+                require(len(items) == 2)
+                values[first], values[second] = items
             case ast.Assign([ast.Name(name)], value) if name != this:
                 values[name] = read(value)
             case ast.Return(ast.expr() as value):

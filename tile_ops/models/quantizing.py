@@ -9,7 +9,7 @@ from torch import nn
 
 from tile_ops.compat.lazy_tensor import LazyTensor
 from tile_ops.models.swapping import Status, Swapped, own_class, swap, unswap
-from tile_ops.nn import QuantLinear
+from tile_ops.nn import QuantLinear, QuantStack
 
 METHOD, VERSION = "tile_ops", 1  # in the config of a quantised model of transformers
 _REFUSAL = (
@@ -35,6 +35,12 @@ class Quantized(Swapped, QuantLinear, nn.Linear):  # type: ignore[misc]
     def _tile_status(self) -> Status:
         groups = f"groups of {self.group_size}" if self.group_size > 0 else "one group"
         return Status(True, f"{self._tile_runs}, {self.format} in {groups}")
+
+
+def quantized_elements(module: nn.Module) -> int:
+    if isinstance(module, QuantStack):
+        return module.shape.numel()
+    return module.in_features * module.out_features if isinstance(module, QuantLinear) else 0
 
 
 def dequantize(module: Any) -> None:

@@ -13,6 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 import tile_ops.nn
 from tile_ops.compat.functions import globals_of
+from tile_ops.models.experts import layers as experts
 from tile_ops.models.forwards import read_form
 from tile_ops.models.quantizing import Quantized
 from tile_ops.models.swapping import Swapped, own_class
@@ -31,6 +32,7 @@ _DROP_INS: dict[type[nn.Module], str] = {
     tile_ops.nn.LayerNorm: "tile.layer_norm",
     tile_ops.nn.RMSNorm: "tile.rms_norm",
     tile_ops.nn.GatedMLP: "tile.gated_linear",
+    tile_ops.nn.Experts: "tile.experts",
 }
 _IN_ATTENTION = {"matmul", "bmm", "baddbmm", "einsum", "transpose"}
 _IN_NORMS = {"rsqrt", "layer_norm", "rms_norm", "mean"}
@@ -61,8 +63,8 @@ def places(module: nn.Module, name: str = "", owner: Any = None, is_adapter: boo
     yield Place(name, module, owner, is_adapter)
     adapters = [*getattr(type(module), "adapter_layer_names", ()), *getattr(type(module), "other_param_names", ())]
     for key, child in module._modules.items():  # `named_children` would give a child only one of its names
-        # The attention module reads this child's weight, and never calls it.
-        if child is not None and not (key == "out_proj" and isinstance(module, nn.MultiheadAttention)):
+        is_only_read = key == "out_proj" and isinstance(module, nn.MultiheadAttention)
+        if child is not None and not is_only_read and not isinstance(child, tile_ops.nn.QuantStack):
             is_own = is_adapter or (key in adapters and key != "modules_to_save")
             yield from places(child, f"{name}.{key}" if name else key, owner, is_own)
 
@@ -96,7 +98,7 @@ def _by_class(place: Place) -> type[Swapped] | str | None:
         return pretrained.LanguageModel if pretrained.is_language_model(module) else pretrained.Pretrained
     for known, mixin in _KNOWN.items():
         if issubclass(original, known):
-            if original.forward is not known.forward:
+            if original.forward is not known.forward and not (known is nn.Linear and layers.only_multiplies(original)):
                 return f"it is a {known.__name__} with a forward of its own"
             if known is nn.Linear and not isinstance(module, Swapped) and hasattr(module, "activation"):
                 return "it has an `activation` of its own"
@@ -107,6 +109,8 @@ def _by_class(place: Place) -> type[Swapped] | str | None:
             return mixin
     if _is_conv1d(module):
         return layers.Conv1D
+    if mixin_of_experts := experts.mixin_for(module):
+        return mixin_of_experts
     if form := read_form(original, layers.rms_norm_form):
         is_number = isinstance(getattr(module, form.eps, None), (int, float))
         return layers.WrittenRMSNorm if is_number else "its epsilon is not a plain number"

@@ -8,10 +8,11 @@ from typing import Any
 from torch import nn
 
 from tile_ops.models.accelerating import SKIPPED, check_model
+from tile_ops.models.quantizing import quantized_elements
 from tile_ops.models.recognition import Place, drop_in_operator, places, recognise
 from tile_ops.models.swapping import Status, Swapped, own_class
 from tile_ops.models.torch_nn.fusing import Chain, GatedMLP
-from tile_ops.nn import QuantLinear
+from tile_ops.nn import QuantLinear, QuantStack
 
 _UNUSED = "no tile operator does the work of its own parameters"
 
@@ -74,10 +75,11 @@ def report(model: nn.Module) -> Report:
             status = _status(found[module], module in fused)
         else:  # its parent reads its parameters, and never calls it
             is_read = (parent := entries.get(name.rpartition(".")[0])) is not None and parent.replaced
-            status = Status(True, "tile.linear, in its parent") if is_read else None
+            runs = "tile.dequant_experts" if isinstance(module, QuantStack) else "tile.linear"
+            status = Status(True, f"{runs}, in its parent") if is_read else None
         if status or own:
             size = sum(each.numel() for each in own if id(each) not in counted and not nn.parameter.is_lazy(each))
-            size += module.in_features * module.out_features if isinstance(module, QuantLinear) else 0
+            size += quantized_elements(module)
             counted.update(map(id, own))
             replaced, detail = status or (False, SKIPPED if "_tile_skipped" in vars(module) else _UNUSED)
             entries[name] = Entry(name, own_class(module).__name__, replaced, detail, size)

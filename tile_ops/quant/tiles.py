@@ -24,6 +24,7 @@ from tile_ops.quant.formats import (
 Tensor = torch.Tensor
 
 _VERSION = 1  # of the tiles, which exported programs hold
+_CODES_AT_ONCE = 2**26  # unpacked, and copied twice, they take more memory than the dense weight
 _SPANS = (128, 64, 32, 16)
 _GREATEST_LEVELS = {"nf4": 1, "mxfp4": 6, "fp8": 448}
 _PATTERN = re.compile(
@@ -85,16 +86,14 @@ class Tiles(NamedTuple):
 
 def to_tiles(weight: QuantizedWeight) -> tuple[Layout, Tiles]:
     """The tiles share no memory with `weight`."""
-    bits, scales, device = BITS[weight.format], weight.scales, weight.codes.device
-    codes = unpack_codes(weight.codes, bits)[:, : weight.in_features]
+    scales, device = weight.scales, weight.codes.device
     if weight.g_idx is None:
         span, order = math.gcd(TILE_COLUMNS, max(weight.group_size, 0)), None
         groups = _groups_of_spans(weight.in_features, weight.group_size, span, device)
     else:
         span, order, groups = _sorted_by_group(weight.g_idx, scales.shape[1])
-        codes = F.pad(codes, (0, 1)).index_select(1, order)
-    codes = _by_block(torch.unflatten(F.pad(codes, (0, -codes.shape[1] % TILE_COLUMNS)), 1, (-1, TILE_COLUMNS)))
-    codes = pack_codes(codes.index_select(-1, _columns_in_memory_order(weight.format, device)), bits)
+    rows = cdiv(_CODES_AT_ONCE, weight.in_features * TILE_ROWS) * TILE_ROWS
+    codes = torch.cat([_as_words(_tiled_codes(part, weight, order)) for part in torch.split(weight.codes, rows)])
     spans = codes.shape[1] * TILE_COLUMNS // span
 
     def by_span(values: Tensor) -> Tensor:
@@ -102,12 +101,19 @@ def to_tiles(weight: QuantizedWeight) -> tuple[Layout, Tiles]:
 
     layout = Layout(weight.format, weight.out_features, weight.in_features, span, str(scales.dtype)[len("torch.") :])
     return layout, Tiles(
-        _as_words(codes),
+        codes,
         by_span(scales) if scales.dtype == torch.uint8 else _as_words(by_span(scales)),
         None if weight.zeros is None else by_span(weight.zeros),
         order,
         None if scales.is_meta else _shifts(weight),
     )
+
+
+def _tiled_codes(packed: Tensor, weight: QuantizedWeight, order: Tensor | None) -> Tensor:
+    codes = unpack_codes(packed, bits := BITS[weight.format])[:, : weight.in_features]
+    codes = codes if order is None else F.pad(codes, (0, 1)).index_select(1, order)
+    codes = _by_block(torch.unflatten(F.pad(codes, (0, -codes.shape[1] % TILE_COLUMNS)), 1, (-1, TILE_COLUMNS)))
+    return pack_codes(codes.index_select(-1, _columns_in_memory_order(weight.format, packed.device)), bits)
 
 
 def from_tiles(layout: Layout, tiles: Tiles, group_size: int, g_idx: Tensor | None) -> QuantizedWeight:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, fx
 
 from tile_ops import nn
 from tile_ops.compat.torch_internals import stored_parameter
+from tile_ops.models.forwards import read_forms
 from tile_ops.models.patterns import ADD, CAST, Form, Match, has_form, require
 from tile_ops.models.swapping import Rewritten, Swapped
 from tile_ops.nn.fallback import reason_to_fall_back
@@ -16,10 +18,35 @@ from tile_ops.ops.gemm.operators import linear_op
 from tile_ops.ops.layers.norm import rms_norm_op
 
 _ATTRIBUTE = Form((getattr,), "holder name")
+_LINEAR = Form((torch.nn.functional.linear,), "input weight bias")
+_MATMUL = Form((operator.matmul, torch.matmul, "matmul"), "input other")
 
 
 class Linear(Swapped, nn.Linear):
     _tile_runs = "tile.linear"
+
+
+def only_multiplies(original: type) -> bool:
+    """Whether the `forward` of this subclass of `nn.Linear` is that of its base, spelt otherwise."""
+    forms = {(absent, present): form for absent, present, form in read_forms(original, _projection_form, "forward")}
+    return forms in ({((), ()): "either"}, {(("bias",), ()): "bare", ((), ("bias",)): "biased"})
+
+
+def _projection_form(result: Any, x: fx.Node) -> str:
+    def is_own(node: Any, name: str) -> bool:
+        return isinstance(node, fx.Node) and (node.op, node.target) == ("get_attr", name)
+
+    if has_form(result, _LINEAR):
+        given, weight, bias = Match().take(result, _LINEAR)
+        require(given is x and is_own(weight, "weight") and is_own(bias, "bias"))
+        return "either"
+    product, bias = Match().take(result, ADD) if has_form(result, ADD) else (result, None)
+    given, transposed = Match().take(product, _MATMUL)
+    weight, name = Match().take(transposed, _ATTRIBUTE)
+    require(
+        given is x and is_own(weight, "weight") and name in ("T", "mT") and (result is product or is_own(bias, "bias"))
+    )
+    return "bare" if result is product else "biased"
 
 
 class LayerNorm(Swapped, nn.LayerNorm):

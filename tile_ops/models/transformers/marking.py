@@ -11,7 +11,7 @@ from transformers.quantizers import HfQuantizer
 from tile_dsl import TileError
 from tile_ops.compat.transformers_internals import save_unconverted, untie
 from tile_ops.models.quantizing import METHOD, VERSION
-from tile_ops.nn import QuantLinear
+from tile_ops.nn import QuantLinear, QuantStack
 
 # PEFT prepares a model for training only under the names of methods that it knows. Of those, `hqq_quantized` is the one
 # that nothing else reads. It keeps the dtypes, and turns checkpointing on.
@@ -60,4 +60,5 @@ def mark_model(model: Any) -> None:
 
 
 def _quantized_keys(model: Any) -> set[str]:
-    return {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, QuantLinear)}
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, QuantLinear)}
+    return {name if isinstance(module, QuantStack) else f"{name}.weight" for name, module in layers.items()}

@@ -21,7 +21,7 @@ from tile_ops.compat.torch_internals import stored_parameter
 from tile_ops.models.torch_nn import fusing, layers
 from tile_ops.models.transformers.attention import Attention
 from tile_ops.models.transformers.logits import Head
-from tile_ops.nn import QuantLinear
+from tile_ops.nn import QuantLinear, QuantStack
 from tile_ops.ops import layers as ops
 from tile_ops.ops.attention.operators import attention
 from tile_ops.ops.gemm.operators import linear
@@ -82,7 +82,7 @@ def _call_layers(model: nn.Module, rows: Tensor, fuses_loss: bool) -> None:
             _call(ops.gated_linear, _input(rows, operands[0].shape[1]), *map(like, operands[:4]), operands[4])
         elif isinstance(module, fusing.Chain):
             epilogues |= {layer: fusing.kind_of(step) for layer, step in module._tile_pairs()}
-        elif isinstance(module, QuantLinear):
+        elif isinstance(module, QuantLinear) and not isinstance(module, QuantStack):
             _call(QuantLinear.forward, module, _input(rows, module.in_features))
         elif (weight := layers.dense_weight(module)) is not None:
             x = _input(rows, weight.shape[1])

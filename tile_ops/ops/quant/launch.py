@@ -12,7 +12,7 @@ from tile_dsl import TileError, cdiv
 from tile_dsl.library import target_override
 from tile_ops.kernels.quant import scaled_mm
 from tile_ops.kernels.quant.codes import TILE_COLUMNS
-from tile_ops.kernels.quant.matmul import FEW_TOKENS, Unpacking, dequantizing_gemm
+from tile_ops.kernels.quant.matmul import FEW_TOKENS, dequantizing_gemm
 from tile_ops.kernels.quant.scaled_mm import BLOCK
 from tile_ops.kernels.quant.weights import dequantize_tiles, gather_columns
 from tile_ops.ops import tuning
@@ -63,11 +63,7 @@ def _plan(
         (1, torch.uint8) if has_shifts else None,
         bias_dtype and (1, bias_dtype),
     )
-    slice_k = chosen.slice_k or chosen.tile_k
-    use_pairs = machine.gpu is not None and not machine.uses_triton and dtype != torch.float32
-    # Scaling the accumulator after each span then takes fewer operations than scaling pairs of weights.
-    scale_accumulator = slice_k == layout.span and 2 * chosen.tile_m < layout.span and not has_shifts
-    unpacking = Unpacking(layout.format, layout.span, layout.scale_dtype, slice_k, use_pairs, scale_accumulator)
+    unpacking = tiling.unpacking_for(chosen, layout, dtype, has_shifts, machine)
     launch = compiled(dequantizing_gemm, kinds, 2, tile=chosen.tile, unpacking=unpacking)
     return launch, n, chosen.splits
 

@@ -17,7 +17,7 @@ import torch
 from tile_dsl import cdiv
 from tile_dsl.targets import Architecture, Machine, Work, launch_cost
 from tile_ops.kernels.quant.codes import BITS, TABLE_COPIES, TABLES, TILE_COLUMNS, TILE_ROWS
-from tile_ops.kernels.quant.matmul import FEW_TOKENS
+from tile_ops.kernels.quant.matmul import FEW_TOKENS, Unpacking
 from tile_ops.kernels.tiles import Tile
 from tile_ops.ops import tuning
 from tile_ops.quant.tiles import Layout
@@ -114,6 +114,22 @@ def for_weights(
     else:
         best = ranked()[0]
     return _override.tiling or tuning.choice(None if batch_invariant else key, lambda: [best, *ranked()]) or best
+
+
+def for_segments(tokens: int, layout: Layout, machine: Machine) -> Tiling:
+    """Of experts that each have up to so many tokens in a tile. There are tiles enough, so narrow ones stream best."""
+    shapes = [
+        each for each in _shapes(layout.format, layout.span, layout.scale_dtype, machine) if each.tile_m >= tokens
+    ]
+    return min(shapes, key=lambda shape: (shape.tile_m, abs(shape.tile_n - (64 if tokens < FEW_TOKENS else 128))))
+
+
+def unpacking_for(chosen: Tiling, layout: Layout, dtype: torch.dtype, has_shifts: bool, machine: Machine) -> Unpacking:
+    slice_k = chosen.slice_k or chosen.tile_k
+    use_pairs = machine.gpu is not None and not machine.uses_triton and dtype != torch.float32
+    # Scaling the accumulator after each span then takes fewer operations than scaling pairs of weights.
+    scale_accumulator = slice_k == layout.span and 2 * chosen.tile_m < layout.span and not has_shifts
+    return Unpacking(layout.format, layout.span, layout.scale_dtype, slice_k, use_pairs, scale_accumulator)
 
 
 def _streaming(n: int, k: int, shapes: list[Tiling], splits: list[int], sms: int) -> Tiling:

@@ -1,0 +1,105 @@
+"""Mixtures of experts, and projections with a forward of their own, against the untouched model."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from tiny_models import VOCABULARY, WIDTH, assert_near, assert_same_gradients, batch, counting_operators, tiny
+from torch import nn
+
+import tile_ops
+from tile_dsl import TileError
+
+_ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 96}
+_LATENT = dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "v_head_dim"), 16) | {
+    "qk_nope_head_dim": 16
+}
+SETTINGS = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, **_ROUTED},
+    "deepseek_v3": {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "llama4_text": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size_mlp": 96},
+    "gemma2": {},
+}
+SETTINGS["deepseek_v3"] |= {"num_key_value_heads": 4, **_ROUTED, **_LATENT}
+
+
+def built(kind):
+    if kind != "falcon":
+        return tiny(kind, **SETTINGS[kind])
+    sizes = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 4, "ffn_hidden_size": 96}
+    return transformers.FalconForCausalLM(transformers.FalconConfig(vocab_size=VOCABULARY, **sizes)).eval()
+
+
+def assert_same_step(model, reference):
+    tokens = batch()["input_ids"]
+    ours, theirs = (each(tokens, labels=tokens) for each in (model, reference))
+    assert_near(ours.logits, theirs.logits)
+    (ours.loss + theirs.loss).backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("kind", [*SETTINGS, "falcon"])
+def test_nearly_all_parameters_run_on_our_kernels(kind):
+    reference = built(kind)
+    model = tile_ops.accelerate(copy.deepcopy(reference))
+    assert_same_step(model, reference)
+    prompt = batch(padding="left") | {"max_new_tokens": 3, "do_sample": False}
+    assert torch.equal(model.generate(**prompt), reference.generate(**prompt))
+    entries = [entry for entry in tile_ops.report(model).entries if "embed" not in entry.name]
+    assert sum(each.parameters for each in entries if each.replaced) > 0.95 * sum(each.parameters for each in entries)
+    assert all(each.detail == "tile.experts" for each in entries if each.kind.endswith("Experts"))
+
+
+def test_the_interface_has_our_name_and_compiles_whole():
+    reference = built("gpt_oss")
+    model, tokens = copy.deepcopy(reference), batch()["input_ids"]
+    model.set_experts_implementation("tile")
+    with counting_operators() as counts, torch.no_grad():
+        assert_near(model(tokens).logits, reference(tokens).logits)
+    assert counts["tile::experts"] == 2
+    x, (ours, theirs) = torch.randn(2, 12, WIDTH), (each.model.layers[0].mlp for each in (model, reference))
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    for limit in (7.0, 0.5):  # an attribute that the gate reads
+        ours.experts.limit = theirs.experts.limit = limit
+        assert_near(compiled(x)[0], theirs(x)[0])
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "llama4_text"])
+def test_a_gate_that_only_torch_has_runs_between_our_matmuls(kind):
+    reference = built(kind)
+    for module in reference.modules():
+        if type(module).__name__.endswith("Experts"):
+            module.act_fn = nn.Softsign()
+    model = tile_ops.accelerate(copy.deepcopy(reference))
+    assert_same_step(model, reference)
+    assert "tile.grouped_linear; torch applies the gate" in tile_ops.report(model).replaced.values()
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "llama4_text"])
+def test_quantised_experts_pass_gradients_on_and_are_restored(kind):
+    model = tile_ops.accelerate(built(kind), quantize="int4")
+    assert not [name for name, _ in model.named_parameters() if "experts" in name]
+    dense = tile_ops.restore(copy.deepcopy(model))
+    assert {name: value.shape for name, value in dense.state_dict().items()} == {
+        name: value.shape for name, value in built(kind).state_dict().items()
+    }
+    assert_same_step(model, dense)
+
+
+def test_quantize_refuses_to_leave_most_weights_dense():
+    model = nn.Sequential(nn.Conv1d(WIDTH, WIDTH, 3), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 2))
+    with pytest.raises(TileError, match=r"would leave 75% of the weights dense, such as `\*.weight`"):
+        tile_ops.accelerate(model, quantize="int4")
+    assert type(model[1]) is nn.Linear
+    assert isinstance(tile_ops.accelerate(model, quantize="int4", skip="0")[1], tile_ops.nn.QuantLinear)
+
+
+def test_a_projection_that_drops_its_bias_is_left():
+    class Unbiased(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.T
+
+    assert "forward of its own" in tile_ops.report(tile_ops.accelerate(Unbiased(4, 4))).left[""]

@@ -1,0 +1,1 @@
+"""Layers of experts in other people's models. Nothing here imports transformers."""

@@ -1,0 +1,154 @@
+"""The experts that transformers' `ExpertsInterface` describes, and Llama 4's, which it does not."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tile_dsl import TileError
+from tile_ops.compat.imports import after_import
+from tile_ops.compat.torch_internals import is_hooked
+from tile_ops.kernels.experts.gates import Gate
+from tile_ops.models.experts.gates import activation_name, gate_of
+from tile_ops.models.swapping import Status, Swapped, own_class
+from tile_ops.nn import Experts as OwnExperts
+from tile_ops.nn import QuantStack
+from tile_ops.nn.experts import run_experts
+from tile_ops.nn.fallback import reason_to_fall_back
+from tile_ops.ops.experts import stepwise
+from tile_ops.ops.layers.rows import DTYPES
+
+NAME = "tile"
+_INTERFACE = "transformers.integrations.moe"
+_LLAMA4 = "transformers.models.llama4.modeling_llama4"
+
+
+def register_when_needed() -> None:
+    after_import(_INTERFACE, lambda: sys.modules[_INTERFACE].ExpertsInterface.register(NAME, experts_forward))
+
+
+def mixin_for(module: Any) -> type[Swapped] | None:
+    forward, llama4 = own_class(module).forward, sys.modules.get(_LLAMA4)
+    if getattr(forward, "__globals__", {}).get("__name__") == _INTERFACE:
+        return Experts
+    if llama4 is not None and forward is llama4.Llama4TextMoe.forward:
+        return ScalingRouter if own_class(module.router).forward is llama4.Llama4Router.forward else None
+    return DenseExperts if llama4 is not None and forward is llama4.Llama4TextExperts.forward else None
+
+
+def weight_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def _is_dense(module: Any) -> bool:
+    """Also before it is accelerated."""
+    return isinstance(module, DenseExperts) if isinstance(module, Swapped) else not hasattr(type(module), "_apply_gate")
+
+
+def is_transposed(module: Any) -> bool:
+    """Whether its dense weights are (experts, in, out)."""
+    return not isinstance(module, OwnExperts) and (_is_dense(module) or bool(module.is_transposed))
+
+
+def fused_gate(module: Any) -> Gate | None:
+    """None if the module does anything between or after its projections that only torch can."""
+    if isinstance(module, OwnExperts):
+        return module.gate
+    if _is_dense(module):
+        activation = activation_name(module.act_fn)
+        return None if activation is None else Gate(activation, "concatenated")
+    return None if getattr(module, "has_post_expert_norm", False) else gate_of(module)
+
+
+def dense_weight(module: Any, name: str) -> Tensor:
+    """(experts, out, in), with the rows in the module's own order."""
+    weight = getattr(module, name)
+    if not isinstance(weight, QuantStack):
+        dense: Tensor = weight.mT if is_transposed(module) else weight
+        return dense
+    dense = weight.dequantize()
+    is_reordered = name in vars(module).get("_tile_interleaved", ())
+    return torch.cat([dense[:, 0::2], dense[:, 1::2]], 1) if is_reordered else dense
+
+
+def _reason_to_fall_back(module: Any, x: Tensor) -> str | None:
+    weight = getattr(module, weight_names(module)[0])
+    if isinstance(weight, QuantStack):
+        if reason := reason_to_fall_back(x, None):
+            raise TileError(f"quantised experts cannot run, as {reason}", remedy="use float16, bfloat16 or float32")
+        return None
+    is_float = isinstance(weight, Tensor) and weight.dtype in DTYPES
+    return reason_to_fall_back(x, weight) if is_float else "the weights are not float16, bfloat16 or float32"
+
+
+def _mix(module: Any, x: Tensor, index: Tensor, shares: Tensor) -> Tensor:
+    names, gate = weight_names(module), fused_gate(module)
+    has_bias, weights = getattr(module, "has_bias", False), [getattr(module, name) for name in names]
+    up_bias, down_bias = [getattr(module, f"{name}_bias") if has_bias else None for name in names]
+    if gate is None or not isinstance(weights[0], QuantStack):
+        weights = [dense_weight(module, name) for name in names]
+    is_cast = isinstance(weights[0], Tensor) and not torch.is_autocast_enabled(x.device.type)
+    rows = x.to(weights[0].dtype) if is_cast else x
+    if gate is not None:
+        return run_experts((rows, index, shares), weights[0], weights[1], (up_bias, down_bias), gate).to(x.dtype)
+    between = module._apply_gate if getattr(module, "has_gate", True) else module.act_fn
+    after = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
+    projections = (weights[0], up_bias), (weights[1], down_bias)
+    return stepwise.mix(rows, index, shares, projections, between, after).to(x.dtype)
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+    """What `set_experts_implementation("tile")` chooses."""
+    if reason := _reason_to_fall_back(module, hidden_states):
+        module.fallback = reason
+        return sys.modules[_INTERFACE].grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
+    return _mix(module, hidden_states, top_k_index, top_k_weights)
+
+
+class Experts(Swapped):
+    _tile_runs = "tile.experts"
+
+    def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+        if reason := _reason_to_fall_back(self, hidden_states):
+            self.fallback = reason
+            return self._tile_original.forward(self, hidden_states, top_k_index, top_k_weights)
+        return _mix(self, hidden_states, top_k_index, top_k_weights)
+
+    def _tile_status(self: Any) -> Status:
+        if isinstance(weight := self.down_proj, QuantStack):
+            return Status(True, f"tile.dequant_experts, {weight.format}")
+        return Status(True, self._tile_runs if fused_gate(self) else "tile.grouped_linear; torch applies the gate")
+
+
+class DenseExperts(Experts):
+    """Llama 4 gives each expert a copy of every token, times a score that is 0 unless the expert was chosen."""
+
+    def forward(self: Any, hidden_states: Tensor, index: Tensor | None = None) -> Any:  # type: ignore[override]
+        if index is None and (reason := _reason_to_fall_back(self, hidden_states)):
+            self.fallback = reason
+            return self._tile_original.forward(self, hidden_states)
+        rows = hidden_states.reshape(-1, self.hidden_size)
+        if index is None:
+            index = torch.arange(rows.shape[0], device=rows.device) // (rows.shape[0] // self.num_experts)
+        return _mix(self, rows, index.reshape(-1, 1), rows.new_ones(rows.shape[0], 1))
+
+    def _apply_gate(self: Any, projected: Tensor) -> Any:
+        gate, up = projected.chunk(2, dim=-1)
+        return up * self.act_fn(gate)
+
+
+class ScalingRouter(Swapped):
+    """Llama 4's block. It sends only the chosen copies, unless a hook could see that."""
+
+    def forward(self: Any, hidden_states: Tensor) -> Any:
+        experts, rows = self.experts, hidden_states.reshape(-1, self.hidden_dim)
+        is_plain = not is_hooked(experts) and not is_hooked(self.router) and isinstance(experts, DenseExperts)
+        if not is_plain or fused_gate(experts) is None or _reason_to_fall_back(experts, rows):
+            return self._tile_original.forward(self, hidden_states)
+        scores, logits = self.router(rows)
+        chosen, index = scores.topk(self.router.top_k, dim=1)
+        routed = self.experts(rows[:, None] * chosen[..., None], index)
+        return self.shared_expert(rows) + routed.view(*index.shape, self.hidden_dim).sum(1), logits
