@@ -110,14 +110,6 @@ def check(problem: Problem, direction: str, rivals: Sequence[str]) -> tuple[Row,
     return row, entrants
 
 
-def _peak_mebibytes(call: Call) -> float:
-    """The most that a call holds at once, with its results and without its inputs."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    call()
-    return float(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 2**20
-
-
 def _wall_microseconds(call: Call, device: str, count: int = 3) -> float:
     measuring.synchronize(device)
     start = time.perf_counter()
@@ -147,7 +139,7 @@ def measure(checked: Row, entrants: dict[str, Entrant], repeats: int, device: st
     for name, entrant in entrants.items():
         if device == "cuda":
             with measuring.noting_failure(memory, name):
-                memory.values[name] = _peak_mebibytes(entrant.call) / repeats
+                memory.values[name] = measuring.peak_mebibytes(entrant.call) / repeats
             with measuring.noting_failure(times, f"{name}/graph"):
                 samplers[name] = _graph_sampler(entrant, 0.01 if quick else 0.03)
         if name not in samplers:

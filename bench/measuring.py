@@ -144,16 +144,22 @@ def wall_time(case: Case, device: str, calls: int) -> Iterator[Row]:
     yield row
 
 
+def peak_mebibytes(call: Call) -> float:
+    """The most that a call holds at once, with its results and without its inputs."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    call()
+    return float(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 2**20
+
+
 def peak_memory(case: Case, device: str) -> Iterator[Row]:
     """The most GPU memory that a call holds at once, beside the size of its result."""
     inputs, row = case.inputs(device), Row(case.name, "MiB")
     for name, candidate in case.candidates.items():
         with noting_failure(row, name):
             check(candidate.function(*inputs), candidate, inputs)
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_stats()["requested_bytes.all.current"]
             row.values["output"] = candidate.function(*inputs).nbytes / 2**20
-            row.values[name] = (torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 2**20
+            row.values[name] = peak_mebibytes(partial(candidate.function, *inputs))
     yield row
 
 

@@ -41,6 +41,7 @@ def test_the_porting_guide_runs(tmp_path):
         ("operators.md", 1),
         ("warp_specialization.md", 1),
         ("quantization.md", 4),
+        ("experts.md", 1),
     ],
 )
 def test_the_examples_that_check_themselves_pass(page, least, tmp_path):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import tile_ops
-from tile_ops.nn import QuantLinear
+from tile_ops.nn import Experts, QuantLinear
 from tile_ops.ops import tiling
 from tile_ops.ops.quant import tiling as quant_tiling
 
@@ -53,6 +53,18 @@ def trained_matmul(bench, function, exact, dtype=torch.bfloat16):
 def layer(bench, function, full, small, dtype=torch.bfloat16):
     inputs = (bench.integers(*shape, dtype=dtype) for shape in bench.size(full, small))
     return Trial(with_gradients(bench, function, *inputs))
+
+
+def experts(bench, tokens, format=None):
+    """Experts are chosen unevenly, and some choices are no expert's."""
+    tokens, hidden, width, count = bench.size((tokens, 1024, 384, 16), (min(tokens, 200), 72, 40, 3))
+    index = (torch.rand(tokens, 4, device=bench.device).square() * (count + 1)).long()
+    x, shares = bench.integers(tokens, hidden, dtype=torch.bfloat16), bench.scales(tokens, 4)
+    layer = Experts(count, hidden, width, bias=True, device=bench.device, dtype=torch.bfloat16).requires_grad_(False)
+    if format:
+        return Trial(partial(tile_ops.accelerate(layer, quantize=format), x, index, shares))
+    parameters = layer.gate_up_proj, layer.down_proj, layer.gate_up_proj_bias, layer.down_proj_bias
+    return Trial(with_gradients(bench, lambda x, *rest: tile_ops.experts(x, index, *rest), x, shares, *parameters))
 
 
 def rotary(bench):
@@ -167,6 +179,8 @@ CASES = {
         layer, function=tile_ops.gated_linear, full=[(4096, 1024), *[(2048, 1024)] * 2], small=[(136, 72)] * 3
     ),
     "rotary": rotary,
+    **{f"experts {m}": partial(experts, tokens=m) for m in (16, 256, 8192)},
+    **{f"experts int4 {m}": partial(experts, tokens=m, format="int4") for m in (1, 16, 256, 8192)},
     "cross_entropy bf16": partial(cross_entropy, dtype=torch.bfloat16),
     **{f"quant {format} {m}": partial(quantised, format=format, rows=m) for format in _LEVELS for m in (1, 64)},
     **{f"quant int4 fp16 {m}": partial(quantised, format="int4", rows=m, dtype=torch.float16) for m in (8, 32, 128)},

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import tile_ops
-from tile_ops.nn import QuantLinear
+from tile_ops.nn import QuantLinear, QuantStack
 
 
 def empty(*shape, dtype=torch.float16, trained=False):
@@ -84,6 +84,17 @@ def cross_entropy(x, weight):
     return tile_ops.linear_cross_entropy(x, weight, torch.zeros(len(x), dtype=torch.int64))
 
 
+def experts(tokens):
+    shapes = (tokens, 1024), (tokens, 2), (8, 1024, 1024), (8, 1024, 512), (8, 1024), (8, 1024)
+    layer(lambda x, *rest: tile_ops.experts(x, torch.zeros(tokens, 2, dtype=torch.int64), *rest), *shapes)
+
+
+def quantised_experts(tokens):
+    stacks = (QuantStack(8, inputs, 1024, dtype=torch.float16).stack() for inputs in (1024, 512))
+    choices = empty(tokens, 1024), torch.zeros(tokens, 2, dtype=torch.int64), empty(tokens, 2)
+    torch.ops.tile.dequant_experts(*choices, *(part for stack in stacks for part in stack))
+
+
 ROWS, FEATURES = (2048, 4096), (4096,)
 CASES = {
     "matmul": lambda: tile_ops.matmul_relu(empty(4096, 4096), empty(4096, 4096)),
@@ -130,6 +141,8 @@ CASES = {
     "scaled_mm e4m3 blocks": partial(scaled, torch.float8_e4m3fn, "1x128"),
     "scaled_mm e5m2": partial(scaled, torch.float8_e5m2, "tensor", use_fast_accum=True),
     "scaled_mm int8": partial(scaled, torch.int8, "row"),
+    **{f"experts {tokens}": partial(experts, tokens) for tokens in (8, 2048)},
+    **{f"experts int4 {tokens}": partial(quantised_experts, tokens) for tokens in (1, 2048)},
     "layers rms_norm": partial(layer, tile_ops.add_rms_norm, ROWS, ROWS, FEATURES),
     "layers layer_norm": partial(layer, tile_ops.layer_norm, ROWS, FEATURES, FEATURES),
     "layers softmax": partial(layer, tile_ops.softmax, ROWS),
