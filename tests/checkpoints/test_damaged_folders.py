@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from folders import AWQ, DOWN, GPTQ, Folder, dense_model
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from tile_dsl import TileError
 from tile_ops import load_quantized
@@ -58,7 +59,7 @@ def test_damaged_tensors(tmp_path):
         ({"model.embed_tokens.weight": None}, "lacks `lm_head.weight` and 1 more"),
         ({"model.norm.weight": torch.ones(65)}, r"`model.norm.weight` of .* has shape \(65,\), but .* \(64,\)"),
         ({"model.layers.0.mlp.act.scales": torch.ones(288)}, "holds `model.layers.0.mlp.act.scales`"),
-        ({"model.embed_tokens.qweight": torch.ones(1)}, "not a linear layer"),
+        ({"model.embed_tokens.qweight": torch.ones(1)}, "not a plain linear layer"),
     ]:
         folder.tensors = {name: tensor for name, tensor in {**good, **change}.items() if tensor is not None}
         refused(folder.write(), message)
@@ -125,10 +126,18 @@ def test_a_zero_of_0_is_read_only_from_a_writer_that_keeps_its_neighbours(tmp_pa
     assert zeros[:8, 0].tolist() == [8, 8, 8, 8, 8, 8, 0, 1]
 
 
-def test_experts_that_transformers_would_merge(tmp_path):
-    folder = Folder(tmp_path, model=dense_model("mixtral", num_local_experts=2))
-    folder.tensors["model.layers.0.block_sparse_moe.experts.0.w1.qweight"] = torch.zeros(8, 288, dtype=torch.int32)
-    refused(folder.write(), "experts.0.w1` of .* not a linear layer of its own")
+def test_a_linear_layer_that_does_more_than_multiply(tmp_path, monkeypatch):
+    class Doubling(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * 2
+
+    def build(self, config):
+        original(self, config)
+        self.down_proj = Doubling(288, 64, bias=False)
+
+    path, original = Folder(tmp_path).write(), LlamaMLP.__init__
+    monkeypatch.setattr(LlamaMLP, "__init__", build)
+    refused(path, f"layer `{DOWN}` of .* not a plain linear layer")
 
 
 def test_nothing_is_unpickled(tmp_path):

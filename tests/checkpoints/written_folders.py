@@ -4,6 +4,8 @@ mixed    llm-compressor 0.15.0, with another config group for each projection; a
 ordered  llm-compressor 0.8.1: GPTQ, asymmetric, `actorder="group"`
 nf4      bitsandbytes 0.51.0, with double quantisation; the blocks of `gate_proj` and `up_proj` span two rows
 fp8      the block quantiser and the reader of transformers 5.21, with blocks of 16 by 32
+experts  llm-compressor 0.15.0: GPT-OSS in asymmetric int4, with each expert's layers and biases apart
+mxfp4    the codes of torchao's `to_mx` in GPT-OSS's layout, and the reader of transformers 5.21
 """
 
 import json

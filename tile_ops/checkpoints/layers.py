@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tile_dsl import TileError
@@ -19,7 +24,10 @@ _OUR_MARKS = ("header", "codes")
 
 
 class Place(NamedTuple):
-    """A dense layer: its names in the file and in the model, the module on the meta device, and its (out, in)."""
+    """A dense layer: its names in the file and in the model, the module on the meta device, and its (out, in).
+
+    One expert's layer has no module.
+    """
 
     saved_name: str
     name: str
@@ -32,6 +40,7 @@ class Method(ABC):
 
     marks: tuple[str, ...]  # the parts that show a layer to be quantised
     names: tuple[str, ...]  # all that it may have, but for its bias
+    stacked: dict[str, str] = {}  # the parts that are stored for all experts at once, by suffix; the first is the mark
 
     @abstractmethod
     def __init__(self, settings: Settings) -> None: ...
@@ -40,29 +49,65 @@ class Method(ABC):
     def read(self, parts: Parts, place: Place) -> QuantizedWeight: ...
 
 
+@dataclass
+class Reader:
+    """A folder's dense tensors, and its quantised layers that have not been read yet."""
+
+    folder: Path
+    tensors: dict[str, Tensor]
+    layers: dict[str, Parts]
+    method: Method | None
+    device: torch.device
+
+    def take(self, saved_name: str) -> Parts:
+        return {name: tensor.to(self.device) for name, tensor in self.layers.pop(saved_name).items()}
+
+    def weight(self, place: Place) -> QuantizedWeight:
+        parts = self.take(place.saved_name)
+        with naming(place.saved_name, self.folder):
+            if is_ours(parts) or self.method is None:
+                check_names(parts, (), SAVED_NAMES)
+                weight = QuantizedWeight.from_state(parts, "")
+            else:
+                weight = self.method.read(parts, place)
+            check_size((weight.out_features, weight.in_features), place)
+        return weight
+
+
+@contextmanager
+def naming(saved_name: str, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except TileError as error:
+        raise TileError(f"layer `{saved_name}` of `{folder}`: {error.message}", remedy=error.remedy) from None
+
+
 def take_layers(tensors: dict[str, Tensor], method: type[Method]) -> dict[str, Parts]:
     """Moves the tensors of each quantised layer, but for its bias, to a dictionary under the layer's name."""
+    if method.stacked:
+        _unstack(tensors, method.stacked)
     endings = [f".{mark}" for mark in _OUR_MARKS + method.marks]
-    layers = dict.fromkeys(key.removesuffix(end) for key in tensors for end in endings if key.endswith(end))
-    names = dict.fromkeys(SAVED_NAMES + method.names)
-    return {
-        layer: {name: tensors.pop(f"{layer}.{name}") for name in names if f"{layer}.{name}" in tensors}
-        for layer in layers
-    }
+    found = dict.fromkeys(key.removesuffix(end) for key in tensors for end in endings if key.endswith(end))
+    names, layers = dict.fromkeys((*SAVED_NAMES, "sizes", *method.names)), {}
+    for layer in found:
+        layers[layer] = {name: tensors.pop(f"{layer}.{name}") for name in names if f"{layer}.{name}" in tensors}
+        if is_ours(layers[layer]):
+            tensors.pop(layer, None)  # the placeholder that our experts save under their parameter's name
+    return layers
+
+
+def _unstack(tensors: dict[str, Tensor], suffixes: dict[str, str]) -> None:
+    """Gives each expert a view of its own, named as in files that keep the experts apart."""
+    pattern = re.compile(rf"(.+)\.((?:gate_up|up|down)_proj){next(iter(suffixes))}")
+    for owner, name in [found.groups() for key in tensors if (found := pattern.fullmatch(key))]:
+        for suffix, part in suffixes.items():
+            if (key := f"{owner}.{name}{suffix}") in tensors:
+                views = torch.unbind(stack if (stack := tensors.pop(key)).dim() else stack[None])
+                tensors |= {f"{owner}.{number}.{name}.{part}": view for number, view in enumerate(views)}
 
 
 def is_ours(parts: Parts) -> bool:
     return any(mark in parts for mark in _OUR_MARKS)
-
-
-def read_layer(parts: Parts, place: Place, method: Method | None) -> QuantizedWeight:
-    if is_ours(parts) or method is None:
-        check_names(parts, (), SAVED_NAMES)
-        weight = QuantizedWeight.from_state(parts, "")
-    else:
-        weight = method.read(parts, place)
-    check_size((weight.out_features, weight.in_features), place)
-    return weight
 
 
 def check_size(shape: tuple[int, ...], place: Place) -> None:

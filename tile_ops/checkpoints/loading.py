@@ -18,14 +18,17 @@ import torch
 from torch import Tensor
 
 from tile_dsl import TileError
+from tile_ops.checkpoints.experts import find_projections, read_stack
 from tile_ops.checkpoints.files import FETCH_AGAIN, SAME_CONFIG, read_json, read_tensors
 from tile_ops.checkpoints.hub import Source
-from tile_ops.checkpoints.layers import Place, is_ours, read_layer, take_layers
+from tile_ops.checkpoints.layers import Place, Reader, is_ours, naming, take_layers
 from tile_ops.checkpoints.methods import named_method
 from tile_ops.checkpoints.methods.gptq import Gptq
-from tile_ops.checkpoints.places import check_dense, find_places
+from tile_ops.checkpoints.places import check_dense, find_places, is_router
 from tile_ops.checkpoints.settings import take_settings
 from tile_ops.models import accelerate
+from tile_ops.models.experts.quantizing import hold
+from tile_ops.nn.quant_experts import QuantStack
 from tile_ops.nn.quant_linear import QuantLinear, checked_dtype
 
 
@@ -63,26 +66,45 @@ def load_quantized(
         remedy = "load it with `from_pretrained`, and quantise it with `accelerate`"
         raise TileError(f"`{folder}` holds no quantised layer", remedy=remedy)
 
-    quantized = {}
-    for place in find_places(skeleton, list(layers), folder):
-        try:
-            parts = {name: tensor.to(device) for name, tensor in layers.pop(place.saved_name).items()}
-            weight, bias = read_layer(parts, place, method), _added_bias(tensors, place, device)
-            quantized[place.name] = QuantLinear._of(weight, bias, dtype, invariant=False).to(dtype)
-        except TileError as error:
-            raise TileError(f"layer `{place.saved_name}` of `{folder}`: {error.message}", remedy=error.remedy) from None
-        if f"{place.name}.weight" not in skeleton.all_tied_weights_keys:  # else its tie fills the place
-            tensors[f"{place.saved_name}.weight"] = _placeholder(skeleton, place, dtype)
+    reader = Reader(folder, tensors, layers, method, device)
+    stacks = _read_stacks(skeleton, reader, dtype)
+    linears = _read_linears(skeleton, reader, dtype)
     # Of the layers without a place, transformers knows which to skip, such as DeepSeek's for a second token.
     tensors |= {f"{saved_name}.weight": torch.empty(0) for saved_name in layers}
 
     model = _load_dense(skeleton, tensors, dtype, folder)
-    for name, layer in quantized.items():
+    for name, layer in linears.items():
         if (bias := model.get_submodule(name).bias) is not None:
             layer.bias = bias
         model.set_submodule(name, layer)
+    for (owner, name), stack in stacks.items():
+        hold(model.get_submodule(owner), name, stack)
     model.name_or_path = model.config.name_or_path = source.id or str(folder)
     return accelerate(model.to(device).eval())
+
+
+def _read_stacks(skeleton: Any, reader: Reader, dtype: torch.dtype) -> dict[tuple[str, str], QuantStack]:
+    """By the names of their module and of the parameter that they replace."""
+    stacks = {}
+    for each in find_projections(skeleton, reader.layers, reader.folder):
+        stacks[each.owner, each.name] = read_stack(reader, each, dtype)
+        reader.tensors[f"{each.saved_owner}.{each.name}"] = _placeholder(skeleton, f"{each.owner}.{each.name}", dtype)
+    return stacks
+
+
+def _read_linears(skeleton: Any, reader: Reader, dtype: torch.dtype) -> dict[str, QuantLinear]:
+    linears = {}
+    for place in find_places(skeleton, reader.layers, reader.folder):
+        weight, bias, key = reader.weight(place), _added_bias(reader, place), f"{place.saved_name}.weight"
+        if is_router(skeleton, place.name):  # its module does more than multiply, and it has a row for each expert
+            reader.tensors |= {} if bias is None else {f"{place.saved_name}.bias": bias}
+            reader.tensors[key] = QuantLinear._of(weight, None, torch.float32, invariant=False).dequantize().cpu()
+            continue
+        with naming(place.saved_name, reader.folder):
+            linears[place.name] = QuantLinear._of(weight, bias, dtype, invariant=False).to(dtype)
+        if f"{place.name}.weight" not in skeleton.all_tied_weights_keys:  # else its tie fills the place
+            reader.tensors[key] = _placeholder(skeleton, f"{place.name}.weight", dtype)
+    return linears
 
 
 def _checked_device(device: Any) -> torch.device:
@@ -122,18 +144,19 @@ def _skeleton(values: dict[str, Any], file: Path) -> Any:
         raise TileError(message, remedy=f"correct it, or {FETCH_AGAIN}") from error
 
 
-def _added_bias(tensors: dict[str, Tensor], place: Place, device: torch.device) -> Tensor | None:
+def _added_bias(reader: Reader, place: Place) -> Tensor | None:
     """AutoGPTQ gives each layer a bias, which is zero if the model has none there."""
-    bias = tensors.pop(f"{place.saved_name}.bias", None) if place.module.bias is None else None
-    return bias.to(device) if bias is not None and bias.any() else None
+    has_own = getattr(place.module, "bias", None) is not None
+    bias = None if has_own else reader.tensors.pop(f"{place.saved_name}.bias", None)
+    return bias.to(reader.device) if bias is not None and bias.any() else None
 
 
-def _placeholder(skeleton: Any, place: Place, dtype: torch.dtype) -> Tensor:
+def _placeholder(skeleton: Any, key: str, dtype: torch.dtype) -> Tensor:
     """In the dtype that transformers wants there, since a cast would give it a dense weight's memory."""
     from tile_ops.compat.transformers_internals import loaded_dtype
 
-    dtype = loaded_dtype(skeleton, f"{place.name}.weight", dtype)
-    return torch.full((), torch.nan, dtype=dtype, device="cpu").expand(place.module.weight.shape)
+    element = torch.full((), torch.nan, dtype=loaded_dtype(skeleton, key, dtype), device="cpu")
+    return element.expand(skeleton.get_parameter(key).shape)
 
 
 def _load_dense(skeleton: Any, tensors: dict[str, Tensor], dtype: torch.dtype, folder: Path) -> Any:

@@ -5,6 +5,7 @@ from tile_ops.checkpoints.methods.bitsandbytes import BitsAndBytes
 from tile_ops.checkpoints.methods.compressed_tensors import CompressedTensors
 from tile_ops.checkpoints.methods.fp8 import Fp8
 from tile_ops.checkpoints.methods.gptq import PACKINGS, Gptq
+from tile_ops.checkpoints.methods.mxfp4 import Mxfp4
 from tile_ops.checkpoints.settings import Settings, unknown
 from tile_ops.models.quantizing import METHOD
 
@@ -12,6 +13,7 @@ _METHODS: dict[str, type[Method]] = {
     **dict.fromkeys(PACKINGS, Gptq),
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "mxfp4": Mxfp4,
     "bitsandbytes": BitsAndBytes,
 }
 

@@ -82,7 +82,7 @@ def _zeros(parts: Parts, scheme: Scheme, shape: tuple[int, int]) -> Tensor | Non
 
 def _order(parts: Parts, scheme: Scheme, weight: QuantizedWeight) -> Tensor | None:
     g_idx, groups = parts.get(_ORDER), weight.scales.shape[1]
-    if g_idx is None or bool((g_idx == -1).all()):  # as it is before calibration
+    if g_idx is None or groups == 1 or bool((g_idx == -1).all()):  # -1 is what it holds before calibration
         if scheme.needs_order and groups > 1:
             raise TileError(f"`{_ORDER}` is missing, but the config sets `actorder`", remedy=FETCH_AGAIN)
         return None

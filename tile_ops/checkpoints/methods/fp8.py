@@ -20,6 +20,7 @@ _ORDINARY = {"fmt": ("e4m3",), "expert_dtype": ("fp8",), "data_type": ("fp", "fp
 
 class Fp8(Method):
     marks, names = _SCALES, ("weight", *_SCALES, *_OF_ACTIVATIONS)
+    stacked = {"_scale_inv": "weight_scale_inv", "": "weight", "_activation_scale": "activation_scale"}
 
     def __init__(self, settings: Settings) -> None:
         settings.check_keys([*_READ, *_HARMLESS, *HARMLESS], _ORDINARY)  # auto-round leaves its notes here too
