@@ -15,7 +15,8 @@ OLDEST_PYTHON := 3.10
 OLDEST_TORCH := 2.11.0
 OLDEST_VENV := .venv-oldest
 OLDEST_TESTS := tests/language tests/library tests/runtime tests/ops/test_matmul_operators.py \
-	tests/tuning/test_tuned_operators.py tests/tools/test_doctor_and_cache.py tests/test_layering.py
+	tests/tuning/test_tuned_operators.py tests/tools/test_doctor_and_cache.py tests/lsp/test_editor_safety.py \
+	tests/test_layering.py
 
 INSTALLED := $(VENV)/installed
 PIP := $(VENV)/bin/python -m pip

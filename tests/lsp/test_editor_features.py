@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tests.lsp.conftest import IMPORTS, Buffer, Session
+from tests.lsp.client import IMPORTS, Buffer, Session
 from tests.lsp.samples import MATMUL, filling
 
 ROOT = Path(__file__).parents[2]

@@ -80,15 +80,19 @@ def _work(question: Question, servers_end: Connection, connection: Connection) -
 
         def stop(number: int, frame: FrameType | None) -> None:
             """It raises nothing, which the user's code might catch."""
-            analysis.give_up(frame)
-            send(None)
-            os._exit(0)
+            try:
+                analysis.give_up(frame)
+                send(None)
+            finally:
+                os._exit(0)
 
         analysis = Analysis(question, send)
         signal.signal(signal.SIGALRM, stop)
         signal.setitimer(signal.ITIMER_REAL, question.settings.time_limit)
         call_with_room(analysis.run)
         send(None)
+    except BrokenPipeError:  # the server has gone
+        pass
     except BaseException:  # a fault of ours, for the editor's log
         traceback.print_exc(file=log)
         log.flush()

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from tile_dsl.frontend.scalar_types import find_dtype
-from tile_dsl.frontend.signature import last_name, own_nodes
+from tile_dsl.frontend.signature import last_name
+from tile_dsl.tools.lsp.evaluation.names import in_scope
 
 _METHODS = ("compile", "get_tir", "get_kernel_source", "get_assembly", "get_tile_source", "tune")
 _MOST_STEPS = 12  # from a name to what it stands for
@@ -26,7 +27,7 @@ class Calls:
     @cached_property
     def _calls(self) -> list[tuple[ast.Call, _Scope]]:
         scopes: list[_Scope] = [self.tree, *(n for n in ast.walk(self.tree) if isinstance(n, ast.FunctionDef))]
-        return [(node, scope) for scope in scopes for node in own_nodes(scope) if isinstance(node, ast.Call)]
+        return [(node, scope) for scope in scopes for node in in_scope(scope.body) if isinstance(node, ast.Call)]
 
     def arguments(self, function: ast.FunctionDef) -> dict[str, str]:
         """From the call that tells the most, as expressions of literals. A launch gives `--grid` and `--block`."""
@@ -98,7 +99,7 @@ class Calls:
 
 def _assignments(scope: _Scope) -> Iterator[tuple[ast.Name, ast.expr | None]]:
     """A loop's variable has its first value."""
-    for node in own_nodes(scope):
+    for node in in_scope(scope.body):
         if isinstance(node, ast.Assign):
             for target in node.targets:
                 yield from _names(target, node.value)

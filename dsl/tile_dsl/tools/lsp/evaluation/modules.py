@@ -60,7 +60,7 @@ class Evaluation:
                 self._take(top.node, names - self.given - self.scope.names - self.names.keys())
             elif new := [step for step in top.walk() if step in chosen and step not in self._done]:
                 self._done.update(new)  # now, since an import may come back to this file
-                self._run(top.pruned(chosen - self._done | {each for step in new for each in _lineage(step)}), new)
+                self._run(top.pruned({each for step in new for each in _lineage(step)}), new)
 
     def _run(self, statement: ast.stmt, steps: list[Step]) -> None:
         try:

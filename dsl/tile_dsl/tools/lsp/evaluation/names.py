@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from tile_dsl.frontend.rewriter import parameters
 
@@ -23,7 +23,9 @@ def read_by(*nodes: ast.AST | None) -> set[str]:
             names |= read_by(node.target, node.value) | bound_by(node.target)
         elif isinstance(node, _FUNCTIONS):
             body = node.body if isinstance(node.body, list) else [node.body]
-            shared = {name for each in _own(body) if isinstance(each, ast.Global | ast.Nonlocal) for name in each.names}
+            shared = {
+                name for each in in_scope(body) if isinstance(each, ast.Global | ast.Nonlocal) for name in each.names
+            }
             variables = (parameter_names(node) | bound_by(*body)) - shared
             heading = node.args, *getattr(node, "decorator_list", ()), getattr(node, "returns", None)
             names |= (read_by(*body) - variables) | read_by(*heading)
@@ -41,7 +43,7 @@ def parameter_names(function: _FUNCTIONS) -> set[str]:
 
 def bound_by(*nodes: ast.AST) -> set[str]:
     names = set()
-    for node in _own(nodes):
+    for node in in_scope(nodes):
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             names.add(node.id)
         elif isinstance(node, ast.alias):
@@ -72,9 +74,10 @@ def _roots(nodes: Iterable[ast.expr]) -> set[str]:
     return names
 
 
-def _own(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """Without what has a scope of its own."""
-    for node in nodes:
-        yield node
+def in_scope(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    """These and what is under them, in order, without going into what has a scope of its own."""
+    pending = [*reversed(nodes)]
+    while pending:
+        yield (node := pending.pop())
         if not isinstance(node, _FUNCTIONS | _COMPREHENSIONS | ast.ClassDef):
-            yield from _own(ast.iter_child_nodes(node))
+            pending += reversed([*ast.iter_child_nodes(node)])
