@@ -165,6 +165,11 @@ def test_a_mask_of_a_signed_byte_is_not_negative(device):
     assert results(device, torch.int32, expected, a=(-85, torch.int8)) == expected
 
 
+def test_a_shifted_byte_keeps_its_bits_beside_a_16_bit_integer(device):
+    expected = {"u if u == a << 8 else a << 8": -12544, "(T.uint8(a) << 12) | u": 0xCF005, "u > a << 8": 1}
+    assert results(device, torch.int32, expected, a=(-49, torch.int8), u=(5, torch.uint16)) == expected
+
+
 def test_an_index_agrees_with_the_float_that_it_came_from(device):
     body = "for i in T.Parallel(256):\n    x = T.floor(i * 0.7)\n    F[i] = x\n    Y[i] = T.int32(x) - F[i]"
     assert not run(body, device, F=torch.zeros(256), Y=torch.ones(256)).any()

@@ -478,7 +478,7 @@ def _is_provisional(dtype: DType, values: Sequence[Any]) -> bool:
         return False
     if dtype.is_float:
         return all(is_literal(v) or isinstance(v, Provisional) or not scalar(v).dtype.is_float for v in values)
-    return dtype.is_integer and any(_is_shifted(v) and dtype.bits <= v.use().dtype.bits for v in values)
+    return dtype.is_integer and any(_is_shifted(v) and dtype.bits <= max(v.use().dtype.bits, 16) for v in values)
 
 
 def computed(
