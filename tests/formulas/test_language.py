@@ -124,6 +124,7 @@ def test_refusal_names_the_line(body, words, formula):
     with pytest.raises(tile_dsl.TileError, match=words) as caught:
         formula(body)(torch.randn(3, 4))
     assert caught.value.location.line == (_HEADER + body).count("\n") + 1
+    assert str(caught.value).count("Remedy:") == 1
 
 
 def test_a_formula_with_no_effect_is_refused(formula):

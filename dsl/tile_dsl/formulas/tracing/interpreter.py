@@ -95,7 +95,7 @@ class Interpreter:
         try:
             result = step(*arguments)
         except _PYTHON_ERRORS as error:
-            if isinstance(self._places[-1][1], ast.Raise):
+            if isinstance(error, TileError) or isinstance(self._places[-1][1], ast.Raise):
                 raise
             remedy = "A formula works on numbers and single elements, with Python's operators and the functions of T."
             raise refuse(f"{type(error).__name__}: {error}.", remedy) from error

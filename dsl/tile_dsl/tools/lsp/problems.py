@@ -41,12 +41,6 @@ class Placer:
         return Problem(span, severity, message, tuple(related))
 
     def of_error(self, severity: Severity, error: BaseException, advice: str = "") -> Problem:
-        while (
-            isinstance(error, TileError)
-            and isinstance(inner := error.__cause__, TileError)
-            and str(inner) in str(error)
-        ):
-            error = inner  # a formula's refusal comes wrapped once for each expression around it
         location = self._of_traceback(error.__traceback__)
         if isinstance(error, TileError):
             lines = [error.message, *([f"Remedy: {error.remedy}"] if error.remedy else [])]
