@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import tile_dsl
 import tile_dsl.language as T
 from tile_ops.kernels.rows import single
+from tile_ops.kernels.tensors import strided
 
 _THREADS = 128
-_CLEARED_ROWS = 64
+_CLEARED_ROWS, _GATHERED_ROWS = 64, 8
 
 
 class Segment(NamedTuple):
@@ -126,6 +127,19 @@ def route(Index, experts: T.int32, top_k: T.int32, most: T.int32, height: T.int3
             T.reduce_sum(hits, count, dim=0)
             taken += count[0]
     return Ends, Tiles, Pairs, Tokens, Slots
+
+
+@tile_dsl.jit(name="_gather_rows")
+def gather_rows(X, Tokens):
+    M, N, S = T.dynamic("M, N, S")
+    X: strided("X", (M, N), X.dtype)
+    Tokens: T.Tensor((S,), T.int32)
+    Y = T.empty((S, N), X.dtype)
+    with T.Kernel(T.ceildiv(S, _GATHERED_ROWS), T.ceildiv(N, 512), threads=_THREADS) as (block, column):
+        for i, j in T.Parallel(_GATHERED_ROWS, 512):
+            slot, n = block * _GATHERED_ROWS + i, column * 512 + j
+            Y[slot, n] = X[Tokens[slot], n]
+    return Y
 
 
 @tile_dsl.jit(name="_clear_after")

@@ -23,6 +23,7 @@ from tile_ops.quant.tiles import parse_layout
 Tensor = torch.Tensor
 
 _EPILOGUE_BYTES = 32 * 1024
+_TALL = 128  # rows of the largest tiles
 _FEW_PAIRS = 1024  # which one narrow tile of the sort takes in a few steps
 
 
@@ -73,7 +74,7 @@ def height_for(slots: int, experts: int, like: Tensor) -> int:
     machine, mean = machine_of(like), slots / min(slots, experts)
     if mean <= FEW_ROWS * (1 if machine.gpu is None else 0.75):
         return FEW_ROWS
-    return 128 if machine.gpu is None or (mean > 96 and like.element_size() == 2) else 64
+    return _TALL if machine.gpu is None or (mean > 96 and like.element_size() == 2) else 64
 
 
 def table_rows(slots: int, experts: int) -> int:
@@ -92,6 +93,13 @@ def route(index: Tensor, experts: int, height: int) -> Routing:
     return Routing(*run(routing.route, (index.reshape(-1),), scalars, width=128 if slots <= _FEW_PAIRS else 4096))
 
 
+def in_order(x: Tensor, tokens: Tensor | None, height: int) -> tuple[Tensor, Tensor | None]:
+    """Where matmuls are bound by their rate, each slot's row is copied first: only TMA's loads keep wgmma busy."""
+    if tokens is None or height < _TALL or not machine_of(x).has_wgmma:
+        return x, tokens
+    return run(routing.gather_rows, (x, tokens), ())[0], None
+
+
 def cut_into_tiles(ends: Tensor, slots: int, height: int) -> Rows:
     (tiles,) = run(routing.cut_into_tiles, (ends,), (slots, table_rows(slots, len(ends)), height))
     return Rows(slots, height, tiles)
@@ -108,7 +116,7 @@ def _tile(height: int, element_bytes: int, machine: Machine) -> Tile:
     if height == FEW_ROWS:
         n, k, threads = 64, 128, 128
     else:
-        n, k, threads = 256 if machine.has_wgmma and height == 128 else 128, 64, 2 * height
+        n, k, threads = 256 if machine.has_wgmma and height == _TALL else 128, 64, 2 * height
     room = (machine.shared_bytes - _EPILOGUE_BYTES) // _blocks_per_sm(height)
     return Tile(height, n, k, max(2, min(4, room // (2 * k * (height + n)))), threads)
 
@@ -174,7 +182,9 @@ def mix(
     routed = route(index, count, height) if keep or is_worth_sorting(index, count) else None
     rows = Rows(slots, height, routed.tiles) if routed else Rows(slots, height, None, index)
     tokens, places = (routed.tokens, routed.slots) if routed else (None, None)
+    x, tokens = in_order(x, tokens, height)
     hidden, *kept = multiply(x, up, up_bias, rows, tokens, gate, keep)
+    del x
     result = combine(multiply(hidden, down, down_bias, rows)[0], index, places, shares, count)
     return [result, *kept, *routed] if routed and keep else [result]
 
@@ -185,7 +195,7 @@ def is_transposed(weight: Tensor) -> bool:
 
 def outer_gemm(a: Tensor, b: Tensor, a_tokens: Tensor | None, b_tokens: Tensor | None, ends: Tensor) -> Tensor:
     machine = machine_of(a)
-    tile = _tile(128 if machine.gpu is None or a.element_size() == 2 else 64, a.element_size(), machine)
+    tile = _tile(_TALL if machine.gpu is None or a.element_size() == 2 else 64, a.element_size(), machine)
     workers = _workers(len(ends) * cdiv(a.shape[1], tile.m) * cdiv(b.shape[1], tile.n), tile, machine)
     return run(gemm.grouped_outer_gemm, (a, b, a_tokens, b_tokens, ends), (workers,), tile=tile)[0]
 
