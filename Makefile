@@ -18,6 +18,9 @@ OLDEST_TESTS := tests/language tests/library tests/runtime tests/ops/test_matmul
 	tests/tuning/test_tuned_operators.py tests/tools/test_doctor_and_cache.py tests/lsp/test_editor_safety.py \
 	tests/test_layering.py
 
+# Packages are installed without bytecode. Unless Python may cache it, each new process spends seconds compiling torch.
+unexport PYTHONDONTWRITEBYTECODE
+
 INSTALLED := $(VENV)/installed
 PIP := $(VENV)/bin/python -m pip
 

@@ -92,7 +92,7 @@ def training_case(sizes: Sizes) -> Case:
         ]
 
     functions = {
-        OURS: lambda *given: shipped_operators().experts(*given),
+        OURS: lambda *given: shipped_operators().mix_experts(*given),
         "torch": _grouped_mm,
         "compiled": lambda *given: _compiled()(*given),
     }

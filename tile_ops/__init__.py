@@ -11,7 +11,7 @@ from tile_ops.ops.attention import (
     flash_attn_with_kvcache,
     scaled_dot_product_attention,
 )
-from tile_ops.ops.experts import experts, grouped_linear
+from tile_ops.ops.experts import grouped_linear, mix_experts
 from tile_ops.ops.gemm.operators import linear, matmul, matmul_relu
 from tile_ops.ops.layers import (
     add_layer_norm,
@@ -34,7 +34,6 @@ __all__ = [
     "add_rms_norm",
     "dequant_matmul",
     "dequantize",
-    "experts",
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
@@ -46,6 +45,7 @@ __all__ = [
     "load_quantized",
     "matmul",
     "matmul_relu",
+    "mix_experts",
     "nn",
     "quantize",
     "quantize_activations",

@@ -41,7 +41,7 @@ def test_a_pass_that_leaves_invalid_ir_is_named(monkeypatch):
         source("cuda:sm_90a")
 
 
-@pytest.mark.parametrize("target, last", [("cuda:sm_90a", "avoid_ptxas_faults"), ("cpu", "mark_operand_copies")])
+@pytest.mark.parametrize("target, last", [("cuda:sm_90a", "avoid_ptxas_faults"), ("cpu", "shield_masked_groups")])
 def test_one_switch_writes_out_every_step(target, last, monkeypatch, tmp_path):
     monkeypatch.setenv("TILE_DUMP_IR", str(tmp_path / "steps"))
     source(target)

@@ -50,7 +50,7 @@ def test_nearly_all_parameters_run_on_our_kernels(kind):
     assert torch.equal(model.generate(**prompt), reference.generate(**prompt))
     entries = [entry for entry in tile_ops.report(model).entries if "embed" not in entry.name]
     assert sum(each.parameters for each in entries if each.replaced) > 0.95 * sum(each.parameters for each in entries)
-    assert all(each.detail == "tile.experts" for each in entries if each.kind.endswith("Experts"))
+    assert all(each.detail == "tile.mix_experts" for each in entries if each.kind.endswith("Experts"))
 
 
 def test_the_interface_has_our_name_and_compiles_whole():
@@ -59,7 +59,7 @@ def test_the_interface_has_our_name_and_compiles_whole():
     model.set_experts_implementation("tile")
     with counting_operators() as counts, torch.no_grad():
         assert_near(model(tokens).logits, reference(tokens).logits)
-    assert counts["tile::experts"] == 2
+    assert counts["tile::mix_experts"] == 2
     x, (ours, theirs) = torch.randn(2, 12, WIDTH), (each.model.layers[0].mlp for each in (model, reference))
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
     for limit in (7.0, 0.5):  # an attribute that the gate reads

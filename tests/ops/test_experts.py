@@ -1,4 +1,4 @@
-"""`grouped_linear`, `experts` and `dequant_experts` against a loop over the experts, in float64."""
+"""`grouped_linear`, `mix_experts` and `dequant_experts` against a loop over the experts, in float64."""
 
 import copy
 
@@ -67,7 +67,7 @@ def assert_near(found, wanted, tolerance=1e-5):
 @pytest.mark.parametrize("settings", [SWIGLU, CLAMPED, UNGATED], ids=["swiglu", "clamped", "ungated"])
 def test_a_layer_and_its_gradients(device, settings):
     arguments = layer_inputs(device, 24, settings)
-    found = with_gradients(lambda *given: tile_ops.experts(*given, **settings), arguments)
+    found = with_gradients(lambda *given: tile_ops.mix_experts(*given, **settings), arguments)
     assert_near(found, with_gradients(lambda *given: looped(*given, settings=settings), arguments, torch.float64))
     assert found[3].stride() == arguments[3].stride() and not found[3][1].any()
 
@@ -75,10 +75,10 @@ def test_a_layer_and_its_gradients(device, settings):
 @pytest.mark.backends("emulator", "cuda")
 def test_wide_tiles_repeat_bit_for_bit(device):
     arguments = layer_inputs(device, 20_000 if device == "cuda" else 200, dtype=torch.float16)
-    found = with_gradients(tile_ops.experts, arguments)
+    found = with_gradients(tile_ops.mix_experts, arguments)
     assert_near(found, with_gradients(looped, arguments, torch.float64), 3e-3)
     for _ in range(200 if device == "cuda" else 0):
-        assert all(map(torch.equal, found, with_gradients(tile_ops.experts, arguments)))
+        assert all(map(torch.equal, found, with_gradients(tile_ops.mix_experts, arguments)))
 
 
 @pytest.mark.backends("cpu", "cuda")
@@ -87,13 +87,15 @@ def test_few_tokens_and_one_expert_for_all(device, tokens, chosen):
     x, index, *rest = layer_inputs(device, tokens)
     arguments = x, torch.full_like(index, chosen), *rest
     wanted = with_gradients(looped, arguments, torch.float64)
-    assert_near([tile_ops.experts(*arguments)], wanted[:1])
-    assert_near(with_gradients(tile_ops.experts, arguments), wanted)
+    assert_near([tile_ops.mix_experts(*arguments)], wanted[:1])
+    assert_near(with_gradients(tile_ops.mix_experts, arguments), wanted)
 
 
 @pytest.mark.backends("cpu", "cuda")
 def test_one_graph_serves_any_routing_and_has_second_derivatives(device):
-    compiled = torch.compile(lambda *given: tile_ops.experts(*given), backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled = torch.compile(
+        lambda *given: tile_ops.mix_experts(*given), backend="aot_eager", fullgraph=True, dynamic=True
+    )
     with torch._dynamo.config.patch(error_on_recompile=True):
         for tokens in (24, 17):
             arguments = layer_inputs(device, tokens)
@@ -103,16 +105,16 @@ def test_one_graph_serves_any_routing_and_has_second_derivatives(device):
         return lambda x, *rest: torch.autograd.grad(function(x, *rest).square().sum(), x, create_graph=True)[0]
 
     assert_near(
-        with_gradients(slope(tile_ops.experts), arguments), with_gradients(slope(looped), arguments, torch.float64)
+        with_gradients(slope(tile_ops.mix_experts), arguments), with_gradients(slope(looped), arguments, torch.float64)
     )
 
 
 @pytest.mark.backends("cuda")
 def test_a_graph_replays_with_another_routing(device):
     x, index, *rest = layer_inputs(device, 24)
-    tile_ops.experts(x, index, *rest)
+    tile_ops.mix_experts(x, index, *rest)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = tile_ops.experts(x, index, *rest)
+        result = tile_ops.mix_experts(x, index, *rest)
     index.fill_(1)
     graph.replay()
     assert_near([result], [looped(x, index, *rest).double()])
@@ -151,7 +153,7 @@ def test_offsets_out_of_order_are_refused(device, offsets):
 def test_arguments_that_do_not_fit_are_named(change, message):
     given = dict(zip(("x", "index", "shares", "up_weight", "down_weight"), layer_inputs("cpu", 5), strict=True))
     with pytest.raises(TileError, match=message):
-        tile_ops.experts(**given | change)
+        tile_ops.mix_experts(**given | change)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def experts(bench, tokens, format=None):
     if format:
         return Trial(partial(tile_ops.accelerate(layer, quantize=format), x, index, shares))
     parameters = layer.gate_up_proj, layer.down_proj, layer.gate_up_proj_bias, layer.down_proj_bias
-    return Trial(with_gradients(bench, lambda x, *rest: tile_ops.experts(x, index, *rest), x, shares, *parameters))
+    return Trial(with_gradients(bench, lambda x, *rest: tile_ops.mix_experts(x, index, *rest), x, shares, *parameters))
 
 
 def rotary(bench):

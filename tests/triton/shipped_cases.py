@@ -86,7 +86,7 @@ def cross_entropy(x, weight):
 
 def experts(tokens):
     shapes = (tokens, 1024), (tokens, 2), (8, 1024, 1024), (8, 1024, 512), (8, 1024), (8, 1024)
-    layer(lambda x, *rest: tile_ops.experts(x, torch.zeros(tokens, 2, dtype=torch.int64), *rest), *shapes)
+    layer(lambda x, *rest: tile_ops.mix_experts(x, torch.zeros(tokens, 2, dtype=torch.int64), *rest), *shapes)
 
 
 def quantised_experts(tokens):
@@ -141,6 +141,9 @@ CASES = {
     "scaled_mm e4m3 blocks": partial(scaled, torch.float8_e4m3fn, "1x128"),
     "scaled_mm e5m2": partial(scaled, torch.float8_e5m2, "tensor", use_fast_accum=True),
     "scaled_mm int8": partial(scaled, torch.int8, "row"),
+    "grouped_linear": lambda: layer(
+        lambda x, weight: tile_ops.grouped_linear(x, weight, torch.tensor([100, 2000])), (2048, 1024), (2, 512, 1024)
+    ),
     **{f"experts {tokens}": partial(experts, tokens) for tokens in (8, 2048)},
     **{f"experts int4 {tokens}": partial(quantised_experts, tokens) for tokens in (1, 2048)},
     "layers rms_norm": partial(layer, tile_ops.add_rms_norm, ROWS, ROWS, FEATURES),

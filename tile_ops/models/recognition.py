@@ -32,7 +32,7 @@ _DROP_INS: dict[type[nn.Module], str] = {
     tile_ops.nn.LayerNorm: "tile.layer_norm",
     tile_ops.nn.RMSNorm: "tile.rms_norm",
     tile_ops.nn.GatedMLP: "tile.gated_linear",
-    tile_ops.nn.Experts: "tile.experts",
+    tile_ops.nn.Experts: "tile.mix_experts",
 }
 _IN_ATTENTION = {"matmul", "bmm", "baddbmm", "einsum", "transpose"}
 _IN_NORMS = {"rsqrt", "layer_norm", "rms_norm", "mean"}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tile_dsl import TileError
 from tile_ops.kernels.experts.gates import Gate
 from tile_ops.nn.quant_experts import QuantStack, interleave_rows
-from tile_ops.ops.experts.mixture import check_choices, check_gate, experts_op
+from tile_ops.ops.experts.mixture import check_choices, check_gate, mix_experts_op
 from tile_ops.ops.experts.quantized import dequant_experts_op
 
 Weight = Tensor | QuantStack
@@ -28,7 +28,7 @@ def run_experts(
             biases = None if biases[0] is None else interleave_rows(biases[0], 1), biases[1]
         result: Tensor = dequant_experts_op(*choices, *up.stack(), *down.stack(), *biases, *gate)
     else:
-        result = experts_op(*choices, up, down, *biases, *gate)
+        result = mix_experts_op(*choices, up, down, *biases, *gate)
     return result
 
 

@@ -109,7 +109,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
 
 
 class Experts(Swapped):
-    _tile_runs = "tile.experts"
+    _tile_runs = "tile.mix_experts"
 
     def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         if reason := _reason_to_fall_back(self, hidden_states):

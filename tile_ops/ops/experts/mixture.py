@@ -1,4 +1,4 @@
-"""Defines `experts`: each token goes through the MLPs that its router chose, and their results are added by shares."""
+"""Defines `mix_experts`: each token goes through the MLPs that its router chose, whose results are added by shares."""
 
 from __future__ import annotations
 
@@ -45,19 +45,19 @@ def _reference(*given: Any) -> Tensor:
     return stepwise.mix(x, index, shares, ((up_weight, up_bias), (down_weight, down_bias)), gate)
 
 
-experts_op = custom_op(
+mix_experts_op = custom_op(
     _experts,
-    name="experts",
+    name="mix_experts",
     schema=f"({_PARAMETERS}) -> Tensor",
     reference=_reference,
     autocast=dict.fromkeys(("x", "up_weight", "down_weight"), True),
     reserved=True,
     replay=True,
 )
-experts_op.fake(lambda x, *rest: x.new_empty(_check(x, *rest)))
+mix_experts_op.fake(lambda x, *rest: x.new_empty(_check(x, *rest)))
 
 
-@experts_op.forward
+@mix_experts_op.forward
 def _forward(needs_grad: set[str], **arguments: Any) -> tuple[Tensor, dict[str, Tensor]]:
     result, projected, *routed = _experts_saving(*arguments.values())
     return result, {"projected": projected, **dict(zip(Routing._fields, routed, strict=True))}
@@ -78,7 +78,7 @@ def _fake_saving(x: Tensor, index: Tensor, shares: Tensor, up_weight: Tensor, *r
     return [x.new_empty(shape), x.new_empty(slots, columns), *(x.new_empty(each, dtype=torch.int32) for each in shapes)]
 
 
-@experts_op.backward
+@mix_experts_op.backward
 def _gradients(
     gradient: Tensor,
     x: Tensor,
@@ -163,20 +163,20 @@ def _fake_backward(*given: Any) -> list[Tensor]:
 def check_gate(gate: Gate) -> None:
     for name, value, known in (("activation", gate.activation, NAMES), ("gate", gate.layout, LAYOUTS)):
         if value not in known:
-            raise refuse("experts", f"`{name}` is {value!r}", f"use one of {', '.join(map(repr, known))}")
+            raise refuse("mix_experts", f"`{name}` is {value!r}", f"use one of {', '.join(map(repr, known))}")
     if gate.alpha != 1 and gate.activation != "silu":
-        raise refuse("experts", f"`alpha` is {gate.alpha}, but only 'silu' has one", "leave it out")
+        raise refuse("mix_experts", f"`alpha` is {gate.alpha}, but only 'silu' has one", "leave it out")
     if gate.offset and gate.layout == "none":
-        raise refuse("experts", f"`offset` is {gate.offset}, but there is no gate", "leave it out")
+        raise refuse("mix_experts", f"`offset` is {gate.offset}, but there is no gate", "leave it out")
     if gate.limit is not None and not gate.limit > 0:
-        raise refuse("experts", f"`limit` is {gate.limit}", "pass a positive number, or None")
+        raise refuse("mix_experts", f"`limit` is {gate.limit}", "pass a positive number, or None")
 
 
 def check_choices(x: Tensor, index: Tensor, shares: Tensor) -> None:
-    check_rows("experts", x)
+    check_rows("mix_experts", x)
     shape = x.shape[0], index.shape[-1] if index.dim() else 1
-    check_beside("experts", x, "index", index, shape, INDEX_DTYPES[::-1])
-    check_beside("experts", x, "shares", shares, shape, DTYPES)
+    check_beside("mix_experts", x, "index", index, shape, INDEX_DTYPES[::-1])
+    check_beside("mix_experts", x, "shares", shares, shape, DTYPES)
 
 
 def _check(*given: Any) -> tuple[int, int]:
@@ -184,13 +184,13 @@ def _check(*given: Any) -> tuple[int, int]:
     x, index, shares, up_weight, down_weight, up_bias, down_bias, *settings = given
     check_gate(gate := Gate(*settings))
     check_choices(x, index, shares)
-    count, columns = leading_sizes("experts", "up_weight", up_weight)
+    count, columns = leading_sizes("mix_experts", "up_weight", up_weight)
     if columns % gate.parts:
-        raise refuse("experts", f"`up_weight` has {columns} rows, which is odd", 'without a gate, pass gate="none"')
-    features = leading_sizes("experts", "down_weight", down_weight)[1]
-    check_weights("experts", x, "up_", up_weight, up_bias, (count, columns, x.shape[1]))
-    check_weights("experts", x, "down_", down_weight, down_bias, (count, features, columns // gate.parts))
+        raise refuse("mix_experts", f"`up_weight` has {columns} rows, which is odd", 'without a gate, pass gate="none"')
+    features = leading_sizes("mix_experts", "down_weight", down_weight)[1]
+    check_weights("mix_experts", x, "up_", up_weight, up_bias, (count, columns, x.shape[1]))
+    check_weights("mix_experts", x, "down_", down_weight, down_bias, (count, features, columns // gate.parts))
     return x.shape[0], features
 
 
-experts = torch.ops.tile.experts
+mix_experts = torch.ops.tile.mix_experts

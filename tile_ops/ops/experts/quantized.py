@@ -1,4 +1,4 @@
-"""Defines `dequant_experts`: `experts`, for weights that stay quantised."""
+"""Defines `dequant_experts`: `mix_experts`, for weights that stay quantised."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tile_dsl import custom_op
 from tile_ops.kernels.experts.gates import Gate
 from tile_ops.ops.experts import launch
 from tile_ops.ops.experts.launch import Stack, padded_rows
-from tile_ops.ops.experts.mixture import GATE_SCHEMA, check_choices, check_gate, experts_op
+from tile_ops.ops.experts.mixture import GATE_SCHEMA, check_choices, check_gate, mix_experts_op
 from tile_ops.ops.layers.rows import DTYPES, check_beside, refuse
 from tile_ops.ops.quant.matmul import dense_weight
 from tile_ops.quant.tiles import Tiles, parse_layout
@@ -41,7 +41,7 @@ def _reference(*given: Any) -> Tensor:
     overflows = x.dtype == torch.float16 and (up.shifts is not None or down.shifts is not None)
     dtype = torch.float32 if overflows else x.dtype
     weights = dense_stack(up, dtype), dense_stack(down, dtype)
-    result: Tensor = experts_op(x.to(dtype), index, shares, *weights, *biases, *given[17:])
+    result: Tensor = mix_experts_op(x.to(dtype), index, shares, *weights, *biases, *given[17:])
     return result.to(x.dtype)
 
 
