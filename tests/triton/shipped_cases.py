@@ -144,8 +144,10 @@ CASES = {
     "grouped_linear": lambda: layer(
         lambda x, weight: tile_ops.grouped_linear(x, weight, torch.tensor([100, 2000])), (2048, 1024), (2, 512, 1024)
     ),
-    **{f"experts {tokens}": partial(experts, tokens) for tokens in (8, 2048)},
-    **{f"experts int4 {tokens}": partial(quantised_experts, tokens) for tokens in (1, 2048)},
+    "experts skinny": partial(experts, 8),
+    "experts": partial(experts, 2048),
+    "experts int4 skinny": partial(quantised_experts, 1),
+    "experts int4": partial(quantised_experts, 2048),
     "layers rms_norm": partial(layer, tile_ops.add_rms_norm, ROWS, ROWS, FEATURES),
     "layers layer_norm": partial(layer, tile_ops.layer_norm, ROWS, FEATURES, FEATURES),
     "layers softmax": partial(layer, tile_ops.softmax, ROWS),

@@ -40,7 +40,8 @@ WIDE_LOAD = re.compile(
 )
 WIDE_STORE = re.compile(rf"_store_(dwordx4|b128)|st\.global[.\w:]*\.{_SIXTEEN_BYTES}")
 # These read fewer than 16 bytes, or scattered ones, for each 16 that they write.
-JUDGED_BY_STORES = ("dequantize_weight", "dequantize_tiles", "gather_columns")
+JUDGED_BY_STORES = ("dequantize_weight", "dequantize_tiles", "gather_columns", "clear_after")
+MOVING_ONLY_INDICES = ("route", "cut_into_tiles")
 
 
 def builds_for(target, call):
@@ -77,7 +78,8 @@ def faults_of(case, compiler, assumptions, target):
     multiplies = any(isinstance(stmt, Gemm) for stmt in walk(compiler.program.launches))
     if multiplies and "fp32" not in case and not MATRIX_INSTRUCTION.search(assembly):
         faults.append("no matrix instruction")
-    if not (WIDE_STORE if compiler.program.name in JUDGED_BY_STORES else WIDE_LOAD).search(assembly):
+    wide = WIDE_STORE if compiler.program.name in JUDGED_BY_STORES else WIDE_LOAD
+    if compiler.program.name not in MOVING_ONLY_INDICES and not wide.search(assembly):
         faults.append("does not move 16 bytes at a time")
     return faults
 
