@@ -7,7 +7,11 @@ from tile_ops.models.experts import layers as _experts
 from tile_ops.ops import sharding as _sharding
 from tile_ops.ops.attention import (
     flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
     flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
     scaled_dot_product_attention,
 )
@@ -22,6 +26,7 @@ from tile_ops.ops.layers import (
     rms_norm,
     rotary,
     softmax,
+    token_log_probs,
 )
 from tile_ops.ops.quant import dequant_matmul, dequantize, quantize, quantize_activations, scaled_mm
 from tile_ops.ops.tuning import set_tuning
@@ -35,7 +40,11 @@ __all__ = [
     "dequant_matmul",
     "dequantize",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "gated_linear",
     "grouped_linear",
@@ -57,6 +66,7 @@ __all__ = [
     "scaled_mm",
     "set_tuning",
     "softmax",
+    "token_log_probs",
 ]
 
 _sharding.register_when_needed()

@@ -107,6 +107,37 @@ def flash_attn_varlen_func(
     return (out.squeeze(0), lse.squeeze(0), None) if return_attn_probs else out.squeeze(0)
 
 
+def _unpacked(name: str, packed: Tensor, count: int, is_varlen: bool) -> tuple[Any, ...]:
+    axes = _AXES[is_varlen:]
+    check_rank(name, packed, *axes[:-2], str(count), *axes[-2:])
+    if packed.shape[-3] != count:
+        raise refuse(f"`{name}` has shape {tuple(packed.shape)}", f"stack {count} tensors on the axis before the heads")
+    return packed.unbind(-3)
+
+
+def flash_attn_qkvpacked_func(qkv: Tensor, *arguments: Any, **options: Any) -> Any:
+    """`flash_attn_func`, for a tensor of shape (batch, length, 3, heads, head size)."""
+    return flash_attn_func(*_unpacked("qkv", qkv, 3, False), *arguments, **options)
+
+
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **options: Any) -> Any:
+    """`flash_attn_func`, for keys and values of shape (batch, length, 2, heads, head size)."""
+    return flash_attn_func(q, *_unpacked("kv", kv, 2, False), *arguments, **options)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *arguments: Any, **options: Any
+) -> Any:
+    """`flash_attn_varlen_func`, for a tensor of shape (total length, 3, heads, head size)."""
+    q, k, v = _unpacked("qkv", qkv, 3, True)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *arguments, **options)
+
+
+def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **options: Any) -> Any:
+    """`flash_attn_varlen_func`, for keys and values of shape (total length, 2, heads, head size)."""
+    return flash_attn_varlen_func(q, *_unpacked("kv", kv, 2, True), *arguments, **options)
+
+
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,

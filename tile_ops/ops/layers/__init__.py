@@ -1,6 +1,6 @@
 """The operators behind the layers of a transformer, other than attention and the plain GEMM."""
 
-from tile_ops.ops.layers.cross_entropy import linear_cross_entropy
+from tile_ops.ops.layers.cross_entropy import linear_cross_entropy, token_log_probs
 from tile_ops.ops.layers.gated import gated_linear
 from tile_ops.ops.layers.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from tile_ops.ops.layers.rotary import rotary
@@ -15,4 +15,5 @@ __all__ = [
     "rms_norm",
     "rotary",
     "softmax",
+    "token_log_probs",
 ]
