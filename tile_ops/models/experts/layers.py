@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tile_dsl import TileError
 from tile_ops.compat.imports import after_import
-from tile_ops.compat.torch_internals import is_hooked
+from tile_ops.compat.torch_internals import is_dtensor, is_hooked
 from tile_ops.kernels.experts.gates import Gate
 from tile_ops.models.experts.gates import activation_name, gate_of
 from tile_ops.models.swapping import Status, Swapped, own_class
@@ -80,8 +80,9 @@ def _reason_to_fall_back(module: Any, x: Tensor) -> str | None:
         if reason := reason_to_fall_back(x, None):
             raise TileError(f"quantised experts cannot run, as {reason}", remedy="use float16, bfloat16 or float32")
         return None
-    is_float = isinstance(weight, Tensor) and weight.dtype in DTYPES
-    return reason_to_fall_back(x, weight) if is_float else "the weights are not float16, bfloat16 or float32"
+    if not isinstance(weight, Tensor) or weight.dtype not in DTYPES:
+        return "the weights are not float16, bfloat16 or float32"
+    return "the operands are DTensors" if is_dtensor(weight) or is_dtensor(x) else reason_to_fall_back(x, weight)
 
 
 def _mix(module: Any, x: Tensor, index: Tensor, shares: Tensor) -> Tensor:
