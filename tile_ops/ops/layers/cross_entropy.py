@@ -184,12 +184,29 @@ def _kernel(dtype: torch.dtype, has_scale: bool, shaping: Shaping, width: int, t
 
 _chunked = custom_op(
     _in_chunks,
-    name="_linear_cross_entropy_with_gradients",
+    name="_linear_cross_entropy_in_chunks",
     schema="(Tensor x, Tensor weight, Tensor target, Tensor scale, int ignore_index, bool[] needs, Tensor? bias, "
     f"{_SHAPING}) -> (Tensor, Tensor, Tensor, Tensor)",
     reserved=True,
 )
 _chunked.fake(_new_results)
+
+
+@custom_op(
+    schema="(Tensor x, Tensor weight, Tensor target, Tensor scale, int ignore_index, bool needs_x, bool needs_weight)"
+    " -> (Tensor, Tensor, Tensor)",
+    reserved=True,
+)
+def _linear_cross_entropy_with_gradients(
+    x: Tensor, weight: Tensor, target: Tensor, scale: Tensor, ignore_index: int, needs_x: bool, needs_weight: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Programs that the first release exported may name it."""
+    losses, grad_x, grad_weight, _ = _chunked(
+        x, weight, target, scale, ignore_index, [needs_x, needs_weight, False], None
+    )
+    return losses, grad_x, grad_weight
+
+
 _scale_gradient.fake(lambda x, factor: x.new_empty(x.shape))
 linear_cross_entropy = torch.ops.tile.linear_cross_entropy
 
