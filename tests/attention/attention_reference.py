@@ -3,7 +3,9 @@
 import torch
 
 
-def reference(q, k, v, *, scale=None, window=(-1, -1), from_end=True, cap=0.0, slopes=None, mask=None, boosts=None):
+def reference(
+    q, k, v, sinks=None, *, scale=None, window=(-1, -1), from_end=True, cap=0.0, slopes=None, mask=None, boosts=None
+):
     """The output and the log-sum-exp, in the operands' dtype. The axes are (batch, heads, length, head size)."""
     group, (queries, dim), keys = q.shape[1] // k.shape[1], q.shape[2:], k.shape[2]
     k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
@@ -17,9 +19,11 @@ def reference(q, k, v, *, scale=None, window=(-1, -1), from_end=True, cap=0.0, s
         logits = logits.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else logits + mask.to(q.dtype)
     for limit, distance in zip(window, (-ahead, ahead), strict=True):
         logits = logits.masked_fill(distance > limit, -torch.inf) if limit >= 0 else logits
+    if sinks is not None:
+        logits = torch.cat((logits, sinks.to(q.dtype)[:, None, None].expand(*q.shape[:3], 1)), -1)
     blind = (logits == -torch.inf).all(-1, keepdim=True)
     logits = logits.masked_fill(blind, 0)
-    weights = logits.softmax(-1).masked_fill(blind, 0)
+    weights = logits.softmax(-1).masked_fill(blind, 0)[..., :keys]
     weights = weights if boosts is None else weights * boosts.to(q.dtype)
     return weights @ v, logits.logsumexp(-1).masked_fill(blind[..., 0], -torch.inf)
 
@@ -45,7 +49,9 @@ def assert_accurate(ours, plain, tensors, gradients=True):
         named = dict(zip(("output", "log-sum-exp"), results, strict=False))
         if gradients:
             given = [pull.to(result.dtype) for pull, result in zip(pulls, results, strict=True)]
-            named |= dict(zip(("dQ", "dK", "dV", "dMask"), torch.autograd.grad(results, leaves, given), strict=False))
+            named |= dict(
+                zip(("dQ", "dK", "dV", "dMask or dSinks"), torch.autograd.grad(results, leaves, given), strict=False)
+            )
         return {name: value.detach().double() for name, value in named.items()}
 
     actual, exact, rounded = run(ours, dtype), run(plain, torch.float64), run(plain, dtype)

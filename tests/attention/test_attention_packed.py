@@ -63,3 +63,42 @@ def test_log_sum_exp_has_a_row_for_each_head(device):
     q, k = torch.zeros(5, 2, 128, device=device).half(), torch.ones(5, 1, 128, device=device).half()
     _, lse, _ = flash_attn_varlen_func(q, k, k, starts, starts, 3, 3, causal=True, return_attn_probs=True)
     torch.testing.assert_close(lse.cpu(), torch.tensor([[1.0, 1, 2, 3, 0]] * 2).log())
+
+
+def in_pages(tensor, key_starts, table, page):
+    """What no sequence owns is NaN."""
+    pages = tensor.new_full((table.numel(), page, tensor.shape[1], tensor.shape[3]), torch.nan)
+    for (start, end), row in zip(pairwise(key_starts.tolist()), table.long(), strict=True):
+        places = torch.arange(end - start, device=tensor.device)
+        pages[row[places // page], places % page] = tensor[0, :, start:end].transpose(0, 1)
+    return pages
+
+
+@pytest.mark.parametrize(
+    ("queries", "page", "splits"), [([1, 0, 3, 1, 2], 24, 1), ([70, 0, 1, 4, 45], 64, 2), ([1, 1, 1, 1, 1], 0, 3)]
+)
+def test_packed_queries_read_a_cache(device, queries, page, splits):
+    """With no page size the keys are packed too. Three heads share each key, so tiles end within a query."""
+    starts = starts_of(queries, device, 2), starts_of([190, 7, 64, 0, 100], device, 3)
+    tensors = operands(device, torch.float16, 1, 6, 2, sum(queries) + 4, 366, 64)
+    for tensor in tensors:
+        tensor[:, :, :2] = tensor[:, :, -2:] = torch.nan
+    table = torch.randperm(40, device=device).int().view(5, 8) if page else None
+
+    def ours(q, *held):
+        held = [in_pages(x, starts[1], table, page).transpose(1, 2) if page else x for x in held]
+        rules = None, 0.0, -1, 0, 0, splits
+        return torch.ops.tile.attention_with_cache(q, *held, None, None, table, None, *rules, None, None, *starts)[0]
+
+    assert_accurate(ours, one_by_one(*starts), tensors, gradients=False)
+
+
+@pytest.mark.backends("cpu", "cuda")
+def test_a_block_table_means_what_it_does_in_flash_attention(device):
+    starts = starts_of([20, 1], device), starts_of([33, 17], device)
+    q, k, v = operands(device, torch.float32, 1, 2, 1, 21, 50, 16)
+    table, slopes = torch.randperm(6, device=device).int().view(2, 3), torch.rand(2, 2, device=device)
+    options = {"window_size": (9, 0), "softcap": 2.0, "alibi_slopes": slopes, "sinks": slopes[0]}
+    pages = (in_pages(x, starts[1], table, 16) for x in (k, v))
+    found = flash_attn_varlen_func(q[0].transpose(0, 1), *pages, *starts, 20, 33, block_table=table, **options)
+    torch.testing.assert_close(found, packed(*starts, **options)(q, k, v)[0].transpose(0, 1))

@@ -31,6 +31,8 @@ def trained(bench, function, dim, length=2048, heads=(8, 8), dtype=torch.bfloat1
         k = torch.stack([sparse_keys(bench, length, key_heads, dim, dtype) for _ in range(batch)])
     if options.pop("alibi", False):
         options["alibi_slopes"] = 0.5 ** torch.arange(1.0, heads + 1, device=bench.device)
+    if options.pop("sinks", False):
+        options["sinks"] = bench.integers(heads, dtype=dtype)
     if mask == "boolean":
         options["attn_mask"] = bench.integers(length, length) >= 0
     # A mask that is broadcast would get many shares of its gradient, in any order.
@@ -72,6 +74,17 @@ def decode(bench, batch, page=0, dim=128):
     return Trial(lambda: tile_ops.flash_attn_with_kvcache(q, *caches, *new, cache_seqlens=lengths, block_table=table))
 
 
+def packed_with_cache(bench, longest):
+    count, pages, heads = bench.size((32, 16, 8), (2, 2, 1))
+    limits = longest + 1, pages * 256
+    counts = (torch.randint(limit // 2, limit, (count,)).tolist() for limit in limits)
+    starts = [torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=bench.device) for each in counts]
+    q, sinks = bench.integers(int(starts[0][-1]), 4 * heads, 128), bench.integers(4 * heads)
+    caches = [bench.integers(count * pages, 256, heads, 128) for _ in range(2)]
+    options = {"block_table": torch.randperm(count * pages, device=bench.device).int().view(count, -1), "sinks": sinks}
+    return Trial(lambda: tile_ops.flash_attn_varlen_func(q, *caches, *starts, *limits, causal=True, **options))
+
+
 torch_style = partial(trained, function=sdpa)
 flash_style = partial(trained, function=tile_ops.flash_attn_func, heads=(16, 4), causal=True)
 
@@ -89,12 +102,15 @@ CASES = {
     "attention 32 causal": partial(flash_style, dim=32),
     "attention 128 causal": partial(flash_style, dim=128),
     "attention 64 capped": partial(flash_style, dim=64, softcap=30.0, window_size=(512, 0)),
+    "attention 64 sinks": partial(flash_style, dim=64, sinks=True, window_size=(127, 0)),
     "attention 128 alibi": partial(flash_style, dim=128, alibi=True),
     "attention 64 deterministic": partial(flash_style, dim=64, deterministic=True),
     "attention 128 deterministic": partial(flash_style, dim=128, deterministic=True),
     "attention packed": packed,
     "attention 64 inference": partial(inference, dim=64, length=4096, causal=False),
     "attention 128 inference": partial(inference, dim=128, length=4000, causal=True),
+    "decode packed": partial(packed_with_cache, longest=2),
+    "decode packed chunks": partial(packed_with_cache, longest=100),
     "decode split": partial(decode, batch=2),
     "decode": partial(decode, batch=32, dim=64),
     "decode pages of 16": partial(decode, batch=16, page=16),

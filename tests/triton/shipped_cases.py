@@ -53,6 +53,20 @@ def decode(paged, queries=1):
     tile_ops.flash_attn_with_kvcache(query, *caches, *new, cache_seqlens=lengths, block_table=table)
 
 
+def packed_with_cache(queries):
+    starts = torch.arange(9, dtype=torch.int32)
+    pages, table = [empty(64, 256, 8, 128) for _ in range(2)], torch.arange(64, dtype=torch.int32).view(8, 8)
+    query = empty(8 * queries, 32, 128)
+    tile_ops.flash_attn_varlen_func(
+        query, *pages, starts, starts, 1, 1, causal=True, block_table=table, sinks=empty(32)
+    )
+
+
+def attention_with_sinks(dim):
+    shapes = (1, 2048, 8, dim), (1, 2048, 2, dim), (1, 2048, 2, dim), (8,)
+    layer(lambda *x: tile_ops.flash_attn_func(*x[:3], causal=True, window_size=(127, 0), sinks=x[3]), *shapes)
+
+
 def quantised(format, rows, dtype=torch.bfloat16):
     QuantLinear(4096, 4096, format=format, group_size=32 if format == "mxfp4" else 128, dtype=dtype)(
         empty(rows, 4096, dtype=dtype)
@@ -128,6 +142,10 @@ CASES = {
     "attention fp32": partial(attention, 64, torch.float32),
     "attention fp32 128": partial(attention, 128, torch.float32),
     "attention packed": packed_attention,
+    "attention 64 sinks": partial(attention_with_sinks, 64),
+    "attention 128 sinks": partial(attention_with_sinks, 128),
+    "decode packed skinny": partial(packed_with_cache, 1),
+    "decode packed": partial(packed_with_cache, 300),
     "decode": partial(decode, paged=False),
     "decode paged": partial(decode, paged=True),
     "decode chunk": partial(decode, paged=False, queries=64),

@@ -13,7 +13,7 @@ _ROW_STEP = 64
 @tile_dsl.jit(name="_attention_forward_kernel", writes=["Out", "Lse", "Residual"], pass_configs=FAST_MATH)
 def attention_forward(
     Q, K, V, Out, Lse,
-    Residual, QueryStarts, KeyStarts, Mask, Slopes, Seed,  # each is None unless its feature is on
+    Residual, QueryStarts, KeyStarts, Mask, Slopes, Seed, Sinks,  # each is None unless its feature is on
     # For `Scores`:
     scale: T.float32, cap: T.float32, dropout: T.float32, left: T.int32, right: T.int32, from_end: T.int32,
     workers: T.int32, together: T.int32,  # for `work_item`
@@ -37,6 +37,7 @@ def attention_forward(
     Mask: mask_type(Mask.dtype)
     Slopes: slopes_type(heads)
     Seed: T.Tensor((1,), T.int64)
+    Sinks: T.Tensor((heads,), Sinks.dtype)
     scoring = Scores(variant, dtype, Mask, Slopes, Seed, scale, cap, dropout, left, right, from_end)
 
     with T.Kernel(workers, threads=tile.threads) as worker:
@@ -88,11 +89,11 @@ def attention_forward(
                 keys.load(V, key_head, key_tile * columns, v)
                 T.gemm(weights, v, out)
 
-            softmax.finish(rules, out)
+            softmax.finish(rules, out, None if Sinks is None else lambda _, head=head: Sinks[head])
             queries.store(out, Out, head, top)
             for i in T.Parallel(rows):
                 if top + i < queries.length:
-                    peak, rest = softmax.log_sum(rules, i)
+                    peak, rest = softmax.log_sum(i)
                     Lse[queries.batch, head, queries.start + top + i] = peak + rest
                     if Residual is not None:
                         Residual[queries.batch, head, queries.start + top + i] = log_sum_residual(peak, rest)

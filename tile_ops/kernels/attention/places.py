@@ -50,8 +50,11 @@ def first_tile(span, sequence, size):
 
 
 @T.macro
-def locate(Starts, batch, tile, length, size):
-    """The sequence that holds a tile, its span, and the tile's first row in it. That row may be past its end."""
+def locate(Starts, batch, tile, length, size, group=1):
+    """The sequence that holds a tile, its span, and the tile's first row in it. That row may be past its end.
+
+    Tiles have `group` rows for each of the span's.
+    """
     if Starts is None:
         row = tile * size
         return batch, span_of(None, batch, length), row
@@ -59,15 +62,15 @@ def locate(Starts, batch, tile, length, size):
     high = T.alloc_var(T.int32, init=Starts.shape[0] - 1)
     while high - low > 1:
         middle = (low + high) // 2
-        if Starts[middle] // size + middle <= tile:
+        if Starts[middle] * group // size + middle <= tile:
             low = middle
         else:
             high = middle
     sequence = low
     span = span_of(Starts, sequence, length)
-    number = tile - first_tile(span, sequence, size)
+    number = tile - (span.start * group // size + sequence)
     # Rows before the first sequence have tiles too, which must do nothing.
-    row = T.if_then_else(number < 0, T.ceildiv(span.length, size), T.max(number, 0)) * size
+    row = T.if_then_else(number < 0, T.ceildiv(span.length * group, size), T.max(number, 0)) * size
     return sequence, span, row
 
 

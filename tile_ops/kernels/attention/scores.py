@@ -176,15 +176,24 @@ class OnlineSoftmax:
             out[i, j] *= self.factor[i]
 
     @T.macro
-    def finish(self, rules, out):
-        """Divides by the sum. A row that saw no key stays zero."""
+    def finish(self, rules, out, sink=None):
+        """Divides by the sum. A row that saw no key stays zero. `sink(row)` is one more logit, whose value is zero."""
+        self.unit = rules.unit if sink is None else 1.0
         for i in T.Parallel(out.shape[0]):
-            self.factor[i] = T.if_then_else(self.total[i] == 0, 0.0, rules.boost / self.total[i])
+            boost = rules.boost
+            if sink is not None:
+                seen, extra = self.maximum[i] * rules.unit, T.cast(sink(i), T.float32)
+                self.maximum[i] = T.max(seen, extra)
+                offset = T.if_then_else(self.maximum[i] == -T.infinity(T.float32), 0.0, self.maximum[i])
+                lowered = T.exp(seen - offset)
+                self.total[i] = self.total[i] * lowered + T.exp(extra - offset)
+                boost = boost * lowered
+            self.factor[i] = T.if_then_else(self.total[i] == 0, 0.0, boost / self.total[i])
         self.rescale(out)
 
-    def log_sum(self, rules, row):
-        """A row's log-sum-exp as two terms: the greatest logit, and the rest."""
-        return self.maximum[row] * rules.unit, T.log(self.total[row])
+    def log_sum(self, row):
+        """After `finish`, a row's log-sum-exp as two terms: the greatest logit, and the rest."""
+        return self.maximum[row] * self.unit, T.log(self.total[row])
 
 
 def log_sum_residual(peak, rest):

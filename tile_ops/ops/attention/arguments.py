@@ -7,7 +7,7 @@ since the entry points order the axes in different ways.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,9 +38,18 @@ class Call(NamedTuple):
     right: int = -1
     from_end: bool = False
     deterministic: bool = False
+    sinks: Tensor | None = None
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return *self[:_SETTINGS], self.sinks
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        return self[_SETTINGS:-1]
 
 
-TENSOR_COUNT = Call._fields.index("scale")
+_SETTINGS = Call._fields.index("scale")
 
 
 class Cache(NamedTuple):
@@ -78,7 +87,6 @@ def check(call: Call, cache: Cache | None = None) -> None:
     if heads % key.shape[1] != 0 if key.shape[1] > 0 else heads > 0:
         message = f"`query` has {heads} heads, and `key` has {key.shape[1]}"
         raise refuse(message, "give the keys a number of heads that divides that of the queries")
-    check_cache(cache or Cache(), "query", query, key)
     _check_modifiers(call)
     if call.query_starts is not None or call.key_starts is not None:
         if call.query_starts is None or call.key_starts is None or batch != 1 or call.mask is not None:
@@ -90,6 +98,9 @@ def check(call: Call, cache: Cache | None = None) -> None:
         batch = call.query_starts.shape[0] - 1
         if batch < 0:
             raise refuse("`cu_seqlens_q` is empty", "begin it with 0")
+        _check_packed_cache(cache or Cache(), call)
+    else:
+        check_cache(cache or Cache(), "query", query, key)
     if call.slopes is not None:
         _check_kind("alibi_slopes", call.slopes, query.device, torch.float32)
         if not any(call.slopes.shape == shape for shape in ((heads,), (batch, heads))):
@@ -97,8 +108,24 @@ def check(call: Call, cache: Cache | None = None) -> None:
             raise refuse(message, f"pass one slope for each head: ({heads},) or ({batch}, {heads})")
 
 
+def _check_packed_cache(cache: Cache, call: Call) -> None:
+    query, starts = call.query, call.query_starts
+    if cache.lengths is not None or cache.entries is not None:
+        raise refuse("the sequences are packed", "give the starts of their keys, and neither lengths nor entries")
+    if cache.table is None:
+        _check_same("batch size", "query", 1, "key", call.key.shape[0])
+    elif starts is not None:
+        check_cache(cache, "cu_seqlens_q", starts[1:], call.key)
+    if query.shape[2] * (query.shape[1] // max(call.key.shape[1], 1)) > 2 * LONGEST:
+        raise refuse(f"`query` has {query.shape[2]} rows of {query.shape[1]} heads", "split the batch")
+
+
 def _check_modifiers(call: Call) -> None:
-    query, mask = call.query, call.mask
+    query, mask, sinks = call.query, call.mask, call.sinks
+    if sinks is not None:
+        check_rank("sinks", sinks, "heads")
+        _check_kind("sinks", sinks, query.device, sinks.dtype if sinks.dtype in _DTYPES else None)
+        _check_same("number of heads", "query", query.shape[1], "sinks", sinks.shape[0])
     if not 0 <= call.dropout <= 1:
         raise refuse(f"`dropout_p` is {call.dropout}", "pass a probability from 0 to 1")
     if not 0 <= call.softcap < math.inf:

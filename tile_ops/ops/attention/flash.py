@@ -43,13 +43,21 @@ def _attend(
     softcap: float,
     slopes: Tensor | None,
     deterministic: bool,
+    sinks: Tensor | None,
+    table: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     is_packed = starts[0] is not None
-    q, k, v = (
-        autocast_argument(_heads_first(name, tensor, is_packed)) for name, tensor in zip("qkv", tensors, strict=True)
-    )
-    seed = seed_for(dropout, q.device)
-    out, lse = attention(q, k, v, None, slopes, *starts, seed, scale, softcap, dropout, *window, True, deterministic)
+    if table is None:
+        q, k, v = (autocast_argument(_heads_first(*pair, is_packed)) for pair in zip("qkv", tensors, strict=True))
+        rules = scale, softcap, dropout, *window, True, deterministic
+        out, lse = attention(q, k, v, None, slopes, *starts, seed_for(dropout, q.device), *rules, sinks)
+    elif dropout:
+        raise refuse(f"`dropout_p` is {dropout}, but the keys are paged", "train without a `block_table`")
+    else:
+        paged = _heads_first("q", tensors[0], True), _heads_first("k", tensors[1]), _heads_first("v", tensors[2])
+        out, lse = attention_with_cache(
+            *paged, None, None, table, slopes, scale, softcap, *window, 0, 0, None, sinks, *starts
+        )
     return out.transpose(1, 2), lse
 
 
@@ -65,13 +73,15 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    sinks: Tensor | None = None,
 ) -> Any:
     """Attention over tensors of shape (batch, length, heads, head size).
 
     With `return_attn_probs` the result is (output, log-sum-exp of shape (batch, heads, length), None).
     """
-    window = _window(causal, window_size)
-    out, lse = _attend((q, k, v), (None, None), dropout_p, softmax_scale, window, softcap, alibi_slopes, deterministic)
+    rules = dropout_p, softmax_scale, _window(causal, window_size), softcap, alibi_slopes, deterministic
+    out, lse = _attend((q, k, v), (None, None), *rules, sinks)
     return (out, lse, None) if return_attn_probs else out
 
 
@@ -92,18 +102,19 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
+    *,
+    sinks: Tensor | None = None,
 ) -> Any:
     """Attention over packed sequences: tensors of shape (total length, heads, head size).
 
     Sequence b has the rows from `cu_seqlens[b]` up to `cu_seqlens[b + 1]`. The kernels find their work from those
-    alone, so the result is right whatever the two greatest lengths are said to be.
+    alone, so the result is right whatever the two greatest lengths are said to be. With a `block_table`, `k` and `v`
+    are pages, as for `flash_attn_with_kvcache`, and `cu_seqlens_k` only counts each sequence's keys.
     With `return_attn_probs` the result is (output, log-sum-exp of shape (heads, total length), None).
     """
-    if block_table is not None:
-        raise refuse("flash_attn_varlen_func does not take a `block_table`", "use flash_attn_with_kvcache")
     check_rank("cu_seqlens_q", cu_seqlens_q, "sequences + 1")
-    starts, window = (cu_seqlens_q, cu_seqlens_k), _window(causal, window_size)
-    out, lse = _attend((q, k, v), starts, dropout_p, softmax_scale, window, softcap, alibi_slopes, deterministic)
+    rules = dropout_p, softmax_scale, _window(causal, window_size), softcap, alibi_slopes, deterministic
+    out, lse = _attend((q, k, v), (cu_seqlens_q, cu_seqlens_k), *rules, sinks, block_table)
     return (out.squeeze(0), lse.squeeze(0), None) if return_attn_probs else out.squeeze(0)
 
 
@@ -158,6 +169,8 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    sinks: Tensor | None = None,
 ) -> Any:
     """Writes `k` and `v` into the caches after `cache_seqlens`, in place, and attends to all the keys up to there.
 
@@ -183,7 +196,8 @@ def flash_attn_with_kvcache(
         cache_seqlens = torch.full(q.shape[:1], cache_seqlens, dtype=torch.int32, device=q.device)
 
     cache, window = Cache(cache_seqlens, cache_batch_idx, block_table), _window(causal, window_size)
-    given = query, keys, values, *cache, alibi_slopes, softmax_scale, softcap, *window, appended, num_splits, None
+    rules = softmax_scale, softcap, *window, appended, num_splits
+    given = query, keys, values, *cache, alibi_slopes, *rules, None, sinks, None, None
     if k is not None:
         if not torch.compiler.is_compiling():  # where tracing checks everything before anything runs
             check_with_cache(*given)

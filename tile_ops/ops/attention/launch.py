@@ -17,7 +17,7 @@ from tile_ops.kernels.attention.decode import attention_decode
 from tile_ops.kernels.attention.forward import attention_forward
 from tile_ops.ops import tuning
 from tile_ops.ops.attention import arguments, tiling, triton_tiles
-from tile_ops.ops.attention.arguments import LONGEST, TENSOR_COUNT, Cache, Call
+from tile_ops.ops.attention.arguments import LONGEST, Cache, Call
 from tile_ops.ops.machine import machine_for
 
 Tensor = torch.Tensor
@@ -120,13 +120,14 @@ def _describe(call: Call, cache: Cache = _NO_CACHE) -> tiling.Problem | None:
         arguments.check(call, cache)
         return _problem(call, cache)
 
-    tensors: Any = (*call[:TENSOR_COUNT], *cache)
-    return _remembered(make, tensors, "check", call[TENSOR_COUNT:])
+    return _remembered(make, (*call.tensors, *cache), "check", call.settings)
 
 
-def _fill_as_unseen(results: list[Tensor]) -> list[Tensor]:
+def _fill_as_unseen(results: list[Tensor], sinks: Tensor | None = None) -> list[Tensor]:
     for result, value in zip(results, (0, -math.inf, 0), strict=False):
         result.fill_(value)
+    if sinks is not None:
+        results[1].copy_(sinks[:, None])
     return results
 
 
@@ -135,15 +136,16 @@ def forward(call: Call, keeps_residual: bool = False) -> list[Tensor]:
     """The output and the log-sum-exp; with `keeps_residual`, also what rounding took from that."""
     problem = _describe(call)
     results = arguments.new_results(call, 3 if keeps_residual else 2)
-    if problem is None or problem.is_packed:
-        _fill_as_unseen(results)  # packed rows may belong to no sequence
     if problem is None:
-        return results
+        return _fill_as_unseen(results, call.sinks)
+    if problem.is_packed:
+        _fill_as_unseen(results)  # a row may belong to no sequence
     has_few_queries = problem.queries * problem.group <= tiling.DECODE_ROWS
     if has_few_queries and not (problem.is_packed or keeps_residual or call.seed is not None):
         return _decode(call, _NO_CACHE, problem, results, appended=0, splits=0)
     problem, residual = _for_tcgen05(problem), results[2] if keeps_residual else None
-    tensors = (*call[:3], *results[:2], residual, call.query_starts, call.key_starts, *_modifiers(call), call.seed)
+    optional = residual, call.query_starts, call.key_starts, *_modifiers(call), call.seed, call.sinks
+    tensors = (*call[:3], *results[:2], *optional)
 
     def make() -> _Plan:
         chosen = tiling.forward(problem, _tuning_key("forward", call, problem))
@@ -153,7 +155,7 @@ def forward(call: Call, keeps_residual: bool = False) -> list[Tensor]:
         scalars = _scale(call), call.softcap, call.dropout, *_window(call), *grid
         return _plan(attention_forward, tensors, scalars, variant=problem.variant, tile=chosen.tile, paired=paired)
 
-    _remembered(make, tensors[5:], "forward", problem, call.query.dtype, call[TENSOR_COUNT:]).run(tensors)
+    _remembered(make, optional, "forward", problem, call.query.dtype, call.settings).run(tensors)
     return results
 
 
@@ -191,20 +193,27 @@ def backward(
         constants = {"variant": tiling.backward_variant(problem), "tile": chosen.tile, "query_tile": query_tile}
         return _plan(attention_backward, tensors, scalars, **constants, has_all_keys=has_all_keys)
 
-    _remembered(make, optional, "backward", problem, out.dtype, in_order, call[TENSOR_COUNT:]).run(tensors)
+    _remembered(make, optional, "backward", problem, out.dtype, in_order, call.settings).run(tensors)
     return gradients
 
 
 @tuning.searchable
 def with_cache(call: Call, cache: Cache, appended: int, splits: int) -> list[Tensor]:
     problem, results = _describe(call, cache), arguments.new_results(call)
-    return _fill_as_unseen(results) if problem is None else _decode(call, cache, problem, results, appended, splits)
+    if problem is None:
+        return _fill_as_unseen(results, call.sinks)
+    if call.query_starts is not None:  # it is tiled as a batch of average sequences would be
+        count = len(call.query_starts) - 1
+        keys = cdiv(problem.keys, count) if cache.table is None else problem.keys
+        problem = problem._replace(batch=count, queries=cdiv(problem.queries, count), keys=keys)
+        _fill_as_unseen(results)
+    return _decode(call, cache, problem, results, appended, splits)
 
 
 def _decode(
     call: Call, cache: Cache, problem: tiling.Problem, results: list[Tensor], appended: int, splits: int
 ) -> list[Tensor]:
-    optional = (*cache, *_modifiers(call))
+    optional = (*cache, *_modifiers(call), call.sinks, call.query_starts, call.key_starts)
     tensors = (*call[:3], *results, *optional)
     page = 0 if cache.table is None else call.key.shape[2]
     if problem.queries * problem.group > tiling.DECODE_ROWS:
@@ -216,7 +225,7 @@ def _decode(
         constants = {"variant": problem.variant, "tile": chosen.tile, "group": problem.group, "page": page}
         return _plan(attention_decode, tensors, scalars, **constants, is_split=chosen.splits > 1)
 
-    settings = problem, call.query.dtype, call[TENSOR_COUNT:], page, appended, splits
+    settings = problem, call.query.dtype, call.settings, page, appended, splits
     _remembered(make, optional, "decode", *settings).run(tensors)
     return results
 

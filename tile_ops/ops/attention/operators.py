@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from tile_dsl import custom_op
+from tile_ops.kernels.attention.sinks import sink_gradient
 from tile_ops.ops.attention import arguments, launch
 from tile_ops.ops.attention.arguments import Cache, Call, refuse
 
@@ -16,16 +17,17 @@ _CALL = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? slopes, Tensor? query_starts, Tensor? key_starts, "
     "Tensor? seed, float? scale, float softcap, float dropout, int left, int right, bool from_end, bool deterministic"
 )
+_SINKS = "Tensor? sinks=None"
 _SAVED = "Tensor out, Tensor lse, Tensor? lost, Tensor grad_out, Tensor? grad_lse, bool trains_mask"
 _SAVED_COUNT = 6
 
 
-@custom_op(schema=f"({_CALL}) -> (Tensor, Tensor)", reserved=True, replay=True)
+@custom_op(schema=f"({_CALL}, {_SINKS}) -> (Tensor, Tensor)", reserved=True, replay=True)
 def attention(*given: Any) -> tuple[Tensor, ...]:
     return tuple(launch.forward(Call(*given)))
 
 
-@custom_op(schema=f"({_CALL}) -> (Tensor, Tensor, Tensor)", reserved=True, replay=True)
+@custom_op(schema=f"({_CALL}, {_SINKS}) -> (Tensor, Tensor, Tensor)", reserved=True, replay=True)
 def _attention_with_remainder(*given: Any) -> tuple[Tensor, ...]:
     return tuple(launch.forward(Call(*given), True))
 
@@ -60,9 +62,13 @@ def _gradients(
 ) -> dict[str, Tensor]:
     grad_out = torch.zeros_like(output[0]) if grad_out is None else grad_out
     saved = *output, residual, grad_out, grad_lse, "mask" in needs_grad
-    query, key, value, mask = _attention_backward(*saved, *[given[name] for name in Call._fields])
+    query, key, value, mask = _attention_backward(*saved, *[given[name] for name in Call._fields[:-1]])
     mask = mask.sum_to_size(given["mask"].shape) if "mask" in needs_grad else None
-    return {"query": query, "key": key, "value": value, "mask": mask}
+    found = {"query": query, "key": key, "value": value, "mask": mask}
+    if "sinks" in needs_grad:
+        grad_lse = torch.zeros_like(output[1]) if grad_lse is None else grad_lse
+        found["sinks"] = sink_gradient(given["sinks"], *output, grad_out, grad_lse).sum((0, 2))
+    return found
 
 
 @custom_op(schema=f"({_SAVED}, {_CALL}) -> (Tensor, Tensor, Tensor, Tensor)", reserved=True, replay=True)
@@ -81,10 +87,11 @@ def _no_second_derivative(*gradients: Tensor) -> NoReturn:
 
 
 def _cached_call(*given: Any) -> tuple[Call, Cache, int, int]:
-    query, key, value, lengths, entries, table, slopes, scale, softcap, left, right, appended, splits, mask = given
+    query, key, value, lengths, entries, table, slopes, scale, softcap, left, right, appended, splits, *later = given
+    mask, sinks, *starts = later
     if splits < 0:
         raise refuse(f"`num_splits` is {splits}", "pass a positive number, or 0 to have it chosen")
-    call = Call(query, key, value, mask, slopes, scale=scale, softcap=softcap, left=left, right=right, from_end=True)
+    call = Call(query, key, value, mask, slopes, *starts, None, scale, softcap, 0.0, left, right, True, False, sinks)
     return call, Cache(lengths, entries, table), appended, splits
 
 
@@ -97,8 +104,8 @@ def check_with_cache(*given: Any) -> Call:
 
 @custom_op(
     schema="(Tensor query, Tensor key, Tensor value, Tensor? lengths, Tensor? entries, Tensor? table, Tensor? slopes, "
-    "float? scale, float softcap, int left, int right, SymInt appended, int splits, Tensor? mask=None)"
-    " -> (Tensor, Tensor)",
+    "float? scale, float softcap, int left, int right, SymInt appended, int splits, Tensor? mask=None, "
+    f"{_SINKS}, Tensor? query_starts=None, Tensor? key_starts=None) -> (Tensor, Tensor)",
     reserved=True,
     replay=True,
 )

@@ -80,6 +80,8 @@ def _attention_splits(call: Any) -> Iterator[tuple[int, list[Placement]]]:
     if call.dropout > 0:
         remedy = "pass `.to_local()` of each, and seed the processes differently"
         raise refuse("dropout on DTensors would drop the same weights in every shard", remedy)
+    if call.sinks is not None:
+        raise refuse("`sinks` are not supported on DTensors", "pass `.to_local()` of each")
     heads, key_heads = call.query.shape[_HEADS], call.key.shape[_HEADS]
     keeps_groups = heads == key_heads or key_heads % call.query.mesh.size() == 0
     for axis, is_allowed in ((_BATCH, call.query_starts is None), (_HEADS, keeps_groups)):
