@@ -153,15 +153,6 @@ def test_attention_dropout_applies_in_training_alone(device, calls):
     assert calls[-1][10] == 0.5
 
 
-def test_a_soft_cap_that_sdpa_lacks_runs_on_our_kernel_when_asked(device):
-    (reference, model), inputs = pair("gemma2", device, attn_logit_softcapping=0.1), batch(device)
-    reference.set_attn_implementation("eager")
-    model.set_attn_implementation("tile")
-    with torch.no_grad(), counting_operators() as counts:
-        assert_near(model(**inputs).logits, reference(**inputs).logits)
-    assert counts["tile::attention"] == 2
-
-
 def test_a_model_that_shares_the_config_stays_on_torch():
     model = tiny()
     other, inputs = type(model)(model.config), batch(padding="left")

@@ -4,69 +4,119 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.cache_utils import StaticCache, StaticLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from tile_dsl import TileError
 from tile_dsl.library import autocast_argument
 from tile_ops.compat.functions import Redirected, globals_of, named_as, with_globals
-from tile_ops.compat.torch_internals import reason_to_call_sdpa
+from tile_ops.compat.torch_internals import is_under_func_transform, reason_to_call_sdpa
+from tile_ops.compat.transformers_attention import are_weights_watched
 from tile_ops.compat.transformers_internals import chosen_attention
 from tile_ops.models.swapping import Status, Swapped
-from tile_ops.models.transformers.masks import Pattern, make_mask, pattern_of, used_lengths
+from tile_ops.models.transformers.caches import BATCH, Batch, with_our_caches
+from tile_ops.models.transformers.eager import eager_attention_of
+from tile_ops.models.transformers.masks import Pattern, as_boolean, make_mask, pattern_of, used_lengths
 from tile_ops.nn.fallback import reason_to_fall_back
 from tile_ops.ops.attention.arguments import LARGEST_HEAD
-from tile_ops.ops.attention.operators import append_to_cache, attention, attention_with_cache, seed_for
+from tile_ops.ops.attention.operators import attention, attention_with_cache, seed_for
 from tile_ops.ops.layers.rotary import rotary_op
 
 NAME = "tile"  # means "sdpa"
+_PAGED_EAGER = "paged|eager"  # what continuous batching chooses in place of "eager"
 # Globals of each model's file. The rotary embedding has no other hook.
 _FUNCTIONS, _ROTARY = "ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb"
 
 
 class Attention(Swapped):
-    """While the config chooses SDPA, it runs a copy of its `forward` that finds our attention and rotation."""
+    """While the config chooses SDPA, it runs a copy of its `forward` that finds our attention and rotation.
+
+    So it does for eager attention with sinks or a soft cap, while no one asks for the weights.
+    """
 
     _tile_runs = "tile.attention"
+    _tile_takes: ClassVar[tuple[str, ...]]  # the config's choices
 
     @classmethod
     def _tile_namespace(cls, original: Any) -> dict[str, Any]:
         theirs = original.forward
-        ours, rotates = our_forward(theirs)
+        ours, rotates, takes = our_forward(theirs)
 
         def forward(self: Any, *args: Any, **named: Any) -> Any:
-            if ours is None or self._tile_is_patched() or not self._tile_is_chosen():
+            if ours is None or self._tile_is_patched() or not self._tile_is_chosen(named.get("output_attentions")):
                 return original.forward(self, *args, **named)
-            return ours(self, *args, **_with_our_appending(named))
+            return ours(self, *args, **with_our_caches(named))
 
-        return {"_tile_rotates": rotates, "forward": named_as(theirs, forward)}
+        return {"_tile_rotates": rotates, "_tile_takes": takes, "forward": named_as(theirs, forward)}
 
-    def _tile_is_chosen(self) -> bool:
-        return chosen_attention(self) in ("sdpa", NAME)
+    def _tile_is_chosen(self, wants_weights: bool | None = None) -> bool:
+        chosen = chosen_attention(self)
+        return chosen in self._tile_takes and not (chosen == "eager" and (wants_weights or are_weights_watched(self)))
 
     def _tile_status(self: Any) -> Status:
         if self._tile_is_chosen():
             return Status(True, f"{self._tile_runs} and tile.rotary" if self._tile_rotates else self._tile_runs)
         chosen = chosen_attention(self)
+        if chosen in self._tile_takes:
+            return Status(False, "it has a hook, which eager attention gives the attention weights")
         kept = ", which gives the attention weights" if chosen == "eager" else ""
         return Status(False, f"the config chooses {chosen!r} attention{kept}; ours runs in place of 'sdpa'")
 
 
 @cache
-def our_forward(forward: Any) -> tuple[Callable[..., Any] | None, bool]:
-    """The copy, unless a decorator hides the function, and whether its rotation is ours."""
-    named = globals_of(forward)
-    ours: dict[str, Any] = {_FUNCTIONS: Redirected(named[_FUNCTIONS], sdpa_attention_forward, attend)}
+def our_forward(forward: Any) -> tuple[Callable[..., Any] | None, bool, tuple[str, ...]]:
+    """The copy, unless a decorator hides the function; whether its rotation is ours; and the choices that it serves."""
+    named, takes = globals_of(forward), ["sdpa", NAME]
+    table = Redirected(named[_FUNCTIONS], sdpa_attention_forward, attend)
+    if eager := eager_attention_of(forward):
+        table, takes = Redirected(table, eager, _in_place_of(eager)), [*takes, "eager"]
+        if paged := named[_FUNCTIONS].get(_PAGED_EAGER):
+            table, takes = Redirected(table, paged, _in_place_of(paged, needs_batch=True)), [*takes, _PAGED_EAGER]
+    ours: dict[str, Any] = {_FUNCTIONS: table}
     if _ROTARY in named and _rotates_halves(named[_ROTARY]):
         ours[_ROTARY] = _rotary_for(named[_ROTARY])
-    return with_globals(forward, ours), _ROTARY in ours
+    return with_globals(forward, ours), _ROTARY in ours, tuple(takes)
 
 
 def attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *rest: Any, **options: Any
+) -> Any:
+    """Means what transformers' "sdpa" does. Operands are (batch, heads, length, size); the result has length second."""
+    reason = reason_to_call_sdpa() or _reason_not_to_attend(query, key, value)
+    if not reason and isinstance(module, Attention) and not options.get("output_attentions"):
+        return _attend(module, query, key, value, attention_mask, *rest, **options), None
+    if options.get("s_aux") is not None:
+        cause = reason or ("it gives no weights" if isinstance(module, Attention) else "it is not accelerated")
+        message = f"{type(module).__name__} has sinks, which SDPA would drop, and our attention cannot run: {cause}"
+        raise TileError(message, remedy='call model.set_attn_implementation("eager")')
+    if reason and isinstance(module, Attention):
+        module.fallback = reason
+    return sdpa_attention_forward(module, query, key, value, attention_mask, *rest, **options)
+
+
+def _in_place_of(eager: Any, needs_batch: bool = False) -> Callable[..., Any]:
+    """An eager attention's masks are added to the scores, and with none it looks both ways."""
+
+    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+        is_transformed = not torch.compiler.is_compiling() and is_under_func_transform()
+        reason = (
+            "it was under a transform of torch.func" if is_transformed else _reason_not_to_attend(query, key, value)
+        )
+        if reason or (needs_batch and not isinstance(options.get(BATCH), Batch)):
+            module.fallback = reason or "the paged cache was compiled, or is of another kind"
+            return eager(module, query, key, value, attention_mask, **options)
+        is_causal = attention_mask is not None and getattr(module, "is_causal", True)
+        mask = as_boolean(attention_mask, has_sinks=options.get("s_aux") is not None)
+        return _attend(module, query, key, value, mask, **{**options, "is_causal": is_causal}), None
+
+    return attend
+
+
+def _attend(
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -76,19 +126,25 @@ def attend(
     scaling: float | None = None,
     is_causal: bool | None = None,
     **options: Any,
-) -> Any:
-    """Means what transformers' "sdpa" does. Operands are (batch, heads, length, size); the result has length second."""
-    reason = reason_to_fall_back(query, None) or reason_to_call_sdpa() or _reason_not_to_attend(query, key, value)
-    if reason or not isinstance(module, Attention) or options.get("output_attentions"):
-        if reason and isinstance(module, Attention):
-            module.fallback = reason
-        settings = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **settings, **options)
+) -> Tensor:
+    bias, softcap, sinks = options.get("position_bias"), options.get("softcap") or 0.0, options.get("s_aux")
+    sinks, batch, table = sinks if sinks is None else sinks.flatten(), options.get(BATCH), None
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, key, value, sinks))
+    if isinstance(batch, Batch) and attention_mask is batch.mask and bias is None and not dropout:
+        key, value, table = batch.operands(key, value)
+        operands = autocast_argument(query), autocast_argument(key), autocast_argument(value)
+        starts = batch.query_starts, batch.key_starts
+        if batch.reads:
+            rules = scaling, softcap, batch.left, 0, 0, 0, None
+            out: Tensor = attention_with_cache(*operands, None, None, table, None, *rules, sinks, *starts)[0]
+        else:
+            out = attention(
+                *operands, None, None, *starts, None, scaling, softcap, 0.0, batch.left, 0, True, False, sinks
+            )[0]
+        return out.transpose(1, 2).contiguous()
 
     operands = autocast_argument(query), autocast_argument(key), autocast_argument(value)
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    bias, softcap = options.get("position_bias"), options.get("softcap") or 0.0
-    trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
     pattern = _pattern(attention_mask, query, key, is_causal, trains or dropout > 0 or bias is not None)
     # Checkpointing may lose a mask's annotation, and dropout draws differently in packed sequences.
     if pattern.starts is not None and (dropout > 0 or bias is not None):
@@ -99,16 +155,22 @@ def attend(
     mask = _mask_to_apply(attention_mask, pattern, bias, operands[0].dtype)
 
     if pattern.lengths is not None:
-        rules = scaling, softcap, pattern.left, pattern.right
-        out = attention_with_cache(*operands, pattern.lengths, None, None, None, *rules, 0, 0, mask)[0]
-        return out.transpose(1, 2).contiguous(), None
+        window = pattern.left, pattern.right
+        out = attention_with_cache(
+            *operands, pattern.lengths, None, None, None, scaling, softcap, *window, 0, 0, mask, sinks
+        )[0]
+        return out.transpose(1, 2).contiguous()
     packed = operands if pattern.starts is None else [_as_one_row(operand) for operand in operands]
     tensors = *packed, mask, None, pattern.starts, pattern.starts, seed_for(dropout, query.device)
-    out = attention(*tensors, scaling, softcap, float(dropout), pattern.left, pattern.right, pattern.from_end, False)[0]
-    return out.transpose(1, 2).contiguous().view(query.shape[0], query.shape[2], query.shape[1], value.shape[3]), None
+    out = attention(
+        *tensors, scaling, softcap, float(dropout), pattern.left, pattern.right, pattern.from_end, False, sinks
+    )[0]
+    return out.transpose(1, 2).contiguous().view(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
 
 
 def _reason_not_to_attend(query: Tensor, key: Tensor, value: Tensor) -> str | None:
+    if reason := reason_to_fall_back(query, None):
+        return reason
     if query.dim() != 4 or query.shape[0] != key.shape[0]:
         return "the operands are not one batch of heads"
     return f"the heads are larger than {LARGEST_HEAD}" if max(key.shape[3], value.shape[3]) > LARGEST_HEAD else None
@@ -169,41 +231,6 @@ def _can_rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
     # Under autocast the tables stay in float32, and attention would round the result anyway.
     same_dtype = q.dtype == k.dtype == cos.dtype or torch.is_autocast_enabled(q.device.type)
     return same_rows and same_dtype and (cos.shape[0] == 1 or cos.shape[0] == q.shape[0]) and q.shape[3] % 2 == 0
-
-
-class _AppendingCache(StaticCache):  # type: ignore[misc]
-    """Writes with one kernel, where transformers takes four. In a decoding step each counts."""
-
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *others: Any, **named: Any) -> Any:
-        layer = self.layers[layer_idx]
-        if self.offloading or not _can_append(layer, keys, values):
-            return super().update(keys, values, layer_idx, *others, **named)
-        lengths = layer.cumulative_length.view(-1).view(torch.int32)[:1].expand(len(keys))  # the low half
-        tensors = (tensor.transpose(1, 2) for tensor in (layer.keys, layer.values, keys, values))
-        append_to_cache(*tensors, lengths, None, None)
-        layer.cumulative_length.add_(keys.shape[2])
-        return layer.keys, layer.values
-
-
-def _with_our_appending(named: dict[str, Any]) -> dict[str, Any]:
-    """An attention module's arguments, with a static cache seen as ours. A compiler fuses the writes by itself."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled():
-        return named
-    return {name: _as_ours(value) if type(value) is StaticCache else value for name, value in named.items()}
-
-
-def _as_ours(cache: Any) -> Any:
-    view = object.__new__(_AppendingCache)
-    view.__dict__ = cache.__dict__
-    return view
-
-
-def _can_append(layer: Any, keys: Tensor, values: Tensor) -> bool:
-    if type(layer) is not StaticLayer or not layer.is_initialized or reason_to_fall_back(keys, layer.keys):
-        return False
-    length = getattr(layer, "cumulative_length", None)
-    counts = isinstance(length, Tensor) and (length.dtype, length.numel()) == (torch.int64, 1)
-    return counts and keys.dtype == values.dtype == layer.keys.dtype == layer.values.dtype
 
 
 AttentionInterface.register(NAME, attend)

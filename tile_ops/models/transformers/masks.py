@@ -6,6 +6,7 @@ A model may slice or combine a mask as it likes: the result has no annotation, a
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from tile_ops.compat.torch_internals import assert_async, version_of
 
 _MASKS = "ALL_MASK_ATTENTION_FUNCTIONS"
 # These models only ever take keys away from a causal mask.
-_CAUSAL_ONLY = ("gemma", "gemma2", "gpt2", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3")
+_CAUSAL_ONLY = {"gemma", "gemma2", "gpt2", "gpt_oss", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3"}
 
 
 class Pattern(NamedTuple):
@@ -44,8 +45,8 @@ def with_our_masks(method: Any) -> Callable[..., Any] | None:
 @cache
 def _annotating(maker: Any) -> Callable[..., Any] | None:
     table = globals_of(maker).get(_MASKS)
-    ours = {_MASKS: Redirected(table, masking_utils.sdpa_mask, make_mask)}
-    return None if table is None else with_globals(maker, ours)
+    ours = Redirected(Redirected(table, masking_utils.sdpa_mask, make_mask), masking_utils.eager_mask, _additive_mask)
+    return None if table is None else with_globals(maker, {_MASKS: ours})
 
 
 def make_mask(**given: Any) -> Tensor | None:
@@ -60,9 +61,35 @@ def make_mask(**given: Any) -> Tensor | None:
     return mask  # type: ignore[no-any-return]
 
 
-def pattern_of(mask: Tensor) -> Pattern:
+def _additive_mask(**given: Any) -> Tensor | None:
+    """Eager attention's mask, annotated with the boolean one, and whether some query may see no key."""
+    with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False):
+        mask: Any = masking_utils.eager_mask(**given)
+        if mask is None:
+            return None
+        visible: Any = mask == 0
+    padding, can_read = given.get("attention_mask"), not (is_tracing(mask) or mask.is_meta)
+    mask._tile_is_blind = padding is not None and mask.shape[2] > 1 and not (can_read and visible.any(-1).all())
+    if padding is not None and can_read and padding.shape[-1] >= mask.shape[3] and padding.all():
+        given = {**given, "attention_mask": None}
+    visible._tile_pattern, visible._tile_stamp = _find_pattern(visible, given), _stamp(visible)
+    mask._tile_visible, mask._tile_stamp = visible, _stamp(mask)
+    return mask  # type: ignore[no-any-return]
+
+
+def as_boolean(mask: Any, has_sinks: bool) -> Any:
+    """The mask that means the same, if that is known. With no sink, a query that sees no key averages them all."""
+    is_known = mask is not None and hasattr(mask, "_tile_visible") and _is_fresh(mask)
+    return mask._tile_visible if is_known and (has_sinks or not mask._tile_is_blind) else mask
+
+
+def pattern_of(mask: Any) -> Pattern:
+    return getattr(mask, "_tile_pattern", Pattern()) if _is_fresh(mask) else Pattern()
+
+
+def _is_fresh(mask: Tensor) -> bool:
     stamp = getattr(mask, "_tile_stamp", None)
-    return mask._tile_pattern if stamp is not None and stamp == _stamp(mask) else Pattern()  # type: ignore[attr-defined]
+    return stamp is not None and stamp == _stamp(mask)
 
 
 def used_lengths(mask: Tensor, batch: int) -> Tensor:
@@ -98,8 +125,10 @@ def _find_pattern(mask: Tensor, given: dict[str, Any]) -> Pattern:
     config = given.get("config")
     is_causal = getattr(config, "model_type", None) in _CAUSAL_ONLY and getattr(config, "is_causal", True)
     if is_causal and not given.get("use_vmap") and "allow_is_bidirectional_skip" not in given:
-        assert_async(~mask.triu(1).any(), "a causal model's mask looks ahead; pass it as a tensor of four axes")
-        return Pattern(right=0)
+        window = given.get("local_size")
+        outside = mask.triu(1) | mask.tril(-window) if window else mask.triu(1)
+        assert_async(~outside.any(), "a causal model's mask looks ahead or past its window; pass it with four axes")
+        return Pattern(left=window - 1 if window else -1, right=0)
     return Pattern()
 
 
@@ -108,8 +137,8 @@ def _read_values(mask: Tensor, window: int | None) -> Pattern:
     batch, length, _ = mask.shape
     begins = F.pad(~mask.diagonal(-1, 1, 2), (1, 0), value=True)
     sequence, band = begins.cumsum(1), torch.ones_like(mask[0]).tril_().triu_(1 - (window or length))
-    if not torch.equal(mask, band & (sequence[:, :, None] == sequence[:, None, :])):
-        return Pattern() if mask.triu(1).any() else Pattern(right=0)
-    starts = F.pad(begins.flatten(), (0, 1), value=True).nonzero()[:, 0].to(torch.int32)
     left = window - 1 if window and window < length else -1
+    if not torch.equal(mask, band & (sequence[:, :, None] == sequence[:, None, :])):
+        return Pattern() if mask.triu(1).any() else Pattern(left=-1 if (mask & ~band).any() else left, right=0)
+    starts = F.pad(begins.flatten(), (0, 1), value=True).nonzero()[:, 0].to(torch.int32)
     return Pattern("none", left, 0, starts=starts if len(starts) > batch + 1 else None)
