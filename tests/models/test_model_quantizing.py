@@ -34,14 +34,18 @@ def quantized_names(model):
     return [name for name, module in model.named_modules() if isinstance(module, QuantLinear)]
 
 
-@pytest.mark.parametrize(("kind", "count"), [("llama", 14), ("gpt2", 8)])
-def test_every_projection_but_the_head_is_quantised(kind, count, device):
+@pytest.mark.parametrize(("kind", "count", "gated"), [("llama", 10, 2), ("gpt2", 8, 0)])
+def test_every_projection_but_the_head_is_quantised(kind, count, gated, device):
     (reference, model), inputs = quantized_pair(kind, device), batch(device, "left")
     with torch.no_grad(), counting_operators() as counts:
         found = model(**inputs).logits
     real = inputs["attention_mask"].bool()  # torch's own back ends disagree about a row that sees no key
     assert_near(found[real], reference(**inputs).logits[real], 1e-2 if device == "cuda" else 2e-5)
-    assert (counts["tile::dequant_matmul"], counts["tile::linear"]) == (count, 1)
+    assert [counts[f"tile::{name}"] for name in ("dequant_matmul", "dequant_gated_linear", "linear")] == [
+        count,
+        gated,
+        1,
+    ]
     assert model.lm_head.weight is model.get_input_embeddings().weight
     assert "output head" in tile_ops.report(model).replaced["lm_head"]
 

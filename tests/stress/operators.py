@@ -99,6 +99,21 @@ def quantised(bench, format, rows, outputs=8192, dtype=torch.bfloat16, forced=No
     return Trial(lambda: packed(x), (lambda: x.double() @ weight.double().T) if ends else None)
 
 
+def quantised_gate(bench, format, rows, outputs):
+    n, k = bench.size((outputs, 4096), (136, 1024))
+    group = 32 if format == "mxfp4" else 128
+    layers = (QuantLinear.from_weight(bench.integers(n, k), format=format, group_size=group) for _ in range(2))
+    x, weights = bench.integers(rows, k) / 64, [operand for layer in layers for operand in layer._operands()]
+    return Trial(lambda: torch.ops.tile.dequant_gated_linear(x, "silu", True, False, *weights))
+
+
+def with_adapter(bench, function, projects):
+    """A merged gate, whose rank takes several steps. Unless it `projects`, its input is the projection."""
+    m, n, k, rank = bench.size((4096, 4096, 1024, 40), (136, 144, 72, 40))
+    shapes = [*([(m, k), (n, k)] if projects else [(m, n)]), (m, rank), (n, rank)]
+    return layer(bench, lambda *given: function(*given[:-2], None, "silu", False, *given[-2:]), shapes, shapes)
+
+
 def reordered(bench):
     """A GPTQ layer whose groups are not runs of columns, and have scales and zeros of their own."""
     n, k = bench.size((8192, 4096), (136, 512))
@@ -178,6 +193,9 @@ CASES = {
     "gated_linear": partial(
         layer, function=tile_ops.gated_linear, full=[(4096, 1024), *[(2048, 1024)] * 2], small=[(136, 72)] * 3
     ),
+    "merged gate": partial(layer, function=torch.ops.tile.apply_gate, full=_ROWS[0][:1], small=_ROWS[1][:1]),
+    "merged gate lora": partial(with_adapter, function=torch.ops.tile.apply_gate, projects=False),
+    "merged_gated_linear lora": partial(with_adapter, function=torch.ops.tile.merged_gated_linear, projects=True),
     "rotary": rotary,
     **{f"experts {m}": partial(experts, tokens=m) for m in (16, 256, 8192)},
     **{f"experts int4 {m}": partial(experts, tokens=m, format="int4") for m in (1, 16, 256, 8192)},
@@ -189,6 +207,8 @@ CASES = {
     "quant int4 one stage": partial(
         quantised, format="int4", rows=16, forced=quant_tiling.Tiling(16, 64, 256, 1, 128, slice_k=128)
     ),
+    **{f"quant gate {name}": partial(quantised_gate, format=name, rows=1, outputs=14336) for name in _LEVELS},
+    **{f"quant gate 16x{n}": partial(quantised_gate, format="int4", rows=16, outputs=n) for n in (1024, 8192, 28672)},
     "quant reordered": reordered,
     "quant conversions": conversions,
     **{f"quant activations {each}": partial(activations, granularity=each) for each in ("tensor", "row", "1x128")},

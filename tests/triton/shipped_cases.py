@@ -73,6 +73,20 @@ def quantised(format, rows, dtype=torch.bfloat16):
     )
 
 
+def quantised_gate(format, rows, hidden=4096, width=14336):
+    weight = QuantLinear(hidden, width, False, format, 32 if format == "mxfp4" else 128, dtype=torch.bfloat16)
+    x = empty(rows, hidden, dtype=torch.bfloat16)
+    torch.ops.tile.dequant_gated_linear(x, "silu", True, False, *weight._operands() * 2)
+
+
+def with_adapters(x, gate, up, *adapters):
+    return tile_ops.gated_linear(x, gate, up, None, None, "silu", *adapters)
+
+
+def gate_with_adapters(gate, up, *adapters):
+    return torch.ops.tile.apply_gate(gate, up, "silu", True, *adapters)
+
+
 def reordered():
     """A GPTQ checkpoint whose groups are not runs of columns."""
     words = (torch.zeros(shape, dtype=torch.int32) for shape in [(128, 1024), (8, 128)])
@@ -109,7 +123,7 @@ def quantised_experts(tokens):
     torch.ops.tile.dequant_experts(*choices, *(part for stack in stacks for part in stack))
 
 
-ROWS, FEATURES = (2048, 4096), (4096,)
+ROWS, FEATURES, ADAPTERS = (2048, 4096), (4096,), [(2048, 16), (4096, 16)] * 2
 CASES = {
     "matmul": lambda: tile_ops.matmul_relu(empty(4096, 4096), empty(4096, 4096)),
     "matmul small": lambda: tile_ops.matmul(empty(4, 256, 512), empty(4, 512, 256)),
@@ -153,6 +167,7 @@ CASES = {
     "quant int4 skinny": partial(quantised, "int4", 1, torch.float16),
     **{f"quant {format}": partial(quantised, format, 64) for format in ("int4", "int8", "nf4", "mxfp4", "fp8")},
     **{f"quant {name} large": partial(quantised, name, 2048) for name in ("int4", "int8", "nf4", "mxfp4", "fp8")},
+    **{f"quant gate {name} skinny": partial(quantised_gate, name, 16) for name in ("int4", "int8", "nf4")},
     "quant int4 reordered": reordered,
     "quant conversions": conversions,
     "scaled_mm e4m3": partial(scaled, torch.float8_e4m3fn, "row"),
@@ -172,5 +187,8 @@ CASES = {
     "layers softmax long": partial(layer, tile_ops.softmax, (64, 131072)),
     "layers rotary": partial(layer, rotary, (1, 2048, 32, 128)),
     "layers gated_linear": partial(layer, tile_ops.gated_linear, ROWS, (4096, 4096), (4096, 4096)),
+    "layers gated_linear with adapters": partial(layer, with_adapters, ROWS, (4096, 4096), (4096, 4096), *ADAPTERS),
+    "layers gate": partial(layer, torch.ops.tile.apply_gate, ROWS),
+    "layers gate with adapters": partial(layer, gate_with_adapters, ROWS, ROWS, *ADAPTERS),
     "layers cross_entropy": partial(layer, cross_entropy, (1024, 1024), (32768, 1024)),
 }

@@ -4,22 +4,54 @@ import tile_dsl
 import tile_dsl.language as T
 from tile_ops.kernels.activations import ACTIVATIONS, GRADIENTS
 from tile_ops.kernels.exponentials import FAST_MATH
+from tile_ops.kernels.tensors import strided
 from tile_ops.kernels.tiles import add_bias, rasterize
 
 _GROUP_ROWS = 16
+_RANK_STEP = 16
+
+
+@T.macro
+def _add_adapter(total, LoraX, LoraB, top, left, tile):
+    """Further steps of the mainloop, for a low-rank term."""
+    if LoraX is not None:
+        lora_x = T.alloc_shared((tile.m, _RANK_STEP), LoraX.dtype)
+        lora_b = T.alloc_shared((tile.n, _RANK_STEP), LoraX.dtype)
+        for step in T.Pipelined(T.ceildiv(LoraX.shape[1], _RANK_STEP), num_stages=min(tile.stages, 2)):
+            T.copy(LoraX[top, step * _RANK_STEP], lora_x)
+            T.copy(LoraB[left, step * _RANK_STEP], lora_b)
+            T.gemm(lora_x, lora_b, total, transpose_B=True)
 
 
 # An exact division in the activation would branch for each element.
 @tile_dsl.jit(name="_gated_gemm", pass_configs=FAST_MATH)
-def gated_gemm(X, GateWeight, UpWeight, GateBias, UpBias, workers: T.int32, tile, activation, keep: bool):
-    """Returns activation(gate) * up; then, with `keep`, gate and up themselves."""
-    M, N, K = T.dynamic("M, N, K")
+def gated_gemm(
+    X,
+    GateWeight,
+    UpWeight,
+    GateBias,
+    UpBias,
+    GateLoraX,
+    GateLoraB,
+    UpLoraX,
+    UpLoraB,
+    workers: T.int32,
+    tile,
+    activation,
+    keep: bool,
+):
+    """Returns activation(gate) * up; then, with `keep`, gate and up themselves. Each may add `LoraX @ LoraB.T`."""
+    M, N, K, gate_rank, up_rank = T.dynamic("M, N, K, gate_rank, up_rank")
     dtype = X.dtype
     X: T.Tensor((M, K), dtype)
     GateWeight: T.Tensor((N, K), dtype)
     UpWeight: T.Tensor((N, K), dtype)
     GateBias: T.Tensor((N,), dtype)
     UpBias: T.Tensor((N,), dtype)
+    GateLoraX: T.Tensor((M, gate_rank), dtype)
+    GateLoraB: T.Tensor((N, gate_rank), dtype)
+    UpLoraX: T.Tensor((M, up_rank), dtype)
+    UpLoraB: T.Tensor((N, up_rank), dtype)
     Y = T.empty((M, N), dtype)
     if keep:
         Gate = T.empty((M, N), dtype)
@@ -44,6 +76,8 @@ def gated_gemm(X, GateWeight, UpWeight, GateBias, UpBias, workers: T.int32, tile
                 T.copy(UpWeight[left, iteration * tile.k], up_weight)
                 T.gemm(x, gate_weight, gate, transpose_B=True)
                 T.gemm(x, up_weight, up, transpose_B=True)
+            _add_adapter(gate, GateLoraX, GateLoraB, top, left, tile)
+            _add_adapter(up, UpLoraX, UpLoraB, top, left, tile)
             add_bias(gate, GateBias, left)
             add_bias(up, UpBias, left)
             if keep:
@@ -64,3 +98,56 @@ def gated_gemm_gradient(Gradient, Gate, Up, activation: str):
         GradGate[i, j] = GRADIENTS[function](Gradient[i, j] * Up[i, j], Gate[i, j])
         GradUp[i, j] = Gradient[i, j] * function(Gate[i, j])
     return GradGate, GradUp
+
+
+@T.macro
+def _move(source, destination, tile, dtype, is_accumulator):
+    """An accumulator's threads hold only pairs, so it passes through shared memory, which moves whole lines."""
+    if is_accumulator:
+        staged = T.alloc_shared((tile.m, tile.n), dtype)
+        T.copy(source, staged)
+        T.copy(staged, destination)
+    else:
+        T.copy(source, destination)
+
+
+@tile_dsl.jit(name="_gate_projections", pass_configs=FAST_MATH)
+def gate_projections(Gate, Up, GateLoraX, GateLoraB, UpLoraX, UpLoraB, Gradient, tile, activation, gate_half: int):
+    """The end of `gated_gemm`, for projections that are already made.
+
+    Given the `Gradient` of that, it returns those of Gate and Up instead, side by side as in a merged projection.
+    """
+    M, N, gate_rank, up_rank = T.dynamic("M, N, gate_rank, up_rank")
+    dtype, is_adapted = Gate.dtype, GateLoraX is not None or UpLoraX is not None
+    Gate: strided("Gate", (M, N), dtype)
+    Up: strided("Up", (M, N), dtype)
+    GateLoraX: T.Tensor((M, gate_rank), dtype)
+    GateLoraB: T.Tensor((N, gate_rank), dtype)
+    UpLoraX: T.Tensor((M, up_rank), dtype)
+    UpLoraB: T.Tensor((N, up_rank), dtype)
+    Gradient: T.Tensor((M, N), dtype)
+    Y = T.empty((M, N) if Gradient is None else (M, 2, N), dtype)
+
+    with T.Kernel(T.ceildiv(M, tile.m) * T.ceildiv(N, tile.n), threads=tile.threads) as number:
+        top = number // T.ceildiv(N, tile.n) * tile.m
+        left = number % T.ceildiv(N, tile.n) * tile.n
+        rows, columns = slice(top, top + tile.m), slice(left, left + tile.n)
+        gate = T.alloc_fragment((tile.m, tile.n), T.float32)
+        up = T.alloc_fragment((tile.m, tile.n), T.float32)
+        _move(Gate[rows, columns], gate, tile, dtype, is_adapted)
+        _move(Up[rows, columns], up, tile, dtype, is_adapted)
+        _add_adapter(gate, GateLoraX, GateLoraB, top, left, tile)
+        _add_adapter(up, UpLoraX, UpLoraB, top, left, tile)
+        if Gradient is None:
+            for i, j in T.Parallel(tile.m, tile.n):
+                up[i, j] *= activation(gate[i, j])
+            T.copy(up, Y[top, left])
+        else:
+            gradient = T.alloc_fragment((tile.m, tile.n), T.float32)
+            _move(Gradient[rows, columns], gradient, tile, dtype, is_adapted)
+            for i, j in T.Parallel(tile.m, tile.n):
+                up[i, j] = GRADIENTS[activation](gradient[i, j] * up[i, j], gate[i, j])
+                gradient[i, j] *= activation(gate[i, j])
+            for half, values in ((gate_half, up), (1 - gate_half, gradient)):
+                _move(values, Y[rows, half, columns], tile, dtype, is_adapted)
+    return Y

@@ -22,6 +22,7 @@ from tile_ops.models.patterns import Mismatch, require
 
 _MOST_TESTS = 3
 _OPERATORS = {ast.Add: operator.add, ast.Mult: operator.mul, ast.Pow: operator.pow, ast.MatMult: operator.matmul}
+_OPERATORS |= {ast.FloorDiv: operator.floordiv}
 
 
 @cache
@@ -97,6 +98,8 @@ def _inline(owner: type, method: str, argument: Any, callers: tuple[str, ...], i
                 return add("call_function", operator.getitem, (read(holder), read(key)))
             case ast.Tuple(items):
                 return tuple(map(read, items))
+            case ast.List(items):
+                return list(map(read, items))
             case ast.Slice(start, stop, step):
                 return slice(*(part and read(part) for part in (start, stop, step)))
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:

@@ -139,9 +139,7 @@ class QuantLinear(nn.Module):
         return cls._of(read_awq(qweight, qzeros, scales, group_size), bias, scales.dtype, batch_invariant)
 
     def forward(self, x: Tensor) -> Tensor:
-        held = self._buffers  # each attribute would go through `Module.__getattr__`
-        tiles = held["_codes"], held["_scales"], held["_zeros"], held["_order"], held["_shifts"]
-        y: Tensor = dequant_matmul_op(x, *tiles, self._layout, self.bias, self.batch_invariant)
+        y: Tensor = dequant_matmul_op(x, *self._operands(), self.batch_invariant)
         return y
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -163,6 +161,12 @@ class QuantLinear(nn.Module):
             layer.bias = nn.Parameter(bias.detach().clone(), requires_grad=bias.requires_grad)
         layer._hold(weight)
         return layer
+
+    def _operands(self) -> tuple[Any, ...]:
+        """The weight and the bias, as the operators take them."""
+        held = self._buffers  # each attribute would go through `Module.__getattr__`
+        tiles = held["_codes"], held["_scales"], held["_zeros"], held["_order"], held["_shifts"]
+        return *tiles, self._layout, self.bias
 
     def _tiles(self) -> Tiles:
         return Tiles(self._codes, self._scales, self._zeros, self._order, self._shifts)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import tile_dsl
 import tile_dsl.language as T
+from tile_ops.kernels.exponentials import FAST_MATH
 from tile_ops.kernels.quant.codes import (
     BITS,
     INTEGER_FORMATS,
@@ -21,7 +22,7 @@ from tile_ops.kernels.quant.codes import (
     tile_scale,
 )
 from tile_ops.kernels.tensors import strided
-from tile_ops.kernels.tiles import rasterize, sum_splits
+from tile_ops.kernels.tiles import rasterize, sum_parts, sum_splits
 
 _GROUP_ROWS = 4  # tiles of tokens that go through all the weights together, and so stay in the cache
 FEW_TOKENS = 64  # up to this many, a whole iteration's activations fit each stage
@@ -71,56 +72,71 @@ def finished(total, lowering, Shifts, Bias, n):
     return total if Bias is None else total + T.cast(Bias[n], T.float32)
 
 
-@T.macro
-def unpacking_mainloop(load, tensors, block, split, iterations, tile, unpacking, dtype):
-    """The transposed sum for the weight's rows from `block` on, over the `iterations` of this `split`.
+def unpacking_mainloop(load, tensors, *arguments):
+    """As `_mainloop`, for one weight."""
+    return _mainloop(load, [tensors], *arguments)[0]
 
-    `load(column, x)` fills a shared tile with the activations from that column on.
+
+@T.macro
+def _stages_of(Codes, Zeros, tile, unpacking):
+    """The shared tiles of a weight's codes, scales and zeros."""
+    height, spans = tile.n // TILE_ROWS, tile.k // unpacking.span
+    scale_width, scale_storage = scale_words(unpacking.scale_dtype)
+    codes = T.alloc_shared((height, tile.k // TILE_COLUMNS, TILE_ROWS, Codes.shape[3]), T.int32)
+    scales = T.alloc_shared((height, spans, scale_width), scale_storage)
+    zeros = None if Zeros is None else T.alloc_shared((height, spans, TILE_ROWS), T.uint8)
+    return codes, scales, zeros
+
+
+@T.macro
+def _mainloop(load, weights, block, split, iterations, tile, unpacking, dtype):
+    """For each weight, the transposed sum for its rows from `block` on, over the `iterations` of this `split`.
+
+    A weight is its codes, scales, zeros and shifts. `load(column, x)` fills a shared tile with the activations from
+    that column on.
     """
-    (Codes, Scales, Zeros, Shifts), (format, span, scale_dtype, slice_k, use_pairs, scale_accumulator) = (
-        tensors,
-        unpacking,
-    )
-    height, depth, spans = tile.n // TILE_ROWS, tile.k // TILE_COLUMNS, TILE_COLUMNS // span
-    words, (scale_width, scale_storage) = Codes.shape[3], scale_words(scale_dtype)
+    format, span, scale_dtype, slice_k, use_pairs, scale_accumulator = unpacking
+    depth, spans = tile.k // TILE_COLUMNS, TILE_COLUMNS // span
     x_columns = tile.k if tile.m <= FEW_TOKENS else slice_k
     x = T.alloc_shared((tile.m, x_columns), dtype)
-    codes = T.alloc_shared((height, depth, TILE_ROWS, words), T.int32)
-    scales = T.alloc_shared((height, depth * spans, scale_width), scale_storage)
-    zeros = None if Zeros is None else T.alloc_shared((height, depth * spans, TILE_ROWS), T.uint8)
+    stages = [_stages_of(Codes, Zeros, tile, unpacking) for Codes, _, Zeros, _ in weights]
     table = T.alloc_shared((16,), dtype) if format in TABLES else None
     pairs = T.alloc_shared((256 * TABLE_COPIES,), T.uint32) if format in TABLES and use_pairs else None
     w = T.alloc_fragment((tile.n, slice_k), dtype)
-    accumulator = T.alloc_fragment((tile.n, tile.m), T.float32)
-    unscaled = T.alloc_fragment((tile.n, tile.m), T.float32) if scale_accumulator else accumulator
+    accumulators = [T.alloc_fragment((tile.n, tile.m), T.float32) for _ in weights]
+    unscaled = T.alloc_fragment((tile.n, tile.m), T.float32) if scale_accumulator else None
     if table is not None:
         fill_table(table, format)
     if pairs is not None:
         fill_pairs(pairs, table)
-    T.clear(accumulator)
+    for accumulator in accumulators:
+        T.clear(accumulator)
     for iteration in T.Pipelined(iterations, num_stages=tile.stages):
         chunk = (split * iterations + iteration) * depth
-        T.copy(Codes[block, chunk, 0, 0], codes)
-        T.copy(Scales[block, chunk * spans, 0], scales)
-        if zeros is not None:
-            T.copy(Zeros[block, chunk * spans, 0], zeros)
+        for (Codes, Scales, Zeros, _), (codes, scales, zeros) in zip(weights, stages, strict=True):
+            T.copy(Codes[block, chunk, 0, 0], codes)
+            T.copy(Scales[block, chunk * spans, 0], scales)
+            if zeros is not None:
+                T.copy(Zeros[block, chunk * spans, 0], zeros)
         for first in list(range(0, tile.k, slice_k)):
             if first % x_columns == 0:
                 load(chunk * TILE_COLUMNS + first, x)
-            for n, k in T.Parallel(tile.n, slice_k):
-                value = _level(format, codes, zeros, table, pairs, (first + k) // span, n, first + k, dtype)
+            for (*_, Shifts), (codes, scales, zeros), accumulator in zip(weights, stages, accumulators, strict=True):
+                for n, k in T.Parallel(tile.n, slice_k):
+                    value = _level(format, codes, zeros, table, pairs, (first + k) // span, n, first + k, dtype)
+                    if scale_accumulator:
+                        w[n, k] = value
+                    else:
+                        scale = tile_scale(scales, n // TILE_ROWS, (first + k) // span, n % TILE_ROWS, scale_dtype)
+                        w[n, k] = _scaled(value, scale, _gain(Shifts, block * TILE_ROWS + n), format)
+                tokens = x[:, first % x_columns : first % x_columns + slice_k]
+                total = unscaled if scale_accumulator else accumulator
+                T.gemm(w, tokens, total, transpose_B=True, clear_accum=scale_accumulator)
                 if scale_accumulator:
-                    w[n, k] = value
-                else:
-                    scale = tile_scale(scales, n // TILE_ROWS, (first + k) // span, n % TILE_ROWS, scale_dtype)
-                    w[n, k] = _scaled(value, scale, _gain(Shifts, block * TILE_ROWS + n), format)
-            tokens = x[:, first % x_columns : first % x_columns + slice_k]
-            T.gemm(w, tokens, unscaled, transpose_B=True, clear_accum=scale_accumulator)
-            if scale_accumulator:
-                for n, m in T.Parallel(tile.n, tile.m):
-                    scale = tile_scale(scales, n // TILE_ROWS, first // span, n % TILE_ROWS, scale_dtype)
-                    accumulator[n, m] = T.fma(unscaled[n, m], T.cast(scale, T.float32), accumulator[n, m])
-    return accumulator
+                    for n, m in T.Parallel(tile.n, tile.m):
+                        scale = tile_scale(scales, n // TILE_ROWS, first // span, n % TILE_ROWS, scale_dtype)
+                        accumulator[n, m] = T.fma(unscaled[n, m], T.cast(scale, T.float32), accumulator[n, m])
+    return accumulators
 
 
 def tile_types(unpacking):
@@ -190,5 +206,79 @@ def dequantizing_gemm(X, Codes, Scales, Zeros, Shifts, Bias, N: T.int32, splits:
 
     if tile.split_k:
         sum_splits(Parts, store_sum)
+
+    return Y
+
+
+@tile_dsl.jit(name="_gated_dequantizing_gemm", pass_configs=FAST_MATH)
+def gated_dequantizing_gemm(
+    X,
+    GateCodes,
+    GateScales,
+    GateZeros,
+    GateBias,
+    UpCodes,
+    UpScales,
+    UpZeros,
+    UpBias,
+    N: T.int32,
+    splits: T.int32,
+    tile,
+    unpacking,
+    activation,
+):
+    """Y = activation(gate) * up, for two such GEMMs that share a few tokens and have no shifts."""
+    M, K = T.dynamic("M, K")
+    dtype, types = X.dtype, tile_types(unpacking)
+    X: strided("X", (M, K), dtype)
+    GateCodes: types[0]
+    GateScales: types[1]
+    GateZeros: types[2]
+    GateBias: T.Tensor((N,), GateBias.dtype)
+    UpCodes: types[0]
+    UpScales: types[1]
+    UpZeros: types[2]
+    UpBias: T.Tensor((N,), UpBias.dtype)
+    Y = T.empty((M, N), dtype)
+    parts, lowering = splits if tile.split_k else 1, lowering_of(unpacking.format, dtype)
+    if tile.split_k:
+        GateParts = T.alloc_global((parts, M, N), T.float32)
+        UpParts = T.alloc_global((parts, M, N), T.float32)
+
+    def gated(gate, up, n):
+        return activation(finished(gate, lowering, None, GateBias, n)) * finished(up, lowering, None, UpBias, n)
+
+    with T.Kernel(T.ceildiv(M, tile.m), T.ceildiv(N, tile.n), parts, threads=tile.threads) as (row, column, split):
+        top = row * tile.m
+        left = column * tile.n
+        gate, up = _mainloop(
+            lambda depth, x: T.copy(X[top, depth], x),
+            [(GateCodes, GateScales, GateZeros, None), (UpCodes, UpScales, UpZeros, None)],
+            column * (tile.n // TILE_ROWS),
+            split,
+            T.ceildiv(T.ceildiv(GateCodes.shape[1], tile.k // TILE_COLUMNS), parts),
+            tile,
+            unpacking,
+            dtype,
+        )
+        if tile.split_k:
+            for n, m in T.Parallel(tile.n, tile.m):
+                GateParts[split, top + m, left + n] = gate[n, m]
+                UpParts[split, top + m, left + n] = up[n, m]
+        else:
+            y = T.alloc_shared((tile.m, tile.n), dtype)
+            for n, m in T.Parallel(tile.n, tile.m):
+                y[m, n] = gated(gate[n, m], up[n, m], left + n)
+            T.copy(y, Y[top, left])
+
+    @T.macro
+    def store_sums(gate, top, left):
+        up = T.alloc_fragment(gate.shape, T.float32)
+        sum_parts(up, parts, lambda split, m, n: UpParts[split, top + m, left + n])
+        for m, n in T.Parallel(*gate.shape):
+            Y[top + m, left + n] = gated(gate[m, n], up[m, n], left + n)
+
+    if tile.split_k:
+        sum_splits(GateParts, store_sums)
 
     return Y

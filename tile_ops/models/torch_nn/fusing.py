@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from tile_ops.compat.torch_internals import is_hooked
-from tile_ops.models.patterns import ACTIVATIONS, MULTIPLY, Match, require
-from tile_ops.models.swapping import Rewritten, Status
+from tile_ops.models.patterns import ACTIVATIONS, require
+from tile_ops.models.swapping import Rewritten, Status, Swapped
+from tile_ops.models.torch_nn.gated_forms import gated_form as gated_form
 from tile_ops.models.torch_nn.layers import dense_weight
 from tile_ops.nn.fallback import reason_to_fall_back
+from tile_ops.nn.gated_mlp import Projection, gate_with, operator_for, read_projections
 from tile_ops.ops.gemm.operators import linear_op
-from tile_ops.ops.layers.gated import gated_linear_op
 
 # By name, so that transformers need not be imported.
 _TRANSFORMERS_ACTIVATIONS = {
@@ -25,6 +25,10 @@ _TRANSFORMERS_ACTIVATIONS = {
     "SiLUActivation": "silu",
 }
 _UNFUSED = "not fused while a child is quantised, skipped, or has a hook or an adapter"
+_UNGATED = (
+    "not fused while a projection is unknown or skipped, has a hook or an adapter that PEFT must run,"
+    " or is not cut in halves, or while the activation is unknown or has a hook"
+)
 
 
 def fusable_weight(layer: Any, x: Tensor | None = None) -> Tensor | None:
@@ -52,22 +56,6 @@ def kind_of(step: Any) -> str | None:
     return "silu" if kind is nn.SiLU else "relu" if kind is nn.ReLU else None
 
 
-class GatedForm(NamedTuple):
-    activation: Any  # a function, or like the others the name of an attribute
-    gate: str
-    up: str
-    down: str
-
-
-def gated_form(result: Any, x: fx.Node) -> GatedForm:
-    factors = Match().take(_child_input(result), MULTIPLY)
-    activated, up = sorted(factors, key=lambda factor: isinstance(factor, fx.Node) and factor.args == (x,))
-    require(isinstance(activated, fx.Node) and len(activated.args) == 1 and not activated.kwargs)
-    require(activated.op == "call_module" or any(activated.target is function for function in vars(F).values()))
-    require(_child_input(activated.args[0]) is x and _child_input(up) is x)
-    return GatedForm(activated.target, activated.args[0].target, up.target, result.target)
-
-
 def chain_form(result: Any, x: fx.Node) -> tuple[str, ...]:
     """The attributes that are called one after another."""
     before = _child_input(result)
@@ -80,35 +68,50 @@ def _child_input(node: Any) -> Any:
 
 
 class GatedMLP(Rewritten):
-    """`down(activation(gate(x)) * up(x))`, under any names."""
+    """`down(activation(gate(x)) * up(x))`, under any names. Gate and up may be the halves of one projection."""
 
     _tile_runs, _tile_pattern = "tile.gated_linear", staticmethod(gated_form)
 
-    def _tile_forward(self: Any, x: Tensor) -> Any:
-        operands = self._tile_operands(x)
-        if operands is None:
+    def _tile_forward(self: Any, x: Any) -> Any:
+        form, activation = self._tile_form, activation_of(self._tile_activation())
+        projections = self._tile_projections(x) if activation and isinstance(x, Tensor) else []
+        if activation is None or not projections:
             return self._tile_original.forward(self, x)
-        return getattr(self, self._tile_form.down)(gated_linear_op(x, *operands))
+        x = gate_with(projections, x, activation, form.gate_first)
+        for name in form.rest:
+            x = getattr(self, name)(x)
+        return x
 
-    def _tile_parts(self) -> list[Any]:
-        return [getattr(self, part) if isinstance(part, str) else part for part in self._tile_form[:3]]
+    def _tile_activation(self) -> Any:
+        step = self._tile_form.activation
+        return getattr(self, step, None) if isinstance(step, str) else step
+
+    def _tile_projections(self, x: Tensor | None) -> list[Projection]:
+        """Empty if they must be called."""
+        found = read_projections(steps_of(self, self._tile_form.projections), x, dense_weight)
+        if not found or not all(isinstance(each.base, Swapped) for each in found):
+            return []
+        widths = [getattr(self, each, None) if isinstance(each, str) else each for each in self._tile_form.widths]
+        return found if all(isinstance(each, int) and 2 * each == found[0].outputs for each in widths) else []
 
     def _tile_operands(self, x: Tensor | None) -> tuple[Any, ...] | None:
-        step, gate, up = self._tile_parts()
-        activation = activation_of(step)
-        gate_weight, up_weight = fusable_weight(gate, x), fusable_weight(up, x)
-        if activation is None or gate_weight is None or up_weight is None or gate_weight.shape != up_weight.shape:
+        """The arguments after `x`, if the module runs `gated_linear` with no adapter."""
+        activation, found = activation_of(self._tile_activation()), self._tile_projections(x)
+        if not (activation and found) or operator_for(found) != "gated_linear" or any(each.adapter for each in found):
             return None
-        return gate_weight, up_weight, gate.bias, up.bias, activation
+        gate, up = found
+        return gate.weight, up.weight, gate.base.bias, up.base.bias, activation
 
     def _tile_pairs(self) -> list[tuple[Any, Any]]:
         """The projections that are fused now, with their activations."""
-        step, gate, up = self._tile_parts()
-        return [(gate, step), (up, step)] if self._tile_operands(None) else []
+        step = self._tile_activation()
+        return [(each.base, step) for each in self._tile_projections(None)] if activation_of(step) else []
 
     def _tile_status(self) -> Status:
-        is_fused = bool(self._tile_pairs())
-        return Status(is_fused, self._tile_runs if is_fused else f"{_UNFUSED}, or its activation is unknown")
+        if not self._tile_pairs():
+            return Status(False, _UNGATED)
+        found = self._tile_projections(None)
+        return Status(True, f"tile.{operator_for(found)}{', with LoRA' * any(each.adapter for each in found)}")
 
 
 class Chain(Rewritten):

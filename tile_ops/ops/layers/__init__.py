@@ -2,6 +2,7 @@
 
 from tile_ops.ops.layers.cross_entropy import linear_cross_entropy, token_log_probs
 from tile_ops.ops.layers.gated import gated_linear
+from tile_ops.ops.layers.gated_merged import merged_gated_linear
 from tile_ops.ops.layers.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from tile_ops.ops.layers.rotary import rotary
 from tile_ops.ops.layers.softmax import softmax
@@ -12,6 +13,7 @@ __all__ = [
     "gated_linear",
     "layer_norm",
     "linear_cross_entropy",
+    "merged_gated_linear",
     "rms_norm",
     "rotary",
     "softmax",

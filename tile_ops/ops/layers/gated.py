@@ -7,18 +7,26 @@ from typing import Any
 import torch
 
 from tile_dsl import custom_op
-from tile_ops.ops.gemm.arguments import ACTIVATIONS, TORCH_ACTIVATIONS
+from tile_ops.ops.gemm.arguments import TORCH_ACTIVATIONS
 from tile_ops.ops.gemm.operators import linear_op, matmul_op
+from tile_ops.ops.layers.gate import ADAPTERS, adapted, adapter_gradients, check_activation, check_adapter
 from tile_ops.ops.layers.launch import add_matmul, gated_gemm, gated_gradient
-from tile_ops.ops.layers.rows import as_rows, check_beside, check_input, refuse
+from tile_ops.ops.layers.rows import as_rows, check_beside, check_input
 
 Tensor = torch.Tensor
 
 
 def _reference(
-    x: Tensor, gate_weight: Tensor, up_weight: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None, activation: str
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
+    activation: str,
+    *adapters: Any,
 ) -> Any:
-    return TORCH_ACTIVATIONS[activation](linear_op(x, gate_weight, gate_bias)) * linear_op(x, up_weight, up_bias)
+    gate, up = linear_op(x, gate_weight, gate_bias), linear_op(x, up_weight, up_bias)
+    return TORCH_ACTIVATIONS[activation](adapted(gate, *adapters[:2])) * adapted(up, *adapters[2:])
 
 
 @custom_op(name="gated_linear", reference=_reference, autocast=True, reserved=True, replay=True)
@@ -29,8 +37,12 @@ def gated_linear_op(
     gate_bias: Tensor | None = None,
     up_bias: Tensor | None = None,
     activation: str = "silu",
+    gate_lora_x: Tensor | None = None,
+    gate_lora_b: Tensor | None = None,
+    up_lora_x: Tensor | None = None,
+    up_lora_b: Tensor | None = None,
 ) -> Tensor:
-    given = x, gate_weight, up_weight, gate_bias, up_bias, activation
+    given = x, gate_weight, up_weight, gate_bias, up_bias, activation, gate_lora_x, gate_lora_b, up_lora_x, up_lora_b
     return gated_gemm(_check(*given), given, False)[0]
 
 
@@ -49,21 +61,28 @@ def _gradients(
     gate: Tensor,
     up: Tensor,
     activation: str,
+    gate_lora_x: Tensor | None,
+    gate_lora_b: Tensor | None,
+    up_lora_x: Tensor | None,
+    up_lora_b: Tensor | None,
     needs_grad: set[str],
-) -> list[Tensor | None]:
-    factors = _gated_linear_backward(gradient, gate, up, activation)
-    found = [_gated_linear_input_gradient(*factors, gate_weight, up_weight) if "x" in needs_grad else None]
-    grad_gate, grad_up = map(as_rows, factors)
-    for name, grad in (("gate_weight", grad_gate), ("up_weight", grad_up)):
-        found.append(matmul_op(grad.mT, as_rows(x)) if name in needs_grad else None)
-    for name, grad in (("gate_bias", grad_gate), ("up_bias", grad_up)):
-        found.append(grad.sum(0) if name in needs_grad else None)
+) -> dict[str, Tensor]:
+    grad_gate, grad_up = _gated_linear_backward(gradient, gate, up, activation)
+    found = adapter_gradients("gate_", grad_gate, gate_lora_x, gate_lora_b, needs_grad)
+    found |= adapter_gradients("up_", grad_up, up_lora_x, up_lora_b, needs_grad)
+    if "x" in needs_grad:
+        found["x"] = _gated_linear_input_gradient(grad_gate, grad_up, gate_weight, up_weight)
+    for name, grad in (("gate", as_rows(grad_gate)), ("up", as_rows(grad_up))):
+        if f"{name}_weight" in needs_grad:
+            found[f"{name}_weight"] = matmul_op(grad.mT, as_rows(x))
+        if f"{name}_bias" in needs_grad:
+            found[f"{name}_bias"] = grad.sum(0)
     return found
 
 
 @custom_op(
-    schema="(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor? gate_bias, Tensor? up_bias, str activation)"
-    " -> (Tensor, Tensor, Tensor)",
+    schema="(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor? gate_bias, Tensor? up_bias, str activation,"
+    f" {ADAPTERS}) -> (Tensor, Tensor, Tensor)",
     reserved=True,
     replay=True,
 )
@@ -90,14 +109,14 @@ _gated_linear_backward.fake(lambda _, gate, *rest: (gate.new_empty(gate.shape), 
 _gated_linear_input_gradient.fake(lambda grad, _, weight, __: grad.new_empty(*grad.shape[:-1], weight.shape[1]))
 
 
-def check_activation(activation: str) -> None:
-    if activation not in ACTIVATIONS[1:]:
-        remedy = f"use one of {', '.join(map(repr, ACTIVATIONS[1:]))}"
-        raise refuse("gated_linear", f"`activation` is {activation!r}", remedy)
-
-
 def _check(
-    x: Tensor, gate_weight: Tensor, up_weight: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None, activation: str
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
+    activation: str,
+    *adapters: Any,
 ) -> tuple[int, ...]:
     """Gives the result's shape."""
     op, dtypes = "gated_linear", (x.dtype,)
@@ -109,6 +128,8 @@ def _check(
     check_beside(op, x, "up_weight", up_weight, (columns, features), dtypes)
     check_beside(op, x, "gate_bias", gate_bias, (columns,), dtypes)
     check_beside(op, x, "up_bias", up_bias, (columns,), dtypes)
+    check_adapter(op, x, columns, "gate_", *adapters[:2])
+    check_adapter(op, x, columns, "up_", *adapters[2:])
     return *leading, columns
 
 

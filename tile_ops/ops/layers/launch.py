@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -14,27 +15,44 @@ from tile_dsl.targets import Machine
 from tile_ops.kernels import gated
 from tile_ops.kernels.activations import ACTIVATIONS
 from tile_ops.kernels.gemm import accumulating_gemm
+from tile_ops.kernels.tiles import Tile
 from tile_ops.ops import tuning
-from tile_ops.ops.compiling import Launch, compiled
+from tile_ops.ops.compiling import Launch, compiled, kind, present, run
 from tile_ops.ops.gemm.candidates import cpu_tiling
 from tile_ops.ops.gemm.operators import matmul
 from tile_ops.ops.gemm.problem import Problem, Storage, Tiling
-from tile_ops.ops.layers.rows import as_rows, dtype_of
+from tile_ops.ops.layers.rows import as_rows
 from tile_ops.ops.machine import fewest_workers, machine_of
 from tile_ops.ops.tiling import choose_unsplit
 
 Tensor = torch.Tensor
 
+_ELEMENTWISE_TILE, _ADAPTED_TILE = Tile(8, 256, 0, stages=0, threads=128), Tile(64, 64, 0, stages=2, threads=128)
+
 
 def gated_gemm(shape: tuple[int, ...], given: Sequence[Any], keep: bool) -> tuple[Tensor, ...]:
     """The result, of this shape, for `gated_linear`'s arguments. With `keep` the gate and the up projection follow."""
-    x, gate_weight, up_weight, gate_bias, up_bias, activation = given
+    x, gate_weight, up_weight, gate_bias, up_bias, activation, *adapters = given
     if 0 in shape:
         return tuple(x.new_empty(shape) for _ in range(3))
-    bias_dtypes = dtype_of(gate_bias), dtype_of(up_bias)
-    launch, workers = _gated_plan(shape, machine_of(x), x.dtype, bias_dtypes, activation, keep)
-    biases = [bias for bias in (gate_bias, up_bias) if bias is not None]
-    return tuple([result.resize_(shape) for result in launch(as_rows(x), gate_weight, up_weight, *biases, workers)])
+    tensors = as_rows(x), gate_weight, up_weight, gate_bias, up_bias, *_all_as_rows(adapters)
+    launch, workers = _gated_plan(shape, machine_of(x), tuple(map(kind, tensors)), activation, keep)
+    return tuple([result.resize_(shape) for result in launch(*present(*tensors), workers)])
+
+
+def gate_projections(given: Sequence[Any], gradient: Tensor | None, activation: str, gate_first: bool) -> Tensor:
+    """For the gate, the up projection and their adapters: the result, or from its `gradient` both of theirs."""
+    gate, _, *adapters = given
+    shape = *gate.shape[:-1], gate.shape[-1] * (1 if gradient is None else 2)
+    if 0 in shape:
+        return torch.empty(shape, dtype=gate.dtype, device=gate.device)
+    tile = _ADAPTED_TILE if present(*adapters) else _ELEMENTWISE_TILE
+    constants = {"tile": tile, "activation": ACTIVATIONS[activation], "gate_half": int(not gate_first)}
+    return run(gated.gate_projections, _all_as_rows([*given, gradient]), (), **constants)[0].resize_(shape)
+
+
+def _all_as_rows(tensors: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return tuple([None if tensor is None else as_rows(tensor) for tensor in tensors])
 
 
 def gated_gradient(gradient: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, ...]:
@@ -58,13 +76,14 @@ def _gated_tiling(m: int, n: int, element_bytes: int, machine: Machine) -> Tilin
 
 @lru_cache(maxsize=4096)
 def _gated_plan(
-    shape: tuple[int, ...], machine: Machine, dtype: torch.dtype, biases: tuple[Any, Any], activation: str, keep: bool
+    shape: tuple[int, ...], machine: Machine, kinds: tuple[Any, ...], activation: str, keep: bool
 ) -> tuple[Launch, int]:
-    """The kernel for a result of this shape and biases of these dtypes, and its number of blocks."""
+    """The kernel for a result of this shape and tensors of these kinds, and its number of blocks."""
     m, n = math.prod(shape[:-1]), shape[-1]
-    tiling = _gated_tiling(m, n, dtype.itemsize, machine)
+    tiling = _gated_tiling(m, n, kinds[0][1].itemsize, machine)
+    if any(kinds[-4:]) and tiling.stages > 3:  # adapters need room, which would else be taken from the stores
+        tiling = replace(tiling, stages=tiling.stages - 1)
     tiles = cdiv(m, tiling.tile_m) * cdiv(n, tiling.tile_n)
-    kinds = (2, dtype), (2, dtype), (2, dtype), *(bias and (1, bias) for bias in biases)
     launch = compiled(gated.gated_gemm, kinds, 1, activation=ACTIVATIONS[activation], keep=keep, tile=tiling.tile)
     return launch, tiles if machine.gpu is None else fewest_workers(tiles, machine.sms)
 

@@ -81,6 +81,7 @@ _CPU_FEW_TOKENS = tuple(Tiling(tokens, TILE_ROWS, 128, stages=0, threads=128) fo
 _CPU = tuple(Tiling(tokens, outputs, 128, stages=0, threads=128) for outputs in (96, 64) for tokens in (8, 16, 32, 128))
 _SPLITS = (1, 2, 4, 8)
 _BUSY_ENOUGH = 0.8
+_NARROWEST = 64
 _LEAST_DEEP_ITERATIONS = 8
 _LEAST_DEPTH_PER_SPLIT = 512
 _INVARIANT_TOKENS, _CPU_INVARIANT_TOKENS = 64, 16
@@ -94,12 +95,23 @@ forced = _override.forced
 
 
 def for_weights(
-    m: int, k: int, layout: Layout, machine: Machine, batch_invariant: bool, key: tuning.Key | None = None
+    m: int,
+    k: int,
+    layout: Layout,
+    machine: Machine,
+    batch_invariant: bool,
+    key: tuning.Key | None = None,
+    weights: int = 1,
 ) -> Tiling:
-    """Of `dequant_matmul`. A batch-invariant one is the same for any `m`, so each row is summed in one order."""
+    """Of `dequant_matmul`. A batch-invariant one is the same for any `m`, so each row is summed in one order.
+
+    A block takes the same rows of so many `weights`.
+    """
     m, n = _INVARIANT_TOKENS if batch_invariant else m, layout.out_features
     splits = [count for count in _SPLITS if count == 1 or k >= count * _LEAST_DEPTH_PER_SPLIT]
-    shapes = _shapes(layout.format, layout.span, layout.scale_dtype, machine)
+    if weights > 1 and cdiv(n, _NARROWEST) >= _BUSY_ENOUGH * machine.sms:
+        splits = [1]  # every SM has a block, so the second launch is spared
+    shapes = _shapes(layout.format, layout.span, layout.scale_dtype, machine, weights)
 
     def ranked() -> list[Tiling]:
         tilings = [_split(shape, count) for shape in shapes for count in splits]
@@ -149,13 +161,13 @@ def _streaming(n: int, k: int, shapes: list[Tiling], splits: list[int], sms: int
 
 
 @cache
-def _shapes(format: str, span: int, scale_dtype: str, machine: Machine) -> Sequence[Tiling]:
+def _shapes(format: str, span: int, scale_dtype: str, machine: Machine, weights: int = 1) -> Sequence[Tiling]:
     if machine.gpu is None:
         return [*(replace(shape, slice_k=span) for shape in _CPU_FEW_TOKENS), *_CPU]
     if machine.uses_triton:
         return _TCGEN05 if machine.has_tcgen05 else _RDNA if machine.copies_operands else _MMA
     bits, has_table, shapes = BITS[format], format in TABLES, []
-    weight_bytes = bits / 8 + (getattr(torch, scale_dtype).itemsize + 1) / span
+    weight_bytes = weights * (bits / 8 + (getattr(torch, scale_dtype).itemsize + 1) / span)
     room = machine.shared_bytes - _SPARE_SHARED_BYTES - (1024 * TABLE_COPIES if has_table else 0)
     for shape in _WGMMA if machine.has_wgmma else _MMA:
         if bits == 8 and shape.tile_k > TILE_COLUMNS:  # iterations of the same size in bytes
