@@ -41,7 +41,7 @@ template <class A, class B> struct Choice<false, A, B> { using type = B; };
 // One matmul. With few rows in A it reads B once, by dot products or row after row; otherwise by packed panels.
 template <class Sum, int M, int N, int K, bool TransposeA, bool TransposeB, class A, class B, class C>
 struct Product {
-  using Element = typename WithoutConst<typename A::Element>::type;
+  using Element = typename WithoutConst<typename B::Element>::type;  // A's too, unless they are two kinds of FP8
   static constexpr int lanes = Lanes<Sum>::count, wide_n = round_up(N, lanes), wide_k = round_up(K, lanes);
   static constexpr int panel = wide_n < block_vectors * lanes ? wide_n : block_vectors * lanes;
   static constexpr i64 scratch_bytes = sizeof(Sum) * ((i64(wide_k) + M) * wide_n + i64(lanes + M) * wide_k);

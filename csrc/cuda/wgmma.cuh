@@ -5,13 +5,13 @@
 namespace tile {
 
 // One m64nNk(32 bytes) instruction: d = (accumulate ? d : 0) + a * b. `float` inputs multiply as TF32.
-// A major flag is true for an operand whose M or N axis is the contiguous one.
+// A major flag is true for an operand whose M or N axis is the contiguous one. B may be the other kind of FP8.
 //
 //   static void shared(Accumulator* d, u64 a, u64 b, bool accumulate, int site);
 //   static void registers(Accumulator* d, const Input* a, u64 b, bool accumulate, int site);  // 16 bytes of a
 //
 // The operand list depends on N, so the compiler writes the specialisations that a kernel uses into "wgmma_shapes.cuh".
-template <int N, class Input, class Accumulator, bool MajorM, bool MajorN>
+template <int N, class Input, class Accumulator, bool MajorM, bool MajorN, class Right = Input>
 struct Wgmma;
 
 #if __CUDA_ARCH__ == 900

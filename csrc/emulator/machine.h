@@ -115,6 +115,7 @@ struct MatmulShape {
   int columns;
   Element input;
   bool major_m, major_n;
+  Element right;  // B's, which may be the other FP8
 };
 
 // A is described by `a` when `a_registers` is null.

@@ -6,7 +6,7 @@ namespace tile {
 
 #if TILE_ARCHITECTURE == 90
 
-template <int N, class Input, class Accumulator, bool MajorM, bool MajorN>
+template <int N, class Input, class Accumulator, bool MajorM, bool MajorN, class Right = Input>
 struct Wgmma {
   static constexpr bool integers = same<Input, i8> || same<Input, u8>;
   static_assert(integers || is_narrow_float<Input> || same<Input, float>);
@@ -14,21 +14,23 @@ struct Wgmma {
   static_assert(N >= 8 && N <= 256 && N % 8 == 0, "wgmma has no such N");
   static_assert(!integers || N <= 24 || N % 16 == 0, "integer wgmma has no such N");
   static_assert(sizeof(Input) == 2 || !(MajorM || MajorN), "only 16-bit operands of wgmma may be transposed");
+  static_assert(same<Input, Right> || (sizeof(Input) == 1 && sizeof(Right) == 1 && !integers && is_narrow_float<Right>));
 
-  static constexpr emulator::Element input = same<Input, half>          ? emulator::Element::float16
-                                             : same<Input, bfloat16>    ? emulator::Element::bfloat16
-                                             : same<Input, float>       ? emulator::Element::tfloat32
-                                             : same<Input, float8_e4m3> ? emulator::Element::float8_e4m3
-                                             : same<Input, float8_e5m2> ? emulator::Element::float8_e5m2
-                                             : same<Input, i8>          ? emulator::Element::int8
-                                                                        : emulator::Element::uint8;
+  template <class T>
+  static constexpr emulator::Element element = same<T, half>          ? emulator::Element::float16
+                                               : same<T, bfloat16>    ? emulator::Element::bfloat16
+                                               : same<T, float>       ? emulator::Element::tfloat32
+                                               : same<T, float8_e4m3> ? emulator::Element::float8_e4m3
+                                               : same<T, float8_e5m2> ? emulator::Element::float8_e5m2
+                                               : same<T, i8>          ? emulator::Element::int8
+                                                                      : emulator::Element::uint8;
 
   static TILE_INLINE void shared(Accumulator* d, u64 a, u64 b, bool accumulate, int site) {
-    emulator::wgmma({N, input, MajorM, MajorN}, d, nullptr, a, b, accumulate, site);
+    emulator::wgmma({N, element<Input>, MajorM, MajorN, element<Right>}, d, nullptr, a, b, accumulate, site);
   }
 
   static TILE_INLINE void registers(Accumulator* d, const Input* a, u64 b, bool accumulate, int site) {
-    emulator::wgmma({N, input, false, MajorN}, d, a, 0, b, accumulate, site);
+    emulator::wgmma({N, element<Input>, false, MajorN, element<Right>}, d, a, 0, b, accumulate, site);
   }
 };
 

@@ -43,6 +43,13 @@ def test_each_kind_of_scale_on_ragged_sizes(device, kinds):
     check_product(device, (70, 136, 272), kinds, has_bias=kinds[0] == "row")
 
 
+@pytest.mark.backends("cpu", "emulator", "emulator:sm_80", "cuda")
+def test_gradients_in_e5m2_meet_weights_in_e4m3(device):
+    (a, scale_a, left), (b, scale_b, right) = operand(70, 272, "row", E5M2), operand(136, 272, "row", E4M3)
+    found = tile_ops.scaled_mm(*(x.to(device) for x in (a, b.T, scale_a, scale_b.T)), out_dtype=torch.float32)
+    assert_close(found.cpu().double(), left @ right.T, rtol=0, atol=0)
+
+
 @pytest.mark.backends("cuda")
 @pytest.mark.parametrize("kinds", KINDS, ids=lambda kinds: kinds[0])
 @pytest.mark.parametrize("fast", [False, True])
@@ -128,7 +135,7 @@ def test_errors_name_the_argument(device, where):
     good = {"a": ones(4, 256, dtype=E4M3), "b": ones(8, 256, dtype=E4M3).T, "scale_a": ones(), "scale_b": ones()}
     for change, message in [
         ({"a": ones(4, 256)}, "`a` is torch.float32"),
-        ({"b": ones(256, 8, dtype=E5M2)}, "`b` is torch.float8_e5m2"),
+        ({"b": ones(256, 8, dtype=torch.int8)}, "`b` is torch.int8"),
         ({"b": good["b"].T}, r"`b` has shape \(8, 256\)"),
         ({"scale_a": ones(4)}, r"`scale_a` has shape \(4,\)(?s:.*)\(4, 1\) for a scale per row, or \(4, 2\)"),
         ({"scale_b": ones(8, 1)}, r"`scale_b` has shape \(8, 1\)(?s:.*)\(1, 8\) for a scale per column, or \(2, 1\)"),

@@ -98,10 +98,10 @@ def conversions():
     QuantLinear(4096, 4096, dtype=torch.float16).dequantize()
 
 
-def scaled(dtype, granularity, **options):
+def scaled(dtype, granularity, right=None, **options):
     a, scale_a = tile_ops.quantize_activations(empty(4096, 4096), granularity, dtype)
     shape = {"tensor": (1, 1), "row": (1, 4096), "1x128": (32, 32)}[granularity]
-    tile_ops.scaled_mm(a, torch.empty_like(a).T, scale_a, empty(*shape, dtype=torch.float32), **options)
+    tile_ops.scaled_mm(a, torch.empty_like(a, dtype=right).T, scale_a, empty(*shape, dtype=torch.float32), **options)
 
 
 def rotary(x):
@@ -173,6 +173,7 @@ CASES = {
     "scaled_mm e4m3": partial(scaled, torch.float8_e4m3fn, "row"),
     "scaled_mm e4m3 blocks": partial(scaled, torch.float8_e4m3fn, "1x128"),
     "scaled_mm e5m2": partial(scaled, torch.float8_e5m2, "tensor", use_fast_accum=True),
+    "scaled_mm mixed": partial(scaled, torch.float8_e5m2, "row", torch.float8_e4m3fn),
     "scaled_mm int8": partial(scaled, torch.int8, "row"),
     "grouped_linear": lambda: layer(
         lambda x, weight: tile_ops.grouped_linear(x, weight, torch.tensor([100, 2000])), (2048, 1024), (2, 512, 1024)

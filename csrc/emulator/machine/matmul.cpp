@@ -12,7 +12,7 @@ struct Tfloat32 {
 };
 
 // Floats hold 8-bit integers' matmuls, and sums of 32 of them, exactly.
-template <class Input>
+template <class Input, class Right>
 struct Multiplier {
   static constexpr int depth = 32 / sizeof(Input), per_chunk = depth / 2;
   using Eight = float __attribute__((vector_size(32)));
@@ -20,10 +20,10 @@ struct Multiplier {
   alignas(32) float a[depth][64];
   alignas(32) float b[depth][256 + 8];  // padded to spread its rows over the cache's sets
 
-  template <int Width>
+  template <class Stored, int Width>
   static void read(const Matrix& matrix, const char* shared, float (&values)[depth][Width]) {
     matrix.for_each_chunk([&](u32 offset, u32 position, u32 part) {
-      const Input* chunk = reinterpret_cast<const Input*>(shared + offset);
+      const Stored* chunk = reinterpret_cast<const Stored*>(shared + offset);
       float wide[per_chunk];
 #pragma GCC unroll 1  // so that it is vectorised
       for (int i = 0; i < per_chunk; ++i) wide[i] = chunk[i];
@@ -65,8 +65,8 @@ struct Multiplier {
     if (matmul.a_in_registers)
       read_registers(matmul);
     else
-      read(Matrix(matmul.a, 64, shape.major_m), shared, a);
-    read(Matrix(matmul.b, shape.columns, shape.major_n), shared, b);
+      read<Input>(Matrix(matmul.a, 64, shape.major_m), shared, a);
+    read<Right>(Matrix(matmul.b, shape.columns, shape.major_n), shared, b);
     // Sixteen threads hold eight rows, which is enough independent sums to keep the processor busy.
     for (int first = 0; first < 128; first += 16) {
       const int row = row_of(first);
@@ -87,15 +87,19 @@ struct Multiplier {
   }
 };
 
-template <class Input>
+template <class Input, class Right = Input>
 void multiply_as(const Matmul& matmul, const char* shared) {
-  Multiplier<Input> multiplier;
+  Multiplier<Input, Right> multiplier;
   multiplier.run(matmul, shared);
 }
 
 }  // namespace
 
 void multiply(const Matmul& matmul, const char* shared) {
+  if (matmul.shape.input != matmul.shape.right) {
+    if (matmul.shape.input == Element::float8_e4m3) return multiply_as<float8_e4m3, float8_e5m2>(matmul, shared);
+    return multiply_as<float8_e5m2, float8_e4m3>(matmul, shared);
+  }
   switch (matmul.shape.input) {
     case Element::float16: return multiply_as<half>(matmul, shared);
     case Element::bfloat16: return multiply_as<bfloat16>(matmul, shared);

@@ -11,7 +11,7 @@ struct Flags {
   u16 columns;
   Element input;
   bool major_m, major_n, a_in_registers, accumulate;
-  u8 padding = 0;
+  Element right;
 };
 
 Warpgroup& whole_warpgroup(Block& block, const ThreadGroup& thread_group) {
@@ -101,7 +101,7 @@ void execute_wgmma(Block& block, ThreadGroup& thread_group) {
   const Thread& first = *thread_group.begin;
   const Flags flags = reinterpret<Flags>(first.operands.values[2]);
   Matmul& matmul = warpgroup.matmuls.emplace_back();
-  matmul.shape = {flags.columns, flags.input, flags.major_m, flags.major_n};
+  matmul.shape = {flags.columns, flags.input, flags.major_m, flags.major_n, flags.right};
   matmul.a = first.operands.values[0];
   matmul.b = first.operands.values[1];
   matmul.a_in_registers = flags.a_in_registers;
@@ -178,7 +178,8 @@ void touch(const void* registers, int bytes, bool writes, int site) {
 
 void wgmma(MatmulShape shape, void* d, const void* a_registers, u64 a, u64 b, bool accumulate, int site) {
   Block& block = *running;
-  const Flags flags{u16(shape.columns), shape.input, shape.major_m, shape.major_n, a_registers != nullptr, accumulate};
+  const Flags flags{u16(shape.columns), shape.input, shape.major_m, shape.major_n,
+                    a_registers != nullptr, accumulate, shape.right};
   block.current->operands = {{a, b, reinterpret<u64>(flags)}, 0, 0, d, a_registers};
   block.meet(block.warpgroup().thread_group, "wgmma", site, execute_wgmma);
 }

@@ -83,3 +83,8 @@ def promote(left: DType, right: DType) -> DType:
     if {left, right} == {float8_e4m3fn, float8_e5m2}:  # neither holds the other
         return float16
     return max(left, right, key=lambda d: (d.is_float, d.is_integer, d.bits, d.kind == "uint", d == float16))
+
+
+def can_multiply(left: DType, right: DType) -> bool:
+    """Whether tiles of these types may be the operands of one matmul."""
+    return left == right or {left, right} == {float8_e4m3fn, float8_e5m2}

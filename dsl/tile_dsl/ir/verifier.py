@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from tile_dsl.ir import stmt as ir
-from tile_dsl.ir.dtypes import boolean
+from tile_dsl.ir.dtypes import boolean, can_multiply
 from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import ARITHMETIC, COMPARISONS, FUNCTIONS, Binary, Buffer, Call, Const, Expr, Load, Select, Var
 from tile_dsl.ir.printer import format_block, format_expr
@@ -162,7 +162,8 @@ class _Verifier:
         for region, shape in zip((gemm.a, gemm.b, gemm.c), shapes, strict=True):
             self.region(region, ("fragment",) if region is gemm.c else _ON_CHIP)
             _require(region.extents == (1,) * (len(region.extents) - 2) + shape, "the shapes differ")
-        _require(gemm.a.buffer.dtype == gemm.b.buffer.dtype and gemm.clear.dtype == boolean, "the types differ")
+        _require(can_multiply(gemm.a.buffer.dtype, gemm.b.buffer.dtype), "the types differ")
+        _require(gemm.clear.dtype == boolean, "the condition is no boolean")
         _require(gemm.c.buffer not in (gemm.a.buffer, gemm.b.buffer), "the accumulator is an operand")
 
 

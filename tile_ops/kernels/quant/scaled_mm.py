@@ -30,7 +30,7 @@ def scaled_gemm(A, B, ScaleA, ScaleB, Bias, workers: T.int32, tile, dtype: str, 
     """
     M, N, K = T.dynamic("M, N, K")
     A: strided("A", (M, K), A.dtype)
-    B: strided("B", (N, K), A.dtype)
+    B: strided("B", (N, K), B.dtype)
     ScaleA: _scales("ScaleA")
     ScaleB: _scales("ScaleB")
     Bias: T.Tensor((N,), Bias.dtype)
@@ -50,7 +50,7 @@ def scaled_gemm(A, B, ScaleA, ScaleB, Bias, workers: T.int32, tile, dtype: str, 
 
     with T.Kernel(workers, threads=tile.threads) as worker:
         a = T.alloc_shared((tile.m, tile.k), A.dtype)
-        b = T.alloc_shared((tile.n, tile.k), A.dtype)
+        b = T.alloc_shared((tile.n, tile.k), B.dtype)
         accumulator = T.alloc_fragment((tile.m, piece), accumulator_dtype)
         c = (
             accumulator

@@ -61,7 +61,8 @@ def check_scaled_mm(
 ) -> tuple[Spans, Spans, torch.dtype]:
     check_tensor("a", a, (None, None), EIGHT_BIT_DTYPES)
     (m, k), device = a.shape, a.device
-    check_tensor("b", b, (k, None), [a.dtype], device)
+    alike = [dtype for dtype in EIGHT_BIT_DTYPES if dtype.is_floating_point == a.dtype.is_floating_point]
+    check_tensor("b", b, (k, None), alike, device)
     n = b.shape[1]
     for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
         check_tensor(name, scale, (None,) * scale.dim(), [torch.float32], device)

@@ -12,7 +12,7 @@ from tile_dsl.ir.visit import loads_of, transform, walk
 
 
 def widen_operands(body: Block) -> Block:
-    """Values are still rounded to the tile's own dtype. A matmul's operands have one dtype, so both change or none."""
+    """Values are still rounded to the tile's own dtype. A matmul's operands have one width, so both change or none."""
     statements = list(walk(body))
     pairs = [{stmt.a.buffer, stmt.b.buffer} for stmt in statements if isinstance(stmt, Gemm)]
     computed = {stmt.buffer for stmt in statements if isinstance(stmt, Store) and stmt.buffer.dtype.is_narrow_float}

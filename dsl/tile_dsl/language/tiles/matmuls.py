@@ -10,7 +10,7 @@ from tile_dsl.frontend.builder import in_kernel
 from tile_dsl.frontend.source import beyond_limit, refuse
 from tile_dsl.frontend.tensors import Element
 from tile_dsl.frontend.values import truth
-from tile_dsl.ir.dtypes import boolean, float32
+from tile_dsl.ir.dtypes import boolean, can_multiply, float32
 from tile_dsl.ir.stmt import Gemm, Region
 from tile_dsl.language.memory import allocate
 from tile_dsl.language.tiles.coded_copies import coded_tensor
@@ -87,7 +87,7 @@ def gemm(
             "A is (M, K), B is (K, N) and C is (M, N); if B is stored as (N, K), pass transpose_B=True.",
         )
     dtype = a.buffer.dtype
-    if dtype != b.buffer.dtype:
+    if not can_multiply(dtype, b.buffer.dtype):
         raise refuse(
             f"The operands of T.gemm are {dtype} and {b.buffer.dtype}.", "T.copy one to a tile of the other's type."
         )

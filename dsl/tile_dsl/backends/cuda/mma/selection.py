@@ -50,7 +50,7 @@ class _Matmul:
 
     def __init__(self, context: Context, gemm: Gemm, decided: Decisions) -> None:
         self.context, self.gemm, self.result, self.decided = context, gemm, gemm.c, decided
-        self.dtype = gemm.a.buffer.dtype
+        self.dtype = gemm.a.buffer.dtype  # B may be the other FP8
         self.accum_dtype = gemm.accum_dtype
         self.before: list[Stmt] = []
 
@@ -58,7 +58,7 @@ class _Matmul:
         context, location = self.context, self.gemm.location
         rows, columns, depth = self.gemm.sizes
         if self.gemm.b.buffer.scope == "fragment":
-            self.gemm = replace(self.gemm, b=self._moved(self.gemm.b, "shared", self.dtype))
+            self.gemm = replace(self.gemm, b=self._moved(self.gemm.b, "shared", self.gemm.b.buffer.dtype))
         if self.gemm.transpose_a:
             self._share_left()
         reason = self._type_obstacle()
@@ -105,15 +105,14 @@ class _Matmul:
             attempts.insert(0, SwappedWgmma(**vars(swapped)))
         for attempt in attempts:
             (rows, columns, depth), copies = attempt.sizes, list[tuple[Region, Buffer]]()
+            dtype, right_dtype = attempt.a.buffer.dtype, attempt.b.buffer.dtype
             if attempt.transpose_a:
-                left = tile_buffer(
-                    f"{attempt.a.buffer.name}_held", (rows, depth), self.dtype, "fragment", gemm.location
-                )
+                left = tile_buffer(f"{attempt.a.buffer.name}_held", (rows, depth), dtype, "fragment", gemm.location)
                 copies.append((attempt.a, left))
                 attempt = replace(attempt, a=Region.whole(left), transpose_a=False)
             if not attempt.transpose_b and context.budget.adds_tiles:
                 right = tile_buffer(
-                    f"{gemm.b.buffer.name}_turned", (columns, depth), self.dtype, "shared", gemm.location
+                    f"{gemm.b.buffer.name}_turned", (columns, depth), right_dtype, "shared", gemm.location
                 )
                 copies.append((attempt.b, right))
                 attempt = replace(attempt, b=Region.whole(right), transpose_b=True)
@@ -123,8 +122,8 @@ class _Matmul:
                     self._transpose(source, copy)
                 self.gemm, accumulator = attempt, split.accumulator_layout()
                 is_swapped = isinstance(attempt, SwappedWgmma)
-                operand = split.operand_layout(depth, self.dtype)
-                self._place(operand, self.dtype, accumulator.transposed() if is_swapped else accumulator)
+                operand = split.operand_layout(depth, dtype)
+                self._place(operand, dtype, accumulator.transposed() if is_swapped else accumulator)
                 return type(attempt)(**vars(self.gemm))
         return None
 

@@ -34,6 +34,7 @@ class Shape(NamedTuple):
     accum_dtype: DType
     major_m: bool
     major_n: bool
+    right_dtype: DType
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def lower_wgmma(context: Context, gemm: Wgmma) -> Block:
     group = context.warp // (WARPGROUP // WARP)
     in_registers = gemm.a.buffer.scope == "fragment"
     accumulator = context.registers(gemm.c.buffer)
-    shape = Shape(piece, dtype, accumulator.dtype, gemm.transpose_a, not gemm.transpose_b)
+    shape = Shape(piece, dtype, accumulator.dtype, gemm.transpose_a, not gemm.transpose_b, gemm.b.buffer.dtype)
     setup: list[Stmt] = []
     top, left = group % split.row_groups * split.rows, group // split.row_groups * split.columns
     a = None if in_registers else _Descriptor(context, gemm.a, gemm.transpose_a, top, setup)
@@ -198,10 +199,10 @@ class _Descriptor:
 
 def wrappers(shape: Shape) -> str:
     """The C++ of one instruction, for the generated header."""
-    columns, dtype, accum_dtype, major_m, major_n = shape
+    columns, dtype, accum_dtype, major_m, major_n, right_dtype = shape
     element, total = type_name(dtype), type_name(accum_dtype)
-    count, kind = columns // 2, PTX_TYPES[dtype]
-    suffix = f"m64n{columns}k{_DEPTH_BYTES // dtype.bytes}.{'f32' if dtype.is_float else 's32'}.{kind}.{kind}"
+    count, kinds = columns // 2, f"{PTX_TYPES[dtype]}.{PTX_TYPES[right_dtype]}"
+    suffix = f"m64n{columns}k{_DEPTH_BYTES // dtype.bytes}.{'f32' if dtype.is_float else 's32'}.{kinds}"
     results = ", ".join(f"%{index}" for index in range(count))
     outputs = ", ".join(f'"+{"f" if dtype.is_float else "r"}"(d[{index}])' for index in range(count))
 

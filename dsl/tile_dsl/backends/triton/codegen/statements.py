@@ -221,13 +221,15 @@ class StatementWriter(Accessor):
 
     def _matmul(self, matmul: Gemm) -> None:
         dtype, result = matmul.a.buffer.dtype, matmul.c.buffer
-        in_fnuz = self.architecture.has_fnuz and dtype == "float8_e4m3fn"
+        dtypes = {dtype, matmul.b.buffer.dtype}
+        in_fnuz = self.architecture.has_fnuz and all(each == "float8_e4m3fn" for each in dtypes)
+        in_halves = any(map(self.is_kept_as_byte, dtypes))
 
         def operand(tile: Buffer, transposed: bool) -> str:
             value = Value(f"tl.trans({self.block(tile)})" if transposed else self.block(tile))
             if in_fnuz:
                 return f"halved_as_fnuz({value})"
-            return self.convert(value, dtype, float16).text if self.is_kept_as_byte(dtype) else value.text
+            return self.convert(value, tile.dtype, float16).text if in_halves else value.text
 
         arguments = [operand(matmul.a.buffer, matmul.transpose_a), operand(matmul.b.buffer, matmul.transpose_b)]
         old = None if matmul.clear == TRUE else self.block(result)

@@ -77,7 +77,9 @@ def _in_slices(matmul: Gemm, left: Copy, right: Copy) -> Block:
 
     def load(copy: Copy, axis: int) -> Copy:
         source = copy.source.narrowed(copy.source.axes[axis], depth, step)
-        tile = tile_buffer(f"{copy.destination.buffer.name}_slice", source.shape, dtype, "shared", location)
+        tile = tile_buffer(
+            f"{copy.destination.buffer.name}_slice", source.shape, copy.destination.buffer.dtype, "shared", location
+        )
         return replace(copy, source=source, destination=Region.whole(tile))
 
     a, b = load(left, 0 if matmul.transpose_a else 1), load(right, 1 if matmul.transpose_b else 0)

@@ -124,7 +124,7 @@ def _matmul(stmt: Gemm, staging: _Staging) -> Stmt:
         return staging.stand_in(region, (*region.extents[:-2], rows, columns), dtype, None, None, **how)
 
     a = matrix(stmt.a, *((k, m) if stmt.transpose_a else (m, k)), operand)
-    b = matrix(stmt.b, *((n, k) if stmt.transpose_b else (k, n)), operand)
+    b = matrix(stmt.b, *((n, k) if stmt.transpose_b else (k, n)), stmt.b.buffer.dtype)
     return replace(stmt, a=a, b=b, c=matrix(stmt.c, m, n, _summed_in(result), read=stmt.clear != TRUE, written=True))
 
 
