@@ -85,10 +85,7 @@ class Projection(NamedTuple):
     base: Any
     weight: Tensor | None
     adapter: Adapter | None
-
-    @property
-    def outputs(self) -> int:
-        return int(self.base.out_features) if self.weight is None else self.weight.shape[0]
+    outputs: int
 
 
 def read_projections(layers: Sequence[Any], x: Tensor | None, weight_of: Callable[[Any], Any]) -> list[Projection]:
@@ -108,23 +105,24 @@ def read_projections(layers: Sequence[Any], x: Tensor | None, weight_of: Callabl
             dtype = x.dtype if x is not None else base._dtype if weight is None else weight.dtype
             if (adapter := _adapter_of(layer, x, dtype)) is None:
                 return []
-        found.append(Projection(base, weight, adapter))
+        found.append(Projection(base, weight, adapter, base.out_features if weight is None else weight.shape[0]))
     fits = found[0].outputs == found[1].outputs if len(found) == 2 else found[0].outputs % 2 == 0
     return found if fits else []
 
 
 def operator_for(projections: Sequence[Projection]) -> str:
     """The name of the one that applies the gate, when no gradient is needed."""
-    if all(each.weight is not None for each in projections):
+    gate, up = projections[0], projections[-1]
+    if gate.weight is not None and up.weight is not None:
         return "gated_linear" if len(projections) == 2 else "merged_gated_linear"
-    is_bare = all(each.weight is None and each.adapter is None for each in projections)
+    is_bare = gate.weight is None and up.weight is None and gate.adapter is None and up.adapter is None
     return "dequant_gated_linear" if is_bare else "apply_gate"
 
 
 def gate_with(projections: Sequence[Projection], x: Tensor, activation: str, gate_first: bool) -> Any:
     """`activation(gate(x)) * up(x)`. `gate_first` is for a merged projection."""
     operator, gate, up = operator_for(projections), projections[0], projections[-1]
-    if operator == "dequant_gated_linear" and not _needs_gradient(x, gate.base.bias, up.base.bias):
+    if operator == "dequant_gated_linear" and not (torch.is_grad_enabled() and _is_trained(x, gate, up)):
         weights = *gate.base._operands(), *(NO_WEIGHT if len(projections) == 1 else up.base._operands())
         is_invariant = gate.base.batch_invariant or up.base.batch_invariant
         return dequant_gated_linear_op(x, activation, gate_first, is_invariant, *weights)
@@ -139,8 +137,8 @@ def gate_with(projections: Sequence[Projection], x: Tensor, activation: str, gat
     return apply_gate_op(gate.base(x), up.base(x), activation, True, *adapters)
 
 
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+def _is_trained(x: Tensor, gate: Projection, up: Projection) -> bool:
+    return any(tensor is not None and tensor.requires_grad for tensor in (x, gate.base.bias, up.base.bias))
 
 
 def _takes(x: Tensor | None, weight: Tensor | None) -> bool:
@@ -181,7 +179,8 @@ def _adapter_of(layer: Any, x: Tensor | None, dtype: torch.dtype) -> Adapter | N
     if name not in layer.lora_A or name in getattr(layer, "lora_variant", (name,)):
         return None
     dropout, scaling, factors = layer.lora_dropout[name], layer.scaling[name], (layer.lora_A[name], layer.lora_B[name])
-    if type(dropout) not in (nn.Identity, nn.Dropout) or is_hooked(dropout) or not isinstance(scaling, (int, float)):
+    is_pure = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not dropout.inplace)
+    if not is_pure or is_hooked(dropout) or not isinstance(scaling, (int, float)):
         return None
     a, b = weights = [_bare_weight(factor) for factor in factors]
     for factor, weight in zip(factors, weights, strict=True):

@@ -130,12 +130,12 @@ def _mainloop(load, weights, block, split, iterations, tile, unpacking, dtype):
                         scale = tile_scale(scales, n // TILE_ROWS, (first + k) // span, n % TILE_ROWS, scale_dtype)
                         w[n, k] = _scaled(value, scale, _gain(Shifts, block * TILE_ROWS + n), format)
                 tokens = x[:, first % x_columns : first % x_columns + slice_k]
-                total = unscaled if scale_accumulator else accumulator
+                total = accumulator if unscaled is None else unscaled
                 T.gemm(w, tokens, total, transpose_B=True, clear_accum=scale_accumulator)
                 if scale_accumulator:
                     for n, m in T.Parallel(tile.n, tile.m):
                         scale = tile_scale(scales, n // TILE_ROWS, first // span, n % TILE_ROWS, scale_dtype)
-                        accumulator[n, m] = T.fma(unscaled[n, m], T.cast(scale, T.float32), accumulator[n, m])
+                        accumulator[n, m] = T.fma(total[n, m], T.cast(scale, T.float32), accumulator[n, m])
     return accumulators
 
 

@@ -88,11 +88,15 @@ class GatedMLP(Rewritten):
 
     def _tile_projections(self, x: Tensor | None) -> list[Projection]:
         """Empty if they must be called."""
-        found = read_projections(steps_of(self, self._tile_form.projections), x, dense_weight)
-        if not found or not all(isinstance(each.base, Swapped) for each in found):
+        form = self._tile_form
+        found = read_projections(steps_of(self, form.projections), x, dense_weight)
+        if not (found and isinstance(found[0].base, Swapped) and isinstance(found[-1].base, Swapped)):
             return []
-        widths = [getattr(self, each, None) if isinstance(each, str) else each for each in self._tile_form.widths]
-        return found if all(isinstance(each, int) and 2 * each == found[0].outputs for each in widths) else []
+        for each in form.widths:
+            width = getattr(self, each, None) if isinstance(each, str) else each
+            if not isinstance(width, int) or 2 * width != found[0].outputs:
+                return []
+        return found
 
     def _tile_operands(self, x: Tensor | None) -> tuple[Any, ...] | None:
         """The arguments after `x`, if the module runs `gated_linear` with no adapter."""

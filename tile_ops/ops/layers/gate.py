@@ -78,7 +78,7 @@ def _separated(gate: Tensor, up: Tensor | None, gate_first: bool, *adapters: Any
 
 def _reference(gate: Tensor, up: Tensor | None, activation: str, gate_first: bool, *adapters: Any) -> Any:
     gate, up, *parts = _separated(gate, up, gate_first, *adapters)
-    return TORCH_ACTIVATIONS[activation](adapted(gate, *parts[:2])) * adapted(up, *parts[2:])  # type: ignore[arg-type]
+    return TORCH_ACTIVATIONS[activation](adapted(gate, *parts[:2])) * adapted(up, *parts[2:])
 
 
 @custom_op(
@@ -110,9 +110,9 @@ def _gradients(
 ) -> dict[str, Tensor]:
     adapters = gate_lora_x, gate_lora_b, up_lora_x, up_lora_b
     both = merged_gradient(gradient, gate, up, activation, gate_first, *adapters)
-    grad_gate, grad_up = (both, None) if up is None else halves(both, -1, gate_first)
-    found = adapter_gradients("gate_", grad_gate, gate_lora_x, gate_lora_b, needs_grad)
-    return {"gate": grad_gate, "up": grad_up, **found, **adapter_gradients("up_", grad_up, *adapters[2:], needs_grad)}
+    grads: Any = (both, None) if up is None else halves(both, -1, gate_first)
+    found = adapter_gradients("gate_", grads[0], gate_lora_x, gate_lora_b, needs_grad)
+    return {"gate": grads[0], "up": grads[1], **found, **adapter_gradients("up_", grads[1], *adapters[2:], needs_grad)}
 
 
 @custom_op(

@@ -31,7 +31,8 @@ def _run(
 ) -> tuple[Tensor, ...]:
     shape = _check(x, weight, bias, activation, gate_first, *adapter)
     parameters = *gates.halves(weight, 0, gate_first), *gates.halves(bias, 0, gate_first)
-    return gated_gemm(shape, (x, *parameters, activation, *gates.halved_adapter(*adapter, gate_first)), keep)
+    adapters = gates.halved_adapter(adapter[0], adapter[1], gate_first)
+    return gated_gemm(shape, (x, *parameters, activation, *adapters), keep)
 
 
 @custom_op(
