@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import tile_ops
 from tile_ops.nn import Experts, QuantLinear
 from tile_ops.ops import tiling
+from tile_ops.ops.layers.blocks_quantized import dequant_linear_add, dequant_qkv_linear
 from tile_ops.ops.quant import tiling as quant_tiling
 
 from .trials import Trial, with_gradients
@@ -139,12 +140,28 @@ def activations(bench, granularity):
     return Trial(lambda: tile_ops.quantize_activations(x, granularity))
 
 
-def scaled(bench, dtype, span, rows=4096, **options):
+def block(bench, rows, format=None):
+    """Attention's projections with their rotation, and the last one with its residual."""
+    rows, width, shared = bench.size((rows, 4096, 1024), (min(rows, 136), 256, 128))
+    x, *tables = (bench.integers(1, rows, size) for size in (width, 128, 128))
+    weights = [bench.integers(outputs, width, most=1) for outputs in (width, shared, shared)]
+    if format is None:
+        return Trial(
+            lambda: (
+                *tile_ops.qkv_linear(x, *weights, None, None, None, *tables),
+                tile_ops.linear_add(x, weights[0], None, x),
+            )
+        )
+    parts = [part for weight in weights for part in QuantLinear.from_weight(weight, None, format)._operands()]
+    return Trial(lambda: (*dequant_qkv_linear(x, *tables, *parts), dequant_linear_add(x, x, *parts[:7])))
+
+
+def scaled(bench, dtype, span, rows=4096, right=None, **options):
     """Each scale covers `span` elements along K; 0 is all of them."""
     m, n, k = bench.size((rows, 4096, 2048), (min(rows, 136), 136, 512))
     a, b = (bench.integers(count, k, dtype=torch.float32) for count in (m, n))
     scales = [bench.scales(count, k // (span or k), dtype=torch.float32) for count in (m, n)]
-    given = a.to(dtype), b.to(dtype).T, scales[0], scales[1].T
+    given = a.to(dtype), b.to(right or dtype).T, scales[0], scales[1].T
 
     def reference():
         left, right = (x.double() * s.repeat_interleave(span or k, 1) for x, s in zip((a, b), scales, strict=True))
@@ -197,6 +214,8 @@ CASES = {
     "merged gate lora": partial(with_adapter, function=torch.ops.tile.apply_gate, projects=False),
     "merged_gated_linear lora": partial(with_adapter, function=torch.ops.tile.merged_gated_linear, projects=True),
     "rotary": rotary,
+    **{f"block {m}": partial(block, rows=m) for m in (1, 16, 300, 4096)},
+    **{f"block int4 {m}": partial(block, rows=m, format="int4") for m in (1, 16)},
     **{f"experts {m}": partial(experts, tokens=m) for m in (16, 256, 8192)},
     **{f"experts int4 {m}": partial(experts, tokens=m, format="int4") for m in (1, 16, 256, 8192)},
     "cross_entropy bf16": partial(cross_entropy, dtype=torch.bfloat16),
@@ -216,5 +235,6 @@ CASES = {
     "scaled_mm e4m3 blocks": partial(scaled, dtype=torch.float8_e4m3fn, span=128),
     "scaled_mm e4m3 blocks 16": partial(scaled, dtype=torch.float8_e4m3fn, span=128, rows=16),
     "scaled_mm e5m2 fast": partial(scaled, dtype=torch.float8_e5m2, span=0, use_fast_accum=True),
+    "scaled_mm mixed": partial(scaled, dtype=torch.float8_e5m2, span=0, right=torch.float8_e4m3fn),
     "scaled_mm int8": partial(scaled, dtype=torch.int8, span=0),
 }

@@ -6,6 +6,7 @@ import torch
 
 import tile_ops
 from tile_ops.nn import QuantLinear, QuantStack
+from tile_ops.ops.layers.blocks_quantized import dequant_linear_add, dequant_qkv_linear
 
 
 def empty(*shape, dtype=torch.float16, trained=False):
@@ -108,6 +109,22 @@ def rotary(x):
     return tile_ops.rotary(x, *(empty(2048, 128, dtype=x.dtype) for _ in range(2)))
 
 
+def projections(tokens):
+    tables = [empty(tokens, 128, dtype=torch.bfloat16)] * 2
+    shapes = (1, tokens, 4096), (4096, 4096), (1024, 4096), (1024, 4096)
+    if tokens > 16:
+        return layer(lambda *given: tile_ops.qkv_linear(*given, None, None, None, *tables), *shapes)
+    return tile_ops.qkv_linear(*(empty(*shape, dtype=torch.bfloat16) for shape in shapes), None, None, None, *tables)
+
+
+@torch.no_grad()
+def quantised_block(tokens):
+    x, *tables = (empty(1, tokens, width, dtype=torch.bfloat16) for width in (4096, 128, 128))
+    weights = [QuantLinear(4096, width, dtype=x.dtype)._operands() for width in (4096, 1024, 1024)]
+    dequant_qkv_linear(x, *tables, *(part for weight in weights for part in weight))
+    dequant_linear_add(x, x, *weights[0])
+
+
 def cross_entropy(x, weight):
     return tile_ops.linear_cross_entropy(x, weight, torch.zeros(len(x), dtype=torch.int64))
 
@@ -191,5 +208,10 @@ CASES = {
     "layers gated_linear with adapters": partial(layer, with_adapters, ROWS, (4096, 4096), (4096, 4096), *ADAPTERS),
     "layers gate": partial(layer, torch.ops.tile.apply_gate, ROWS),
     "layers gate with adapters": partial(layer, gate_with_adapters, ROWS, ROWS, *ADAPTERS),
+    "layers linear_add": partial(layer, tile_ops.linear_add, ROWS, (4096, 4096), FEATURES, ROWS),
+    "layers qkv_linear": partial(projections, 2048),
+    "layers qkv_linear skinny": partial(projections, 1),
+    "layers block int4 skinny": partial(quantised_block, 1),
+    "layers block int4 large": partial(quantised_block, 2048),
     "layers cross_entropy": partial(layer, cross_entropy, (1024, 1024), (32768, 1024)),
 }

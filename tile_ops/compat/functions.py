@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from functools import update_wrapper
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import torch.nn.functional as F
@@ -19,14 +19,19 @@ def globals_of(function: Any) -> dict[str, Any]:
     return {name: inner.__globals__[name] for name in names if name in inner.__globals__}
 
 
-def with_globals(function: Any, ours: dict[str, Any]) -> Callable[..., Any] | None:
-    """None if a decorator hides the function. Once someone patches a global that it names, the original runs."""
+def with_globals(
+    function: Any, ours: dict[str, Any], code: CodeType | None = None, otherwise: Any = None
+) -> Callable[..., Any] | None:
+    """None if a decorator hides the function. `code` replaces its own.
+
+    Once someone patches a global that it names, `otherwise` runs, which by default is the original.
+    """
     inner = inspect.unwrap(function)
     module = sys.modules.get(inner.__globals__.get("__name__", "")) if isinstance(inner, FunctionType) else None
     if module is None or vars(module) is not inner.__globals__:
         return None
     # Given a `__name__`, Dynamo would look names up in that module.
-    copy = _copy(function, {name: value for name, value in vars(module).items() if name != "__name__"} | ours)
+    copy = _copy(function, {name: value for name, value in vars(module).items() if name != "__name__"} | ours, code)
     if copy is None:
         return None
     seen = tuple((name, value) for name, value in globals_of(function).items() if callable(value) or name in ours)
@@ -34,10 +39,15 @@ def with_globals(function: Any, ours: dict[str, Any]) -> Callable[..., Any] | No
     def call(*args: Any, **named: Any) -> Any:
         for name, value in seen:
             if getattr(module, name) is not value:
-                return function(*args, **named)
+                return (otherwise or function)(*args, **named)
         return copy(*args, **named)
 
     return named_as(function, call)
+
+
+def with_code(function: Any, code: CodeType) -> Callable[..., Any] | None:
+    """None if a decorator hides the function."""
+    return _copy(function, inspect.unwrap(function).__globals__, code)
 
 
 class Redirected:
@@ -70,18 +80,22 @@ def named_as(original: Any, function: Any) -> Callable[..., Any]:
     return update_wrapper(result, original, ("__name__", "__qualname__", "__doc__"))
 
 
-def _copy(function: Any, scope: dict[str, Any]) -> FunctionType | None:
+def _copy(function: Any, scope: dict[str, Any], code: CodeType | None = None) -> FunctionType | None:
     """The function with other globals, inside copies of its decorators."""
     if not isinstance(function, FunctionType):
         return None
     cells, attributes = function.__closure__ or (), dict(vars(function))
     if wrapped := attributes.get("__wrapped__"):
-        inner = attributes["__wrapped__"] = _copy(wrapped, scope)
+        inner = attributes["__wrapped__"] = _copy(wrapped, scope, code)
         if inner is None or not any(cell.cell_contents is wrapped for cell in cells):
             return None
         cells = tuple(CellType(inner) if cell.cell_contents is wrapped else cell for cell in cells)
-        scope = function.__globals__
+        scope, code = function.__globals__, None
     result = _function_like(function, scope, cells)
+    if code is not None:  # the keywords that it adds default to None
+        added = code.co_varnames[code.co_argcount + function.__code__.co_kwonlyargcount :]
+        count = code.co_kwonlyargcount - function.__code__.co_kwonlyargcount
+        result.__code__, result.__kwdefaults__ = code, (function.__kwdefaults__ or {}) | dict.fromkeys(added[:count])
     vars(result).update(attributes)
     return result
 

@@ -76,6 +76,16 @@ def is_hooked(module: nn.Module) -> bool:
     )
 
 
+def is_called_plainly(module: nn.Module) -> bool:
+    """Whether to call the module is to run its `forward`, with no hook, compiled copy or `__call__` of its own."""
+    is_wrapped = module._compiled_call_impl is not None or type(module).__call__ is not nn.Module.__call__
+    return not is_wrapped and not is_hooked(module)
+
+
+def is_differentiating_forward() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def axes_by_stride(tensor: Tensor) -> list[int] | None:
     """A fake tensor's axes, outermost first, with no guard on its strides. None if one depends on data."""
     strides = [stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in tensor.stride()]

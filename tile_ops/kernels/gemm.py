@@ -1,4 +1,4 @@
-"""One GEMM for every back end and size, and two kernels that differ only in the epilogue that they give it."""
+"""One GEMM for every back end and size, and kernels that differ only in the epilogue that they give it."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import tile_dsl
 import tile_dsl.language as T
 from tile_ops.kernels.rows import single
 from tile_ops.kernels.tensors import strided
-from tile_ops.kernels.tiles import SUM_ROWS, add_bias, rasterize, sum_parts
+from tile_ops.kernels.tiles import SUM_ROWS, add_bias, add_residual, parts_at, rasterize, sum_parts
 
 _GROUP_ROWS = 16
 
@@ -41,10 +41,11 @@ def gemm(A, B, shape, epilogue, tile, transposed, workers, stream=None):
     """Multiplies A by B on `workers` persistent blocks, and calls `epilogue(c, top, left, matrix)` on each tile.
 
     `shape` is (matrices, M, N, K). `transposed` says for A and for B whether it is stored as its transpose.
+    B may be a list of matrices, which stand side by side.
     """
     matrices, M, N, K = shape
     rows, columns, iterations = T.ceildiv(M, tile.m), T.ceildiv(N, tile.n), T.ceildiv(K, tile.k)
-    tiles, is_batched = matrices * rows * columns, 3 in (A.ndim, B.ndim)
+    tiles, is_batched = matrices * rows * columns, 3 in (A.ndim, _listed(B)[0].ndim)
     if tile.split_k:  # a block's part of a shared tile goes to the slot with the sum of their numbers
         Parts = T.alloc_global((workers + tiles - stream.whole, T.min(M, tile.m), tile.n), T.float32)
 
@@ -87,21 +88,34 @@ def gemm(A, B, shape, epilogue, tile, transposed, workers, stream=None):
             epilogue(total, top + band * height, left, matrix)
 
 
+def _listed(B):
+    return B if isinstance(B, list) else [B]
+
+
+def _turns(B, left, first, last, transposed):
+    """Each matrix of B, the tile's column in it, and where its mainloop stops: at once, if the tile is elsewhere."""
+    if not isinstance(B, list):
+        return [(B, left, last)]
+    places = parts_at(left, [Part.shape[0 if transposed else 1] for Part in B])
+    return [(Part, column, T.if_then_else(holds, last, first)) for Part, (holds, column) in zip(B, places, strict=True)]
+
+
 @T.macro
 def _tile_products(A, B, corner, first, last, tile, transposed):
     """The mainloop: the sum of these iterations, for one tile."""
     (top, left, matrix), (transpose_a, transpose_b) = corner, transposed
     a = T.alloc_shared((tile.k, tile.m) if transpose_a else (tile.m, tile.k), A.dtype)
-    b = T.alloc_shared((tile.n, tile.k) if transpose_b else (tile.k, tile.n), B.dtype)
+    b = T.alloc_shared((tile.n, tile.k) if transpose_b else (tile.k, tile.n), A.dtype)
     accumulator = T.alloc_fragment((tile.n, tile.m) if tile.swap else (tile.m, tile.n), T.float32)
     T.clear(accumulator)
-    for iteration in T.Pipelined(first, last, num_stages=tile.stages):
-        T.copy(_element(A, matrix, top, iteration * tile.k, transpose_a), a)
-        T.copy(_element(B, matrix, iteration * tile.k, left, transpose_b), b)
-        if tile.swap:
-            T.gemm(b, a, accumulator, transpose_A=not transpose_b, transpose_B=not transpose_a)
-        else:
-            T.gemm(a, b, accumulator, transpose_A=transpose_a, transpose_B=transpose_b)
+    for Part, column, stop in _turns(B, left, first, last, transpose_b):
+        for iteration in T.Pipelined(first, stop, num_stages=tile.stages):
+            T.copy(_element(A, matrix, top, iteration * tile.k, transpose_a), a)
+            T.copy(_element(Part, matrix, iteration * tile.k, column, transpose_b), b)
+            if tile.swap:
+                T.gemm(b, a, accumulator, transpose_A=not transpose_b, transpose_B=not transpose_a)
+            else:
+                T.gemm(a, b, accumulator, transpose_A=transpose_a, transpose_B=transpose_b)
     if not tile.swap:
         return accumulator
     c = T.alloc_fragment((tile.m, tile.n), T.float32)
@@ -152,6 +166,7 @@ def fused_gemm(
     A,
     B,
     Bias,
+    Residual,
     workers: T.int32,
     whole: T.int32,
     span: T.int32,
@@ -161,13 +176,17 @@ def fused_gemm(
     activation,
     keep_preactivation: bool,
 ):
-    """C = activation(A @ B + Bias), for matrices or batches of them. Bias and the function `activation` may be None."""
+    """C = activation(A @ B + Bias) + Residual, for matrices or, with no Residual, batches of them.
+
+    Bias, Residual and the function `activation` may be None.
+    """
     batch, M, N, K = T.dynamic("batch, M, N, K")
     dtype, is_batched = A.dtype, 3 in (A.ndim, B.ndim)
     A: strided("A", _shape(A, batch, M, K, transposed[0]), dtype)
     B: strided("B", _shape(B, batch, K, N, transposed[1]), dtype)
     Bias: T.Tensor((N,), dtype)
-    C = T.empty((batch, M, N) if is_batched else (M, N), dtype)
+    Residual: T.Tensor((M, N), Residual.dtype)
+    C = T.empty((batch, M, N) if is_batched else (M, N), dtype if Residual is None else Residual.dtype)
     if keep_preactivation:
         Preactivation = T.empty(C.shape, dtype)
 
@@ -179,6 +198,7 @@ def fused_gemm(
         if activation is not None:
             for i, j in T.Parallel(*c.shape):
                 c[i, j] = activation(c[i, j])
+        add_residual(c, Residual, top, left)
         T.copy(c, _element(C, matrix, top, left))
 
     shape = batch if is_batched else 1, M, N, K

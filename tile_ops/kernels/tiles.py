@@ -46,13 +46,13 @@ def sum_parts(total, count, part):
 
 
 @T.macro
-def sum_splits(Parts, epilogue):
+def sum_splits(Parts, epilogue, columns=_SUM_COLUMNS):
     """A launch that adds `Parts[split]` for each split, and calls `epilogue(c, top, left)` on each tile."""
     splits, M, N = Parts.shape
-    with T.Kernel(T.ceildiv(N, _SUM_COLUMNS), T.ceildiv(M, SUM_ROWS), threads=128) as (column, row):
-        total = T.alloc_fragment((SUM_ROWS, _SUM_COLUMNS), T.float32)
+    with T.Kernel(T.ceildiv(N, columns), T.ceildiv(M, SUM_ROWS), threads=128) as (column, row):
+        total = T.alloc_fragment((SUM_ROWS, columns), T.float32)
         top = row * SUM_ROWS
-        left = column * _SUM_COLUMNS
+        left = column * columns
         sum_parts(total, splits, lambda split, i, j: Parts[split, top + i, left + j])
         epilogue(total, top, left)
 
@@ -62,3 +62,19 @@ def add_bias(c, Bias, left):
     if Bias is not None:
         for i, j in T.Parallel(*c.shape):
             c[i, j] += T.cast(Bias[left + j], T.float32)
+
+
+@T.macro
+def add_residual(c, Residual, top, left):
+    if Residual is not None:
+        for i, j in T.Parallel(*c.shape):
+            c[i, j] += T.cast(Residual[top + i, left + j], T.float32)
+
+
+def parts_at(column, widths):
+    """For matrices side by side, none of which ends within a tile: whether each holds the column, and where."""
+    starts = [sum(widths[:count]) for count in range(len(widths))]
+    return [
+        (T.all(start <= column, column < start + width), column - start)
+        for start, width in zip(starts, widths, strict=True)
+    ]

@@ -29,7 +29,10 @@ class Swapped:
     _tile_mixin: ClassVar[type[Swapped]]
     _tile_original: ClassVar[Any]
     _tile_read: ClassVar[Any]  # its `forward`, when the subclass was made
+    _tile_public: ClassVar[Any]  # and the subclass's
     _tile_runs: ClassVar[str] = ""  # its operators, for the report; none for a container
+    # Whether it has `_tile_adding(residual, ...)`: a call whose result, or first result, has the residual added.
+    _tile_adds: ClassVar[bool] = False
     fallback: str | None = None  # why a call went to torch, if one did
 
     @classmethod
@@ -43,6 +46,10 @@ class Swapped:
     def _tile_is_patched(self) -> bool:
         """Whether the original class has been given another `forward` than the one that was read."""
         return self._tile_original.forward is not type(self)._tile_read
+
+    def _tile_is_wrapped(self: Any) -> bool:
+        """Whether the subclass has been given one."""
+        return type(self).forward is not type(self)._tile_public
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """The subclass cannot be found by name, so it is made again."""
@@ -102,7 +109,8 @@ def _subclass(mixin: type[Swapped], original: Any) -> Any:
     forward = getattr(mixin, "forward", None)
     if forward and forward.__code__.co_flags & inspect.CO_VARARGS:
         namespace["forward"] = named_as(original.forward, forward)
-    return type(original.__name__, (mixin, original), namespace | mixin._tile_namespace(original))
+    namespace |= mixin._tile_namespace(original)
+    return type(original.__name__, (mixin, original), {**namespace, "_tile_public": namespace.get("forward")})
 
 
 def _new_swapped(mixin: type, original: type) -> Any:

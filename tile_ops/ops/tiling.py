@@ -9,7 +9,7 @@ To try another choice:
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import product
@@ -86,6 +86,15 @@ def choose_unsplit(problem: Problem, machine: Machine) -> Tiling:
     return _staffed(problem, _override.tiling or next(plain), machine)
 
 
+def choose_joint(problem: Problem, widths: Sequence[int], machine: Machine) -> Tiling | None:
+    """For one launch over several weights. None if a launch for each would be faster, as where only thin tiles fit."""
+    ranked = _ranked(problem, machine) if machine.has_producer else []
+    if (forced := _override.tiling) and ranked:
+        return _staffed(problem, forced, machine) if _suits(problem, forced) else None
+    apart = (_ranked(problem._replace(n=width, seam=0, head=1), machine)[0][0] for width in widths)
+    return _staffed(problem, ranked[0][1], machine) if ranked and ranked[0][0] <= _CLEAR_GAIN * sum(apart) else None
+
+
 @lru_cache(maxsize=64)
 def _ranked(problem: Problem, machine: Machine) -> list[tuple[float, Tiling]]:
     def timed(tilings: Iterable[Tiling]) -> list[tuple[float, Tiling]]:
@@ -106,7 +115,10 @@ def _ranked(problem: Problem, machine: Machine) -> list[tuple[float, Tiling]]:
 
 def _suits(problem: Problem, tiling: Tiling) -> bool:
     """Weeds out what cannot win, or would spill."""
-    if problem.has_long_epilogue and tiling.tile_m * tiling.tile_n > 160 * tiling.threads:
+    most = 128 if problem.head > 1 else 160
+    if problem.has_long_epilogue and tiling.tile_m * tiling.tile_n > most * tiling.threads:
+        return False
+    if problem.seam % tiling.tile_n or tiling.tile_n % problem.head:
         return False
     return tiling.tile_m <= max(2 * problem.m, 64) and (tiling.tile_m >= 48 or problem.m <= 2 * tiling.tile_m)
 

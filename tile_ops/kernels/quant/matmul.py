@@ -72,9 +72,9 @@ def finished(total, lowering, Shifts, Bias, n):
     return total if Bias is None else total + T.cast(Bias[n], T.float32)
 
 
-def unpacking_mainloop(load, tensors, *arguments):
-    """As `_mainloop`, for one weight."""
-    return _mainloop(load, [tensors], *arguments)[0]
+def unpacking_mainloop(load, tensors, block, split, iterations, *arguments):
+    """As `mainloops`, for one weight."""
+    return mainloops(load, [([tensors], block, iterations)], split, iterations, *arguments)[0]
 
 
 @T.macro
@@ -89,21 +89,21 @@ def _stages_of(Codes, Zeros, tile, unpacking):
 
 
 @T.macro
-def _mainloop(load, weights, block, split, iterations, tile, unpacking, dtype):
+def mainloops(load, turns, split, iterations, tile, unpacking, dtype):
     """For each weight, the transposed sum for its rows from `block` on, over the `iterations` of this `split`.
 
-    A weight is its codes, scales, zeros and shifts. `load(column, x)` fills a shared tile with the activations from
-    that column on.
+    A turn is some weights, that block, and a count: `iterations`, or 0 in all turns but one. A weight is its codes,
+    scales, zeros and shifts. `load(column, x)` fills a shared tile with the activations from that column on.
     """
     format, span, scale_dtype, slice_k, use_pairs, scale_accumulator = unpacking
     depth, spans = tile.k // TILE_COLUMNS, TILE_COLUMNS // span
     x_columns = tile.k if tile.m <= FEW_TOKENS else slice_k
     x = T.alloc_shared((tile.m, x_columns), dtype)
-    stages = [_stages_of(Codes, Zeros, tile, unpacking) for Codes, _, Zeros, _ in weights]
+    stages = [_stages_of(Codes, Zeros, tile, unpacking) for Codes, _, Zeros, _ in turns[0][0]]
     table = T.alloc_shared((16,), dtype) if format in TABLES else None
     pairs = T.alloc_shared((256 * TABLE_COPIES,), T.uint32) if format in TABLES and use_pairs else None
     w = T.alloc_fragment((tile.n, slice_k), dtype)
-    accumulators = [T.alloc_fragment((tile.n, tile.m), T.float32) for _ in weights]
+    accumulators = [T.alloc_fragment((tile.n, tile.m), T.float32) for _ in stages]
     unscaled = T.alloc_fragment((tile.n, tile.m), T.float32) if scale_accumulator else None
     if table is not None:
         fill_table(table, format)
@@ -111,37 +111,40 @@ def _mainloop(load, weights, block, split, iterations, tile, unpacking, dtype):
         fill_pairs(pairs, table)
     for accumulator in accumulators:
         T.clear(accumulator)
-    for iteration in T.Pipelined(iterations, num_stages=tile.stages):
-        chunk = (split * iterations + iteration) * depth
-        for (Codes, Scales, Zeros, _), (codes, scales, zeros) in zip(weights, stages, strict=True):
-            T.copy(Codes[block, chunk, 0, 0], codes)
-            T.copy(Scales[block, chunk * spans, 0], scales)
-            if zeros is not None:
-                T.copy(Zeros[block, chunk * spans, 0], zeros)
-        for first in list(range(0, tile.k, slice_k)):
-            if first % x_columns == 0:
-                load(chunk * TILE_COLUMNS + first, x)
-            for (*_, Shifts), (codes, scales, zeros), accumulator in zip(weights, stages, accumulators, strict=True):
-                for n, k in T.Parallel(tile.n, slice_k):
-                    value = _level(format, codes, zeros, table, pairs, (first + k) // span, n, first + k, dtype)
+    for weights, block, count in turns:
+        for iteration in T.Pipelined(count, num_stages=tile.stages):
+            chunk = (split * iterations + iteration) * depth
+            for (Codes, Scales, Zeros, _), (codes, scales, zeros) in zip(weights, stages, strict=True):
+                T.copy(Codes[block, chunk, 0, 0], codes)
+                T.copy(Scales[block, chunk * spans, 0], scales)
+                if zeros is not None:
+                    T.copy(Zeros[block, chunk * spans, 0], zeros)
+            for first in list(range(0, tile.k, slice_k)):
+                if first % x_columns == 0:
+                    load(chunk * TILE_COLUMNS + first, x)
+                for (*_, Shifts), (codes, scales, zeros), accumulator in zip(
+                    weights, stages, accumulators, strict=True
+                ):
+                    for n, k in T.Parallel(tile.n, slice_k):
+                        value = _level(format, codes, zeros, table, pairs, (first + k) // span, n, first + k, dtype)
+                        if scale_accumulator:
+                            w[n, k] = value
+                        else:
+                            scale = tile_scale(scales, n // TILE_ROWS, (first + k) // span, n % TILE_ROWS, scale_dtype)
+                            w[n, k] = _scaled(value, scale, _gain(Shifts, block * TILE_ROWS + n), format)
+                    tokens = x[:, first % x_columns : first % x_columns + slice_k]
+                    total = accumulator if unscaled is None else unscaled
+                    T.gemm(w, tokens, total, transpose_B=True, clear_accum=scale_accumulator)
                     if scale_accumulator:
-                        w[n, k] = value
-                    else:
-                        scale = tile_scale(scales, n // TILE_ROWS, (first + k) // span, n % TILE_ROWS, scale_dtype)
-                        w[n, k] = _scaled(value, scale, _gain(Shifts, block * TILE_ROWS + n), format)
-                tokens = x[:, first % x_columns : first % x_columns + slice_k]
-                total = accumulator if unscaled is None else unscaled
-                T.gemm(w, tokens, total, transpose_B=True, clear_accum=scale_accumulator)
-                if scale_accumulator:
-                    for n, m in T.Parallel(tile.n, tile.m):
-                        scale = tile_scale(scales, n // TILE_ROWS, first // span, n % TILE_ROWS, scale_dtype)
-                        accumulator[n, m] = T.fma(total[n, m], T.cast(scale, T.float32), accumulator[n, m])
+                        for n, m in T.Parallel(tile.n, tile.m):
+                            scale = tile_scale(scales, n // TILE_ROWS, first // span, n % TILE_ROWS, scale_dtype)
+                            accumulator[n, m] = T.fma(total[n, m], T.cast(scale, T.float32), accumulator[n, m])
     return accumulators
 
 
-def tile_types(unpacking):
-    """Of the codes, the scales and the zeros."""
-    blocks, chunks = T.dynamic("blocks, chunks")
+def tile_types(unpacking, name=""):
+    """Of the codes, the scales and the zeros. Weights of another `name` may have another number of rows."""
+    blocks, chunks = T.dynamic(f"{name}blocks, chunks")
     words, spans = TILE_COLUMNS * BITS[unpacking.format] // 32, TILE_COLUMNS // unpacking.span
     scale_width, scale_storage = scale_words(unpacking.scale_dtype)
     return (
@@ -152,8 +155,8 @@ def tile_types(unpacking):
 
 
 @tile_dsl.jit(name="_dequantizing_gemm")
-def dequantizing_gemm(X, Codes, Scales, Zeros, Shifts, Bias, N: T.int32, splits: T.int32, tile, unpacking):
-    """Y = X @ W.T + Bias, for W in the tiles of `codes.py`.
+def dequantizing_gemm(X, Codes, Scales, Zeros, Shifts, Bias, Residual, N: T.int32, splits: T.int32, tile, unpacking):
+    """Y = X @ W.T + Bias + Residual, for W in the tiles of `codes.py`.
 
     It is multiplied as its transpose, since tensor cores take many rows from registers but few columns. Row n is
     multiplied `Shifts[n]` binary places lower, to stay finite.
@@ -166,6 +169,7 @@ def dequantizing_gemm(X, Codes, Scales, Zeros, Shifts, Bias, N: T.int32, splits:
     Zeros: types[2]
     Shifts: T.Tensor((N,), T.uint8)
     Bias: T.Tensor((N,), Bias.dtype)
+    Residual: T.Tensor((M, N), dtype)
     Y = T.empty((M, N), dtype)
     parts = splits if tile.split_k else 1
     if tile.split_k:
@@ -174,10 +178,13 @@ def dequantizing_gemm(X, Codes, Scales, Zeros, Shifts, Bias, N: T.int32, splits:
     lowering = lowering_of(unpacking.format, dtype)
     rows, columns = T.ceildiv(M, tile.m), T.ceildiv(blocks, height)
 
+    def added(value, m, n):
+        return value if Residual is None else T.cast(value, T.float32) + T.cast(Residual[m, n], T.float32)
+
     @T.macro
     def store_sum(total, top, left):
         for m, n in T.Parallel(*total.shape):
-            Y[top + m, left + n] = finished(total[m, n], lowering, Shifts, Bias, left + n)
+            Y[top + m, left + n] = added(finished(total[m, n], lowering, Shifts, Bias, left + n), top + m, left + n)
 
     with T.Kernel(rows * columns, parts, threads=tile.threads) as (number, split):
         position = rasterize(number, rows, _GROUP_ROWS, T.max(_GROUP_ROWS * columns, 1))
@@ -202,7 +209,11 @@ def dequantizing_gemm(X, Codes, Scales, Zeros, Shifts, Bias, N: T.int32, splits:
             y = T.alloc_shared((tile.m, tile.n), dtype)
             for n, m in T.Parallel(tile.n, tile.m):
                 y[m, n] = finished(accumulator[n, m], lowering, Shifts, Bias, left + n)
-            T.copy(y, Y[top, left])
+            if Residual is None:
+                T.copy(y, Y[top, left])
+            else:
+                for m, n in T.Parallel(tile.m, tile.n):
+                    Y[top + m, left + n] = added(y[m, n], top + m, left + n)
 
     if tile.split_k:
         sum_splits(Parts, store_sum)
@@ -251,15 +262,11 @@ def gated_dequantizing_gemm(
     with T.Kernel(T.ceildiv(M, tile.m), T.ceildiv(N, tile.n), parts, threads=tile.threads) as (row, column, split):
         top = row * tile.m
         left = column * tile.n
-        gate, up = _mainloop(
-            lambda depth, x: T.copy(X[top, depth], x),
-            [(GateCodes, GateScales, GateZeros, None), (UpCodes, UpScales, UpZeros, None)],
-            column * (tile.n // TILE_ROWS),
-            split,
-            T.ceildiv(T.ceildiv(GateCodes.shape[1], tile.k // TILE_COLUMNS), parts),
-            tile,
-            unpacking,
-            dtype,
+        weights = [(GateCodes, GateScales, GateZeros, None), (UpCodes, UpScales, UpZeros, None)]
+        iterations = T.ceildiv(T.ceildiv(GateCodes.shape[1], tile.k // TILE_COLUMNS), parts)
+        turns = [(weights, column * (tile.n // TILE_ROWS), iterations)]
+        gate, up = mainloops(
+            lambda depth, x: T.copy(X[top, depth], x), turns, split, iterations, tile, unpacking, dtype
         )
         if tile.split_k:
             for n, m in T.Parallel(tile.n, tile.m):

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from tile_ops.compat.torch_internals import is_hooked
 from tile_ops.models.patterns import ACTIVATIONS, require
 from tile_ops.models.swapping import Rewritten, Status, Swapped
+from tile_ops.models.torch_nn.epilogues import project_adding
 from tile_ops.models.torch_nn.gated_forms import gated_form as gated_form
 from tile_ops.models.torch_nn.layers import dense_weight
 from tile_ops.nn.fallback import reason_to_fall_back
@@ -67,20 +68,35 @@ def _child_input(node: Any) -> Any:
     return node.args[0]
 
 
-class GatedMLP(Rewritten):
+class _Branch(Rewritten):
+    """Its `_tile_forward` takes a residual too."""
+
+    _tile_adds = True
+
+    def _tile_adding(self: Any, residual: Tensor, *args: Any, **named: Any) -> Any:
+        if self._tile_is_patched() or self._tile_is_wrapped():
+            return residual + self.forward(*args, **named)
+        return self._tile_forward(*args, *named.values(), residual)
+
+
+def _added(residual: Tensor | None, x: Any) -> Any:
+    return x if residual is None else residual + x
+
+
+class GatedMLP(_Branch):
     """`down(activation(gate(x)) * up(x))`, under any names. Gate and up may be the halves of one projection."""
 
     _tile_runs, _tile_pattern = "tile.gated_linear", staticmethod(gated_form)
 
-    def _tile_forward(self: Any, x: Any) -> Any:
+    def _tile_forward(self: Any, x: Any, residual: Tensor | None = None) -> Any:
         form, activation = self._tile_form, activation_of(self._tile_activation())
         projections = self._tile_projections(x) if activation and isinstance(x, Tensor) else []
         if activation is None or not projections:
-            return self._tile_original.forward(self, x)
+            return _added(residual, self._tile_original.forward(self, x))
         x = gate_with(projections, x, activation, form.gate_first)
-        for name in form.rest:
+        for name in form.rest[:-1]:
             x = getattr(self, name)(x)
-        return x
+        return project_adding(getattr(self, form.rest[-1]), x, residual) if form.rest else _added(residual, x)
 
     def _tile_activation(self) -> Any:
         step = self._tile_form.activation
@@ -118,22 +134,24 @@ class GatedMLP(Rewritten):
         return Status(True, f"tile.{operator_for(found)}{', with LoRA' * any(each.adapter for each in found)}")
 
 
-class Chain(Rewritten):
+class Chain(_Branch):
     """Children called in turn, as by `nn.Sequential`. An activation becomes the epilogue of the projection before."""
 
     _tile_runs, _tile_pattern = "tile.linear", staticmethod(chain_form)
 
-    def _tile_forward(self, x: Any) -> Any:
+    def _tile_forward(self, x: Any, residual: Tensor | None = None) -> Any:
         steps, fused = steps_of(self, self._tile_form), False
         for step, following in zip(steps, [*steps[1:], None], strict=False):
             if fused:
                 fused = False
                 continue
-            activation = None if following is None else activation_of(following)
+            if following is None:
+                return project_adding(step, x, residual)
+            activation = activation_of(following)
             weight = fusable_weight(step, x) if activation and isinstance(x, Tensor) else None
             fused = weight is not None
             x = linear_op(x, weight, step.bias, activation) if fused else step(x)
-        return x
+        return _added(residual, x)
 
     def _tile_pairs(self) -> list[tuple[Any, Any]]:
         pairs = pairwise(steps_of(self, self._tile_form))

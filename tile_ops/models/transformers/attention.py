@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any, ClassVar
+from functools import cache, partial
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,10 +17,12 @@ from tile_ops.compat.functions import Redirected, globals_of, named_as, with_glo
 from tile_ops.compat.torch_internals import is_under_func_transform, reason_to_call_sdpa
 from tile_ops.compat.transformers_attention import are_weights_watched
 from tile_ops.compat.transformers_internals import chosen_attention
+from tile_ops.models.rewriting import rewritten
 from tile_ops.models.swapping import Status, Swapped
 from tile_ops.models.transformers.caches import BATCH, Batch, with_our_caches
 from tile_ops.models.transformers.eager import eager_attention_of
 from tile_ops.models.transformers.masks import Pattern, as_boolean, make_mask, pattern_of, used_lengths
+from tile_ops.models.transformers.projections import HELPERS, ROTARY, Fusions, fuse_projections
 from tile_ops.nn.fallback import reason_to_fall_back
 from tile_ops.ops.attention.arguments import LARGEST_HEAD
 from tile_ops.ops.attention.operators import attention, attention_with_cache, seed_for
@@ -28,8 +30,8 @@ from tile_ops.ops.layers.rotary import rotary_op
 
 NAME = "tile"  # means "sdpa"
 _PAGED_EAGER = "paged|eager"  # what continuous batching chooses in place of "eager"
-# Globals of each model's file. The rotary embedding has no other hook.
-_FUNCTIONS, _ROTARY = "ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb"
+# A global of each model's file, as the rotary embedding is, which has no other hook.
+_FUNCTIONS = "ALL_ATTENTION_FUNCTIONS"
 
 
 class Attention(Swapped):
@@ -40,18 +42,31 @@ class Attention(Swapped):
 
     _tile_runs = "tile.attention"
     _tile_takes: ClassVar[tuple[str, ...]]  # the config's choices
+    _tile_fusions: ClassVar[Fusions]
 
     @classmethod
     def _tile_namespace(cls, original: Any) -> dict[str, Any]:
         theirs = original.forward
-        ours, rotates, takes = our_forward(theirs)
+        ours, rotates, takes, fusions = our_forward(theirs)
 
         def forward(self: Any, *args: Any, **named: Any) -> Any:
             if ours is None or self._tile_is_patched() or not self._tile_is_chosen(named.get("output_attentions")):
                 return original.forward(self, *args, **named)
             return ours(self, *args, **with_our_caches(named))
 
-        return {"_tile_rotates": rotates, "_tile_takes": takes, "forward": named_as(theirs, forward)}
+        def adding(self: Any, residual: Tensor, *args: Any, **named: Any) -> Any:
+            is_ours = not (self._tile_is_patched() or self._tile_is_wrapped())
+            if ours is None or not is_ours or not self._tile_is_chosen(named.get("output_attentions")):
+                return _added(residual, self.forward(*args, **named))
+            return ours(self, *args, **with_our_caches(named), _tile_residual=residual)
+
+        found = {"_tile_rotates": rotates, "_tile_takes": takes, "_tile_fusions": fusions}
+        return {
+            **found,
+            "forward": named_as(theirs, forward),
+            "_tile_adding": named_as(adding, adding),
+            "_tile_adds": bool(fusions.last),
+        }
 
     def _tile_is_chosen(self, wants_weights: bool | None = None) -> bool:
         chosen = chosen_attention(self)
@@ -67,19 +82,35 @@ class Attention(Swapped):
         return Status(False, f"the config chooses {chosen!r} attention{kept}; ours runs in place of 'sdpa'")
 
 
+def _added(residual: Tensor | None, results: Any) -> Any:
+    return results if residual is None else (residual + results[0], *results[1:])
+
+
+class OurForward(NamedTuple):
+    function: Callable[..., Any] | None  # None if a decorator hides theirs
+    rotates: bool  # with our kernel
+    takes: tuple[str, ...]
+    fusions: Fusions
+
+
 @cache
-def our_forward(forward: Any) -> tuple[Callable[..., Any] | None, bool, tuple[str, ...]]:
-    """The copy, unless a decorator hides the function; whether its rotation is ours; and the choices that it serves."""
+def our_forward(forward: Any) -> OurForward:
     named, takes = globals_of(forward), ["sdpa", NAME]
     table = Redirected(named[_FUNCTIONS], sdpa_attention_forward, attend)
     if eager := eager_attention_of(forward):
         table, takes = Redirected(table, eager, _in_place_of(eager)), [*takes, "eager"]
         if paged := named[_FUNCTIONS].get(_PAGED_EAGER):
             table, takes = Redirected(table, paged, _in_place_of(paged, needs_batch=True)), [*takes, _PAGED_EAGER]
-    ours: dict[str, Any] = {_FUNCTIONS: table}
-    if _ROTARY in named and _rotates_halves(named[_ROTARY]):
-        ours[_ROTARY] = _rotary_for(named[_ROTARY])
-    return with_globals(forward, ours), _ROTARY in ours, tuple(takes)
+    ours: dict[str, Any] = {_FUNCTIONS: table, **HELPERS}
+    if ROTARY in named and _rotates_halves(named[ROTARY]):
+        ours[ROTARY] = _rotary_for(named[ROTARY])
+    found = rewritten(forward, partial(fuse_projections, rotates_halves=ROTARY in ours))
+    code, fusions = found or (None, Fusions((), False, None))
+
+    def theirs(*args: Any, _tile_residual: Tensor | None = None, **named: Any) -> Any:
+        return _added(_tile_residual, forward(*args, **named))
+
+    return OurForward(with_globals(forward, ours, code, theirs), ROTARY in ours, tuple(takes), fusions)
 
 
 def attend(

@@ -15,7 +15,7 @@ from tile_ops.kernels.activation_gradient import TILE_COLUMNS, TILE_ROWS, fused_
 from tile_ops.kernels.activations import ACTIVATIONS
 from tile_ops.kernels.gemm import fused_gemm
 from tile_ops.ops import tiling, tuning
-from tile_ops.ops.compiling import Launch, compiled
+from tile_ops.ops.compiling import Launch, compiled, present
 from tile_ops.ops.gemm.arguments import Shape, Signature, check, check_kind, result_shape
 from tile_ops.ops.gemm.operands import UNIT, Axis, Matrices, Operand, Preparation, fold_batch, is_shared, operand
 from tile_ops.ops.gemm.problem import LINE_BYTES, VECTOR_BYTES, Problem, Storage
@@ -39,9 +39,15 @@ class _Plan(NamedTuple):
 
 @tuning.searchable
 def gemm(
-    signature: Signature, a: Tensor, b: Tensor, bias: Tensor | None, activation: str, keep_preactivation: bool = False
+    signature: Signature,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    keep_preactivation: bool = False,
+    residual: Tensor | None = None,
 ) -> list[Tensor]:
-    """The result, and after it the pre-activation if that is kept."""
+    """The result, and after it the pre-activation if that is kept. With a `residual`, all three are matrices."""
     launch, prepare_a, prepare_b, scalars, shape = _plan(
         signature,
         a.shape,
@@ -51,6 +57,7 @@ def gemm(
         a.dtype,
         a.device,
         bias is not None,
+        None if residual is None else residual.dtype,
         activation,
         keep_preactivation,
         target_override(),
@@ -62,7 +69,7 @@ def gemm(
         return [a.new_empty(check(signature, a, b, bias, activation)) for _ in range(2 if keep_preactivation else 1)]
     left, right = prepare_a(a) if prepare_a else a, prepare_b(b) if prepare_b else b
     try:
-        results = launch(left, right, *scalars) if bias is None else launch(left, right, bias, *scalars)
+        results = launch(left, right, *present(bias, residual), *scalars)
     except tile_dsl.TileError:
         # The launcher compares dtypes and devices at no cost, but it knows the arguments by the kernel's names.
         try:
@@ -118,6 +125,7 @@ def _plan(
     dtype: torch.dtype,
     device: torch.device,
     has_bias: bool,
+    residual_dtype: torch.dtype | None,
     activation: str,
     keep_preactivation: bool,
     target: bytes | None,  # only a key: the tiling depends on it
@@ -144,7 +152,7 @@ def _plan(
 
     m, n = a.rows.size, b.columns.size
     storages = _storage(left, not left.transposed, a_offset, dtype), _storage(right, right.transposed, b_offset, dtype)
-    is_long = activation not in ("none", "relu")
+    is_long = activation not in ("none", "relu") or residual_dtype is not None
     problem = Problem(count, m, n, a.columns.size, dtype.itemsize, *storages, allows_tf32, is_long)
     kind = dtype, left.batched, right.batched, left.transposed, right.transposed, activation, keep_preactivation
     machine = machine_for(device)
@@ -155,9 +163,10 @@ def _plan(
     sizes = map(tuning.rounded, (count, m, n, problem.k))
     key = tuning.Key("matmul", device, (*sizes, *kind, *["tf32"] * (allows_tf32 and machine.has_producer)))
     chosen = tiling.choose(problem, machine, key)
+    added = (1, dtype) if has_bias else None, residual_dtype and (2, residual_dtype)
     launch = compiled(
         fused_gemm,
-        (*((3 if each.batched else 2, dtype) for each in (left, right)), (1, dtype) if has_bias else None),
+        (*((3 if each.batched else 2, dtype) for each in (left, right)), *added),
         scalars=4,
         tile=chosen.tile,
         transposed=(left.transposed, right.transposed),

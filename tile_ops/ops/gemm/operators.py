@@ -133,7 +133,7 @@ def _linear_forward(
 
 
 @linear_op.backward
-def _linear_backward(
+def linear_gradients(
     gradient: Tensor, x: Tensor, weight: Tensor, activation: str, needs_grad: set[str], kept: Tensor | None = None
 ) -> tuple[Tensor | None, ...]:
     grad_bias = None

@@ -60,7 +60,9 @@ class Problem(NamedTuple):
     a: Storage = Storage(is_k_major=True)
     b: Storage = Storage(is_k_major=False)
     allows_tf32: bool = False
-    has_long_epilogue: bool = False  # an activation that takes many instructions and registers
+    has_long_epilogue: bool = False  # one that takes many instructions and registers, as GELU or a load does
+    seam: int = 0  # if B is several matrices, what the tile's width must divide
+    head: int = 1  # and what it must be a multiple of
 
     def tiles(self, tiling: Tiling) -> int:
         per_matrix: int = cdiv(self.m, tiling.tile_m) * cdiv(self.n, tiling.tile_n)

@@ -35,7 +35,7 @@ _SCHEMA = (
 )
 
 
-class _Weight(NamedTuple):
+class Weight(NamedTuple):
     """As `dequant_matmul` takes it."""
 
     codes: Tensor
@@ -47,12 +47,12 @@ class _Weight(NamedTuple):
     bias: Tensor | None
 
 
-NO_WEIGHT = (None,) * len(_Weight._fields)
+NO_WEIGHT = (None,) * len(Weight._fields)
 
 
-def _weights(arguments: tuple[Any, ...]) -> list[_Weight]:
-    count = len(_Weight._fields)
-    return [_Weight(*part) for part in (arguments[:count], arguments[count:]) if part[0] is not None]
+def _weights(arguments: tuple[Any, ...]) -> list[Weight]:
+    count = len(Weight._fields)
+    return [Weight(*part) for part in (arguments[:count], arguments[count:]) if part[0] is not None]
 
 
 def _stepwise(x: Tensor, activation: str, gate_first: bool, batch_invariant: bool, *arguments: Any) -> Any:
@@ -77,7 +77,7 @@ def dequant_gated_linear_op(
 dequant_gated_linear_op.fake(lambda x, activation, _, __, *arguments: x.new_empty(_check(x, activation, arguments)))
 
 
-def _fit_one_kernel(x: Tensor, weights: list[_Weight], shape: tuple[int, ...]) -> bool:
+def _fit_one_kernel(x: Tensor, weights: list[Weight], shape: tuple[int, ...]) -> bool:
     if not 0 < math.prod(shape[:-1]) <= _MOST_ROWS or machine_of(x).copies_operands:
         return False
     if x.dtype == torch.float16 and any(weight.shifts is not None for weight in weights):
@@ -90,7 +90,7 @@ def _fit_one_kernel(x: Tensor, weights: list[_Weight], shape: tuple[int, ...]) -
 
 
 @tuning.searchable
-def _launch(rows: Tensor, weights: list[_Weight], n: int, activation: str, gate_first: bool) -> Tensor:
+def _launch(rows: Tensor, weights: list[Weight], n: int, activation: str, gate_first: bool) -> Tensor:
     parts: Any = [(weight.codes, weight.scales, weight.zeros, weight.bias) for weight in weights]
     gate, up = parts if len(parts) == 2 else zip(*(halves(part, 0, gate_first) for part in parts[0]), strict=True)
     if weights[0].order is not None:

@@ -146,6 +146,28 @@ def add_layer_norm_op(
     return y, total
 
 
+class _Forked(torch.autograd.Function):
+    """An operator could not return its own argument."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool) -> Any:
+        ctx.save_for_backward(x, weight, bias)
+        ctx.eps, ctx.centre = eps, centre
+        return layer_norm_op(x, weight, bias, eps) if centre else rms_norm_op(x, weight, eps), x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, passed: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, bias), needs = ctx.saved_tensors, ctx.needs_input_grad
+        dtypes = weight.dtype if needs[1] else None, bias.dtype if needs[2] else None
+        grad_x, grad_weight, grad_bias = _norm_backward(gradient, passed, x, weight, ctx.eps, ctx.centre, *dtypes)
+        return grad_x, grad_weight if needs[1] else None, grad_bias if needs[2] else None, None, None
+
+
+def forked_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool) -> tuple[Tensor, Tensor]:
+    """The norm, and a view of `x` that must not be written. One kernel adds what comes back through both."""
+    return _Forked.apply(x, weight, bias, eps, centre)  # type: ignore[no-untyped-call, no-any-return]
+
+
 def _gradient_reference(
     gradient: Tensor, passed: Tensor | None, x: Tensor, weight: Tensor | None, eps: float, centre: bool, *dtypes: Dtype
 ) -> tuple[Tensor, ...]:

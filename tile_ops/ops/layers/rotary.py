@@ -42,7 +42,7 @@ def _forward(x: Tensor, cos: Tensor, sin: Tensor, needs_grad: set[str]) -> tuple
 
 @rotary_op.backward
 def _gradients(gradient: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor) -> dict[str, Tensor]:
-    found = {"x": _rotary_backward(gradient, cos, sin)}
+    found = {"x": rotary_backward(gradient, cos, sin)}
     if x is not None:
         found["cos"] = (gradient.float() * x).sum(-2).sum_to_size(cos.shape)
         found["sin"] = (gradient.float() * _swapped(x)).sum(-2).sum_to_size(sin.shape)
@@ -53,12 +53,12 @@ def _gradient_reference(gradient: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return gradient.float() * cos.unsqueeze(-2) - _swapped(gradient.float() * sin.unsqueeze(-2))
 
 
-@custom_op(reference=_gradient_reference, reserved=True, replay=True)
-def _rotary_backward(gradient: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+@custom_op(name="_rotary_backward", reference=_gradient_reference, reserved=True, replay=True)
+def rotary_backward(gradient: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _rotate(gradient, cos, sin, transposed=True)
 
 
-_rotary_backward.fake(lambda gradient, cos, sin: gradient.new_empty(gradient.shape))
+rotary_backward.fake(lambda gradient, cos, sin: gradient.new_empty(gradient.shape))
 
 
 def _check(x: Tensor, cos: Tensor, sin: Tensor) -> None:

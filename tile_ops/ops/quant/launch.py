@@ -40,6 +40,7 @@ def _plan(
     has_shifts: bool,
     bias_dtype: torch.dtype | None,
     batch_invariant: bool,
+    adds: bool,
     target: bytes | None,  # only a key: the tiling depends on it
 ) -> tuple[Launch | None, int, int]:
     """The launch, which is None for an empty result, and its scalars. This checks what the launcher cannot."""
@@ -62,6 +63,7 @@ def _plan(
         (3, torch.uint8) if has_zeros else None,
         (1, torch.uint8) if has_shifts else None,
         bias_dtype and (1, bias_dtype),
+        (2, dtype) if adds else None,
     )
     unpacking = tiling.unpacking_for(chosen, layout, dtype, has_shifts, machine)
     launch = compiled(dequantizing_gemm, kinds, 2, tile=chosen.tile, unpacking=unpacking)
@@ -82,7 +84,9 @@ def dequant_gemm(
     layout: str,
     bias: Tensor | None = None,
     batch_invariant: bool = False,
+    residual: Tensor | None = None,
 ) -> Tensor:
+    """`residual` is a matrix."""
     shape, dtype = x.shape, x.dtype
     needed_shifts = shifts if dtype == torch.float16 else None
     launch, n, splits = _plan(
@@ -96,6 +100,7 @@ def dequant_gemm(
         needed_shifts is not None,
         None if bias is None else bias.dtype,
         batch_invariant,
+        residual is not None,
         target_override(),
     )
     if launch is None:
@@ -105,7 +110,7 @@ def dequant_gemm(
         if order is not None:
             check_tensor("order", order, (codes.shape[1] * TILE_COLUMNS,), [torch.int32])
             (rows,) = run(gather_columns, (rows, order), ())
-        (y,) = launch(rows, codes, scales, *present(zeros, needed_shifts, bias), n, splits)
+        (y,) = launch(rows, codes, scales, *present(zeros, needed_shifts, bias, residual), n, splits)
     except TileError:
         # The launcher compares shapes and devices at no cost, but it knows the arguments by the kernel's names.
         try:

@@ -102,16 +102,19 @@ def for_weights(
     batch_invariant: bool,
     key: tuning.Key | None = None,
     weights: int = 1,
+    seam: int = 0,
+    head: int = 1,
 ) -> Tiling:
     """Of `dequant_matmul`. A batch-invariant one is the same for any `m`, so each row is summed in one order.
 
-    A block takes the same rows of so many `weights`.
+    A block takes the same rows of so many `weights`. The tile's width divides `seam` and is a multiple of `head`.
     """
     m, n = _INVARIANT_TOKENS if batch_invariant else m, layout.out_features
     splits = [count for count in _SPLITS if count == 1 or k >= count * _LEAST_DEPTH_PER_SPLIT]
     if weights > 1 and cdiv(n, _NARROWEST) >= _BUSY_ENOUGH * machine.sms:
         splits = [1]  # every SM has a block, so the second launch is spared
     shapes = _shapes(layout.format, layout.span, layout.scale_dtype, machine, weights)
+    shapes = [shape for shape in shapes if fits_heads(shape, seam, head)]
 
     def ranked() -> list[Tiling]:
         tilings = [_split(shape, count) for shape in shapes for count in splits]
@@ -126,6 +129,10 @@ def for_weights(
     else:
         best = ranked()[0]
     return _override.tiling or tuning.choice(None if batch_invariant else key, lambda: [best, *ranked()]) or best
+
+
+def fits_heads(tiling: Tiling, seam: int, head: int) -> bool:
+    return seam % tiling.tile_n == 0 and tiling.tile_n % head == 0
 
 
 def for_segments(tokens: int, layout: Layout, machine: Machine) -> Tiling:

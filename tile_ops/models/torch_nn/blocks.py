@@ -1,0 +1,126 @@
+"""Residual blocks. A branch's last GEMM adds the residual, and its first norm adds the residual's gradient."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tile_ops.compat.functions import named_as, with_code
+from tile_ops.compat.torch_internals import (
+    is_called_plainly,
+    is_differentiating_forward,
+    is_under_func_transform,
+    stored_parameter,
+)
+from tile_ops.models.rewriting import child_called, mentions, rewritten, statements
+from tile_ops.models.swapping import Swapped
+from tile_ops.models.torch_nn import layers
+from tile_ops.models.torch_nn.epilogues import is_plain
+from tile_ops.ops.layers.norm import forked_norm
+
+# With fewer elements, the pass over memory that is saved is shorter than the host's time for an autograd function.
+_LEAST_FORKED = 2**22
+
+
+class Block(Swapped):
+    """It runs its own `forward`, but for the statements that `_fuse_residuals` knows."""
+
+    @classmethod
+    def _tile_namespace(cls, original: Any) -> dict[str, Any]:
+        ours = read_block(original.forward).forward
+
+        def forward(self: Any, *args: Any, **named: Any) -> Any:
+            return (original.forward if ours is None or self._tile_is_patched() else ours)(self, *args, **named)
+
+        return {"forward": named_as(original.forward, forward)}
+
+    def _tile_can_add(self, branch: Any, residual: Any) -> bool:
+        """Whether `branch._tile_adding(residual, ...)` may stand for a call and an addition."""
+        return isinstance(branch, Swapped) and branch._tile_adds and is_called_plainly(branch) and is_plain(residual)
+
+    def _tile_forked(self, norm: Any, x: Any) -> tuple[Any, Any]:
+        """`norm(x)`, and `x` for the residual."""
+        pays = torch.is_grad_enabled() and is_plain(x) and x.requires_grad
+        if pays and not torch.compiler.is_compiling():
+            pays = x.numel() >= _LEAST_FORKED and not (is_under_func_transform() or is_differentiating_forward())
+        operands = _norm_operands(norm, x) if pays else None
+        return (norm(x), x) if operands is None else forked_norm(x, *operands)
+
+
+class BlockForm(NamedTuple):
+    forward: Callable[..., Any] | None
+    branches: tuple[str, ...]  # the children whose results are added to something
+
+
+@cache
+def read_block(forward: Any) -> BlockForm:
+    code, branches = rewritten(forward, _fuse_residuals) or (None, ())
+    return BlockForm(code and with_code(forward, code), branches)
+
+
+def _norm_operands(norm: Any, x: Tensor) -> tuple[Any, ...] | None:
+    """The weight, the bias, the epsilon and whether it centres; None unless the module gives the dtype of `x`."""
+    if not isinstance(norm, (layers.WrittenRMSNorm, layers.LayerNorm)) or not is_called_plainly(norm):
+        return None
+    weight = stored_parameter(norm, "weight")
+    if weight is None or not is_plain(x, weight) or weight.shape != x.shape[-1:] or weight.dtype != x.dtype:
+        return None
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float32:
+        return None
+    if isinstance(norm, nn.LayerNorm):
+        return weight, norm.bias, norm.eps, True
+    form = norm._tile_form
+    scale = 1.0 + weight.float() if form.adds_one else weight
+    return None if norm._tile_is_patched() else (scale, None, getattr(norm, form.eps), False)
+
+
+def _fuse_residuals(tree: ast.FunctionDef) -> tuple[str, ...]:
+    body, branches, at = tree.body, [], 0
+    while at < len(body):
+        if found := _addition(body[at : at + 2]):
+            count, target, call, residual = found
+            _fork(body, at, residual)
+            method = ast.copy_location(ast.Attribute(call.func, "_tile_adding", ast.Load()), call)
+            given = ast.copy_location(ast.Name(residual, ast.Load()), call)
+            holes = {"CALL": ast.copy_location(ast.Call(method, [given, *call.args], call.keywords), call)}
+            text = f"if self._tile_can_add(BRANCH, {residual}): {target} CALL\nelse: OLD"
+            body[at : at + count] = statements(text, body[at], BRANCH=call.func, OLD=body[at : at + count], **holes)
+            branches.append(str(child_called(call)))
+        at += 1
+    return tuple(branches)
+
+
+def _addition(body: list[ast.stmt]) -> tuple[int, str, Any, str] | None:
+    """Statements that add a child's result to a name: their number, the text before the value, the call, that name."""
+    match body:
+        case [
+            ast.Assign([ast.Name()], ast.BinOp(left, ast.Add(), right)) | ast.Return(ast.BinOp(left, ast.Add(), right)),
+            *_,
+        ]:
+            name, call = (left, right) if isinstance(left, ast.Name) else (right, left)
+            target = f"{ast.unparse(body[0].targets[0])} =" if isinstance(body[0], ast.Assign) else "return"
+            return (1, target, call, name.id) if isinstance(name, ast.Name) and child_called(call) else None
+        case [
+            ast.Assign([(ast.Name(name) | ast.Tuple([ast.Name(name), *_])) as results], call),
+            ast.Assign([ast.Name(total)], ast.BinOp(ast.Name(first), ast.Add(), ast.Name(second))),
+        ] if child_called(call) and name == total and name in (first, second):
+            residual = second if first == name else first
+            return None if mentions([results], residual) else (2, f"{ast.unparse(results)} =", call, residual)
+    return None
+
+
+def _fork(body: list[ast.stmt], at: int, residual: str) -> None:
+    """For `residual = x`, then `x = self.norm(x)`, just before the addition at `at`, which must be its only use."""
+    match body[max(at - 2, 0) : at]:
+        case [
+            ast.Assign([ast.Name(kept)], ast.Name(x)),
+            ast.Assign([ast.Name(normal)], ast.Call(norm, [ast.Name(given)], []) as call) as last,
+        ] if kept == residual and given == x and kept not in (x, normal) and child_called(call):
+            later = [(stmt, each) for stmt in body[at:] for each in mentions([stmt], residual)]
+            if all(isinstance(stmt, ast.Assign) and stmt.targets == [each] for stmt, each in later[1:2]):
+                body[at - 1 : at] = statements(f"{normal}, {kept} = self._tile_forked(NORM, {x})", last, NORM=norm)

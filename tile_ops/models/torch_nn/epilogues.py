@@ -1,0 +1,91 @@
+"""Calls of projections that take in their neighbours' work. Each does the plain thing where someone could tell."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tile_dsl.library import autocast_argument
+from tile_ops.compat.torch_internals import is_dtensor, is_hooked
+from tile_ops.models.torch_nn.layers import dense_weight
+from tile_ops.nn.fallback import reason_to_fall_back
+from tile_ops.nn.quant_linear import QuantLinear
+from tile_ops.ops.layers.blocks_quantized import dequant_linear_add, dequant_qkv_linear
+from tile_ops.ops.layers.projections import qkv_linear_op
+from tile_ops.ops.layers.residual import linear_add_op
+
+
+def is_plain(x: Any, weight: Tensor | None = None) -> bool:
+    """Whether these are local tensors that the shipped operators take."""
+    if not isinstance(x, Tensor) or is_dtensor(x) or (weight is not None and is_dtensor(weight)):
+        return False
+    return reason_to_fall_back(x, weight) is None
+
+
+def _bare_weight(layer: Any, x: Any) -> Tensor | None:
+    """The (out, in) weight, if a matmul with that is all that calling the layer on `x` would do."""
+    weight = dense_weight(layer)
+    return weight if weight is not None and not is_hooked(layer) and is_plain(x, weight) else None
+
+
+def _is_bare_quantized(layer: Any, x: Any) -> bool:
+    """The same for a quantised layer, when no gradient passes through it."""
+    if getattr(type(layer), "forward", None) is not QuantLinear.forward or not is_plain(x):
+        return False
+    trains = torch.is_grad_enabled() and (x.requires_grad or (layer.bias is not None and layer.bias.requires_grad))
+    return not (trains or layer.batch_invariant or is_hooked(layer))
+
+
+def _can_add(residual: Tensor, x: Tensor, outputs: int) -> bool:
+    fits = residual.shape == (*x.shape[:-1], outputs) and residual.device == x.device
+    return fits and residual.dtype in (torch.float32, x.dtype)
+
+
+def project_adding(layer: Any, x: Any, residual: Tensor | None) -> Any:
+    """`residual + layer(x)`, or with no residual `layer(x)`."""
+    if residual is None:
+        return layer(x)
+    if (weight := _bare_weight(layer, x)) is not None and _can_add(residual, x := autocast_argument(x), len(weight)):
+        return linear_add_op(x, weight, layer.bias, residual)
+    is_trained = torch.is_grad_enabled() and residual.requires_grad
+    if (
+        not is_trained
+        and _is_bare_quantized(layer, x)
+        and _can_add(residual, x := autocast_argument(x), layer.out_features)
+    ):
+        return dequant_linear_add(x, residual, *layer._operands())
+    return residual + layer(x)
+
+
+def project_together(layers: Sequence[Any], x: Any, tables: Any, shapes: Sequence[Any]) -> tuple[Any, bool]:
+    """The results of three layers, or None if they must be called; and whether the first two are rotated.
+
+    `tables` are the cosines and sines for that, and `shapes` how those two will be viewed as heads.
+    """
+    weights = [_bare_weight(layer, x) for layer in layers]
+    are_dense = all(weight is not None for weight in weights)
+    if not (are_dense or all(_is_bare_quantized(layer, x) for layer in layers)):
+        return None, False
+    rotates = _can_rotate(x, tables, shapes)
+    tables = tables if rotates else (None, None)
+    if are_dense:
+        return qkv_linear_op(x, *weights, *[layer.bias for layer in layers], *tables), rotates
+    q, k, v = layers
+    return dequant_qkv_linear(autocast_argument(x), *tables, *q._operands(), *k._operands(), *v._operands()), rotates
+
+
+def _can_rotate(x: Tensor, tables: Any, shapes: Sequence[Any]) -> bool:
+    if not isinstance(tables, (tuple, list)) or len(tables) != 2 or x.dim() != 3 or not all(map(is_plain, tables)):
+        return False
+    cos, sin = tables
+    if cos.dim() != 3 or cos.shape != sin.shape or cos.requires_grad or sin.requires_grad:
+        return False
+    (batch, length, size), (rows, tokens, _) = cos.shape, x.shape
+    views = [shape[0] if len(shape) == 1 and isinstance(shape[0], (tuple, list)) else shape for shape in shapes]
+    are_heads = all(len(view) == 4 and (view[0], view[1], view[3]) == (rows, tokens, size) for view in views)
+    # Under autocast the tables stay in float32, and attention would round the result anyway.
+    keeps_dtype = cos.dtype == sin.dtype == x.dtype or torch.is_autocast_enabled(x.device.type)
+    return are_heads and keeps_dtype and size % 2 == 0 and length == tokens and (batch == 1 or batch == rows)
