@@ -20,7 +20,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import tile_ops
 from tile_dsl import TileError
-from tile_ops.compat import functions, torch_internals, transformers_internals
+from tile_ops.compat import functions, torch_internals, traced_losses, transformers_internals
 from tile_ops.compat.lazy_tensor import LazyTensor
 from tile_ops.models.torch_nn import fusing
 from tile_ops.ops.gemm.arguments import TORCH_ACTIVATIONS
@@ -146,6 +146,25 @@ def test_a_lazy_tensor_is_computed_once_and_only_when_read():
     refusing = LazyTensor(lambda: torch.ones(2, 3), (2, 3), ("read-only", "do not"), dtype=torch.float32, device="cpu")
     with pytest.raises(TileError, match="read-only"):
         torch.add(torch.ones(3), 1, out=refusing[0])
+
+
+def test_a_loss_that_traced_code_builds_is_shown_to_a_subclass(monkeypatch):
+    class Counts(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is F.cross_entropy:
+                return args[1].sum() * kwargs["label_smoothing"]
+            return super().__torch_function__(function, types, args, kwargs)
+
+    def losses(x, y):
+        loss = nn.CrossEntropyLoss(label_smoothing=0.5)
+        return loss(x.as_subclass(Counts), y), loss(x, y)
+
+    holder = traced_losses.UserDefinedClassVariable
+    monkeypatch.setattr(holder, "_call_cross_entropy_loss", holder._call_cross_entropy_loss)
+    traced_losses.show_cross_entropy_to(Counts)
+    x, y = torch.randn(2, 3), torch.tensor([1, 2])
+    assert torch.compile(losses, backend="eager", fullgraph=True)(x, y) == losses(x, y)
 
 
 @pytest.mark.parametrize(("sizes", "projections"), [({}, 3), ({"kdim": 4, "vdim": 4}, 4)])

@@ -72,13 +72,13 @@ def test_the_options_of_the_loss_keep_their_meaning():
     assert_near(model.train()(**inputs, **options).loss, reference.train()(**inputs, **options).loss)
 
 
-@pytest.mark.parametrize("change", ["scaled logits", "hook", "loss function"])
+@pytest.mark.parametrize("change", ["hook", "loss function"])
 def test_the_loss_is_not_fused_where_that_would_change_it(change):
-    models = pair("granite", logits_scaling=4.0) if change == "scaled logits" else pair()
+    models = pair()
     for model in models:
         if change == "hook":
             model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 3)
-        elif change == "loss function":
+        else:
             model.loss_function = lambda logits, **_: logits.square().mean()
     inputs = labelled()
     wanted, found = (model.train()(**inputs) for model in models)

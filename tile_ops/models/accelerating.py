@@ -70,8 +70,8 @@ def accelerate(
             swap(module, choice)
         if module in dense:
             vars(module)["_tile_dense"] = dense[module]
-        if hasattr(type(module), "_tile_fuse_loss"):
-            vars(module).update(_tile_fuse_loss=fuse_loss, _tile_progress=progress)
+        if configure := getattr(type(module), "_tile_configure", None):
+            configure(module, fuse_loss, progress)
     _mark_models(model)
     return model
 

@@ -102,10 +102,10 @@ def _by_class(place: Place) -> type[Swapped] | str | None:
                 return f"it is a {known.__name__} with a forward of its own"
             if known is nn.Linear and not isinstance(module, Swapped) and hasattr(module, "activation"):
                 return "it has an `activation` of its own"
-            if known is nn.Linear and getattr(place.owner, "lm_head", None) is module:
-                from tile_ops.models.transformers.logits import Head
+            if known is nn.Linear and place.owner is not None:
+                from tile_ops.models.transformers import logits, pretrained
 
-                return Head
+                return logits.Head if pretrained.head_of(place.owner) is module else mixin
             return mixin
     if _is_conv1d(module):
         return layers.Conv1D

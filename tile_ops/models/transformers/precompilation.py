@@ -86,8 +86,10 @@ def _call_layers(model: nn.Module, rows: Tensor, fuses_loss: bool) -> None:
             _call(QuantLinear.forward, module, _input(rows, module.in_features))
         elif (weight := layers.dense_weight(module)) is not None:
             x = _input(rows, weight.shape[1])
-            if isinstance(module, Head) and fuses_loss:
-                _call(ops.linear_cross_entropy, x, like(weight), torch.empty_like(rows, dtype=torch.int64))
+            if isinstance(module, Head) and (fuses_loss or module._tile_events is not None):  # for an outer model
+                # A cap or a scale shows only in the call. It changes one small kernel, and none of the matmuls.
+                target = torch.empty_like(rows, dtype=torch.int64)
+                _call(ops.linear_cross_entropy, x, like(weight), target, -100, "mean", like(module.bias))
             elif activation := epilogues.get(module, "none"):
                 _call(linear, x, like(weight), like(module.bias), activation)
         elif isinstance(module, _NORMS) and (weight := stored_parameter(module, "weight")) is not None:

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import ast
 import inspect
-from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
-from transformers.utils import ModelOutput
+from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
-from tile_ops.compat.functions import globals_of, named_as
-from tile_ops.compat.torch_internals import is_exporting, is_replica, is_under_func_transform
+from tile_ops.compat.functions import named_as
+from tile_ops.compat.torch_internals import is_exporting, is_hooked, is_replica, is_under_func_transform
 from tile_ops.compat.transformers_internals import loss_of
-from tile_ops.models.forwards import syntax_of
 from tile_ops.models.swapping import Status, Swapped, swap
 from tile_ops.models.torch_nn.fusing import fusable_weight
-from tile_ops.models.torch_nn.layers import Linear
-from tile_ops.models.transformers.logits import Head, causal_loss
+from tile_ops.models.transformers.deferred import COMPUTED, FUSED, RETURNED
+from tile_ops.models.transformers.logits import Head
 from tile_ops.models.transformers.marking import Quantizer, mark_model
 from tile_ops.models.transformers.masks import with_our_masks
 from tile_ops.models.transformers.precompilation import precompile_training
+from tile_ops.models.transformers.routes import read_route
 
 _OVERRIDES = ("resize_token_embeddings", "save_pretrained")
 
@@ -44,7 +42,7 @@ class Pretrained(Swapped):
         embeddings = super().resize_token_embeddings(*args, **named)  # type: ignore[misc]
         head = self.get_output_embeddings()
         if was_ours and type(head) is nn.Linear and "forward" not in vars(head):
-            swap(head, Head if head is getattr(self, "lm_head", None) else Linear)
+            swap(head, Head)
             mark_model(self)
         return embeddings
 
@@ -81,12 +79,14 @@ def _annotating_masks(original: type, name: str) -> Any:
 
 
 class LanguageModel(Pretrained):
-    """A causal one. Its loss is fused with its head, and its kernels compile together."""
+    """One with a head over its vocabulary, which is fused with its loss. A causal one's kernels compile together."""
 
     _tile_runs = "tile.linear_cross_entropy, in training with labels"
     _tile_fuse_loss = True
     _tile_progress: bool | None = None
     _tile_precompiled = False
+    _tile_route: tuple[tuple[str, ...], str | None, bool]  # a `Route`, in the form that pickles keep
+    _tile_was_fused: bool | None = None  # in the last call that deferred the logits
 
     @classmethod
     def _tile_namespace(cls, original: Any) -> dict[str, Any]:
@@ -101,71 +101,73 @@ class LanguageModel(Pretrained):
             fuses = given.get("labels") is not None and not is_exporting() and not self._tile_reason_not_to_fuse()
             if not torch.compiler.is_compiling() and not self._tile_precompiled:
                 self._tile_precompiled = True
-                precompile_training(self, given, fuses, self._tile_progress)
-            if not fuses:
+                if self.can_generate() and not self.config.is_encoder_decoder:
+                    precompile_training(self, given, fuses, self._tile_progress)
+            head = self._tile_way_to_head()[-1] if fuses else None
+            if head is None or head._tile_events is not None:  # or a model that holds this one has seen to it
                 return original.forward(self, *args, **named)
-            head = self.get_output_embeddings()
-            head._tile_defers = True
+            events: list[str] = []
+            head._tile_events = events
             try:
-                return original.forward(self, *args, **named)
+                output = original.forward(self, *args, **named)
             finally:
-                head._tile_defers = False
+                head._tile_events = None
+            self._tile_was_fused = FUSED in events and COMPUTED not in events
+            events.append(RETURNED)
+            return output
 
-        namespace = {"forward": named_as(original.forward, forward), "_tile_plain_logits": _has_plain_logits(original)}
+        namespace = {"forward": named_as(original.forward, forward)}
         if original.loss_function is PreTrainedModel.loss_function:
-            namespace["loss_function"] = original.loss_function.getter(_loss_function)
+            namespace["loss_function"] = original.loss_function.getter(loss_of)
         return super()._tile_namespace(original) | namespace
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        if "_tile_route" not in state:  # pickled by 0.1.0
+            self._tile_configure(self._tile_fuse_loss, self._tile_progress)
+
+    def _tile_configure(self: Any, fuse_loss: bool, progress: bool | None) -> None:
+        route = tuple(read_route(self, head_of(self)))
+        vars(self).update(_tile_fuse_loss=fuse_loss, _tile_progress=progress, _tile_route=route, _tile_was_fused=None)
+
+    def _tile_way_to_head(self: Any) -> list[Any]:
+        """The model first. It ends in None if a module on the way has been wrapped since the route was read."""
+        way = [self]
+        for name in self._tile_route[0]:
+            way.append(None if way[-1] is None else way[-1]._modules.get(name))
+        return way
+
     def _tile_reason_not_to_fuse(self: Any) -> str | None:
-        head = self.get_output_embeddings()
+        *holders, head = self._tile_way_to_head()
         if not self._tile_fuse_loss:
             return "fuse_loss is False"
-        if not self._tile_plain_logits:
-            return "the model does more to its logits"
-        if type(self).loss_function is self._tile_original.loss_function or loss_of(self) is not ForCausalLMLoss:
+        if not isinstance(head, Head) or fusable_weight(head) is None:
+            return "the head is no plain projection: it is quantised, skipped or wrapped, or has a hook or an adapter"
+        if any(is_hooked(holder) for holder in holders[1:]):  # such as those that shard or checkpoint it
+            return "a module that holds the head has a hook"
+        if self._tile_is_patched():
+            return "its class has been given another forward"
+        if self._tile_route[1]:
+            return str(self._tile_route[1])
+        is_inherited = type(self).loss_function is not self._tile_original.loss_function
+        if not is_inherited or loss_of(self) not in (ForCausalLMLoss, ForMaskedLMLoss):
             return "the model has a loss function of its own"
-        if not isinstance(head, Head) or fusable_weight(head) is None or head.bias is not None:
-            return "the head is quantised or skipped, or has a bias, a hook or an adapter"
         return "DataParallel gathers the logits" if is_replica(self) else None
 
     def _tile_status(self) -> Status:
         reason = self._tile_reason_not_to_fuse()
-        return Status(False, f"the loss is not fused: {reason}") if reason else Status(True, self._tile_runs)
+        if reason is None and self._tile_was_fused is False:
+            reason = "in the last call, the model did more to its logits than the fused loss can"
+        if reason:
+            return Status(False, f"the loss is not fused: {reason}")
+        is_in_doubt = self._tile_route[2] and self._tile_was_fused is None
+        return Status(True, self._tile_runs + ", unless its settings make it read the logits" * is_in_doubt)
 
 
-def _loss_function(model: Any) -> Any:
-    """Ours only within a call whose head defers its matmul."""
-    return causal_loss if getattr(model.get_output_embeddings(), "_tile_defers", False) else loss_of(model)
+def head_of(model: Any) -> Any:
+    with suppress(AttributeError, NotImplementedError):  # a composite model asks a part that it may lack
+        return model.get_output_embeddings()
 
 
 def is_language_model(model: Any) -> bool:
-    """The loss of a model with no `loss_type` is the causal one, so its kind is told by `generate`."""
-    return (
-        model.can_generate()
-        and not model.config.is_encoder_decoder
-        and LOSS_MAPPING.get(getattr(model, "loss_type", None) or "ForCausalLM") is ForCausalLMLoss
-        and model.get_output_embeddings() is not None
-        and "labels" in inspect.signature(model.forward).parameters
-    )
-
-
-def _has_plain_logits(original: Any) -> bool:
-    """Whether `forward` gives the head's result to the loss function and to its output, and does nothing else to it."""
-    tree, scope, uses = syntax_of(original.forward), globals_of(original.forward), []
-    outputs = {name for name, value in scope.items() if isinstance(value, type) and issubclass(value, ModelOutput)}
-    for node in ast.walk(tree) if tree else ():
-        match node:
-            case ast.Name("logits"):
-                uses.append("any")
-            case ast.Assign([ast.Name("logits")], ast.Call(ast.Attribute(ast.Name("self"), "lm_head"))):
-                uses.append("head")
-            case ast.Call(ast.Attribute(ast.Name("self"), "loss_function")) if _takes_logits(node):
-                uses.append("loss")
-            case ast.Call(ast.Name(name)) if name in outputs and _takes_logits(node):
-                uses.append("output")
-    return Counter(uses) == {"any": 3, "head": 1, "loss": 1, "output": 1}
-
-
-def _takes_logits(call: ast.Call) -> bool:
-    passed = [*call.args, *(keyword.value for keyword in call.keywords)]
-    return any(isinstance(item, ast.Name) and item.id == "logits" for item in passed)
+    return isinstance(head_of(model), nn.Module) and "labels" in inspect.signature(model.forward).parameters
