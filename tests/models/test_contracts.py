@@ -20,7 +20,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import tile_ops
 from tile_dsl import TileError
-from tile_ops.compat import functions, torch_internals, traced_losses, transformers_internals
+from tile_ops.compat import functions, torch_internals, traced_overrides, transformers_internals
 from tile_ops.compat.lazy_tensor import LazyTensor
 from tile_ops.models.torch_nn import fusing
 from tile_ops.ops.gemm.arguments import TORCH_ACTIVATIONS
@@ -148,23 +148,22 @@ def test_a_lazy_tensor_is_computed_once_and_only_when_read():
         torch.add(torch.ones(3), 1, out=refusing[0])
 
 
-def test_a_loss_that_traced_code_builds_is_shown_to_a_subclass(monkeypatch):
-    class Counts(torch.Tensor):
+def test_the_calls_that_dynamo_keeps_from_a_subclass_are_shown_to_it(monkeypatch):
+    class Answers(torch.Tensor):
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):
-            if function is F.cross_entropy:
-                return args[1].sum() * kwargs["label_smoothing"]
-            return super().__torch_function__(function, types, args, kwargs)
+            return kwargs["label_smoothing"] if function is F.cross_entropy else "asked"
 
-    def losses(x, y):
-        loss = nn.CrossEntropyLoss(label_smoothing=0.5)
-        return loss(x.as_subclass(Counts), y), loss(x, y)
+    def calls(x, y):
+        loss, ours = nn.CrossEntropyLoss(label_smoothing=0.5), x.as_subclass(Answers)
+        return loss(ours, y), F.tanh(ours), torch.rand_like(ours), torch.is_tensor(ours), loss(x, y), F.tanh(x).sum()
 
-    holder = traced_losses.UserDefinedClassVariable
-    monkeypatch.setattr(holder, "_call_cross_entropy_loss", holder._call_cross_entropy_loss)
-    traced_losses.show_cross_entropy_to(Counts)
+    patched = {"UserDefinedClassVariable": "_call_cross_entropy_loss"}
+    for holder, name in (patched | {"TorchInGraphFunctionVariable": "torch_function_override_enabled"}).items():
+        monkeypatch.setattr(kind := getattr(traced_overrides, holder), name, getattr(kind, name))  # to be undone
+    traced_overrides.show_every_call_to(Answers)
     x, y = torch.randn(2, 3), torch.tensor([1, 2])
-    assert torch.compile(losses, backend="eager", fullgraph=True)(x, y) == losses(x, y)
+    assert torch.compile(calls, backend="eager", fullgraph=True)(x, y) == calls(x, y)
 
 
 @pytest.mark.parametrize(("sizes", "projections"), [({}, 3), ({"kdim": 4, "vdim": 4}, 4)])

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.backends("cpu", "cuda")
 
 
 def capped(logits):
-    return torch.tanh(logits / 2) * 2
+    return F.tanh(logits / 2) * 2
 
 
 class Bare(transformers.PreTrainedModel):

@@ -59,7 +59,7 @@ def described(logits):
 
 
 USES = [masked, assigned, copied_then_edited, reshaped, read_without_gradients, described, Squared.apply]
-USES += [lambda x: torch.cat([1 - x, -x, x**2, 2 * x * (x > 0)]), lambda x: x.unbind()[1]]
+USES += [lambda x: torch.cat([1 - x, -x, x**2, 2 * x * (x > 0), F.sigmoid(x / 2)]), lambda x: x.unbind()[1]]
 
 
 def compiled(function, whole=True):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tile_dsl.library import autocast_argument
 from tile_ops.compat.torch_internals import is_dtensor, tree_map_only, without_subclass_overrides
-from tile_ops.compat.traced_losses import show_cross_entropy_to
+from tile_ops.compat.traced_overrides import show_every_call_to
 from tile_ops.models.torch_nn.layers import Linear
 from tile_ops.models.transformers.deferred import COMPUTED, FUSED, defer
 from tile_ops.models.transformers.steps import (
@@ -89,7 +89,7 @@ class _Traced(Tensor):
         return function(*args, **named)
 
 
-show_cross_entropy_to(_Traced)
+show_every_call_to(_Traced)
 
 
 def _traced(factors: Any, events: list[str], steps: Any, base: list[Tensor], views: Any) -> Tensor:
