@@ -19,6 +19,7 @@ import torch
 from bench import (
     attention,
     cpu_model,
+    delta_rule,
     encoders,
     experts,
     formulas,
@@ -48,6 +49,7 @@ SUITES = {
     "sweep": sweep,
     "cpu": cpu_model,
     "tilelang": same_source,
+    "fla": delta_rule,
     "tuning": tuning,
 }
 

@@ -15,14 +15,15 @@ from typing import Any
 
 import torch
 
-from bench import measuring
+from bench import measuring, model_uses
 from bench.cases import OURS, Case, Goal, Row, Section
+from bench.model_uses import check, give_sdpa_no_mask
 from bench.processes import Child
 
 Tensor = torch.Tensor
 
 DTYPES = {"bf16": torch.bfloat16}
-RIVALS = ("torch",)
+RIVALS = ("torch", "liger")
 LIMIT = 300  # seconds: torch.compile starts from empty caches
 
 _BOTH = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
@@ -33,13 +34,15 @@ TRAINING_TOKENS = 4, 2048
 BATCHES, CONTEXT, CAPACITY = (1, 16), 512, 1024
 
 _ROUNDS, _TRAINING_STEPS, _DECODING_STEPS = 3, 2, 8
-_TOLERANCE = 0.1  # of a result's norm, after rounding to bfloat16 in every layer
 _MIXED = "as named"
 
 
 def sections(dtypes: Sequence[str]) -> list[Section]:
     cases = [Case(name, lambda _: [], {}) for name in ("training", "decoding")]
-    return [Section("llama", cases, _measure, lambda rows: _training_goals(rows) + _decoding_goals(rows))]
+    return [
+        Section("llama", cases, _measure, lambda rows: _training_goals(rows) + _decoding_goals(rows)),
+        Section("uses", [Case(name, lambda _: [], {}) for name in model_uses.USES], _measure, model_uses.goals),
+    ]
 
 
 def _measure(case: Case, device: str) -> Iterator[Row]:
@@ -47,6 +50,9 @@ def _measure(case: Case, device: str) -> Iterator[Row]:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     for name in ("tile_ops", "transformers.models.llama.modeling_llama", "transformers.models.auto.modeling_auto"):
         importlib.import_module(name)
+    if use := model_uses.USES.get(case.name):
+        yield from Child(lambda: use(llama(LLAMA_1B, device), device), LIMIT)
+        return
     yield from measure_training(device) if case.name == "training" else Child(partial(measure_decoding, device), LIMIT)
 
 
@@ -57,13 +63,6 @@ def llama(sizes: dict[str, int], device: str) -> Any:
     torch.manual_seed(0)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**sizes), dtype=torch.bfloat16)
-
-
-def _check(found: Any, wanted: Any) -> None:
-    found, wanted = torch.as_tensor(found).float(), torch.as_tensor(wanted).float()
-    error = ((found - wanted).norm() / wanted.norm()).item()
-    if not error <= _TOLERANCE:
-        raise AssertionError(f"wrong result: off by {error:.3g} of its norm")
 
 
 class Training:
@@ -78,7 +77,7 @@ class Training:
 
             tile_ops.accelerate(self.model, progress=False)
         else:
-            _give_sdpa_no_mask(self.model)
+            give_sdpa_no_mask(self.model)
         self.forward = torch.compile(self.model, fullgraph=True) if compiles else self.model
 
     def step(self) -> list[Tensor]:
@@ -103,15 +102,6 @@ class Training:
         elapsed = time.perf_counter() - start
         torch.cuda.empty_cache()
         return elapsed * 1e3 / _TRAINING_STEPS, torch.cuda.max_memory_allocated() / 2**30
-
-
-def _give_sdpa_no_mask(model: Any) -> None:
-    """Under torch.compile some versions of transformers materialise the causal mask, which halves SDPA's speed."""
-    from transformers import AttentionInterface
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-    AttentionInterface.register("unmasked", sdpa_attention_forward)
-    model.set_attn_implementation("unmasked")
 
 
 def measure_training(device: str) -> Iterator[Row]:
@@ -154,7 +144,7 @@ def measure_training(device: str) -> Iterator[Row]:
             with measuring.noting_failure(rows[mode][0], name):
                 seconds, results[mode, name] = next(messages)
                 for found, wanted in zip(results[mode, name], results["eager", "torch"], strict=True):
-                    _check(found, wanted)
+                    check(found, wanted)
                 rows[mode][2].values[name] = seconds
         all_ready.set()
         for (mode, name), messages in children.items():
@@ -242,7 +232,7 @@ def measure_decoding(device: str) -> Iterator[Row]:
         plain = captured["torch"][index][1]
         for name, wanted in {OURS: decoding.first_logits(), "bf16": plain, "torch": plain}.items():
             with measuring.noting_failure(row, name):
-                _check(captured[name][index][1], wanted)
+                check(captured[name][index][1], wanted)
                 row.values[name] = times[index][name]
         yield row
 
@@ -259,7 +249,7 @@ def _training_goals(rows: list[Row]) -> list[Goal]:
     return [
         Goal("eager speed over torch", speeds[0], ">=", 1.15),
         Goal("eager peak memory over torch", memory, "<=", 0.8),
-        Goal("compiled speed over torch, as one graph", speeds[1], ">=", 1.0),
+        Goal("compiled speed over torch, as one graph", speeds[1], ">=", 1.1),
         Goal("first step's time over torch.compile's", first, "<=", 1.0),
     ]
 
@@ -277,4 +267,6 @@ def _decoding_goals(rows: list[Row]) -> list[Goal]:
             goals.append(
                 Goal(f"batch {batch}: int4 speed over {title}", row.ratio(name, OURS) if row else None, ">=", 1.8)
             )
-    return goals
+    times = found[name].values if (name := _decoding_name(1)) in found else {}
+    limits = ("bf16", "bf16", 5.8), ("int4", OURS, 2.3)
+    return goals + [Goal(f"batch 1: {title} on an H100, ms", times.get(key), "<=", most) for title, key, most in limits]
