@@ -49,10 +49,10 @@ def test_every_projection_norm_and_attention_runs_a_tile_operator(kind, device):
     with torch.no_grad(), counting_operators() as counts:
         model(**batch(device, "left"))
     wanted = {
-        "llama": {"linear": 11, "gated_linear": 2, "rms_norm": 5, "rotary": 4, "attention": 2},
+        "llama": {"linear": 1, "qkv_linear": 2, "linear_add": 4, "gated_linear": 2, "rms_norm": 5, "attention": 2},
         "gpt2": {"linear": 9, "layer_norm": 5, "attention": 2},
     }
-    assert {name[6:]: count for name, count in counts.items() if name.startswith("tile::")} == wanted[kind]
+    assert {name[6:]: count for name, count in counts.items() if name.startswith("tile::") and count} == wanted[kind]
     theirs = ("linear", "addmm", "mm", "layer_norm", "rsqrt", "silu", "tanh", "scaled_dot_product_attention")
     assert [name for name in theirs if counts[f"aten::{name}"]] == []
 
@@ -114,7 +114,7 @@ def test_other_families_match(kind, device):
     with torch.no_grad(), counting_operators() as counts:
         found = model(**inputs).logits
     assert_near(found, reference(**inputs).logits)
-    assert (counts["tile::attention"], counts["tile::rotary"]) == (2, 0 if kind == "cohere" else 4)
+    assert (counts["tile::attention"], counts["tile::rotary"]) == (2, 4 if kind == "qwen3" else 0)
     assert (counts["tile::rms_norm"] > 0) == (kind != "cohere")
 
 

@@ -37,7 +37,11 @@ def test_a_training_step_is_one_graph(kind, case, device):
     assert torch.allclose(found.logits, wanted.logits, atol=1e-3) and found.logits.shape == wanted.logits.shape
     (wanted.loss + found.loss).backward()
     assert_same_gradients(model, reference)
-    fused = {"tile.rotary.default", "tile.gated_linear.default"} if kind == "llama" else set()
+    fused = (
+        {"tile.qkv_linear.default", "tile.linear_add.default", "tile.gated_linear.default"}
+        if kind == "llama"
+        else set()
+    )
     assert {"tile.attention.default", "tile.linear_cross_entropy", *fused} <= set(names)
 
 

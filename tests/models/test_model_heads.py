@@ -123,8 +123,14 @@ UNFUSED_USES = [
 ]
 
 
+@pytest.fixture
+def within_the_call(monkeypatch):
+    """Lets a test do to logits what a model's own source might."""
+    monkeypatch.setattr("tile_ops.models.transformers.pretrained.RETURNED", "")
+
+
 @pytest.mark.parametrize("place", ["eager", "after a graph", "in a graph"])
-def test_a_loss_of_the_users_own(place, device):
+def test_other_ways_to_a_loss(place, device, within_the_call):
     (reference, model), tokens = trained_pair(Bare(capped), device), batch(device)["input_ids"]
     forward = compiled(model) if place == "after a graph" else model
 
@@ -139,7 +145,7 @@ def test_a_loss_of_the_users_own(place, device):
     assert is_fused([fused_uses]) and not is_fused(UNFUSED_USES)
 
 
-def test_views_that_leave_a_graph_share_their_memory(device):
+def test_views_that_leave_a_graph_share_their_memory(device, within_the_call):
     (reference, model), tokens = trained_pair(Bare(), device), batch(device)["input_ids"]
 
     def parts(each):
@@ -168,6 +174,22 @@ def test_a_hook_sees_the_gradient_after_the_cap_and_offloading_computes_nothing(
 
     assert not is_fused_alike(hooked, reference, model) and is_fused_alike(offloaded, reference, model)
     assert_near(seen[1], seen[0])
+
+
+@pytest.mark.parametrize("place", ["eager", "after a graph", "in a graph"])
+def test_what_is_taken_from_the_logits_outlasts_a_step(place):
+    (reference, model), tokens = trained_pair(Bare(capped), "cpu"), batch()["input_ids"]
+
+    def run(each):
+        output = each(tokens, labels=tokens)
+        return output.loss, output.logits[:, -1]
+
+    loss, last = (compiled(run) if place == "in a graph" else run)(
+        compiled(model) if place == "after a graph" else model
+    )
+    loss.backward()
+    torch.optim.SGD(model.parameters(), 1.0).step()
+    assert_near(last, run(reference)[1])
 
 
 def test_a_loss_of_logits_from_before_a_step_is_refused():

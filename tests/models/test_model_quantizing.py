@@ -34,18 +34,15 @@ def quantized_names(model):
     return [name for name, module in model.named_modules() if isinstance(module, QuantLinear)]
 
 
-@pytest.mark.parametrize(("kind", "count", "gated"), [("llama", 10, 2), ("gpt2", 8, 0)])
-def test_every_projection_but_the_head_is_quantised(kind, count, gated, device):
+@pytest.mark.parametrize(("kind", "wanted"), [("llama", [0, 2, 4, 2, 1]), ("gpt2", [8, 0, 0, 0, 1])])
+def test_every_projection_but_the_head_is_quantised(kind, wanted, device):
     (reference, model), inputs = quantized_pair(kind, device), batch(device, "left")
     with torch.no_grad(), counting_operators() as counts:
         found = model(**inputs).logits
     real = inputs["attention_mask"].bool()  # torch's own back ends disagree about a row that sees no key
     assert_near(found[real], reference(**inputs).logits[real], 1e-2 if device == "cuda" else 2e-5)
-    assert [counts[f"tile::{name}"] for name in ("dequant_matmul", "dequant_gated_linear", "linear")] == [
-        count,
-        gated,
-        1,
-    ]
+    names = "dequant_matmul", "_dequant_qkv_linear", "_dequant_linear_add", "dequant_gated_linear", "linear"
+    assert [counts[f"tile::{name}"] for name in names] == wanted
     assert model.lm_head.weight is model.get_input_embeddings().weight
     assert "output head" in tile_ops.report(model).replaced["lm_head"]
 

@@ -233,12 +233,12 @@ def test_skipped_modules_stay_as_they_are_and_the_report_groups_layers():
     model = tile_ops.accelerate(tiny(), skip=["layers.0", "up_*"])
     with torch.no_grad(), counting_operators() as counts:
         model(**batch())
-    assert (counts["tile::attention"], counts["tile::linear"], counts["tile::gated_linear"]) == (1, 7, 0)
+    assert (counts["tile::attention"], counts["tile::linear"], counts["tile::gated_linear"]) == (1, 3, 0)
     report = tile_ops.report(model)
     assert report.left["model.layers.0.self_attn"] == report.left["model.layers.1.mlp.up_proj"] == "it is in `skip`"
     lines = [" ".join(line.split()) for line in str(report).splitlines()]
     assert "model.layers.*.mlp.up_proj 2 Linear it is in `skip`" in lines
-    assert "model.layers.1.self_attn 1 LlamaAttention tile.attention and tile.rotary" in lines
+    assert "model.layers.1.self_attn 1 LlamaAttention tile.attention and tile.qkv_linear" in lines
     assert "model.embed_tokens 1 Embedding no tile operator does its work" in lines
 
 

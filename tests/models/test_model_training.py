@@ -43,7 +43,7 @@ def test_logits_are_not_computed_unless_they_are_read(device):
     with counting_operators() as counts:
         output = model(**inputs)
         assert output.logits.shape == (2, 12, 97) and output[1].double().dtype == torch.float64
-    assert (counts["tile::linear_cross_entropy"], counts["tile::linear"]) == (1, 10)
+    assert (counts["tile::linear_cross_entropy"], counts["tile::linear"]) == (1, 0)
     wanted = reference.train()(**inputs)
     assert_near(output.logits, wanted.logits)
     assert output.logits.tolist() == output.logits.detach().cpu().numpy().tolist()

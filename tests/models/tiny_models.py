@@ -74,7 +74,7 @@ def counting_operators():
 
 @contextmanager
 def counting_matmuls():
-    """The output width of each call of `tile.linear` that is not part of another operator, such as the fused loss."""
+    """The output width of each projection that is not part of another operator, such as the fused loss."""
     widths = []
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         yield widths
@@ -82,5 +82,5 @@ def counting_matmuls():
         parent = event.cpu_parent
         while parent is not None and not parent.name.startswith("tile::"):
             parent = parent.cpu_parent
-        if event.name == "tile::linear" and parent is None:
+        if event.name in ("tile::linear", "tile::linear_add") and parent is None:
             widths.append(event.input_shapes[1][0])

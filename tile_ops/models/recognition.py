@@ -17,7 +17,7 @@ from tile_ops.models.experts import layers as experts
 from tile_ops.models.forwards import read_form
 from tile_ops.models.quantizing import Quantized
 from tile_ops.models.swapping import Swapped, own_class
-from tile_ops.models.torch_nn import fusing, layers, multihead
+from tile_ops.models.torch_nn import blocks, fusing, layers, multihead
 
 _KNOWN: dict[type[nn.Module], type[Swapped]] = {
     nn.Linear: layers.Linear,
@@ -123,6 +123,8 @@ def _by_class(place: Place) -> type[Swapped] | str | None:
         from tile_ops.models.transformers import attention
 
         return attention.Attention if attention.our_forward(original.forward)[0] else "a decorator hides its forward"
+    if _is_block(place):
+        return blocks.Block
     # The names in its bytecode tell attention, or a norm, that is written in a way that we do not read.
     called = _names_in(original.forward)
     if "scaled_dot_product_attention" in called:
@@ -131,6 +133,15 @@ def _by_class(place: Place) -> type[Swapped] | str | None:
         return "its forward is unknown" if "softmax" in called and called & _IN_ATTENTION else None
     called = called.union(*(_names_in(getattr(original, name, None)) for name in called))
     return "its forward is unknown" if called & _IN_NORMS else "no tile operator does its work"
+
+
+def _is_block(place: Place) -> bool:
+    """Whether it adds something to the result of a child that can do that itself."""
+    children = place.module._modules
+    form = blocks.read_block(own_class(place.module).forward) if children else None
+    branches = [children.get(name) for name in form.branches] if form and form.forward else []
+    found = (_by_class(place._replace(module=child)) for child in branches if child is not None)
+    return any(isinstance(mixin, type) and hasattr(mixin, "_tile_adding") for mixin in found)
 
 
 def _names_in(function: Any) -> set[str]:

@@ -32,6 +32,7 @@ class Swapped:
     _tile_public: ClassVar[Any]  # and the subclass's
     _tile_runs: ClassVar[str] = ""  # its operators, for the report; none for a container
     # Whether it has `_tile_adding(residual, ...)`: a call whose result, or first result, has the residual added.
+    # `_tile_last()` is then the child that would add it.
     _tile_adds: ClassVar[bool] = False
     fallback: str | None = None  # why a call went to torch, if one did
 
@@ -98,7 +99,9 @@ def _with_base(found: type, base: type) -> Any:
     if not is_wrapper_class(found):
         return base
     *others, inner = found.__bases__
-    return type(found.__name__, (*others, _with_base(inner, base)), dict(vars(found)))
+    # transformers gives each subclass of a layer a `forward`, which calls that of the base that it had then.
+    namespace = {name: value for name, value in vars(found).items() if name != "forward"}
+    return type(found.__name__, (*others, _with_base(inner, base)), namespace)
 
 
 @cache

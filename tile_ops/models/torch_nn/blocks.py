@@ -39,9 +39,14 @@ class Block(Swapped):
 
         return {"forward": named_as(original.forward, forward)}
 
+    def _tile_branches(self: Any) -> list[Any]:
+        """The children that are given the residual now."""
+        named = (getattr(self, name, None) for name in read_block(type(self)._tile_read).branches)
+        return [child for child in named if _adds(child)]
+
     def _tile_can_add(self, branch: Any, residual: Any) -> bool:
         """Whether `branch._tile_adding(residual, ...)` may stand for a call and an addition."""
-        return isinstance(branch, Swapped) and branch._tile_adds and is_called_plainly(branch) and is_plain(residual)
+        return _adds(branch) and is_plain(residual)
 
     def _tile_forked(self, norm: Any, x: Any) -> tuple[Any, Any]:
         """`norm(x)`, and `x` for the residual."""
@@ -61,6 +66,10 @@ class BlockForm(NamedTuple):
 def read_block(forward: Any) -> BlockForm:
     code, branches = rewritten(forward, _fuse_residuals) or (None, ())
     return BlockForm(code and with_code(forward, code), branches)
+
+
+def _adds(branch: Any) -> bool:
+    return isinstance(branch, Swapped) and branch._tile_adds and is_called_plainly(branch)
 
 
 def _norm_operands(norm: Any, x: Tensor) -> tuple[Any, ...] | None:

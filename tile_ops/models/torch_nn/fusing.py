@@ -98,6 +98,9 @@ class GatedMLP(_Branch):
             x = getattr(self, name)(x)
         return project_adding(getattr(self, form.rest[-1]), x, residual) if form.rest else _added(residual, x)
 
+    def _tile_last(self) -> Any:
+        return next(iter(steps_of(self, self._tile_form.rest[-1:])), None)
+
     def _tile_activation(self) -> Any:
         step = self._tile_form.activation
         return getattr(self, step, None) if isinstance(step, str) else step
@@ -152,6 +155,9 @@ class Chain(_Branch):
             fused = weight is not None
             x = linear_op(x, weight, step.bias, activation) if fused else step(x)
         return _added(residual, x)
+
+    def _tile_last(self) -> Any:
+        return steps_of(self, self._tile_form)[-1]
 
     def _tile_pairs(self) -> list[tuple[Any, Any]]:
         pairs = pairwise(steps_of(self, self._tile_form))

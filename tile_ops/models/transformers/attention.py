@@ -19,6 +19,7 @@ from tile_ops.compat.transformers_attention import are_weights_watched
 from tile_ops.compat.transformers_internals import chosen_attention
 from tile_ops.models.rewriting import rewritten
 from tile_ops.models.swapping import Status, Swapped
+from tile_ops.models.torch_nn.fusing import fusable_weight
 from tile_ops.models.transformers.caches import BATCH, Batch, with_our_caches
 from tile_ops.models.transformers.eager import eager_attention_of
 from tile_ops.models.transformers.masks import Pattern, as_boolean, make_mask, pattern_of, used_lengths
@@ -54,19 +55,26 @@ class Attention(Swapped):
                 return original.forward(self, *args, **named)
             return ours(self, *args, **with_our_caches(named))
 
-        def adding(self: Any, residual: Tensor, *args: Any, **named: Any) -> Any:
-            is_ours = not (self._tile_is_patched() or self._tile_is_wrapped())
-            if ours is None or not is_ours or not self._tile_is_chosen(named.get("output_attentions")):
-                return _added(residual, self.forward(*args, **named))
-            return ours(self, *args, **with_our_caches(named), _tile_residual=residual)
+        found: dict[str, Any] = {"_tile_rotates": rotates, "_tile_takes": takes, "_tile_fusions": fusions}
+        found |= {"_tile_ours": staticmethod(ours), "_tile_adds": ours is not None and bool(fusions.last)}
+        return {**found, "forward": named_as(theirs, forward)}
 
-        found = {"_tile_rotates": rotates, "_tile_takes": takes, "_tile_fusions": fusions}
-        return {
-            **found,
-            "forward": named_as(theirs, forward),
-            "_tile_adding": named_as(adding, adding),
-            "_tile_adds": bool(fusions.last),
-        }
+    def _tile_adding(self: Any, residual: Tensor, *args: Any, **named: Any) -> Any:
+        if (
+            self._tile_is_patched()
+            or self._tile_is_wrapped()
+            or not self._tile_is_chosen(named.get("output_attentions"))
+        ):
+            return _added(residual, self.forward(*args, **named))
+        return self._tile_ours(self, *args, **with_our_caches(named), _tile_residual=residual)
+
+    def _tile_last(self) -> Any:
+        return getattr(self, str(self._tile_fusions.last), None)
+
+    def _tile_joined(self) -> list[Any]:
+        """The dense projections that are one call now."""
+        layers = [getattr(self, name, None) for name in self._tile_fusions.joined]
+        return layers if all(fusable_weight(layer) is not None for layer in layers) else []
 
     def _tile_is_chosen(self, wants_weights: bool | None = None) -> bool:
         chosen = chosen_attention(self)
@@ -74,7 +82,11 @@ class Attention(Swapped):
 
     def _tile_status(self: Any) -> Status:
         if self._tile_is_chosen():
-            return Status(True, f"{self._tile_runs} and tile.rotary" if self._tile_rotates else self._tile_runs)
+            joined = bool(self._tile_joined())
+            rotates = self._tile_rotates and not (joined and self._tile_fusions.rotates)
+            return Status(
+                True, " and ".join([self._tile_runs, *["tile.qkv_linear"] * joined, *["tile.rotary"] * rotates])
+            )
         chosen = chosen_attention(self)
         if chosen in self._tile_takes:
             return Status(False, "it has a hook, which eager attention gives the attention weights")

@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     def operands(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The pages and their table, unless the model has done something to what it was given."""
         pairs = zip((key, value), self.gathered, strict=False)
-        if self.pages and all(found is given and given.made is None for found, given in pairs):
+        if self.pages and all(found is given and not given.is_read for found, given in pairs):
             return self.pages[0].transpose(1, 2), self.pages[1].transpose(1, 2), self.pages[2]
         key, value = (each.computed() if isinstance(each, LazyTensor) else each for each in (key, value))
         return key, value, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -53,11 +54,26 @@ class _Deferred(LazyTensor):
                 return loss
         elif (taken := as_step(function, args, named, cls)) and _is_pending(taken[0]):
             logits, step = taken
-            result = logits.lazily(lambda tensor: replay(tensor, (step,)))
-            if result is not logits:
-                result.origin, result.steps = logits.origin, (*logits.steps, step)
-            return result
+            if may_wait(step, logits.origin.events):
+                return after_steps(logits, (step,))
         return super().__torch_function__(function, types, args, named)
+
+
+def may_wait(step: Step, events: list[str]) -> bool:
+    """What a program takes from a model's output, it may keep past an optimiser's step. Wrappers cast every output."""
+    return RETURNED not in events or step[0] == "to"
+
+
+def after_steps(logits: Any, steps: tuple[Step, ...]) -> Any:
+    """Deferred logits stay so."""
+    if not _is_pending(logits):
+        return replay(logits, steps)
+    for step in steps:
+        result = logits.lazily(partial(replay, steps=(step,)))
+        if result is not logits:
+            result.origin, result.steps = logits.origin, (*logits.steps, step)
+        logits = result
+    return logits
 
 
 def defer(factors: Factors, events: list[str]) -> Tensor:

@@ -12,7 +12,7 @@ from tile_dsl.library import autocast_argument
 from tile_ops.compat.torch_internals import is_dtensor, tree_map_only, without_subclass_overrides
 from tile_ops.compat.traced_overrides import show_every_call_to
 from tile_ops.models.torch_nn.layers import Linear
-from tile_ops.models.transformers.deferred import COMPUTED, FUSED, defer
+from tile_ops.models.transformers.deferred import COMPUTED, FUSED, after_steps, defer, may_wait
 from tile_ops.models.transformers.steps import (
     ALIAS,
     RESHAPES,
@@ -62,9 +62,9 @@ class _Traced(Tensor):
         factors, events, steps, base, views, made = value
         with torch.enable_grad():
             if not base:
-                base.append(replay(defer(Factors(*factors), events), steps))
+                base.append(after_steps(defer(Factors(*factors), events), steps))
             # Only a tensor that nothing else holds can be swapped.
-            logits = replay(replay(base[0], views) if made is None else made, (ALIAS,))
+            logits = after_steps(after_steps(base[0], views) if made is None else made, (ALIAS,))
         with without_subclass_overrides():
             torch.utils.swap_tensors(self, logits)  # type: ignore[no-untyped-call]
 
@@ -84,7 +84,9 @@ class _Traced(Tensor):
             if given and (loss := _loss(*given)) is not None:
                 return loss
         elif (taken := as_step(function, args, named, _Traced)) and _is_pending(taken[0]):
-            return _after(*taken)
+            logits, step = taken
+            if may_wait(step, logits.state[1]):
+                return _after(logits, step)
         args, named = tree_map_only(_Traced, _computed, (args, named))
         return function(*args, **named)
 

@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 import tile_dsl
 from tile_dsl.library import autocast_argument
 from tile_ops.compat.torch_internals import stored_parameter
-from tile_ops.models.torch_nn import fusing, layers
+from tile_ops.models.torch_nn import blocks, fusing, layers
 from tile_ops.models.transformers.attention import Attention
 from tile_ops.models.transformers.logits import Head
 from tile_ops.nn import QuantLinear, QuantStack
@@ -67,17 +67,31 @@ def _call_attention(module: Any, rows: Tensor, is_padded: bool) -> None:
     seed = rows.new_empty(1, dtype=torch.int64) if dropout else None
     rules = None, 0.0, dropout, -1, 0, False, False
     _call(lambda *operands: attention(*operands, mask, None, None, None, seed, *rules)[0], q, k, v)
-    if module._tile_rotates:
+    if module._tile_rotates and not (module._tile_fusions.rotates and module._tile_joined()):
         table = rows.new_empty(1, rows.shape[1], size)
         _call(ops.rotary, q.transpose(1, 2), table, table)
 
 
+def _call_joined(module: Any, joined: list[Any], rows: Tensor) -> None:
+    tensors = (*map(layers.dense_weight, joined), *(layer.bias for layer in joined))
+    size = getattr(module, "head_dim", None) if module._tile_fusions.rotates else None
+    table = rows.new_empty(1, rows.shape[1], size) if isinstance(size, int) else None
+    x, *others = _input(rows, tensors[0].shape[1]), *(_like(rows.device, tensor) for tensor in tensors)
+    _call(lambda *given: ops.qkv_linear(*given, table, table)[0], x, *others)
+
+
 def _call_layers(model: nn.Module, rows: Tensor, fuses_loss: bool) -> None:
     epilogues: dict[nn.Module, str | None] = {}  # of the projections that their parents fuse; None in a gated MLP
+    adding: set[nn.Module] = set()  # the projections that add a residual
     like = partial(_like, rows.device)
     module: Any
     for module in model.modules():
-        if isinstance(module, fusing.GatedMLP) and (operands := module._tile_operands(None)):
+        if isinstance(module, blocks.Block):
+            adding |= {branch._tile_last() for branch in module._tile_branches()}
+        elif isinstance(module, Attention) and module._tile_is_chosen() and (joined := module._tile_joined()):
+            epilogues |= dict.fromkeys(joined)
+            _call_joined(module, joined, rows)
+        elif isinstance(module, fusing.GatedMLP) and (operands := module._tile_operands(None)):
             epilogues |= {layer: None for layer, _ in module._tile_pairs()}
             _call(ops.gated_linear, _input(rows, operands[0].shape[1]), *map(like, operands[:4]), operands[4])
         elif isinstance(module, fusing.Chain):
@@ -90,6 +104,8 @@ def _call_layers(model: nn.Module, rows: Tensor, fuses_loss: bool) -> None:
                 # A cap or a scale shows only in the call. It changes one small kernel, and none of the matmuls.
                 target = torch.empty_like(rows, dtype=torch.int64)
                 _call(ops.linear_cross_entropy, x, like(weight), target, -100, "mean", like(module.bias))
+            elif module in adding:
+                _call(ops.linear_add, x, like(weight), like(module.bias), _input(rows, len(weight)))
             elif activation := epilogues.get(module, "none"):
                 _call(linear, x, like(weight), like(module.bias), activation)
         elif isinstance(module, _NORMS) and (weight := stored_parameter(module, "weight")) is not None:
