@@ -46,7 +46,8 @@ def _accelerated(model: Any, format: str | None = None) -> Any:
 
 def _race(name: str, makers: dict[str, Callable[[], tuple[Step, Tensor | None]]], device: str) -> Row:
     """A maker gives a step, and what it must return: with None, what the first one does."""
-    row, samplers, first = Row(name, "ms"), {}, None
+    row, first = Row(name, "ms"), None
+    samplers: dict[str, Callable[[], float]] = {}
 
     def sample(step: Step) -> float:
         measuring.synchronize(device)

@@ -9,7 +9,7 @@ from tiny_models import LENGTH, assert_near, assert_same_gradients, batch, count
 from transformers import masking_utils
 
 import tile_ops
-from tile_ops.models.transformers import attention
+from tile_ops.models.transformers import attending
 
 pytestmark = pytest.mark.backends("cpu", "cuda")
 
@@ -19,8 +19,8 @@ def calls(monkeypatch):
     """The arguments of each call of the two attention operators."""
     seen = []
     for name in ("attention", "attention_with_cache"):
-        operator = getattr(attention, name)
-        monkeypatch.setattr(attention, name, lambda *given, op=operator: (seen.append(given), op(*given))[1])
+        operator = getattr(attending, name)
+        monkeypatch.setattr(attending, name, lambda *given, op=operator: (seen.append(given), op(*given))[1])
     return seen
 
 

@@ -76,7 +76,7 @@ def is_hooked(module: nn.Module) -> bool:
     )
 
 
-def is_called_plainly(module: nn.Module) -> bool:
+def is_called_plainly(module: Any) -> bool:
     """Whether to call the module is to run its `forward`, with no hook, compiled copy or `__call__` of its own."""
     is_wrapped = module._compiled_call_impl is not None or type(module).__call__ is not nn.Module.__call__
     return not is_wrapped and not is_hooked(module)

@@ -37,21 +37,22 @@ def projecting_dequantizing_gemm(
     VBias: T.Tensor((NV,), VBias.dtype)
     Cos: T.Tensor((T.dynamic("positions"), head), Cos.dtype)
     Sin: T.Tensor(Cos.shape, Sin.dtype)
-    Results = [T.empty((M, width), dtype) for width in (NQ, NK, NV)]
+    widths = NQ, NK, NV
+    Results = [T.empty((M, width), dtype) for width in widths]
     weights = (QCodes, QScales, QZeros, None), (KCodes, KScales, KZeros, None), (VCodes, VScales, VZeros, None)
     parts, raised = splits if tile.split_k else 1, 1 / lowering_of(unpacking.format, dtype)
     if tile.split_k:
-        Parts = T.alloc_global((parts, M, NQ + NK + NV), T.float32)
+        Parts = T.alloc_global((parts, M, sum(widths)), T.float32)
 
     def epilogue(c, top, left):
         store_heads(c, top, left, Results, (QBias, KBias, VBias), Cos, Sin)
 
-    with T.Kernel(T.ceildiv(NQ + NK + NV, tile.n), parts, threads=tile.threads) as (column, split):
+    with T.Kernel(T.ceildiv(sum(widths), tile.n), parts, threads=tile.threads) as (column, split):
         left = column * tile.n
         iterations = T.ceildiv(T.ceildiv(QCodes.shape[1], tile.k // TILE_COLUMNS), parts)
         turns = [
             ([weight], row // TILE_ROWS, T.if_then_else(holds, iterations, 0))
-            for weight, (holds, row) in zip(weights, parts_at(left, (NQ, NK, NV)), strict=True)
+            for weight, (holds, row) in zip(weights, parts_at(left, widths), strict=True)
         ]
         (accumulator,) = mainloops(
             lambda depth, x: T.copy(X[0, depth], x), turns, split, iterations, tile, unpacking, dtype

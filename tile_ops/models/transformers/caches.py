@@ -25,13 +25,13 @@ class Batch(NamedTuple):
     key_starts: Tensor
     left: int
     reads: bool  # some keys are those of earlier steps
-    gathered: tuple[Any, ...] = ()  # the keys and values that `update` returned, if it left them in pages
+    gathered: tuple[LazyTensor, ...] = ()  # the keys and values that `update` returned, if it left them in pages
     pages: tuple[Tensor, ...] = ()  # of keys and of values, and their table
 
     def operands(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The pages and their table, unless the model has done something to what it was given."""
         pairs = zip((key, value), self.gathered, strict=False)
-        if self.pages and all(found is given and not given.is_read for found, given in pairs):
+        if self.pages and all(not given.is_read and found is given for found, given in pairs):
             return self.pages[0].transpose(1, 2), self.pages[1].transpose(1, 2), self.pages[2]
         key, value = (each.computed() if isinstance(each, LazyTensor) else each for each in (key, value))
         return key, value, None
@@ -45,7 +45,7 @@ def with_our_caches(named: dict[str, Any]) -> dict[str, Any]:
         if type(value) is StaticCache:
             return {**named, name: _seen_as(_AppendingCache, value)}
         if type(value).__name__ == "PagedAttentionCache" and hasattr(value, "layer_to_allocator"):
-            view = _seen_as(_paged_class(type(value)), value)
+            view = _seen_as(_paged_class(value.__class__), value)
             return {**named, name: view, BATCH: named.get("attention_mask")}
     return named
 
@@ -104,7 +104,7 @@ def _paged_class(theirs: Any) -> type:
     return type(theirs.__name__, (theirs,), {"update": update})
 
 
-def _table(slots: Any, starts: Tensor, page: int, longest: int, layer: int) -> Tensor:
+def _table(slots: Any, starts: Tensor, page: int, longest: int, layer: int) -> Any:
     """Each sequence's pages, from the slots of its keys. A CUDA graph must hold the work, so each pass does it anew."""
     last, table = getattr(slots, "_tile_table", (layer, None))
     if table is None or layer <= last:
@@ -114,7 +114,7 @@ def _table(slots: Any, starts: Tensor, page: int, longest: int, layer: int) -> T
     return table
 
 
-def _gathered(pages: Tensor, slots: Tensor) -> Tensor:
+def _gathered(pages: Tensor, slots: Tensor) -> Any:
     _, _, heads, dim = pages.shape
     layout = {"dtype": pages.dtype, "device": pages.device, "strides": (len(slots) * heads * dim, dim, heads * dim, 1)}
     shape = 1, heads, len(slots), dim

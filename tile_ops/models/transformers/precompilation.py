@@ -73,7 +73,7 @@ def _call_attention(module: Any, rows: Tensor, is_padded: bool) -> None:
 
 
 def _call_joined(module: Any, joined: list[Any], rows: Tensor) -> None:
-    tensors = (*map(layers.dense_weight, joined), *(layer.bias for layer in joined))
+    tensors: Any = (*map(layers.dense_weight, joined), *(layer.bias for layer in joined))
     size = getattr(module, "head_dim", None) if module._tile_fusions.rotates else None
     table = rows.new_empty(1, rows.shape[1], size) if isinstance(size, int) else None
     x, *others = _input(rows, tensors[0].shape[1]), *(_like(rows.device, tensor) for tensor in tensors)

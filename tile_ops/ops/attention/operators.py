@@ -88,10 +88,11 @@ def _no_second_derivative(*gradients: Tensor) -> NoReturn:
 
 def _cached_call(*given: Any) -> tuple[Call, Cache, int, int]:
     query, key, value, lengths, entries, table, slopes, scale, softcap, left, right, appended, splits, *later = given
-    mask, sinks, *starts = later
+    mask, sinks, query_starts, key_starts = later
     if splits < 0:
         raise refuse(f"`num_splits` is {splits}", "pass a positive number, or 0 to have it chosen")
-    call = Call(query, key, value, mask, slopes, *starts, None, scale, softcap, 0.0, left, right, True, False, sinks)
+    tensors = query, key, value, mask, slopes, query_starts, key_starts, None
+    call = Call(*tensors, scale, softcap, 0.0, left, right, True, False, sinks)
     return call, Cache(lengths, entries, table), appended, splits
 
 

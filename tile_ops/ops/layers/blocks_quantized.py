@@ -55,7 +55,7 @@ def dequant_linear_add(x: Tensor, residual: Tensor, *weight: Any) -> Any:
     check_residual("linear_add", x, residual, _shape(x, Weight(*weight)))
     if residual.dtype != x.dtype:
         return _added(x, residual, *weight).contiguous()
-    return dequant_gemm(x, *weight, False, as_rows(residual))
+    return dequant_gemm(x, *Weight(*weight), False, as_rows(residual))
 
 
 dequant_linear_add.fake(lambda x, residual, *weight: residual.new_empty(residual.shape))

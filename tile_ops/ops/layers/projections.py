@@ -32,7 +32,7 @@ _SCHEMA = (
 _PAIRED = 16  # in heads that are a multiple of this, one thread holds both elements of each pair
 
 
-def rotated(results: Sequence[Tensor], cos: Tensor | None, sin: Tensor | None, op: Any = rotary_op) -> list[Tensor]:
+def rotated(results: Sequence[Any], cos: Tensor | None, sin: Tensor | None, op: Any = rotary_op) -> list[Tensor]:
     """The queries and keys after `op`, and the values."""
     if cos is None:
         return list(results)
@@ -58,7 +58,7 @@ def qkv_linear_op(x: Tensor, *given: Any) -> tuple[Tensor, ...]:
     shapes, (cos, sin), weights = _check(x, *given), given[6:], given[:3]
     rows, tables = as_rows(x), [each if each is None else as_rows(each) for each in (cos, sin)]
     tensors, plan = (rows, *given[:6], *tables), None
-    if all(each.is_contiguous() and each.numel() and each.data_ptr() % VECTOR_BYTES == 0 for each in tensors[:4]):
+    if all(each.is_contiguous() and each.numel() and each.data_ptr() % VECTOR_BYTES == 0 for each in (rows, *weights)):
         head, widths = 1 if cos is None else cos.shape[-1], tuple(map(len, weights))
         plan = _plan(rows.shape, widths, head, tuple(map(kind, tensors)), machine_of(x))
     results = plan[0](*present(*tensors), *plan[1]) if plan else _apart(x, *given)
