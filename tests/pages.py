@@ -13,8 +13,12 @@ def examples(page):
     return blocks
 
 
-def run_page(page, folder):
-    """Runs them as one script, as a reader would, and returns its names."""
+def write_page(page, folder):
     script = folder / "reader.py"
     script.write_text("\n".join(examples(page)))
-    return runpy.run_path(str(script), run_name=Path(page).stem)
+    return script
+
+
+def run_page(page, folder):
+    """Runs them as one script, as a reader would, and returns its names."""
+    return runpy.run_path(str(write_page(page, folder)), run_name=Path(page).stem)

@@ -1,6 +1,8 @@
 """The code in the README and the manual runs as a reader's script would."""
 
 import re
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import pytest
 import torch
 from torch.utils._triton import has_triton
 
-from tests.pages import examples, run_page
+from tests.pages import examples, run_page, write_page
 
 
 @pytest.mark.backends("cpu", "cuda")
@@ -38,7 +40,6 @@ def test_the_porting_guide_runs(tmp_path):
     [
         ("formulas.md", 1),
         ("language.md", 1),
-        ("operators.md", 1),
         ("warp_specialization.md", 1),
         ("quantization.md", 4),
         ("experts.md", 1),
@@ -48,6 +49,11 @@ def test_the_examples_that_check_themselves_pass(page, least, tmp_path):
     blocks = examples(page)
     assert len(blocks) >= least and all("assert" in block for block in blocks)
     run_page(page, tmp_path)
+
+
+def test_the_examples_of_operators_pass(tmp_path):
+    """In a process of their own: they check their names in `torch.ops.tile`, which another test's kernel may hold."""
+    subprocess.run([sys.executable, write_page("operators.md", tmp_path)], check=True)
 
 
 def test_the_example_of_matmuls_runs(tmp_path):

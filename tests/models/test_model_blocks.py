@@ -22,6 +22,8 @@ def ours(counts):
 def test_gemms_add_the_residuals_and_norms_their_gradients(kind, monkeypatch):
     monkeypatch.setattr(blocks, "_LEAST_FORKED", 0)
     (reference, model), inputs = pair(kind), batch()
+    train(model, inputs)  # the first step also calls each operator to compile it ahead
+    model.zero_grad()
     with counting_operators() as counts:
         loss = train(model, inputs)
     assert_near(loss, train(reference, inputs))
