@@ -17,7 +17,7 @@ pytestmark = pytest.mark.backends("cpu", "cuda")
 
 
 @tile_dsl.jit
-def soft_max_of(X, W, gain: T.float32):
+def soft_max_of(X, W, gain: T.float32 = 0.25):
     Y = T.empty((len(X),), X.dtype)
     for i in tile_range(len(X)):
         terms = [x * w * gain for x, w in zip(X[i], W, strict=True)]
@@ -146,6 +146,21 @@ def test_a_written_argument_has_a_gradient(device):
     assert_same_gradients(y, x * s, (x, s))
 
 
+@pytest.mark.parametrize("derivative", [torch.autograd.functional.jacobian, torch.autograd.functional.hessian])
+def test_batched_gradients(derivative, device):
+    leaves = tuple(inputs(device))
+    ours, theirs = (
+        derivative(lambda x, w, f=f: f(x, w, 0.5).square().sum(), leaves, vectorize=True)
+        for f in (soft_max_of, reference)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_batched_tangents(device):
+    leaves = inputs(device, dtype=torch.float64)
+    assert torch.autograd.gradcheck(soft_max_of, leaves, check_forward_ad=True, check_batched_forward_grad=True)
+
+
 def test_strided_arguments(device):
     x, w = torch.randn(7, 5, device=device, requires_grad=True), torch.randn(14, device=device, requires_grad=True)
     assert_same_gradients(soft_max_of(x.T, w[::2], 0.5), reference(x.T, w[::2], 0.5), (x, w))
@@ -156,6 +171,7 @@ def test_the_tile_source_runs_with_its_gradient(device, tmp_path):
     (file := tmp_path / "by_hand.py").write_text(soft_max_of.get_tile_source(*leaves, 0.5))
     by_hand = runpy.run_path(str(file))["soft_max_of"]
     assert_same_gradients(by_hand(*leaves, 0.5), reference(*leaves, 0.5), leaves)
+    assert_same_gradients(by_hand(*leaves), reference(*leaves, 0.25), leaves)
 
 
 def test_a_scatter_has_no_atomics_when_torch_is_deterministic(device):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ without_autocast: Any = functools.partial(torch._C._ExcludeDispatchKeyGuard, _AU
 
 _function_modes = torch._C._is_torch_function_mode_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 _jit_tracing = torch._C._is_tracing
 
 # What `is_observed` asks, and torch's settings that change what a call launches. None has a Python frame.
@@ -97,6 +98,26 @@ def when_functionalised(library: Any, overload: Any, replace: Callable[..., tupl
         return mode.__torch_dispatch__(other, types, tuple(arguments), keywords)
 
     torch.library.register_torch_dispatch(overload, FunctionalTensorMode, rule, lib=library)
+
+
+def batch_members(tensors: Sequence[Any]) -> list[list[Any]] | None:
+    """`is_grads_batched` uses torch's older vmap. If that batches any of these: all of them, for each member."""
+    if not any(is_batched := [each is not None and _is_batched(each) for each in tensors]):
+        return None
+    pairs = list(zip(tensors, is_batched, strict=True))
+    split = [torch._remove_batch_dim(each, _vmap_level(), 1, 0).unbind() if batched else () for each, batched in pairs]
+    count = max(map(len, split))
+    return [[parts[at] if parts else each for each, parts in zip(tensors, split, strict=True)] for at in range(count)]
+
+
+def batch_of(members: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Joins the results for `batch_members`."""
+    return torch._add_batch_dim(torch.stack(list(members)), 0, _vmap_level())
+
+
+def _vmap_level() -> int:
+    torch._C._vmapmode_increment_nesting()
+    return torch._C._vmapmode_decrement_nesting()
 
 
 def is_defined(qualified_name: str) -> bool:

@@ -37,6 +37,14 @@ def differentiable(derivation: Derivation, run: Runner, tensors: Tensors, consta
     return list(_Recorded.apply(call, *tensors)[: call.count])  # type: ignore[no-untyped-call]
 
 
+def _derivatives(derivation: Derivation, run: Runner, tensors: Tensors) -> list[Any]:
+    """torch.autograd may ask for a batch of them."""
+    if (members := dispatcher.batch_members(tensors)) is None:
+        return differentiable(derivation, run, tensors)
+    results = (differentiable(derivation, run, member) for member in members)
+    return [dispatcher.batch_of(each) for each in zip(*results, strict=True)]
+
+
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(call: _Call, *tensors: Any) -> tuple[torch.Tensor, ...]:
@@ -75,14 +83,14 @@ class _Recorded(torch.autograd.Function):
         is_final = not torch.is_grad_enabled() and dispatcher.dual_level() < 0
         derived = call.derivation.derived("backward", wanted, seeded, call.saved_for if is_final else ())
         tensors = [*(saved if is_final else saved[: len(needs)]), *(grads[at] for at in seeded)]
-        found = dict(zip(wanted, differentiable(derived, call.run, tensors), strict=True))
+        found = dict(zip(wanted, _derivatives(derived, call.run, tensors), strict=True))
         return None, *(found.get(at) for at in range(len(needs)))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         call, moving = ctx.call, tuple(at for at, each in enumerate(tangents) if each is not None)
         tensors = [*ctx.saved_tensors, *(tangents[at] for at in moving)]
-        results = differentiable(call.derivation.derived("tangent", moving), call.run, tensors)
+        results = _derivatives(call.derivation.derived("tangent", moving), call.run, tensors)
         found = dict(zip(call.derivation.floats, results, strict=True))
         return tuple(None if at in call.constant else found.get(at) for at in range(call.count))
 

@@ -90,7 +90,10 @@ class FormulaKernel(EagerKernel):
     def get_tile_source(self, /, *arguments: Any, **keywords: Any) -> str:
         """The tile programs of a call, by default the latest, and of its backward pass, as a module that runs."""
         root, plans, _ = self.plans(arguments, keywords)
-        return listing(root, plans)
+        return self.listing(root, plans)
+
+    def listing(self, root: Derivation, plans: Sequence[Plan]) -> str:
+        return listing(root, plans, self._defaults)
 
     def __repr__(self) -> str:
         return f"<tile formula {self._stem}{self._definition.signature}>"

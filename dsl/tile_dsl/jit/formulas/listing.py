@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -30,13 +32,26 @@ def plans_of(root: Derivation, machine: Machine, values: Values) -> list[Plan]:
     return [derivation.plan(circumstances, values) for derivation in derivations]
 
 
-def listing(root: Derivation, plans: Sequence[Plan]) -> str:
+def listing(root: Derivation, plans: Sequence[Plan], defaults: Mapping[str, Any]) -> str:
     parts = [_HEADER]
     for plan in plans:
         constant = [at for at in range(len(root.formula.outputs)) if at not in root.floats and plan is plans[0]]
         options = [_FAST_MATH] * plan.source.is_approximate + [f"nondifferentiable={constant}"] * bool(constant)
-        parts.append(f"@tile_dsl.jit{'(' + ', '.join(options) + ')' if options else ''}\n{plan.source.text}")
+        text = _with_defaults(plan.source.text, defaults) if plan is plans[0] else plan.source.text
+        parts.append(f"@tile_dsl.jit{'(' + ', '.join(options) + ')' if options else ''}\n{text}")
     return "\n\n".join([*parts, *(_rules(root, plans) if plans[1:] else ())])
+
+
+def _with_defaults(text: str, defaults: Mapping[str, Any]) -> str:
+    """Those of the last scalars, so that the formula's callers can call this."""
+    name, _, rest = text.partition("(")
+    signature, _, body = rest.partition("):\n")
+    parameters = signature.split(", ")
+    for at, parameter in reversed(list(enumerate(parameters))):
+        if not isinstance(default := defaults.get(parameter.partition(":")[0]), (int, float)):
+            break
+        parameters[at] += f" = {default}" if math.isfinite(default) else f' = float("{default}")'
+    return f"{name}({', '.join(parameters)}):\n{body}"
 
 
 def _rules(root: Derivation, plans: Sequence[Plan]) -> list[str]:

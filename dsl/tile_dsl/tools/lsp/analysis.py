@@ -168,4 +168,4 @@ class Analysis:
         for report in backward:
             report = replace(report, notes=(*report.notes, *saving_notes(root, plans[-1])))
             yield details.of_plan(self._placer, report, "backward")
-        yield details.of_tile_source(root, plans)
+        yield details.of_tile_source(root.formula.name, subject.kernel.listing(root, plans))

@@ -6,14 +6,13 @@ import ast
 import linecache
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from tile_dsl.formulas.graph.sizes import Values
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.stmt import Copy, Program
 from tile_dsl.ir.visit import find_all
-from tile_dsl.jit.formulas.listing import listing
-from tile_dsl.jit.formulas.plans import Derivation, Plan, shape_of
+from tile_dsl.jit.formulas.plans import Plan, shape_of
 from tile_dsl.tools.buffers import BufferReport, find_buffers
 from tile_dsl.tools.explanation import LaunchReport, ProgramReport
 from tile_dsl.tools.lsp.answers import Details, LineNote, Listing
@@ -81,8 +80,8 @@ def of_outputs(function: ast.FunctionDef, plan: Plan, values: Values) -> Details
     return Details(hints=tuple(hints))
 
 
-def of_tile_source(root: Derivation, plans: Sequence[Plan]) -> Details:
-    return Details(listings=(Listing("tile source", f"{root.formula.name}_tiles.py", listing(root, plans)),))
+def of_tile_source(name: str, text: str) -> Details:
+    return Details(listings=(Listing("tile source", f"{name}_tiles.py", text),))
 
 
 def _of_build(placer: Placer, report: ProgramReport, role: str) -> Details:
