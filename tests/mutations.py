@@ -172,6 +172,18 @@ FAULTS = {
         "template=(slots,)",
         HAZARDS("a_result_wider_than_its_staging_arrives_whole"),
     ),
+    "planes_taken_to_be_apart": Fault(
+        "analysis/subscripts.py",
+        "a != b and None not in (a, b)",
+        "None not in (a, b)",
+        Fuzzer("persistent"),
+    ),
+    "origin_clamped_unasked": Fault(
+        "backends/cuda/memory/epilogue.py",
+        "all_of([*origins.tests, mask])",
+        "mask",
+        HAZARDS("results_that_memory_places_land_in_order"),
+    ),
     "illegal_rotation": Fault(
         "backends/cuda/schedule/rotate.py",
         "if first.meets(last) or not",

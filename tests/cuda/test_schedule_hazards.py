@@ -155,6 +155,90 @@ def test_a_result_wider_than_its_staging_arrives_whole(device):
     assert_exact(c, matmul(a, b))
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("planes", [(0, 1), (1, 1)])
+def test_results_that_memory_places_land_in_order(planes, dtype, device):
+    """Tiles overlap, are cut short, start before the tensor, and lie where the next row's index would wrap."""
+    most = torch.iinfo(getattr(torch, dtype)).max
+    spans = [(3, 67), (40, 200), (60, 100), (-5, 64), (most - 70, most), (130, 194), (most - 10, 0), (7, 71)]
+
+    @T.prim_func
+    def program(
+        A: T.Tensor((8, 64, 16), T.float16),
+        B: T.Tensor((16, 64), T.float16),
+        Spans: T.Tensor((8, 2), dtype),
+        C: T.Tensor((2, 160, 64), T.float16),
+    ):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 16), T.float16), T.alloc_shared((16, 64), T.float16)
+            c = T.alloc_fragment((64, 64))
+            T.copy(B, b)
+            for step in T.Pipelined(8, num_stages=2):
+                top, end = Spans[step, 0], Spans[step, 1]
+                T.copy(A[step, :, :], a)
+                T.gemm(a, b, c, clear_accum=True)
+                for at, plane in enumerate(planes):
+                    for i, j in T.Parallel(64, 64):
+                        if top + i < end:
+                            C[plane, top + i, j] = c[i, j] + at
+
+    a, b, kernel = integers(8, 64, 16, device=device), integers(16, 64, device=device), tile_dsl.compile(program)
+    c, expected = guarded(2, 160, 64, dtype=torch.float16, device=device).zero_(), torch.zeros(2, 160, 64)
+    kernel(a, b, torch.tensor(spans, dtype=getattr(torch, dtype), device=device), c)
+    for (top, end), product in zip(spans, matmul(a, b).float(), strict=True):
+        for row in range(max(top, 0), min(top + 64, end, 160)):
+            for at, plane in enumerate(planes):
+                expected[plane, row] = product[row - top] + at
+    assert_exact(c, expected)
+    source = kernel.get_kernel_source()
+    assert "tma_load" not in source or source.count("tma_store(") == (2 if planes == (0, 1) else 0)
+
+
+def test_a_row_number_of_64_bits_is_not_cut_to_32(device):
+    tops = [5, 2**32 + 3, -7, -(2**32), 90, 2**63 - 1, -(2**63)]
+
+    @T.prim_func
+    def program(X: T.Tensor((100, 32)), Tops: T.Tensor((7,), T.int64), Y: T.Tensor((7, 16, 32))):
+        with T.Kernel(1, threads=128):
+            x = T.alloc_shared((16, 32))
+            for step in T.Pipelined(7, num_stages=2):
+                top = Tops[step]
+                T.copy(X[top, 0], x)
+                T.copy(x, Y[step, :, :])
+
+    kernel, x, y = tile_dsl.compile(program), floats(100, 32, device=device), guarded(7, 16, 32, device=device)
+    kernel(x, torch.tensor(tops, device=device), y)
+    rows = [x[row] if 0 <= row < 100 else 0 * x[0] for top in tops for row in range(top, top + 16)]
+    assert_exact(y, torch.stack(rows).view_as(y))
+    assert device == "cuda" or "tma_load" in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize("stages", [1, 2, 3])
+def test_a_stage_is_trimmed_while_the_matmul_of_the_one_before_runs(stages, device):
+    tall = T.Tensor((320, 64), T.float16)
+
+    @T.prim_func
+    def program(A: tall, B: tall, Ends: T.Tensor((5,), T.int32), C: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 64), T.float16), T.alloc_shared((64, 64), T.float16)
+            c = T.alloc_fragment((64, 64))
+            T.clear(c)
+            for step in T.Pipelined(5, num_stages=stages):
+                end = Ends[step]
+                T.copy(A[step * 64 : end, :], a)
+                T.copy(B[step * 64 : end, :], b)
+                T.gemm(a, b, c, transpose_A=True)
+            T.copy(c, C)
+
+    a, b, kernel = integers(320, 64, device=device), integers(320, 64, device=device), tile_dsl.compile(program)
+    ends = torch.tensor([64, 70, 129, 256, 300], dtype=torch.int32, device=device)
+    kernel(a, b, ends, c := guarded(64, 64, device=device))
+    kept = torch.arange(320, device=device) < ends.repeat_interleave(64)
+    assert_exact(c, matmul(a[kept].T, b[kept]))
+    source = kernel.get_kernel_source()
+    assert "tma_load" not in source or ("wgmma_wait<1>" in source) == (stages > 1)
+
+
 def test_a_matmul_is_not_put_off_past_an_iteration_that_overwrites_its_result(device):
     """The loop has the shape of attention's, but each iteration starts afresh the sum that its last matmul adds to."""
     tiles = T.Tensor((3, 32, 32), T.float16)

@@ -36,9 +36,13 @@ def persistent_launch(d):
                 [(f"number % {rows}", f"number // {rows}"), (f"number // {columns}", f"number % {columns}")]
             )
             d.emit(f"top = {row} * {tile_m}")
+            shifts = d.chance(0.2) and d.tensor("Table", (9,), d.choice(["int32", "int64"]), (-9, 9))
+            d.emit(f"source = top + {shifts}[number]" if shifts else "source = top")
             d.emit(f"left = {column} * {tile_n}")
             if not carries:
                 d.emit("T.clear(c)")
+            if is_ragged := d.chance(0.25):
+                d.emit(f"end = {d.tensor('Table', (rows * columns,), 'int32', (0, k + 8))}[number]")
             first, last = (
                 d.choice(["0", "0", "number % 2"]),
                 d.choice([str(steps)] * 2 + [f"{steps} - number // 2 % 3", f"{steps} - number % 2"]),
@@ -46,8 +50,14 @@ def persistent_launch(d):
             with d.block(f"for step in T.Pipelined({first}, {last}, num_stages={stages}):"):
                 depth = f"step * {tile_k}"
                 with d.block("if (number + step) % 3 != 1:") if d.chance(0.15) else nullcontext():
-                    d.emit(f"T.copy({a}[{f'{depth}, top' if transposed[0] else f'top, {depth}'}], a)")
-                    d.emit(f"T.copy({b}[{f'left, {depth}' if transposed[1] else f'{depth}, left'}], b)")
+                    of_a, of_b = (depth, "source"), (depth, "left")
+                    if is_ragged:
+                        of_a, of_b = (
+                            (f"{depth}:end", f"source:source + {tile_m}"),
+                            (f"{depth}:end", f"left:left + {tile_n}"),
+                        )
+                    d.emit(f"T.copy({a}[{', '.join(of_a if transposed[0] else of_a[::-1])}], a)")
+                    d.emit(f"T.copy({b}[{', '.join(of_b[::-1] if transposed[1] else of_b)}], b)")
                     d.emit(f"T.gemm(a, b, c, transpose_A={transposed[0]}, transpose_B={transposed[1]})")
             for epilogue in d.sample(_EPILOGUES, d.randint(1, 2)):
                 d.kinds.add(epilogue.__name__)
@@ -71,6 +81,19 @@ def overwritten_tile(d, shape, tile, workers):
     d.emit(f"T.copy(c, {_output(d, (workers, *tile))}[worker, 0, 0])")
 
 
+def placed_tile(d, shape, tile, workers):
+    """Memory says where it goes, so a block's tiles overlap anyhow. Each plane is written by a copy of its own."""
+    rows, planes, dtype = tile[0], d.randint(1, 2), d.choice(["int32", "int64"])
+    out = _output(d, (workers, planes, 2 * rows, shape[1]))
+    d.emit(f"begin = {d.tensor('Table', (9,), dtype, (-8, rows + 16))}[number]")
+    d.emit(f"stop = begin + {d.tensor('Table', (9,), dtype, (rows - 20, rows + 30))}[number]")
+    for plane in (*range(planes), *[0] * d.chance(0.2)):
+        place = d.choice(["begin, left", f"begin:stop, left:left + {tile[1]}"])
+        d.emit(f"T.copy(c, {out}[worker, {plane}, {place}])")
+        with d.block(f"for i, j in T.Parallel{tile}:"):
+            d.emit("c[i, j] = -c[i, j]")
+
+
 def added_tile(d, shape, tile, workers):
     d.emit(f"T.atomic_add({_output(d, (tile[0], shape[1]), ['float32'])}[0, left], c)")
 
@@ -88,7 +111,7 @@ def neighbours_of_tile(d, shape, tile, workers):
         d.emit(f"{_output(d, shape)}[top + i, left + j] = c[i, j] - {_neighbour(d, 'c', tile)}")
 
 
-_EPILOGUES = stored_tile, stored_tile, overwritten_tile, added_tile, neighbours_of_tile, tile_through_shared
+_EPILOGUES = *[stored_tile, placed_tile] * 2, overwritten_tile, added_tile, neighbours_of_tile, tile_through_shared
 
 
 def _neighbour(d, name, shape):

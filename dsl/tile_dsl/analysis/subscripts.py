@@ -8,8 +8,10 @@ from functools import cached_property
 from tile_dsl.ir.expr import Binary, Cast, Expr, Var, known_int
 from tile_dsl.ir.linear import INDEX_DTYPES, Linear
 from tile_dsl.ir.ranges import Ranges
-from tile_dsl.ir.stmt import Atomic, For, Launch, Let, Program
+from tile_dsl.ir.stmt import Atomic, For, Launch, Let, Program, Stmt, Store
 from tile_dsl.ir.visit import bound_variables, expressions, loads, rewrite, variables, walk
+
+Plane = tuple[int | None, ...]  # the indices of a store that are constants
 
 _HEAVIEST_DEFINITION = 200  # nodes
 
@@ -71,6 +73,15 @@ class Subscripts:
     def _is_below(self, rest: Linear, length: Expr, factor: int) -> bool:
         room = Linear.of(length) * factor - rest - 1
         return bool(rest.terms) and self.ranges.is_nonnegative(rest) and self.ranges.is_nonnegative(room)
+
+
+def plane_of(stmt: Stmt) -> Plane:
+    return tuple(map(known_int, stmt.indices)) if isinstance(stmt, Store) else ()
+
+
+def are_apart(first: Plane, second: Plane) -> bool:
+    """Of one buffer."""
+    return any(a != b and None not in (a, b) for a, b in zip(first, second, strict=False))
 
 
 def linear_terms(index: Expr) -> Linear:

@@ -10,7 +10,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tile_dsl.analysis.uniformity import Uniformity
-from tile_dsl.ir.expr import TRUE, Binary, Call, Expr, Load, Select, Var, all_of, as_int, binary
+from tile_dsl.ir.dtypes import int32
+from tile_dsl.ir.expr import TRUE, Binary, Call, Cast, Expr, Load, Select, Var, all_of, as_int, binary, cast
 from tile_dsl.ir.linear import INDEX_DTYPES, Linear
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.simplify import simplify
@@ -18,6 +19,7 @@ from tile_dsl.ir.stmt import Block, For, If, Parallel, Stmt, Store, iteration_co
 from tile_dsl.ir.visit import inner_variables, loads, map_blocks, nodes_of, rewrite_block, transform, variables, walk
 from tile_dsl.transforms.rename import renamed
 
+_FARTHEST_ORIGIN = 2**30
 _FEWEST_ITERATIONS = 1024  # a mask on less costs about as much as the test
 
 
@@ -74,6 +76,41 @@ def holds_throughout(loop: Parallel, condition: Expr, ranges: Ranges) -> Expr | 
         return condition
     corners = _worst_corners(loop, condition, True, ranges)
     return None if corners is None else all_of(corners)
+
+
+class Origins:
+    """Rewrites indices that may wrap, since their origins come from memory. Where `tests` hold, no value changes."""
+
+    def __init__(self, ranges: Ranges, moving: frozenset[Var]) -> None:
+        self.ranges, self.moving = ranges, moving
+        self.tests: dict[Expr, None] = {}
+
+    def bounded(self, index: Expr) -> Expr:
+        return self._narrowed(index)[0]
+
+    def in_mask(self, mask: Expr) -> Expr:
+        if not isinstance(mask, Binary) or mask.op not in ("and", "<", "<="):
+            return mask
+        return binary(
+            mask.op, *(map(self.in_mask, mask.operands) if mask.op == "and" else self._narrowed(*mask.operands))
+        )
+
+    def _narrowed(self, *indices: Expr) -> tuple[Expr, ...]:
+        """All of them in 32 bits, or all as they are."""
+        if indices[0].dtype not in INDEX_DTYPES or all(map(self.ranges.is_exact, indices)):
+            return indices
+        results, tests = [], []
+        for linear in map(Linear.of, indices):
+            moving = {atom: factor for atom, factor in linear.terms.items() if variables(atom) & self.moving}
+            steps = Linear({a.value if isinstance(a, Cast) else a: factor for a, factor in moving.items()})
+            is_small = all(abs(end) < _FARTHEST_ORIGIN for end in self.ranges.linear_bounds(steps))
+            if not is_small or any(atom.dtype != int32 for atom in steps.terms) or len(steps.terms) < len(moving):
+                return indices
+            origin = (linear - Linear(moving)).expr(indices[0].dtype)
+            tests += [binary("<=", 0, origin), binary("<=", origin, _FARTHEST_ORIGIN)]
+            results.append(cast(binary("max", binary("min", origin, _FARTHEST_ORIGIN), 0), int32) + steps.expr())
+        self.tests |= dict.fromkeys(tests)
+        return tuple(results)
 
 
 def _is_constant(expr: Expr) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tile_dsl.analysis.effects import effects, own_effects
+from tile_dsl.analysis.subscripts import Plane, are_apart, plane_of
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.memory.allocate import shared_bytes
 from tile_dsl.backends.cuda.nodes import (
@@ -50,6 +51,7 @@ class _Use:
     owner: Stmt | None = None
     group: range | Stmt | None = None
     is_settled: bool = False
+    plane: Plane = ()  # of a write to a tensor
 
 
 _Uses = frozenset[_Use]
@@ -97,7 +99,7 @@ class _Placer:
         # A stage's own mbarriers order the producer's writes.
         effect = Effects() if isinstance(stmt, Acquire | Release) else own_effects(stmt)
         uses = {_Use(buffer, "read") for buffer in effect.reads}
-        uses |= {_Use(buffer, "write") for buffer in effect.writes}
+        uses |= {_Use(b, "write", plane=plane_of(stmt) if b.scope == "global" else ()) for b in effect.writes}
         uses |= {_Use(buffer, "unfenced") for buffer in effect.changed & self.asynchronous if buffer.scope == "shared"}
         uses |= {_Use(buffer, "loaded") for buffer in ordinary_reads(stmt) if buffer in self.context.pipelines}
         match stmt:
@@ -123,7 +125,7 @@ class _Placer:
             case StagedStore():
                 uses.add(_Use(stmt.memory, "staged"))
                 if isinstance(stmt.body[-1], Store) and stmt.by_tma:
-                    uses.add(_Use(stmt.destination.buffer, "sent"))
+                    uses.add(_Use(stmt.destination.buffer, "sent", plane=plane_of(stmt.body[-1])))
         return {
             use
             for use in uses
@@ -162,6 +164,8 @@ class _Placer:
         for old in pending:
             for new in uses:
                 if not self.overlap(old.buffer, new.buffer) or (old.owner and old.owner is new.owner):
+                    continue
+                if are_apart(old.plane, new.plane):
                     continue
                 if old.kind in ("landing", "loaded") or (
                     old.group and new.group and (old.group == new.group or self.context.is_ordered_by_hand)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
+from itertools import combinations, starmap
 
 from tile_dsl.analysis.effects import effects, own_effects
+from tile_dsl.analysis.subscripts import are_apart, plane_of
 from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.layout.algebra import Layout
 from tile_dsl.backends.cuda.layout.iterations import ByLayout
@@ -21,7 +23,7 @@ from tile_dsl.ir.expr import TRUE, Buffer, Call, Expr, Load, all_of, as_expr, bi
 from tile_dsl.ir.stmt import Allocate, Atomic, Block, Copy, If, Let, Region, Stmt, Store
 from tile_dsl.ir.visit import find_all, inner_variables, loads, loads_of, transform, variables, walk
 from tile_dsl.targets.architectures import WARP
-from tile_dsl.transforms.masks import holds_throughout
+from tile_dsl.transforms.masks import Origins, holds_throughout
 from tile_dsl.transforms.tidy import region_of
 
 _WARP_ROWS = 16
@@ -33,13 +35,17 @@ def _orders_memory(body: Block) -> bool:
 
 
 def _written_in_one_place(body: Block) -> set[Buffer]:
-    """TMA writes are not ordered with ordinary accesses, so they go only to tensors that nothing else touches."""
+    """TMA writes are not ordered with ordinary accesses, so they go only to elements that nothing else touches."""
     if _orders_memory(body):
         return set()
-    counts = Counter(buffer for stmt in walk(body) for buffer in own_effects(stmt).touched)
-    everything = effects(body)
+    everything, planes = effects(body), defaultdict(list)
+    for stmt in walk(body):
+        for buffer in own_effects(stmt).touched:
+            planes[buffer].append(plane_of(stmt))
     return {
-        buffer for buffer in everything.writes - everything.reads if counts[buffer] == 1 and buffer.scope == "global"
+        buffer
+        for buffer in everything.writes - everything.reads
+        if buffer.scope == "global" and all(starmap(are_apart, combinations(planes[buffer], 2)))
     }
 
 
@@ -129,11 +135,15 @@ def find_staged_stores(context: Context, body: Block) -> tuple[Block, Decisions]
         if not isinstance(loop, LaidOut) or len(loop.vars) != 2 or not context.budget.staging_atoms:
             return loop
         *others, store = loop.body
-        whole: Expr | None = TRUE
+        mask: Expr = TRUE
         if isinstance(store, If) and len(store.body) == 1 and not store.orelse:
-            whole, store = holds_throughout(loop, store.condition, context.ranges), store.body[0]
+            mask, store = store.condition, store.body[0]
         if not isinstance(store, Store | Atomic) or not all(isinstance(stmt, Let | Store) for stmt in others):
             return loop
+        inner = inner_variables(others)
+        origins = Origins(context.ranges, inner | set(loop.vars))
+        store, mask = replace(store, indices=tuple(map(origins.bounded, store.indices))), origins.in_mask(mask)
+        whole = holds_throughout(loop, all_of([*origins.tests, mask]), context.ranges)
         dtype = store.buffer.dtype
         is_summed = store.buffer in summed and dtype.is_float
         if not (is_summed or store.buffer in free) or dtype.bits not in (16, 32):
@@ -141,7 +151,6 @@ def find_staged_stores(context: Context, body: Block) -> tuple[Block, Decisions]
         shape = _atom_shape(loop.layout, context.threads, dtype)
         if shape is None or whole is None or uniformity.differs(whole):
             return loop
-        inner = inner_variables(others)
         region = region_of(loop, store.buffer, store.indices, context.ranges, inner)
         if region is None or uniformity.differs(*region.starts) or loads(whole) or variables(whole) & inner:
             return loop

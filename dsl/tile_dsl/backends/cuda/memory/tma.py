@@ -9,7 +9,7 @@ from tile_dsl.backends.cuda.context import VECTOR_BYTES, Context
 from tile_dsl.backends.cuda.layout.shared import PATTERN_ROWS, SharedLayout
 from tile_dsl.backends.interface import TensorMapArgument, Window
 from tile_dsl.ir.dtypes import int32, int64
-from tile_dsl.ir.expr import Buffer, Expr, Var, as_expr, cast, known_int
+from tile_dsl.ir.expr import Buffer, Expr, Var, as_expr, binary, cast, known_int
 from tile_dsl.ir.stmt import Patches, Region
 
 _MOST_AXES = 5
@@ -47,8 +47,8 @@ def obstacle(context: Context, region: Region, tile: Buffer, stores: bool) -> st
         return "its columns do not divide the channels, or its window is too large for TMA"
     if len(axes) > _MOST_AXES or _box_shape(region, SharedLayout.of(tile)) is None:
         return "the tile does not divide into TMA boxes"
-    coordinates = (*region.starts, *tensor.shape)
-    if any(not -(2**31) <= end < 2**31 for coordinate in coordinates for end in ranges.bounds(coordinate)):
+    unclamped = [s for s in region.starts if isinstance(region, Patches) or s.dtype != int64] + [region.starts[-1]]
+    if not all(_fits(context, coordinate) for coordinate in (*unclamped, *tensor.shape)):
         return "its coordinates may not fit 32 bits"
     if stores and not ranges.is_multiple(tensor.shape[-1], unit):  # a store is clipped only to whole 16 bytes
         return f"the rows of {tensor.name} may end within 16 bytes"
@@ -76,9 +76,21 @@ def boxes(context: Context, region: Region, layout: SharedLayout) -> list[Box]:
     for column in range(0, region.extents[-1], shape[-1]):
         for row in range(0, layout.rows, math.prod(shape[:-1])):
             moves = {row_axis: row, len(shape) - 1: column}
-            coordinates = (context.simplify(cast(region.starts[axis], int32) + moves.get(axis, 0)) for axis in axes)
+            coordinates = (context.simplify(_start(context, region, axis) + moves.get(axis, 0)) for axis in axes)
             result.append(Box(tensor_map, layout.place(as_expr(row), as_expr(column)), row, column, tuple(coordinates)))
     return result
+
+
+def _fits(context: Context, coordinate: Expr) -> bool:
+    return all(-(2**31) <= end < 2**31 for end in context.ranges.bounds(coordinate))
+
+
+def _start(context: Context, region: Region, axis: int) -> Expr:
+    """In 32 bits. A region that lies far outside the tensor moves to just outside it."""
+    start = region.starts[axis]
+    if not _fits(context, start):
+        start = binary("max", binary("min", start, cast(region.buffer.shape[axis], start.dtype)), -region.extents[axis])
+    return cast(start, int32)
 
 
 def _suits_im2col(context: Context, patches: Patches, layout: SharedLayout) -> bool:

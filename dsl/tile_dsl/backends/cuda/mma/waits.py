@@ -53,11 +53,11 @@ class _Flight:
             and not effect.changed & self.spares
         ):
             return True  # ptxas 13.0 makes a value that is later copied into `a` right there, while it is still read
-        return (
-            c in effect.touched
-            or b in effect.changed
-            or a in (effect.touched if a.scope == "fragment" else effect.changed)
-        )
+        if a.scope == "fragment":  # ptxas has faults with these, so they stay in flight no longer than they must
+            return c in effect.touched or a in effect.touched or b in effect.changed
+        # Once the program has released a tile, that name means a later stage.
+        released = {tile for release in self.releases for tile in release.pipeline.buffers}
+        return c in effect.touched or not effect.changed.isdisjoint({a, b} - released)
 
 
 def _makes_values(stmt: Stmt) -> bool:
