@@ -125,6 +125,26 @@ def test_an_index_is_out_of_range_at_every_size(rows, device):
     assert run(body, device, blocks=rows, X=x, Y=torch.zeros(2, 4)).tolist() == [[0] * 4, [rows * 4, 0, 0, 0]]
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_index_that_is_constant_at_one_size_stays_exact(count, device):
+    body = f"""
+        for i in T.Parallel(2):
+            at = i % {count}
+            big = (at + 3) * 2**30
+            Y[i, 0] = big
+            Y[i, 1] = 1 if big * 2 + i > 0 else 2
+            Y[i, 2] = (at + 2**30 + 2**30) // 1000003
+            Y[i, 3] = (at - 2**30 - 2**30 + 1 - 2**30) % 7
+            Y[i, 4] = (at + 5) << 30
+            Y[i, 5] = (X[0] * big) >> 8
+    """
+    y = run(body, device, X=torch.tensor([3], dtype=torch.int32), Y=torch.zeros(2, 6, dtype=torch.int64))
+    for i, row in enumerate(y.tolist()):
+        at, big = i % count, (i % count + 3) * 2**30
+        wrapped = (3 * big + 2**31) % 2**32 - 2**31
+        assert row == [big, 1, (at + 2**31) // 1000003, (at - 3 * 2**30 + 1) % 7, (at + 5) << 30, wrapped >> 8]
+
+
 def test_arithmetic_on_sizes_is_exact_at_every_size(device):
     @tile_dsl.jit
     def shares(total: T.int32, Y: T.Tensor((2, 100), T.int64)):

@@ -28,7 +28,9 @@ from tile_dsl.ir.dtypes import GREATEST_HALF, DType, boolean, float16, float32, 
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import (
     COMPARISONS,
+    INTEGER_OPERATIONS,
     TRUE,
+    Binary,
     Call,
     Const,
     Expr,
@@ -567,7 +569,7 @@ def operate(op: str, left: Any, right: Any) -> Value:
             raise refuse("This divides by zero.", "Check the value that the divisor is computed from.")
     if op == ">>" and _extends_sign(left, known_int(scalar(right)), dtype):
         left = Value(scalar(left))
-    build, wraps = partial(binary, op), op in _WRAPPING
+    build, wraps = partial(_arithmetic, op), op in _WRAPPING
     is_mask = (
         op in (*_BITWISE, ">>")
         and dtype.is_integer
@@ -579,6 +581,16 @@ def operate(op: str, left: Any, right: Any) -> Value:
     result = computed(build, left, right, dtype=dtype, keeps_integers=op != "/", wraps=wraps, shifts=loses_bits)
     if op == "<<" and isinstance(result, Provisional):
         result.shift = known_int(scalar(right)) or 0
+    return result
+
+
+def _arithmetic(op: str, left: Expr, right: Expr) -> Expr:
+    """An index that is a constant only at this size is widened like any other, so it is not folded past 32 bits."""
+    result = binary(op, left, right)
+    if isinstance(result, Const) and result.is_folded and result.dtype == int32 and op in ("+", "-", "*", "<<"):
+        x, y = known_int(left), known_int(right)
+        if x is not None and y is not None and result.value != INTEGER_OPERATIONS[op](x, y):
+            return Binary(op, left, right, int32)
     return result
 
 
