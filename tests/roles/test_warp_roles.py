@@ -249,6 +249,30 @@ def test_a_tile_read_before_it_has_landed_is_reported(device):
         early(*torch.zeros(2, 64, 64, dtype=torch.float16))
 
 
+def test_every_group_reads_what_the_block_worked_out_element_by_element(device):
+    @T.prim_func
+    def program(X: T.Tensor((4, 64)), Y: T.Tensor((3, 64))):
+        with T.Kernel(1, threads=96):
+            total = T.alloc_fragment((2,))
+            T.clear(total)
+            for row in T.serial(4):
+                total[row % 2] += X[row, 0]
+            for j in T.Parallel(64):
+                Y[0, j] = X[0, j] * total[0]
+            if T.get_thread_binding() < 32:
+                if total[0] > 0:
+                    for j in T.Parallel(64):
+                        Y[1, j] = total[j % 2]
+            else:
+                for j in T.Parallel(64):
+                    Y[2, j] = X[2, j] + total[1]
+
+    x, y = torch.arange(256.0, device=device).view(4, 64), torch.zeros(3, 64, device=device)
+    tile_dsl.compile(program)(x, y)
+    total = x[:2, 0] + x[2:, 0]
+    assert torch.equal(y, torch.stack([x[0] * total[0], total.repeat(32), x[2] + total[1]]))
+
+
 def shared_fragment(Y):
     held = T.alloc_fragment((128,))
     with T.ws(0):

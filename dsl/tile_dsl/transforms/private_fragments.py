@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tile_dsl.analysis.effects import effects, own_effects
+from tile_dsl.analysis.thread_groups import by_thread_group
 from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.ir.expr import Buffer, Load
 from tile_dsl.ir.stmt import Allocate, Block, Copy, Fill, Launch, Parallel, Stmt, Store
@@ -51,6 +52,25 @@ def _private_fragments(launch: Launch) -> set[Buffer]:
 
     visit(launch.body, is_uneven=False)
     return {fragment for fragment in private - tiles if fragment.size <= _MOST_ELEMENTS}
+
+
+def localise_common_fragments(body: Block, everyone: range) -> Block:
+    """Those that only the whole block's scalar code writes. Each thread has all of one, for any group to read."""
+    in_groups, stored, tiles = set[Buffer](), set[Buffer](), set[Buffer]()
+    for stmt, members in by_thread_group(body, everyone):
+        effect = own_effects(stmt)
+        if members != everyone:
+            in_groups |= effect.touched
+            tiles |= effect.changed
+        if isinstance(stmt, Parallel):
+            tiles |= effects([stmt]).changed
+        elif isinstance(stmt, Store):
+            stored.add(stmt.buffer)
+        elif not isinstance(stmt, Fill):
+            tiles |= effect.changed | {region.buffer for region in regions_of(stmt)}
+    found = (each for each in (in_groups & stored) - tiles if each.scope == "fragment" and each.size <= _MOST_ELEMENTS)
+    own = {each: replace(each, scope="local") for each in found}
+    return _as_locals(body, own) if own else body
 
 
 def _as_locals(body: Block, own: dict[Buffer, Buffer]) -> Block:

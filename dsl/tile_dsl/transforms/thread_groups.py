@@ -29,6 +29,7 @@ from tile_dsl.ir.visit import (
     variables,
 )
 from tile_dsl.targets.architectures import WARP
+from tile_dsl.transforms.private_fragments import localise_common_fragments
 
 _LARGEST_INLINED = 60  # nodes
 
@@ -37,7 +38,9 @@ def form_thread_groups(launch: Launch, for_exchanges: bool = False) -> Launch:
     """With `for_exchanges`, so do branches whose threads write a shared tile that they also read."""
     former = _Former(launch, for_exchanges)
     body = former.block(launch.body, range(launch.threads))
-    return replace(launch, body=former.assign_fragments(body)) if former.threads else launch
+    if not former.threads:
+        return launch
+    return replace(launch, body=former.assign_fragments(localise_common_fragments(body, former.everyone)))
 
 
 class _Former:
