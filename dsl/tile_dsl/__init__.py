@@ -4,11 +4,11 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-from tile_dsl import autotuner, contrib, ir, language, layout, library, math, profiler, targets, testing, utils
+from tile_dsl import autotuner, contrib, language, layout, library, math, profiler, targets, testing, utils
 from tile_dsl.autotuner import autotune
 from tile_dsl.backends.cache import disable_cache, enable_cache, is_cache_enabled
 from tile_dsl.compat.pass_configs import PassConfigKey
-from tile_dsl.frontend.missing import MissingModuleFinder, Unavailable, explain_missing_names, missing_name
+from tile_dsl.frontend.missing import MissingModuleFinder, Unavailable, missing_name
 from tile_dsl.frontend.values import ScalarType as DataType
 from tile_dsl.ir.errors import InternalError, ProgramError, TileError, UnsupportedError
 from tile_dsl.jit.custom_op import custom_op
@@ -20,7 +20,7 @@ from tile_dsl.layout import Fragment, Layout
 from tile_dsl.math import cdiv, next_power_of_2
 from tile_dsl.ported.engine import lower, par_compile
 from tile_dsl.ported.env import env
-from tile_dsl.ported.modules import TOP_LEVEL, PortedModuleFinder
+from tile_dsl.ported.modules import TOP_LEVEL, PortedModuleFinder, offer_ported_names
 from tile_dsl.profiler import Profiler, TensorSupplyType
 from tile_dsl.runtime.precompilation import compile_ahead
 from tile_dsl.targets.selection import resolve_target, triton_architecture
@@ -89,8 +89,10 @@ else:
             *TOP_LEVEL,
         ):  # the tools load all of the CUDA passes, which a hit in the cache does not need
             return importlib.import_module(f"tile_dsl.{name}")
+        if name in ("build_date", "deprecated"):
+            return getattr(utils, name)
         if name.startswith("register_") and "postproc" in name:
             return Unavailable(f"tile_dsl.{name}")
         raise missing_name("tile_dsl", name, __all__)
 
-    explain_missing_names(autotuner, contrib, contrib.nvcc, ir, layout, profiler, testing, utils, utils.tensor)
+    offer_ported_names()

@@ -21,8 +21,6 @@ __all__ = [
     "make_wgmma_swizzled_layout",
 ]
 
-__path__: list[str] = []  # so that `tile_dsl.layout.swizzle` can be imported
-
 _CHUNK_BITS = 128
 
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -50,6 +51,46 @@ def test_a_script_runs_unchanged_with_tf32_for_its_own_kernels_alone(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.stdout == "[1.0, 16.0] True ['--size', '3']\n", result.stderr
     assert result.returncode == 1 and "The real `tilelang` is already imported" in result.stderr
+
+
+@tile_dsl.jit
+def doubled(X):
+    N = T.const("N")
+    X: T.Tensor((N,), T.float32)
+    Y = T.empty((N,), T.float32)
+    with T.Kernel(1):
+        for i in T.Parallel(N):
+            Y[i] = 2 * X[i]
+    return Y
+
+
+def test_names_are_found_in_the_modules_where_tilelang_has_them():
+    from tile_dsl.autotuner.capture import set_autotune_inputs
+    from tile_dsl.language.fastmath import __exp
+    from tile_dsl.layout.fragment import Fragment
+    from tile_dsl.testing.perf_regression import regression
+
+    from tile_dsl.jit import JITImpl, JITKernel, jit
+    from tile_dsl.utils import is_shared
+
+    assert (jit, JITKernel, Fragment) == (tile_dsl.jit, tile_dsl.JITKernel, tile_dsl.Fragment)
+    assert set_autotune_inputs is tile_dsl.autotuner.set_autotune_inputs and __exp is T.__exp and callable(is_shared)
+    assert isinstance(doubled, JITImpl) and isinstance(jit(matmul), JITImpl) and JITImpl[int] and JITKernel[int]
+    assert not isinstance(doubled.compile(N=4), JITImpl) and doubled.func.__name__ == "doubled"
+    with pytest.raises(tile_dsl.UnsupportedError, match="cannot honour"):
+        regression()
+    with pytest.warns(DeprecationWarning, match="use new"):
+        assert tile_dsl.deprecated("old", "new")(lambda: 3)() == 3
+
+
+def test_a_description_of_a_tensor_is_enough_to_compile_and_export(tmp_path, capsys):
+    kernel = doubled.compile(SimpleNamespace(shape=(5,), dtype=torch.float32, stride=lambda: (1,)))
+    assert kernel is doubled.compile(torch.ones(5)) and kernel.run_once().shape == (5,)
+    kernel.print_source_code()
+    kernel.export_sources(path := tmp_path / "new" / "kernel.cpp")
+    assert path.read_text() + "\n" == capsys.readouterr().out == kernel.get_kernel_source() + "\n"
+    with pytest.raises(tile_dsl.UnsupportedError, match="get_host_source"):
+        kernel.show_source("host")
 
 
 def matmul(dtype):

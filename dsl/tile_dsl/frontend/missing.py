@@ -5,19 +5,10 @@ from __future__ import annotations
 import difflib
 import sys
 from collections.abc import Iterable
-from functools import partial
-from types import ModuleType
 from typing import Any, NoReturn
 
 from tile_dsl.frontend.source import here
 from tile_dsl.ir.errors import Location, UnsupportedError
-
-_ABSENT = {  # what TileLang has in modules that we have too
-    "tile_dsl.ir": "get_buffer_span get_stmt_span make_span set_buffer_span set_stmt_span span_coverage "
-    "span_to_location",
-    "tile_dsl.layout": "PartialFragment SwizzleMode",
-    "tile_dsl.testing": "process_func regression",
-}
 
 
 class MissingName(UnsupportedError, AttributeError):
@@ -77,15 +68,3 @@ class MissingModuleFinder:
         if owner.partition(".")[0] == "tile_dsl" and not name.startswith("_"):
             known = getattr(sys.modules.get(owner), "__all__", ())
             raise MissingModule(*_wording(owner, name, known))
-
-
-def explain_missing_names(*modules: ModuleType) -> None:
-    """For public modules that lie below this one, and so cannot import it."""
-
-    def refuse(module: ModuleType, name: str) -> Unavailable:
-        if name in _ABSENT.get(module.__name__, "").split():
-            return Unavailable(f"{module.__name__}.{name}")
-        raise missing_name(module.__name__, name, vars(module).get("__all__", ()))
-
-    for module in modules:
-        vars(module)["__getattr__"] = partial(refuse, module)

@@ -37,6 +37,15 @@ from tile_dsl.library.schema import CONSTANTS, Operand, Schema, scalar_type
 _REMEMBERED_CALLS = 4096
 
 
+def _as_example(value: Any) -> Any:
+    """A meta tensor for what only describes one: a type, or any object with a `shape`, a `dtype` and `stride()`."""
+    if isinstance(value, TensorType):
+        return value.example()
+    if isinstance(value, torch.Tensor | Pointer) or not hasattr(value, "stride"):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+
+
 class EagerKernel(CallableOp):
     """Compiles one variant for each set of constants, dtypes and T.const sizes that it is called with."""
 
@@ -46,7 +55,7 @@ class EagerKernel(CallableOp):
         function, parameters = definition.function, definition.parameters
         functools.update_wrapper(self, function)
         _check(definition, settings)
-        self._definition, self.signature = definition, definition.signature
+        self._definition, self.signature, self.func = definition, definition.signature, function
         self._run_time = tuple(parameter.name for parameter in parameters if parameter.kind != "constant")
         self._constants = tuple(parameter.name for parameter in parameters if parameter.kind == "constant")
         self._defaults = {parameter.name: parameter.default for parameter in parameters if parameter.has_default}
@@ -190,7 +199,7 @@ class EagerKernel(CallableOp):
         absent = set(self._run_time) - {*self._positional[: len(arguments)], *keywords}
         values = self._defaults | self._bind(arguments, keywords | dict.fromkeys(absent))
         absent |= {name for name in self._run_time if isinstance(values[name], Pointer)}
-        values |= {name: values[name].example() for name in self._run_time if isinstance(values[name], TensorType)}
+        values |= {name: _as_example(values[name]) for name in self._run_time}
         # A tensor that is not given is still a parameter, unless it defaults to None.
         unseen = {name for name in absent if self._defaults.get(name, ...) is not None}
         return self._variants.find({name: values[name] for name in values.keys() - unseen}, sizes).kernel

@@ -83,7 +83,7 @@ class KernelFactory(Differentiable):
     def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
         functools.update_wrapper(self, function)
         self._function, self._settings = function, settings
-        self.signature = inspect.signature(function)
+        self.signature, self.func = inspect.signature(function), function
         self._name = settings.name or str(getattr(function, "__name__", "kernel"))
         self._gradient = settings.gradient()
         self._identity = function_identity(function)

@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from types import GenericAlias
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from tile_dsl.ir.printer import format_program
 from tile_dsl.ir.stmt import Program
 from tile_dsl.jit.constants import decode
 from tile_dsl.jit.derived import loading_scalars, without_tensors
+from tile_dsl.jit.listings import Listings
 from tile_dsl.jit.op import CallableOp
 from tile_dsl.jit.options import Settings, read_settings
 from tile_dsl.jit.pointers import taking_pointers, tensors_at_addresses
@@ -60,11 +62,13 @@ class Origin:
     remarks: tuple[Remark, ...] = ()  # on a formula's schedule
 
 
-class JITKernel(CallableOp):
+class JITKernel(CallableOp, Listings):
     """One program as a function of tensors. It returns None, a tensor or a list, for no, one or several outputs.
 
     `launch(*arguments)` runs it as no op at all: without autograd, and always returning a list.
     """
+
+    __class_getitem__: Any = classmethod(GenericAlias)
 
     # What the tuner chose and measured, in milliseconds, if this kernel came from it.
     config: dict[str, Any] | None = None
@@ -252,6 +256,15 @@ class JITKernel(CallableOp):
         return Profiler(
             self, self.params, self.out_idx, tensor_supply_type, self._written, default_device(self._target)
         )
+
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        """Runs this kernel, or `func`, on inputs that are made for it."""
+        return self.get_profiler().run_once(func)
+
+    @property
+    def torch_function(self) -> JITKernel:
+        """The kernel itself."""
+        return self
 
     def get_tuner_result(self) -> dict[str, Any]:
         """`config`, `latency` and `ref_latency`."""
