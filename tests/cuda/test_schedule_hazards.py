@@ -194,6 +194,25 @@ def test_results_that_memory_places_land_in_order(planes, dtype, device):
     assert "tma_load" not in source or source.count("tma_store(") == (2 if planes == (0, 1) else 0)
 
 
+@pytest.mark.parametrize("shape", [(16, 256), (1, 4096), (256, 16)])
+def test_a_result_is_reduced_in_another_shape_where_it_lies(shape, device):
+    square = T.Tensor((64, 64), T.float16)
+
+    @T.prim_func
+    def program(A: square, Y: T.Tensor(shape[:1])):
+        with T.Kernel(1, threads=128):
+            a, c, y = T.alloc_shared((64, 64), T.float16), T.alloc_fragment((64, 64)), T.alloc_fragment(shape[:1])
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            T.reduce_sum(T.view(c, shape), y, dim=1)
+            T.copy(y, Y)
+
+    a, kernel = integers(64, 64, device=device), tile_dsl.compile(program)
+    kernel(a, y := guarded(shape[0], device=device))
+    assert_exact(y, matmul(a, a).view(shape).sum(1))
+    assert not kernel.remarks()
+
+
 def test_a_row_number_of_64_bits_is_not_cut_to_32(device):
     tops = [5, 2**32 + 3, -7, -(2**32), 90, 2**63 - 1, -(2**63)]
 

@@ -37,6 +37,33 @@ def test_shared_memory_may_be_filled_but_not_exceeded(architecture, kibibytes):
         assert "allocate((rows, 256))" in str(caught.value) and "smaller tiles" in caught.value.remedy
 
 
+@pytest.mark.backends("emulator", "cuda")
+@pytest.mark.parametrize("is_carried", [False, True])
+def test_tiles_that_each_iteration_fills_afresh_take_turns_in_shared_memory(is_carried, device):
+    tall = T.Tensor((3, 120, 256))
+
+    @T.prim_func
+    def program(X: tall, Y: tall, Z: tall):
+        with T.Kernel(1, threads=256):
+            first, second = T.alloc_shared((120, 256)), T.alloc_shared((120, 256))
+            for step in T.serial(3):
+                if not is_carried or step == 0:
+                    T.copy(X[step, :, :], first)
+                for i, j in T.Parallel(120, 256):
+                    Y[step, i, j] = first[119 - i, j]
+                T.copy(X[2 - step, :, :], second)
+                for i, j in T.Parallel(120, 256):
+                    Z[step, i, j] = second[i, 255 - j]
+
+    x, y, z = torch.randn(3, 3, 120, 256, device=device)
+    if is_carried:
+        with pytest.raises(tile_dsl.TileError, match="bytes of shared memory"):
+            tile_dsl.compile(program)(x, y, z)
+    else:
+        tile_dsl.compile(program)(x, y, z)
+        assert torch.equal(y, x.flip(1)) and torch.equal(z, x.flip(0, 2))
+
+
 @pytest.mark.backends(*(f"emulator:{name}" for name in _ARCHITECTURES if name.startswith("sm_")))
 def test_the_emulator_has_all_the_shared_memory_of_its_architecture(backend):
     x = torch.randn(architecture_named(backend.removeprefix("emulator:")).shared_bytes // 1024, 256)

@@ -40,15 +40,17 @@ from tile_dsl.backends.cuda.schedule.rotate import rotate_loops
 from tile_dsl.backends.cuda.schedule.thread_groups import separate_thread_groups
 from tile_dsl.backends.interface import Assumptions, KernelPlan, Lowered, Options
 from tile_dsl.ir.errors import Remark, TileError, UnsupportedError
+from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import FALSE, Template
 from tile_dsl.ir.passes import PassRunner
 from tile_dsl.ir.stmt import Block, Copy, Fill, Launch, Program
-from tile_dsl.ir.visit import find_all, transform, walk
+from tile_dsl.ir.visit import contains, find_all, transform, walk
 from tile_dsl.targets.architectures import architecture_named
 from tile_dsl.targets.selection import Target
 from tile_dsl.transforms.elementwise import as_parallel
 from tile_dsl.transforms.forwarding import forward_stores
 from tile_dsl.transforms.masks import peel_masks
+from tile_dsl.transforms.scopes import sink_allocations
 from tile_dsl.transforms.tidy import tidy
 
 # From the most generous down. The first that costs no resident block wins.
@@ -71,6 +73,12 @@ def _tidy(context: Context, body: Block) -> Block:
     return tidy(body, context.ranges)
 
 
+def _shorten_lives(context: Context, body: Block) -> Block:
+    """Only where memory is short: tiles that take turns in the same bytes need more barriers."""
+    is_in_order = not (context.is_ordered_by_hand or contains(body, ThreadGroup))
+    return sink_allocations(body) if is_in_order and not context.budget.adds_tiles else body
+
+
 def _forward_stores(context: Context, body: Block) -> Block:
     return forward_stores(body) if context.is_ordered_by_hand else body
 
@@ -87,6 +95,7 @@ def _expand_copies(context: Context, body: Block) -> Block:
 
 _PASSES: tuple[Callable[[Context, Block], Block | tuple[Block, Decisions]], ...] = (
     _tidy,
+    _shorten_lives,
     separate_thread_groups,
     _forward_stores,
     choose_async_copies,

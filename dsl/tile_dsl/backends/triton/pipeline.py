@@ -34,7 +34,7 @@ from tile_dsl.backends.triton.passes.control import bound_parallel_loops, remove
 from tile_dsl.backends.triton.passes.deep_matmuls import slice_deep_matmuls
 from tile_dsl.backends.triton.passes.descriptors import described_copies, descriptor_argument
 from tile_dsl.backends.triton.passes.grid import bind_blocks, running_blocks
-from tile_dsl.backends.triton.passes.homes import sink_allocations, tiles_in_memory
+from tile_dsl.backends.triton.passes.homes import tiles_in_memory
 from tile_dsl.backends.triton.passes.index_checks import assert_indices
 from tile_dsl.backends.triton.passes.operands import isolate_operands, least_depth
 from tile_dsl.backends.triton.passes.reloads import reload_operands
@@ -62,6 +62,7 @@ from tile_dsl.targets.architectures import TENSOR_ROWS, Architecture, architectu
 from tile_dsl.targets.selection import Target, is_amd
 from tile_dsl.transforms.elementwise import as_parallel, gather_patches
 from tile_dsl.transforms.masks import peel_masks
+from tile_dsl.transforms.scopes import sink_allocations
 from tile_dsl.transforms.tidy import simplify_block, tidy
 
 _IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"

@@ -132,4 +132,24 @@ def loop_layout(loop: Parallel, access: Access, held: Layout) -> Layout | None:
         return [moved(mode) for mode in result]
 
     result = Layout.of(shape, cut(held.threads), cut(held.registers))
-    return result if result.is_valid else None
+    return result if result.is_valid else _reshaped(loop, access, held)
+
+
+def _reshaped(loop: Parallel, access: Access, held: Layout) -> Layout | None:
+    """For a loop over a view of another shape, whose quotients and remainders only regroup the indices' digits."""
+    shape, origin = loop_shape(loop), dict.fromkeys(loop.vars, 0)
+    if math.prod(shape) != access.fragment.size:
+        return None
+    digits: dict[Mode, Mode] = {}
+    try:
+        for digit in prime_modes(Mode(extent, axis, 1) for axis, extent in enumerate(shape)):
+            there = origin | {loop.vars[digit.axis or 0]: digit.stride}
+            steps = (evaluate(index, there) - evaluate(index, origin) for index in access.indices)
+            digits |= {Mode(digit.size, axis, int(step)): digit for axis, step in enumerate(steps) if step}
+    except NotEvaluable:
+        return None
+    threads, registers = (
+        [digits.get(mode, Mode(mode.size)) for mode in prime_modes(modes)] for modes in (held.threads, held.registers)
+    )
+    result = Layout.of(shape, threads, registers)
+    return result if result.is_valid and is_served(loop, result, access, held) else None

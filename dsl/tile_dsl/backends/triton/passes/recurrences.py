@@ -7,10 +7,10 @@ passes between iterations also reaches a second matmul: two matmuls into one acc
 from __future__ import annotations
 
 from tile_dsl.analysis.effects import effects
-from tile_dsl.backends.triton.passes.homes import is_private
 from tile_dsl.ir.expr import Buffer
 from tile_dsl.ir.stmt import Block, For, Gemm, Parallel
 from tile_dsl.ir.visit import allocated, find_all, walk
+from tile_dsl.transforms.scopes import is_private
 
 
 def has_matmul_recurrence(loop: For) -> bool:
