@@ -24,7 +24,7 @@ from tile_dsl.ported.modules import TOP_LEVEL, PortedModuleFinder, offer_ported_
 from tile_dsl.profiler import Profiler, TensorSupplyType
 from tile_dsl.runtime.precompilation import compile_ahead
 from tile_dsl.targets.selection import resolve_target, triton_architecture
-from tile_dsl.utils.log import set_log_level
+from tile_dsl.utils.log import logger, set_log_level
 
 __all__ = [
     "DataType",
@@ -54,6 +54,7 @@ __all__ = [
     "language",
     "layout",
     "library",
+    "logger",
     "lower",
     "math",
     "next_power_of_2",

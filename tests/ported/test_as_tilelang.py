@@ -79,6 +79,7 @@ def test_names_are_found_in_the_modules_where_tilelang_has_them():
     assert not isinstance(doubled.compile(N=4), JITImpl) and doubled.func.__name__ == "doubled"
     with pytest.raises(tile_dsl.UnsupportedError, match="cannot honour"):
         regression()
+    assert T.DataType(torch.bfloat16).bits == 16 and T.dtypes.float16 == T.float16 and T.ramp is T.Ramp
     with pytest.warns(DeprecationWarning, match="use new"):
         assert tile_dsl.deprecated("old", "new")(lambda: 3)() == 3
 

@@ -9,8 +9,19 @@ _BLACKWELL = """alloc_tmem deallocate_tmem
     clc_get_first_ctaid_z"""
 _RAW_INSTRUCTIONS = """alloc_descriptor alloc_wgmma_desc create_tma_descriptor increase_descriptor_offset
     initialize_wgmma_descriptor tma_load copy_cluster ptx_arrive_cluster_barrier ptx_ldmatrix ptx_mma ptx_mma_sp
-    ptx_wgmma_rs ptx_wgmma_ss ptx_cp_async_bulk mma_fill mma_store"""
+    ptx_wgmma_sp_rs ptx_wgmma_sp_ss wgmma_mma tcgen05_mma ptx_wgmma_rs ptx_wgmma_ss
+    ptx_cp_async_bulk mma_fill mma_store"""
 _COMPILER_INTERNALS = """CUDASourceCodeKernel call_intrin call_packed launch_thread env_thread decl_buffer
     annotate_ws_schedule annotate_ws_pipeline_depth ws_op WSID WSPipeline WSRole WSSchedule WSScope WSSync"""
 
-NAMES = frozenset(f"{_BLACKWELL} {_RAW_INSTRUCTIONS} {_COMPILER_INTERNALS}".split())
+_EMITTERS = """SparseTensorCoreIntrinEmitter TCGEN05DescriptorParams TCGEN05TensorCoreIntrinEmitter
+    TensorCoreIntrinEmitterSM120 TensorCoreIntrinEmitterWithLadderTransform WGMMADescriptorParams
+    WGMMATensorCoreIntrinEmitter WGSparseTensorCoreIntrinEmitter"""
+_RAW_BARRIERS = """create_barriers ptx_arrive_barrier ptx_arrive_barrier_expect_tx ptx_cp_async_barrier
+    ptx_fence_barrier_init ptx_init_barrier_thread_count ptx_wait_barrier"""
+_TVM_NODES = """AnyDType Assert BufferLoad Call CommReducer IterVar JITFunc KernelLaunchFrame Let PartialFragment Ptr
+    Range SizeVar StringImm While allocate buffer_store let"""
+
+NAMES = frozenset(
+    " ".join((_BLACKWELL, _RAW_INSTRUCTIONS, _RAW_BARRIERS, _EMITTERS, _COMPILER_INTERNALS, _TVM_NODES)).split()
+)

@@ -6,7 +6,7 @@ import importlib
 from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from tile_dsl.frontend.missing import Unavailable, missing_name
 
@@ -57,6 +57,7 @@ _SHARED: dict[str, tuple[tuple[str, ...], str]] = {
         "get_buffer_span get_stmt_span make_span set_buffer_span set_stmt_span span_coverage span_to_location",
     ),
     "jit": (("ported.jit", "ported.engine", "jit.decorator"), "cached"),
+    "language": (("ported.names",), ""),
     "language.annotations": (("language",), "annotate_ws_schedule ws_op"),
     "layout": ((), "PartialFragment SwizzleMode make_cutlass_metadata_layout"),
     "profiler": (("utils.tensor",), ""),
@@ -88,16 +89,23 @@ def offer_ported_names() -> None:
     for name, (providers, absent) in _SHARED.items():
         module = importlib.import_module(f"tile_dsl.{name}")
         vars(module).setdefault("__path__", [])  # it may be a package there
-        vars(module)["__getattr__"] = partial(_further_name, module, providers, absent.split())
+        otherwise = vars(module).get("__getattr__", partial(_refuse, module))
+        vars(module)["__getattr__"] = partial(_further_name, module.__name__, providers, absent.split(), otherwise)
 
 
-def _further_name(module: ModuleType, providers: tuple[str, ...], absent: list[str], name: str) -> Any:
+def _further_name(owner: str, providers: tuple[str, ...], absent: list[str], otherwise: Any, name: str) -> Any:
     if name in absent:
-        return Unavailable(f"{module.__name__}.{name}")
+        return Unavailable(f"{owner}.{name}")
+    if _providers(f"{owner}.{name}") is not None:
+        return importlib.import_module(f"{owner}.{name}")
     for provider in () if name.startswith("_") else providers:
         found = vars(importlib.import_module(f"tile_dsl.{provider}")).get(name)
         if getattr(found, "__module__", "").startswith("tile_dsl."):
             return found
+    return otherwise(name)
+
+
+def _refuse(module: ModuleType, name: str) -> NoReturn:
     raise missing_name(module.__name__, name, vars(module).get("__all__", ()))
 
 

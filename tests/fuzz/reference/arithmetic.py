@@ -118,6 +118,7 @@ def binary(op, left, right, live):
     data = function(a.astype(np.int64), b.astype(np.int64))
     if op == "LShift" and left.dtype in NARROW and dtype == "int32":
         require(fits(a * np.exp2(b), dtype) | ~live, "may keep more than 32 bits")
+        sources |= WIDENED
     if op == "LShift" and left.dtype in NARROW and not right.sources:
         counts = range(int(b), NARROW[left.dtype] * (left.dtype[0] == "i"))
         return replace(integer_result(data, dtype, sources | WIDENED, live), extending_shifts=counts)
