@@ -138,3 +138,19 @@ def test_a_scheduler_visits_each_tile_once(device):
 
     kernel(y := torch.zeros(3, 5, dtype=torch.int32, device=device))
     assert y.tolist() == [[0, 1, 6, 7, 12], [2, 3, 8, 9, 13], [4, 5, 10, 11, 14]]
+
+
+def test_one_stage_of_a_tile_is_transposed(device):
+    @T.prim_func
+    def program(X: T.Tensor((2, 12, 16)), Y: T.Tensor((2, 16, 12))):
+        with T.Kernel(1):
+            stages, turned = T.alloc_shared((2, 12, 16)), T.alloc_shared((16, 12))
+            T.copy(X, stages)
+            T.transpose(stages[1, :, :], turned)
+            T.copy(turned, Y[0, :, :])
+            T.transpose(turned, stages[0, :, :])
+            T.transpose(stages[0, :, :], Y[1, :, :])
+
+    x, y = torch.randn(2, 12, 16, device=device), torch.zeros(2, 16, 12, device=device)
+    tile_dsl.compile(program)(x, y)
+    assert torch.equal(y, x[[1, 1]].mT)

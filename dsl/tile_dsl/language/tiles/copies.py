@@ -144,14 +144,16 @@ def transpose(src: Any, dst: Any, annotations: Any = None) -> None:
     source, target = (
         static_region(builder, operand, "An operand of T.transpose", may_be_global=True) for operand in (src, dst)
     )
-    if len(source.extents) < 2 or target.extents != (*source.extents[:-2], *source.extents[:-3:-1]):
+    rank = max(len(source.extents), len(target.extents))
+    given, wanted = ((1,) * (rank - len(each.extents)) + each.extents for each in (source, target))
+    if min(len(source.extents), len(target.extents)) < 2 or wanted != (*given[:-2], *given[:-3:-1]):
         raise refuse(f"{target.extents} is not the transpose of {source.extents}.", "Swap its last two sizes.")
     if builder.root(source.buffer) is builder.root(target.buffer):
         held = allocate(f"{source.buffer.name}_copy", source.extents, source.buffer.dtype, "shared")
         copy(src, held)
         source = Region.whole(held.buffer)
     with parallel_loop(builder, [as_expr(extent) for extent in source.extents], "T.transpose") as offsets:
-        swapped = (*offsets[:-2], offsets[-1], offsets[-2])
+        swapped = (*[as_expr(0)] * rank, *offsets[:-2], offsets[-1], offsets[-2])[-len(target.extents) :]
         value = Load(source.buffer, tuple(map(operator.add, source.starts, offsets)), here())
         place = tuple(map(operator.add, target.starts, swapped))
         builder.emit(Store(target.buffer, place, cast(value, target.buffer.dtype)))
