@@ -4,6 +4,7 @@ from tile_ops import nn
 from tile_ops.checkpoints import load_quantized
 from tile_ops.models import accelerate, report, restore
 from tile_ops.models.experts import layers as _experts
+from tile_ops.ops import flops as _flops
 from tile_ops.ops import sharding as _sharding
 from tile_ops.ops.attention import (
     flash_attn_func,
@@ -75,5 +76,6 @@ __all__ = [
     "token_log_probs",
 ]
 
+_flops.register_when_needed()
 _sharding.register_when_needed()
 _experts.register_when_needed()

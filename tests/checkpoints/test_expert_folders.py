@@ -43,20 +43,20 @@ def mixture(path, settings=GPTQ, model="mixtral", owner=EXPERTS, names=NAMES, **
 
 def assert_experts_loaded(folder, model):
     found, dense = model.get_submodule(EXPERTS), folder.dense.get_submodule(EXPERTS)
-    gate_up = stacked(found.gate_up_proj)
+    gate_up = stacked(found.first_stack)
     assert torch.equal(torch.cat([gate_up[:, 0::2], gate_up[:, 1::2]], 1), dense.gate_up_proj)
-    assert torch.equal(stacked(found.down_proj), dense.down_proj)
+    assert torch.equal(stacked(found.second_stack), dense.down_proj)
 
 
 @pytest.mark.parametrize("name", ["experts", "mxfp4"])
 def test_gpt_oss_gives_the_writers_logits_and_is_saved_again(tmp_path, name):
     """Through a dense model, to spare the kernels' compiling."""
     model = load_quantized(WRITTEN / name, dtype=torch.float32)
-    assert isinstance(model.get_submodule(EXPERTS).down_proj, QuantStack)
+    assert isinstance(model.get_submodule(EXPERTS).second_stack, QuantStack)
     state = model.state_dict()
     for key, layer in model.named_modules():
         if isinstance(layer, QuantStack):
-            state[key] = stacked(layer).mT
+            state[f"{key.rpartition('.')[0]}.{layer.replaces}"] = stacked(layer).mT
         elif isinstance(layer, QuantLinear):
             state[f"{key}.weight"] = decoded(layer.state_dict())
     dense = transformers.GptOssForCausalLM(transformers.AutoConfig.from_pretrained(WRITTEN / name))
@@ -98,7 +98,7 @@ def test_experts_that_are_stored_apart(tmp_path, settings, model, options):
 def test_one_layer_whose_zero_points_are_all_centred(tmp_path):
     folder = mixture(tmp_path)
     folder.tensors[f"{EXPERTS}.1.up_proj.qzeros"].fill_(0x77777777)
-    zeros = load_quantized(folder.write()).get_submodule(EXPERTS).gate_up_proj.state_dict()["zeros"].view(2, -1)
+    zeros = load_quantized(folder.write()).get_submodule(EXPERTS).first_stack.state_dict()["zeros"].view(2, -1)
     assert (zeros[1, 1:320:2] == 8).all() and (zeros[1, :320:2] != 8).any()
 
 
@@ -160,7 +160,7 @@ def test_experts_that_cannot_be_stacked(tmp_path, monkeypatch):
 def test_a_later_version_of_our_stacks_is_refused(tmp_path):
     load_quantized(WRITTEN / "mxfp4").save_pretrained(tmp_path)
     tensors = {key: tensor.clone() for key, tensor in load_file(tmp_path / "model.safetensors").items()}
-    tensors[f"{EXPERTS}.down_proj.sizes"][0] = 2
+    tensors[f"{EXPERTS}.second_stack.sizes"][0] = 2
     save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(TileError, match=f"layer `{EXPERTS}.down_proj` of .*`sizes` is of version 2"):
+    with pytest.raises(TileError, match=f"layer `{EXPERTS}.second_stack` of .*`sizes` is of version 2"):
         load_quantized(tmp_path)

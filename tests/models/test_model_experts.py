@@ -2,11 +2,13 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import transformers
 from tiny_models import VOCABULARY, WIDTH, assert_near, assert_same_gradients, batch, counting_operators, tiny
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import tile_ops
 from tile_dsl import TileError
@@ -87,6 +89,47 @@ def test_quantised_experts_pass_gradients_on_and_are_restored(kind):
         name: value.shape for name, value in built(kind).state_dict().items()
     }
     assert_same_step(model, dense)
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["gate_proj", "up_proj", "down_proj"]])
+def test_lora_reaches_the_shared_experts_beside_quantised_ones(targets):
+    model = tile_ops.accelerate(built("deepseek_v3"), quantize="int4")
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets))
+    trained = {
+        name.split(".")[-4]
+        for name, each in adapted.named_parameters()
+        if ".shared_experts." in name and each.requires_grad
+    }
+    assert trained == {"gate_proj", "up_proj", "down_proj"}
+
+
+def test_quantised_experts_that_saving_would_rename_load_again(tmp_path):
+    model, inputs = tile_ops.accelerate(tiny("granitemoe", num_local_experts=4), quantize="int4"), batch()
+    model.save_pretrained(tmp_path)
+    assert_near(tile_ops.load_quantized(tmp_path)(**inputs).logits, model(**inputs).logits)
+
+
+def test_torch_func_differentiates_experts():
+    reference, x = built("gpt_oss").model.layers[0].mlp, torch.randn(3, 1, 4, WIDTH)
+    layer = tile_ops.accelerate(copy.deepcopy(reference))
+    found = torch.func.vmap(torch.func.grad(lambda x: layer(x)[0].square().sum()))(x)
+    assert_near(found[:, 0], torch.autograd.grad(reference(x.requires_grad_()[:, 0])[0].square().sum(), x)[0][:, 0])
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_torch_counts_the_same_flops(kind):
+    def counted(model):
+        with FlopCounterMode(display=False) as counter:
+            model(tokens, labels=tokens).loss.backward()
+        return counter.get_total_flops()
+
+    reference, tokens = tiny(kind, **SETTINGS.get(kind, {})).train(), batch()["input_ids"]
+    model = tile_ops.accelerate(copy.deepcopy(reference))
+    counted(model)  # the first step also compiles ahead
+    reference.set_attn_implementation("eager")
+    reference.set_experts_implementation("eager")
+    scores = 2 * 2 * tokens.numel() * tokens.shape[1] * WIDTH  # which our backward pass works out again
+    assert counted(model) == counted(reference) + scores
 
 
 def test_quantize_refuses_to_leave_most_weights_dense():

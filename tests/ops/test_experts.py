@@ -164,7 +164,7 @@ def test_quantised_experts(device, format, tokens):
     dtype = torch.float16 if device == "cuda" or tokens == 1 else torch.bfloat16
     layer = Experts(EXPERTS, 72, WIDTH, bias=True, device=device, dtype=dtype)
     dense = tile_ops.restore(copy.deepcopy(tile_ops.accelerate(layer, quantize=format, group_size=32))).double()
-    assert isinstance(layer.down_proj, QuantStack) and layer.down_proj.shape == dense.down_proj.shape
+    assert isinstance(layer.second_stack, QuantStack) and layer.second_stack.shape == dense.down_proj.shape
     _, index, shares, *_ = layer_inputs(device, tokens)
     x, biases = torch.randn(tokens, 72, device=device, dtype=dtype), (dense.gate_up_proj_bias, dense.down_proj_bias)
     with torch.no_grad():
@@ -175,11 +175,11 @@ def test_quantised_experts(device, format, tokens):
 def test_a_stack_is_saved_with_a_version():
     layer = tile_ops.accelerate(Experts(EXPERTS, HIDDEN, 40), quantize="int4")
     state, other = layer.state_dict(), tile_ops.accelerate(Experts(EXPERTS, HIDDEN, 40), quantize="int4")
-    assert state["gate_up_proj.sizes"].tolist() == [1, EXPERTS, 80] and state["gate_up_proj"].shape == (1, 1, 1)
+    assert state["first_stack.sizes"].tolist() == [1, EXPERTS, 80] and state["gate_up_proj"].shape == (1, 1, 1)
     other.load_state_dict(state)
-    assert torch.equal(other.gate_up_proj.dequantize(), layer.gate_up_proj.dequantize())
+    assert torch.equal(other.first_stack.dequantize(), layer.first_stack.dequantize())
     with pytest.raises(TileError, match="is of version 2"):
-        other.load_state_dict(state | {"down_proj.sizes": torch.tensor([2, EXPERTS, HIDDEN])})
+        other.load_state_dict(state | {"second_stack.sizes": torch.tensor([2, EXPERTS, HIDDEN])})
 
 
 def on_one_rank(rank, file, arguments, wanted):

@@ -17,7 +17,7 @@ from tile_ops.checkpoints.layers import Place, Reader, check_names, naming
 from tile_ops.kernels.quant.codes import BITS
 from tile_ops.models.experts.layers import fused_gate, is_transposed, mixin_for, weight_names
 from tile_ops.models.experts.quantizing import is_concatenated
-from tile_ops.nn.quant_experts import QuantStack, interleave_rows, interleaved, sizes_in
+from tile_ops.nn.quant_experts import STACK_NAMES, QuantStack, interleave_rows, interleaved, sizes_in
 from tile_ops.quant.formats import FLOAT_DTYPES, SAVED_NAMES, QuantizedWeight, check_tensor
 
 # The layers of one expert that may make up each parameter
@@ -26,7 +26,7 @@ _SOURCES: dict[str, list[tuple[str, ...]]] = {
     "up_proj": [("up_proj",)],
     "down_proj": [("down_proj",), ("w2",)],
 }
-_MEMBER = re.compile(r"(.+?)(\.\d+)?\.(gate_proj|up_proj|gate_up_proj|down_proj|w[123])")
+_MEMBER = re.compile(r"(.+?)(\.\d+)?\.(gate_proj|up_proj|gate_up_proj|down_proj|w[123]|first_stack|second_stack)")
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,9 @@ def find_projections(skeleton: Any, saved_names: Iterable[str], folder: Path) ->
 def read_stack(reader: Reader, projection: Projection, dtype: torch.dtype) -> QuantStack:
     """Takes its layers from the reader, and leaves their biases there as one tensor."""
     saved_name = f"{projection.saved_owner}.{projection.name}"
-    if saved_name in reader.layers:
-        with naming(saved_name, reader.folder):
-            return _own_stack(reader.take(saved_name), projection, dtype)
+    if (own := f"{projection.saved_owner}.{STACK_NAMES[projection.name]}") in reader.layers:
+        with naming(own, reader.folder):
+            return _own_stack(reader.take(own), projection, dtype)
     members = _members(reader, projection)
     weights = [[reader.weight(place) for place in expert] for expert in members]
     with naming(saved_name, reader.folder):

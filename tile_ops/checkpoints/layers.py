@@ -16,6 +16,7 @@ from torch import Tensor
 from tile_dsl import TileError
 from tile_ops.checkpoints.files import FETCH_AGAIN, SAME_CONFIG
 from tile_ops.checkpoints.settings import Settings
+from tile_ops.nn.quant_experts import STACK_NAMES
 from tile_ops.quant.formats import SAVED_NAMES, QuantizedWeight
 
 Parts = dict[str, Tensor]  # a layer's tensors, by what follows its name
@@ -91,8 +92,9 @@ def take_layers(tensors: dict[str, Tensor], method: type[Method]) -> dict[str, P
     names, layers = dict.fromkeys((*SAVED_NAMES, "sizes", *method.names)), {}
     for layer in found:
         layers[layer] = {name: tensors.pop(f"{layer}.{name}") for name in names if f"{layer}.{name}" in tensors}
-        if is_ours(layers[layer]):
-            tensors.pop(layer, None)  # the placeholder that our experts save under their parameter's name
+        owner, _, child = layer.rpartition(".")
+        for name in (name for name, stack in STACK_NAMES.items() if stack == child):
+            tensors.pop(f"{owner}.{name}", None)  # the placeholder that a stack saves under its weight's name
     return layers
 
 

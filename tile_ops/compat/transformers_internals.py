@@ -32,11 +32,16 @@ def untie(model: Any, keys: set[str]) -> bool:
 
 
 def save_unconverted(model: Any, keys: set[str]) -> None:
-    """Saving joins or splits some weights, to the form that a model was published in. It must not do that to these."""
+    """Saving joins or splits some weights, to the form that a model was published in. It must not do that to these.
+
+    Nor may it rename a weight of experts, whose stack would be left behind.
+    """
     rules = getattr(model, "_weight_conversions", None)
     rules = get_model_conversion_mapping(model) if rules is None else rules
-    savings = [rule.reverse_transform() for rule in rules if isinstance(rule, WeightConverter)]
-    if any(saving.rename_source_key(key)[1] for saving in savings for key in keys):
+    stacks = {key for key in keys if not key.endswith(".weight")}
+    guarded = [(rule, keys if isinstance(rule, WeightConverter) else stacks) for rule in rules]
+    savings = [(rule.reverse_transform(), kept) for rule, kept in guarded if kept]
+    if any(saving.rename_source_key(key)[1] for saving, kept in savings for key in kept):
         model._weight_conversions = []
 
 

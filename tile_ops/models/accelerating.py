@@ -19,6 +19,7 @@ from tile_ops.models.recognition import Place, drop_in_operator, is_transformers
 from tile_ops.models.swapping import Swapped, swap, unswap
 from tile_ops.models.torch_nn import layers
 from tile_ops.nn import Experts, QuantLinear, QuantStack
+from tile_ops.nn.quant_experts import weight_of
 from tile_ops.quant.formats import FLOAT_DTYPES, checked_group_size
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -149,11 +150,11 @@ def _choose_to_quantize(
         place.module: place.name for place in found if _holds_experts(place.module, choices[place.module])
     }
     for module, name in layers_of_experts.items():
-        if isinstance(stack := module.down_proj, QuantStack):
+        if isinstance(stack := weight_of(module, "down_proj"), QuantStack):
             _check_same_format(name, stack.format, format)
         elif reason := _reason_to_keep_experts(module, name, users):
             dense[module] = reason
-    stacked = [module for module in layers_of_experts if not isinstance(module.down_proj, QuantStack)]
+    stacked = [module for module in layers_of_experts if not isinstance(weight_of(module, "down_proj"), QuantStack)]
     chosen = [module for module in (*projections, *stacked) if module not in dense]
     asked = heads.union(place.module for place in found if place.is_adapter or choices[place.module] is SKIPPED)
     _check_most_are_quantized(model, chosen, asked)

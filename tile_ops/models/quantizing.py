@@ -14,7 +14,7 @@ from tile_ops.nn import QuantLinear, QuantStack
 METHOD, VERSION = "tile_ops", 1  # in the config of a quantised model of transformers
 _REFUSAL = (
     "the weight of a quantised layer cannot be written",
-    "leave adapters unmerged, or first make the layers dense with tile_ops.restore",
+    "leave adapters unmerged, add a layer that the model itself changes to `skip`, or first call tile_ops.restore",
 )
 
 

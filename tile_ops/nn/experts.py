@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tile_dsl import TileError
 from tile_ops.kernels.experts.gates import Gate
-from tile_ops.nn.quant_experts import QuantStack, interleave_rows
+from tile_ops.nn.quant_experts import QuantStack, interleave_rows, weight_of
 from tile_ops.ops.experts.mixture import check_choices, check_gate, mix_experts_op
 from tile_ops.ops.experts.quantized import dequant_experts_op
 
@@ -75,7 +75,7 @@ class Experts(nn.Module):
     def reset_parameters(self) -> None:
         """As each projection's `nn.Linear` would."""
         for name, parameter in self.named_parameters(recurse=False):
-            bound = max(getattr(self, name.removesuffix("_bias")).shape[2], 1) ** -0.5
+            bound = max(weight_of(self, name.removesuffix("_bias")).shape[2], 1) ** -0.5
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: Tensor, index: Tensor, shares: Tensor) -> Tensor:
@@ -85,7 +85,8 @@ class Experts(nn.Module):
             x, index, shares = (_exchange(each, self.group, True) for each in (x, index, shares))
             index = index - self.first_expert
         biases = self.gate_up_proj_bias, self.down_proj_bias
-        result = run_experts((x, index, shares), self.gate_up_proj, self.down_proj, biases, self.gate)
+        up, down = weight_of(self, "gate_up_proj"), weight_of(self, "down_proj")
+        result = run_experts((x, index, shares), up, down, biases, self.gate)
         return result if self.group is None else _exchange(result, self.group, False)
 
     def extra_repr(self) -> str:

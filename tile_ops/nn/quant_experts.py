@@ -19,6 +19,9 @@ from tile_ops.ops.quant import quantize
 from tile_ops.quant.formats import FLOAT_DTYPES, QuantizedWeight, check_tensor, checked_group_size
 
 VERSION = 1  # the first number of `sizes` in a state dict; the others are the experts, and the rows of each
+# The child that holds each weight once it is quantised. Under the weight's own name, PEFT would take it for one of the
+# layers that `target_modules` lists, and then fail, or drop the real layers of that name.
+STACK_NAMES = {"gate_up_proj": "first_stack", "up_proj": "first_stack", "down_proj": "second_stack"}
 _BY_ROW = "codes", "scales", "zeros"
 
 
@@ -29,6 +32,7 @@ class QuantStack(QuantLinear):
     """
 
     _sizes = SimpleNamespace(sizes=None)
+    replaces: str | None = None  # the name of its parent's dense weight
 
     def __init__(
         self,
@@ -91,8 +95,12 @@ class QuantStack(QuantLinear):
         """The placeholder is saved under the dense parameter's name too, to stop loaders that expect that."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}sizes"] = torch.tensor([VERSION, self.experts, self.rows], device="cpu")
-        if prefix:
-            destination[prefix[:-1]] = destination[f"{prefix}weight"].clone()
+        if key := self._dense_key(prefix):
+            destination[key] = destination[f"{prefix}weight"].clone()
+
+    def _dense_key(self, prefix: str) -> str | None:
+        owner, dot, _ = prefix[:-1].rpartition(".")
+        return f"{owner}{dot}{self.replaces}" if prefix and self.replaces else None
 
     def _fqn_modifiers(self) -> dict[str, str]:
         return {**super()._fqn_modifiers(), "sizes": "_sizes"}
@@ -105,10 +113,16 @@ class QuantStack(QuantLinear):
             raise TileError(message, remedy="make the layer as the saved one was made")
         if f"{prefix}g_idx" in state_dict:
             raise TileError(f"`{prefix}g_idx` is given, but a stack has none", remedy="the checkpoint is damaged")
-        if prefix[:-1] in (unexpected := rest[3]) and f"{prefix}header" in state_dict:
-            unexpected.remove(prefix[:-1])
+        if (key := self._dense_key(prefix)) in (unexpected := rest[3]) and f"{prefix}header" in state_dict:
+            unexpected.remove(key)
         own = {key: value for key, value in state_dict.items() if key != f"{prefix}sizes"}
         super()._load_from_state_dict(own, prefix, *rest)
+
+
+def weight_of(experts: Any, name: str) -> Any:
+    """The dense weight of that name, or the stack in its place."""
+    stack = experts._modules.get(STACK_NAMES[name])
+    return getattr(experts, name) if stack is None else stack
 
 
 def sizes_in(state: dict[str, Tensor], prefix: str) -> tuple[int, int]:

@@ -23,6 +23,11 @@ _ITEM = Form((operator.getitem,), "holder key")
 _NEGATE = Form((operator.neg,), "input")
 
 
+def plain_gate() -> tuple[float, None, float]:
+    """Dynamo would take `Gate`'s own defaults for run-time floats, which it cannot pass into a checkpoint."""
+    return 1.0, None, 0.0
+
+
 class GateForm(NamedTuple):
     """`module`, `alpha` and `limit` name attributes, which are read at each call. `module` is the activation."""
 
@@ -38,7 +43,7 @@ def gate_of(experts: Any) -> Gate | None:
     """None if only torch can apply it."""
     if not getattr(experts, "has_gate", True):
         activation = activation_name(experts.act_fn)
-        return None if activation is None else Gate(activation, "none")
+        return None if activation is None else Gate(activation, "none", *plain_gate())
     if "_apply_gate" in vars(experts):
         return None
     for absent, present, fields in _forms(type(experts)):

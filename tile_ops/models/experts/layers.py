@@ -12,12 +12,13 @@ from tile_dsl import TileError
 from tile_ops.compat.imports import after_import
 from tile_ops.compat.torch_internals import is_dtensor, is_hooked
 from tile_ops.kernels.experts.gates import Gate
-from tile_ops.models.experts.gates import activation_name, gate_of
+from tile_ops.models.experts.gates import activation_name, gate_of, plain_gate
 from tile_ops.models.swapping import Status, Swapped, own_class
 from tile_ops.nn import Experts as OwnExperts
 from tile_ops.nn import QuantStack
 from tile_ops.nn.experts import run_experts
 from tile_ops.nn.fallback import reason_to_fall_back
+from tile_ops.nn.quant_experts import weight_of
 from tile_ops.ops.experts import stepwise
 from tile_ops.ops.layers.rows import DTYPES
 
@@ -59,13 +60,13 @@ def fused_gate(module: Any) -> Gate | None:
         return module.gate
     if _is_dense(module):
         activation = activation_name(module.act_fn)
-        return None if activation is None else Gate(activation, "concatenated")
+        return None if activation is None else Gate(activation, "concatenated", *plain_gate())
     return None if getattr(module, "has_post_expert_norm", False) else gate_of(module)
 
 
 def dense_weight(module: Any, name: str) -> Tensor:
     """(experts, out, in), with the rows in the module's own order."""
-    weight = getattr(module, name)
+    weight = weight_of(module, name)
     if not isinstance(weight, QuantStack):
         dense: Tensor = weight.mT if is_transposed(module) else weight
         return dense
@@ -75,7 +76,7 @@ def dense_weight(module: Any, name: str) -> Tensor:
 
 
 def _reason_to_fall_back(module: Any, x: Tensor) -> str | None:
-    weight = getattr(module, weight_names(module)[0])
+    weight = weight_of(module, weight_names(module)[0])
     if isinstance(weight, QuantStack):
         if reason := reason_to_fall_back(x, None):
             raise TileError(f"quantised experts cannot run, as {reason}", remedy="use float16, bfloat16 or float32")
@@ -87,7 +88,7 @@ def _reason_to_fall_back(module: Any, x: Tensor) -> str | None:
 
 def _mix(module: Any, x: Tensor, index: Tensor, shares: Tensor) -> Tensor:
     names, gate = weight_names(module), fused_gate(module)
-    has_bias, weights = getattr(module, "has_bias", False), [getattr(module, name) for name in names]
+    has_bias, weights = getattr(module, "has_bias", False), [weight_of(module, name) for name in names]
     up_bias, down_bias = [getattr(module, f"{name}_bias") if has_bias else None for name in names]
     if gate is None or not isinstance(weights[0], QuantStack):
         weights = [dense_weight(module, name) for name in names]
@@ -119,7 +120,7 @@ class Experts(Swapped):
         return _mix(self, hidden_states, top_k_index, top_k_weights)
 
     def _tile_status(self: Any) -> Status:
-        if isinstance(weight := self.down_proj, QuantStack):
+        if isinstance(weight := weight_of(self, "down_proj"), QuantStack):
             return Status(True, f"tile.dequant_experts, {weight.format}")
         return Status(True, self._tile_runs if fused_gate(self) else "tile.grouped_linear; torch applies the gate")
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from tile_ops.models.experts.layers import dense_weight, fused_gate, is_transposed, weight_names
-from tile_ops.nn import QuantStack
+from tile_ops.nn.quant_experts import STACK_NAMES, QuantStack
 
 
 def is_concatenated(module: Any, name: str) -> bool:
@@ -21,7 +21,8 @@ def hold(module: Any, name: str, stack: QuantStack) -> None:
     if is_concatenated(module, name):
         vars(module)["_tile_interleaved"] = (name,)
     delattr(module, name)
-    module.add_module(name, stack.train(module.training))
+    stack.replaces = name
+    module.add_module(STACK_NAMES[name], stack.train(module.training))
 
 
 def quantize(module: Any, format: str, group_size: int) -> None:
@@ -39,6 +40,6 @@ def dequantize(module: Any) -> None:
     """Experts that came quantised stay so."""
     for name, was_trained in zip(weight_names(module), vars(module).pop("_tile_were_trained", ()), strict=False):
         weight = dense_weight(module, name)
-        delattr(module, name)
+        delattr(module, STACK_NAMES[name])
         stored = (weight.mT if is_transposed(module) else weight).contiguous()
         module.register_parameter(name, nn.Parameter(stored, requires_grad=was_trained))

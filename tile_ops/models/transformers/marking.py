@@ -60,5 +60,9 @@ def mark_model(model: Any) -> None:
 
 
 def _quantized_keys(model: Any) -> set[str]:
+    """Of the dense weights that are gone."""
     layers = {name: module for name, module in model.named_modules() if isinstance(module, QuantLinear)}
-    return {name if isinstance(module, QuantStack) else f"{name}.weight" for name, module in layers.items()}
+    return {
+        f"{name.rpartition('.')[0]}.{module.replaces}" if isinstance(module, QuantStack) else f"{name}.weight"
+        for name, module in layers.items()
+    }

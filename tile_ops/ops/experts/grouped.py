@@ -6,6 +6,7 @@ import torch
 
 from tile_dsl import custom_op
 from tile_ops.ops.experts import launch
+from tile_ops.ops.gemm.operators import linear_op
 from tile_ops.ops.layers.rows import DTYPES, check_beside, check_input, refuse
 
 Tensor = torch.Tensor
@@ -13,7 +14,17 @@ Tensor = torch.Tensor
 INDEX_DTYPES = (torch.int64, torch.int32)
 
 
-@custom_op(name="grouped_linear", autocast=True, reserved=True)
+def _reference(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None) -> Tensor:
+    """For forward mode and torch.func. Each group multiplies all the rows, so that no size depends on `offsets`."""
+    groups = (torch.arange(x.shape[0], device=x.device)[:, None] >= offsets).sum(1, keepdim=True)
+    result = x.new_zeros(x.shape[0], weight.shape[1])
+    for group in range(weight.shape[0]):
+        own = linear_op(torch.where(groups == group, x, 0), weight[group], None if bias is None else bias[group])
+        result = torch.where(groups == group, own, result)
+    return result
+
+
+@custom_op(name="grouped_linear", reference=_reference, autocast=True, reserved=True)
 def grouped_linear_op(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None) -> Tensor:
     shape = _check(x, weight, offsets, bias)
     if 0 in shape or len(weight) == 0:
