@@ -107,6 +107,31 @@ class Written(nn.Module):
         return self.third(self.norm(x)) + kept
 
 
+class Unpacking(Written):
+    def forward(self, x):
+        first, second = self.first(x)
+        first = first + x
+        return first * second
+
+
+class Assigning(Written):
+    def forward(self, x):
+        return self.first(x := self.norm(x)) + x
+
+
+class Transposing(Written):
+    def forward(self, x):
+        turned = x.transpose(0, 1)
+        x = turned + self.first(turned.contiguous())
+        return x.transpose(0, 1).view(-1)
+
+
+@pytest.mark.parametrize("kind", [Unpacking, Assigning, Transposing])
+def test_what_only_looks_like_a_residual_keeps_its_meaning(kind):
+    reference, x = kind(), torch.randn(2, 12, 64)
+    assert_near(tile_ops.accelerate(copy.deepcopy(reference))(x), reference(x))
+
+
 def test_a_block_of_ones_own(monkeypatch):
     monkeypatch.setattr(blocks, "_LEAST_FORKED", 0)
     reference, x = Written(), torch.randn(2, 12, 64, requires_grad=True)

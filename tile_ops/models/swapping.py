@@ -34,6 +34,7 @@ class Swapped:
     # Whether it has `_tile_adding(residual, ...)`: a call whose result, or first result, has the residual added.
     # `_tile_last()` is then the child that would add it.
     _tile_adds: ClassVar[bool] = False
+    _tile_returns_tuple: ClassVar[bool] = False
     fallback: str | None = None  # why a call went to torch, if one did
 
     @classmethod

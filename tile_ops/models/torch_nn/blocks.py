@@ -44,9 +44,9 @@ class Block(Swapped):
         named = (getattr(self, name, None) for name in read_block(type(self)._tile_read).branches)
         return [child for child in named if _adds(child)]
 
-    def _tile_can_add(self, branch: Any, residual: Any) -> bool:
+    def _tile_can_add(self, branch: Any, residual: Any, is_unpacked: bool) -> bool:
         """Whether `branch._tile_adding(residual, ...)` may stand for a call and an addition."""
-        return _adds(branch) and is_plain(residual)
+        return _adds(branch) and is_unpacked == branch._tile_returns_tuple and is_plain(residual)
 
     def _tile_forked(self, norm: Any, x: Any) -> tuple[Any, Any]:
         """`norm(x)`, and `x` for the residual."""
@@ -91,13 +91,14 @@ def _norm_operands(norm: Any, x: Tensor) -> tuple[Any, ...] | None:
 def _fuse_residuals(tree: ast.FunctionDef) -> tuple[str, ...]:
     body, branches, at = tree.body, [], 0
     while at < len(body):
-        if found := _addition(body[at : at + 2]):
+        if (found := _addition(body[at : at + 2])) and not any(type(n) is ast.NamedExpr for n in ast.walk(found[2])):
             count, target, call, residual = found
             _fork(body, at, residual)
             method = ast.copy_location(ast.Attribute(call.func, "_tile_adding", ast.Load()), call)
             given = ast.copy_location(ast.Name(residual, ast.Load()), call)
             holes = {"CALL": ast.copy_location(ast.Call(method, [given, *call.args], call.keywords), call)}
-            text = f"if self._tile_can_add(BRANCH, {residual}): {target} CALL\nelse: OLD"
+            is_unpacked = isinstance(getattr(body[at], "targets", [None])[0], ast.Tuple)
+            text = f"if self._tile_can_add(BRANCH, {residual}, {is_unpacked}): {target} CALL\nelse: OLD"
             body[at : at + count] = statements(text, body[at], BRANCH=call.func, OLD=body[at : at + count], **holes)
             branches.append(str(child_called(call)))
         at += 1
@@ -119,7 +120,8 @@ def _addition(body: list[ast.stmt]) -> tuple[int, str, Any, str] | None:
             ast.Assign([ast.Name(total)], ast.BinOp(ast.Name(first), ast.Add(), ast.Name(second))),
         ] if child_called(call) and name == total and name in (first, second):
             residual = second if first == name else first
-            return None if mentions([results], residual) else (2, f"{ast.unparse(results)} =", call, residual)
+            is_plain_target = not mentions([results], residual) and len(mentions([results], name)) == 1
+            return (2, f"{ast.unparse(results)} =", call, residual) if is_plain_target else None
     return None
 
 

@@ -40,7 +40,8 @@ def _is_bare_quantized(layer: Any, x: Any) -> bool:
 
 
 def _can_add(residual: Tensor, x: Tensor, outputs: int) -> bool:
-    fits = residual.shape == (*x.shape[:-1], outputs) and residual.device == x.device
+    """Torch's sum would keep the residual's strides."""
+    fits = residual.is_contiguous() and residual.shape == (*x.shape[:-1], outputs) and residual.device == x.device
     return fits and residual.dtype in (torch.float32, x.dtype)
 
 

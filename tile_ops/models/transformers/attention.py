@@ -54,6 +54,7 @@ class Attention(Swapped):
 
         found: dict[str, Any] = {"_tile_rotates": rotates, "_tile_takes": takes, "_tile_fusions": fusions}
         found |= {"_tile_ours": ours and staticmethod(ours), "_tile_adds": ours is not None and bool(fusions.last)}
+        found["_tile_returns_tuple"] = True
         return {**found, "forward": named_as(theirs, forward)}
 
     def _tile_adding(self: Any, residual: Tensor, *args: Any, **named: Any) -> Any:
