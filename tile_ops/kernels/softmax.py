@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import tile_dsl
 import tile_dsl.language as T
-from tile_ops.kernels.exponentials import FAST_MATH, LOG2_E
+from tile_ops.kernels.exponentials import FAST_MATH, LOG2_E, exact_tanh
 from tile_ops.kernels.rows import single
+
+_LARGE_CAP = 64  # the quick form loses a ten-millionth of the cap
 
 
 class Shaping(NamedTuple):
@@ -21,6 +23,8 @@ PLAIN = Shaping()
 
 def _logit(shaping, x):
     """The hardware's tanh has too few digits to be multiplied by a cap."""
+    if shaping.softcap > _LARGE_CAP:
+        return shaping.softcap * exact_tanh(x * (shaping.scale / shaping.softcap))
     if shaping.softcap:
         return shaping.softcap * (1.0 - 2.0 / (_exp(x * (2 * shaping.scale / shaping.softcap)) + 1.0))
     return x if shaping.scale == 1 else x * shaping.scale

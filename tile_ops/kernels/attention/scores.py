@@ -5,11 +5,10 @@ from typing import Any
 
 import tile_dsl.language as T
 from tile_ops.kernels.attention.constants import Variant
-from tile_ops.kernels.exponentials import LOG2_E
+from tile_ops.kernels.exponentials import LOG2_E, exact_tanh
 from tile_ops.kernels.tensors import strided
 
 _DROPOUT_LEVELS = 2**16
-_TANH_IS_ONE = 15.0
 
 
 def mask_type(dtype, name="mask"):
@@ -97,10 +96,7 @@ class Scores:
     def squashed(self, score):
         """The capped logit over the cap. The GPU's fast tanh has only the digits of a 16-bit float."""
         x = score * (self.scale / self.cap)
-        if self.dtype != T.float32:
-            return T.tanh(x)
-        grown = T.expm1(2 * T.min(x, _TANH_IS_ONE, nan_propagate=True))
-        return grown / (grown + 2)
+        return exact_tanh(x) if self.dtype == T.float32 else T.tanh(x)
 
     def logit(self, score, head, query, key):
         """Minus infinity for a key that the query does not see."""

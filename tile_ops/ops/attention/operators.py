@@ -83,7 +83,9 @@ def _fake_backward(*given: Any) -> list[Tensor]:
 
 @_attention_backward.backward
 def _no_second_derivative(*gradients: Tensor) -> NoReturn:
-    raise refuse("there is no second derivative", "use torch's math back end")
+    raise refuse(
+        "there is no second derivative", 'use torch\'s math back end, or give `accelerate` such as skip="self_attn"'
+    )
 
 
 def _cached_call(*given: Any) -> tuple[Call, Cache, int, int]:

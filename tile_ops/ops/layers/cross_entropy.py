@@ -70,24 +70,36 @@ def _forward(needs_grad: set[str], **given: Any) -> tuple[Tensor, dict[str, Any]
     if reduction == "none" or x.dtype == torch.float16:
         return None
     _check(x, weight, target, reduction, *rest)
-    losses, *unscaled = _with_gradients(x.new_ones((), dtype=torch.float32), needs_grad, given)
+    losses, *unscaled = _with_gradients(x.new_ones((), dtype=torch.float32), needs_grad, *given.values())
     return _reduce(losses, target, ignored, reduction), {"unscaled": unscaled}
 
 
 @_loss.backward
 def _gradients(
-    gradient: Tensor, needs_grad: set[str], unscaled: list[Tensor] | None = None, **given: Any
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    ignore_index: int,
+    reduction: str,
+    bias: Tensor | None,
+    softcap: float,
+    logit_scale: float,
+    label_smoothing: float,
+    needs_grad: set[str],
+    unscaled: list[Tensor] | None = None,
 ) -> dict[str, Tensor]:
-    found = _with_gradients(gradient, needs_grad, given)[1:] if unscaled is None else unscaled
+    """It names what it reads, so the loss is not saved, and may be changed in place."""
+    given = x, weight, target, ignore_index, reduction, bias, softcap, logit_scale, label_smoothing
+    found = _with_gradients(gradient, needs_grad, *given)[1:] if unscaled is None else unscaled
     needed = {name: each for name, each in zip(_TRAINED, found, strict=True) if name in needs_grad}
     return needed if unscaled is None else {name: _scale_gradient(each, gradient) for name, each in needed.items()}
 
 
-def _with_gradients(gradient: Tensor, needs_grad: set[str], given: dict[str, Any]) -> Any:
-    target, ignored = given["target"], given["ignore_index"]
-    scale, needs = _row_scale(gradient, target, ignored, given["reduction"]), [name in needs_grad for name in _TRAINED]
-    rest = [given[name] for name in ("bias", "softcap", "logit_scale", "label_smoothing")]
-    return _chunked(given["x"], given["weight"], target, scale, ignored, needs, *rest)
+def _with_gradients(gradient: Tensor, needs_grad: set[str], *given: Any) -> Any:
+    x, weight, target, ignored, reduction, *rest = given
+    scale, needs = _row_scale(gradient, target, ignored, reduction), [name in needs_grad for name in _TRAINED]
+    return _chunked(x, weight, target, scale, ignored, needs, *rest)
 
 
 def _check(x: Tensor, weight: Tensor, target: Tensor, reduction: str, bias: Tensor | None, *shaping: float) -> None:

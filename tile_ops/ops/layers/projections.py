@@ -96,10 +96,18 @@ def _forward(needs_grad: set[str], **given: Any) -> tuple[Any, dict[str, None]]:
 
 @qkv_linear_op.backward
 def _gradients(
-    grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, x: Tensor, needs_grad: set[str], **given: Any
+    grad_q: Tensor,
+    grad_k: Tensor,
+    grad_v: Tensor,
+    x: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    v_weight: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    needs_grad: set[str],
 ) -> dict[str, Tensor | None]:
-    gradients = rotated((grad_q, grad_k, grad_v), given["cos"], given["sin"], rotary_backward)
-    weights = [given[name] for name in _WEIGHTS]
+    gradients, weights = rotated((grad_q, grad_k, grad_v), cos, sin, rotary_backward), (q_weight, k_weight, v_weight)
     found = {"x": _sum_of_matmuls(*gradients, *weights) if "x" in needs_grad else None}
     for gradient, weight, *names in zip(gradients, weights, _WEIGHTS, _BIASES, strict=True):
         needs = {role for role, name in zip(("weight", "bias"), names, strict=True) if name in needs_grad}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -42,7 +43,8 @@ def autocast_like(aten_op: Any) -> Callable[[str], torch.dtype | None]:
 
 
 def as_rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
+    """By `reshape`, since `is_grads_batched` has no rule for `flatten`."""
+    return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), *tensor.shape[-1:])
 
 
 def example(dtype: torch.dtype | None, *shape: int) -> Tensor | None:
