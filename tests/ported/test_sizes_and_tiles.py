@@ -154,3 +154,17 @@ def test_one_stage_of_a_tile_is_transposed(device):
     x, y = torch.randn(2, 12, 16, device=device), torch.zeros(2, 16, 12, device=device)
     tile_dsl.compile(program)(x, y)
     assert torch.equal(y, x[[1, 1]].mT)
+
+
+def test_a_layout_is_repeated_and_expanded(device):
+    layout = T.Layout((2, 4), lambda i, j: [j, i]).repeat(-1, 3).expand(2)
+
+    @T.prim_func
+    def program(X: T.Tensor((2, 2, 12)), Y: T.Tensor((2, 2, 12))):
+        with T.Kernel(1):
+            T.annotate_layout({Y: layout})
+            T.copy(X, Y)
+
+    x, y = torch.randn(2, 2, 12, device=device), torch.zeros(2, 2, 12, device=device)
+    tile_dsl.compile(program)(x, y)
+    assert torch.equal(y.flatten(), x.view(2, 2, 3, 4).permute(0, 2, 3, 1).flatten())

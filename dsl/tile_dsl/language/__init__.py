@@ -286,6 +286,7 @@ from tile_dsl.language.threads.warp_specialization import (
     sync_threads,
     tma_copy,
     wait_wgmma,
+    warpgroup_wait,
     wgmma_gemm,
     ws,
 )
@@ -361,7 +362,7 @@ Serial, Unroll, Vectorized = serial, unroll, vectorized
 symbolic, cdiv = dynamic, ceildiv
 get_warp_idx_sync, call_pure_extern = get_warp_idx, call_extern
 c2d_im2col, handle, fabs, nearbyint, Select = im2col, ptr, abs, round, if_then_else
-inline, break_loop, WarpSpecialize, warpgroup_wait, wgmma_gemm_sp = macro, loop_break, ws, wait_wgmma, gemm_sp
+inline, break_loop, WarpSpecialize, wgmma_gemm_sp = macro, loop_break, ws, gemm_sp
 alloc_cluster_barrier, cluster_arrive_relaxed = alloc_barrier, cluster_arrive
 
 # The vector types; and names that Python would mangle inside a class, if they were written out.

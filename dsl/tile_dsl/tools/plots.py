@@ -110,11 +110,13 @@ def _written_picture(name: str, layout: layouts.Layout, region: _Region) -> Pict
     shape, title = tuple(layout.shape), f"{name}: {by(layout.shape)}"
     if not shape or not all(isinstance(size, int) and size > 0 for size in shape):
         raise TileError(f"The layout {name} has no fixed shape to draw.", remedy="Give it sizes that are integers.")
-    copy = (0,) if isinstance(layout, layouts.Fragment) and layout.replicate > 1 else ()
+    copy = (0,) if isinstance(layout, layouts.Fragment) and layout.replicate_size > 1 else ()
     stored = np.array([np.hstack(layout(*index, *copy)) for index in np.ndindex(shape)]).reshape(*shape, -1)
     if isinstance(layout, layouts.Fragment):
         holders = np.stack([stored[..., 0], _flattened(stored[..., 1:])], -1)
-        tile = _fragment_map(title, f"the first of {layout.replicate} copies" if copy else "as written", holders, [])
+        tile = _fragment_map(
+            title, f"the first of {layout.replicate_size} copies" if copy else "as written", holders, []
+        )
     else:
         holders = _flattened(stored)
         tile = _place_map(title, holders)

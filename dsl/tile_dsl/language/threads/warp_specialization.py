@@ -210,6 +210,11 @@ def wait_wgmma(id: int) -> None:
     outside_parallel("T.wait_wgmma").emit(AwaitMatmuls(constant(id, "The number of pending matmuls", least=0)))
 
 
+def warpgroup_wait(num_mma: int) -> None:
+    """`T.wait_wgmma`."""
+    wait_wgmma(num_mma)
+
+
 def ptx_cp_async(dst_access_ptr: Pointer, src_access_ptr: Pointer, num_elems: int, predicate: Any = None) -> None:
     """Starts one thread's copy of 4, 8 or 16 bytes from global to shared memory; of zeros if `predicate` is false."""
     builder = in_kernel("T.ptx_cp_async")

@@ -41,6 +41,20 @@ class Layout:
         """The shape of the array that it is stored as."""
         return [as_python(size) for size in _Traced(self).shape]
 
+    def repeat(self, dim: int, factor: int) -> Layout:
+        """That of `factor` such buffers along an axis, which are stored one after another."""
+        axis, size = range(len(self.shape))[dim], self.shape[dim]
+
+        def stored(*indices: Any) -> list[Any]:
+            return [indices[axis] // size, *self(*indices[:axis], indices[axis] % size, *indices[axis + 1 :])]
+
+        return self if factor == 1 else Layout((*self.shape[:axis], size * factor, *self.shape[axis + 1 :]), stored)
+
+    def expand(self, leading_shape: Any) -> Layout:
+        """That of a buffer with these further axes in front."""
+        count = len(leading := as_shape(leading_shape))
+        return Layout((*leading, *self.shape), lambda *indices: [*indices[:count], *self(*indices[count:])])
+
 
 class Fragment(Layout):
     """Which thread and register should hold each element of a fragment. It is a hint."""
@@ -58,9 +72,15 @@ class Fragment(Layout):
             return thread, forward_index_fn(*indices[: len(self.shape)]) if forward_index_fn else 0
 
         super().__init__(shape, forward_fn or joined)
-        self.replicate = replicate
+        self.replicate_size = replicate
 
-    def repeat(self, repeats: Sequence[int], repeat_on_thread: bool = False, lower_dim_first: bool = True) -> Fragment:
+    def replicate(self, replicate: int) -> Fragment:
+        """The hint for so many times the threads, which hold copies."""
+        return Fragment(self.shape, self.forward_fn, replicate=self.replicate_size * replicate)
+
+    def repeat(  # type: ignore[override]
+        self, repeats: Sequence[int], repeat_on_thread: bool = False, lower_dim_first: bool = True
+    ) -> Fragment:
         """The hint for a fragment of that many such tiles along each axis."""
         return Fragment([size * count for size, count in zip(self.shape, repeats, strict=True)])
 
