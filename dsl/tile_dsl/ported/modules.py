@@ -83,6 +83,10 @@ class _Ported(ModuleType):
             return importlib.import_module(f"{self.__name__}.{name}")
         return Unavailable(f"{self.__name__}.{name}")
 
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Importing a module hides its package's function of the same name."""
+        return getattr(self, self.__name__.rpartition(".")[2])(*arguments, **keywords)
+
 
 def offer_ported_names() -> None:
     """In the modules that we have too. Any other name gets an error that suggests the nearest."""
