@@ -12,16 +12,18 @@ from pathlib import Path
 
 import torch
 
-from tests.formulas.fuzz.generate import generate
+from tests.formulas.fuzz import generate, updates
 from tests.formulas.fuzz.harness import check
+
+THEMES = {"reductions": generate.generate, "updates": updates.generate}
 
 
 def verdict(options, deadline, seed):
     if time.time() > deadline:
         return "not started"
-    file = options.out / f"formula_{seed}.py"
+    file = options.out / f"{options.theme}_{seed}.py"
     try:
-        check(generate(seed), file, "cuda" if options.target.startswith("cuda") else "cpu")
+        check(THEMES[options.theme](seed), file, "cuda" if options.target.startswith("cuda") else "cpu")
     except Exception as error:
         if "only memory bounds their range" in str(error):  # the one limit that the manual states
             return "declined"
@@ -35,6 +37,7 @@ def verdict(options, deadline, seed):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.formulas.fuzz", description=__doc__)
     parser.add_argument("--target", default="cpu", help="cpu, emulator, cuda or triton")
+    parser.add_argument("--theme", choices=THEMES, default="reductions")
     parser.add_argument("--seeds", default="0:100", help="seeds and ranges, as in 0:100,250")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no further seed after this long")

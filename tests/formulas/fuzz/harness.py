@@ -1,10 +1,11 @@
-"""Compares a formula with its own source run as plain Python: values, and each gradient along one direction."""
+"""Compares a formula with its own source run as plain Python: values, gradients and tangents."""
 
 import runpy
 from functools import partial
 from unittest.mock import patch
 
 import torch
+from torch.autograd import forward_ad
 
 from tests.formulas import plain
 from tile_dsl.compat import dispatcher
@@ -26,7 +27,7 @@ def check(case, file, device="cpu"):
     kernel, generator = runpy.run_path(str(file), run_name=file.stem)["formula"], torch.Generator().manual_seed(0)
     floats = {at: x for at, x in enumerate(case.arguments) if isinstance(x, torch.Tensor) and x.is_floating_point()}
     directions = {at: torch.randn(x.shape, generator=generator, dtype=torch.float64) for at, x in floats.items()}
-    expected, tolerance = plain.run(case.source, case.arguments, directions), _TOLERANCES[floats[4].dtype]
+    expected, tolerance = plain.run(case.source, case.arguments, directions), _TOLERANCES[floats[min(floats)].dtype]
 
     def results(leaves):
         given = [leaves.get(at, x) for at, x in enumerate(case.arguments)]
@@ -40,6 +41,13 @@ def check(case, file, device="cpu"):
 
     if len(case.source) % 3 == 0:  # with no gradient it is another program
         results({})
+    if len(case.source) % 3 == 1:
+        with forward_ad.dual_level():
+            duals = {at: forward_ad.make_dual(x.contiguous(), directions[at].to(x.dtype)) for at, x in floats.items()}
+            for number, (actual, (_, slopes)) in enumerate(zip(results(duals), expected, strict=True)):
+                tangent, right = forward_ad.unpack_dual(actual).tangent, slopes.sum(0)
+                error = (right if tangent is None else tangent.cpu() - right).norm()
+                assert error <= 2 * tolerance * (1 + slopes.norm()), f"the tangent of result {number} is wrong"
     leaves = {at: x.clone().requires_grad_() for at, x in floats.items()}
     pairs = [
         (actual, slopes) for actual, (_, slopes) in zip(results(leaves), expected, strict=True) if actual.requires_grad

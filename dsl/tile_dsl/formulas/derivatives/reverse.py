@@ -101,12 +101,16 @@ class _Sweep:
             self.adjoints[store.value].append(seed.summed_over(set(store.indices) - store.value.free))
         if store.previous not in self.active or (store.kind == "set" and store.covers):
             return
+        from_later_reads = self.gradients.get(store.previous)  # of values loaded before this store, and used after it
         self.gradients[store.previous] = gradient
         if store.kind == "set" and not store.is_apart:  # what it overwrote reached nothing
             own = self._own_gradient(store.previous)
             self._write(
                 store.previous, replace(store, previous=own, target=own.following(), value=const(0.0), is_apart=False)
             )
+        if from_later_reads is not None:
+            own = self._own_gradient(store.previous)
+            self._write(store.previous, replace(filling(own, from_later_reads, store.location), kind="add"))
 
     def _push(self, waiting: list[Store]) -> None:
         location = waiting[-1].location if waiting else None
