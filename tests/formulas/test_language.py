@@ -80,6 +80,36 @@ MEANINGS = {
         "    Y[i, j] = max(X[i, 2 * j + a] for a in range(-2, 3) if 0 <= 2 * j + a < N)",
         lambda x: F.max_pool1d(x, 5, 2, 2)[:, :18],
     ),
+    "a value that was read before an update": (
+        "S, Y = T.empty((M, N), X.dtype), T.empty((M, N), X.dtype)\n"
+        "for i, j in tile_grid(M, N):\n    S[i, j] = X[i, j]\n"
+        "for i, j in tile_grid(M, N):\n    old = S[i, j]\n    S[i, j] += 1\n    Y[i, j] = old * S[i, j]",
+        lambda x: x * (x + 1),
+    ),
+    "a key with a default": (
+        for_each_row("X[i, 0] * max(tile_range(i), key=lambda j: X[i, j], default=-1)"),
+        lambda x: x[:, 0] * x.new_tensor([row[:i].argmax() if i else -1 for i, row in enumerate(x)]),
+    ),
+    "a key over values": (
+        for_each_row("max(X[i], key=abs) * min(enumerate(reversed(X[i])), key=lambda pair: pair[1])[0]"),
+        lambda x: x.gather(1, x.abs().argmax(1, keepdim=True))[:, 0] * x.flip(1).argmin(1),
+    ),
+    "the truth of a list": (
+        for_each_row("sum(high) / len(high) if high else X[i, 0]", "    high = [x for x in X[i] if x > 2 * i - 4]\n"),
+        lambda x: torch.stack([r[r > 2 * i - 4].mean() if (r > 2 * i - 4).any() else r[0] for i, r in enumerate(x)]),
+    ),
+    "a list counts from its end": (
+        for_each_row("X[i, 0] * [2, 3, 5][i % 3 - 1] + (i in tile_range(2)) + (3 in [i, i + 1])"),
+        lambda x: x[:, 0] * x.new_tensor([5, 2, 3] * 2) + x.new_tensor([1, 1, 1, 1, 0, 0]),
+    ),
+    "Python's numbers": (
+        for_each_row("X[i, 0] + math.floor(X[i, 1] * 2**40) / 2**40 + round(X[i, 2], 1) * isinstance(N, int)"),
+        lambda x: x[:, 0] + (x[:, 1] * 2**40).floor() / 2**40 + x[:, 2].round(decimals=1),
+    ),
+    "bounds that are not linear": (
+        for_each_row("X[i, 0] * sum(X[k, j] > 0 for k in tile_range(M) for j in tile_range(math.ceil(i * N / 7)))"),
+        lambda x: x[:, 0] * torch.stack([(x[:, : math.ceil(i * 37 / 7)] > 0).sum() for i in range(6)]),
+    ),
     "a range of one": (for_each_row("sum(X[i, j + 2] ** 2 for j in tile_range(1))"), lambda x: x[:, 2] ** 2),
     "sums at a quotient": (
         "Y = T.zeros((M, 10), X.dtype)\nfor i, j in tile_grid(M, N):\n    Y[i, j // 4] += X[i, j] ** 2",
@@ -113,6 +143,10 @@ REFUSED = [
     (LOOPS + "terms = (x for x in X[i])\n    Y[i, j] = sum(terms) / max(terms)", "used this generator up"),
     (LOOPS + "Y[i, j] = sum(a * b for a, b in zip(X[i], tile_range(M), strict=True))", "different lengths"),
     (LOOPS + "c = 1\n    terms = (x * c for x in X[i])\n    c = 2\n    Y[i, j] = sum(terms)", "has changed"),
+    (LOOPS + "Y[i, j] = [x for x in X[i]] == [x for x in X[0]]", "cannot be compared"),
+    (LOOPS + "Y[i, j] = (X[i, j] > 0) is True", "Use `==`"),
+    (LOOPS + "Y[i, j] = math.prod(X[i, k] for k in tile_range(99))", "sum of logs"),
+    (LOOPS + "Y[i, j] = math.gamma(X[i, j])", "math.gamma cannot take"),
     (LOOPS + "tile = T.alloc_shared((4,), X.dtype)", "belongs in a tile program"),
     ("rows = tile_range(M)\nY = torch.empty_like(X)", "T.empty"),
     ("rows = tile_grid(X.shape)", r"\*X.shape"),
@@ -125,6 +159,18 @@ def test_refusal_names_the_line(body, words, formula):
         formula(body)(torch.randn(3, 4))
     assert caught.value.location.line == (_HEADER + body).count("\n") + 1
     assert str(caught.value).count("Remedy:") == 1
+
+
+def test_a_loop_that_never_runs_may_divide_by_zero(formula):
+    kernel = formula(LOOPS + "Y[i, j] = X[i, j] * (1 / sum(x * x for x in X[i]))")
+    assert kernel(torch.ones(2, 0)).shape == (2, 0)
+
+
+def test_a_size_from_a_float_compiles_at_any_length(formula):
+    kernel = formula("Y = T.empty((int(M * 1.5),), X.dtype)\nfor i in tile_range(len(Y)):\n    Y[i] = X[i // 2, 0]")
+    compiled = torch.compile(kernel, fullgraph=True, backend="aot_eager")
+    for x in (torch.randn(9, 2), torch.randn(12, 2)):
+        assert torch.equal(compiled(x), x[:, 0].repeat_interleave(2)[: int(len(x) * 1.5)])
 
 
 def test_a_formula_with_no_effect_is_refused(formula):

@@ -34,6 +34,7 @@ Operand = Node | bool | int | float
 NOTHING = const(-math.inf)
 BITWISE = {"&": operator.and_, "|": operator.or_, "^": operator.xor, "<<": operator.lshift, ">>": operator.rshift}
 _CHOICES = ("neg", "abs", "max", "min", "fmax", "fmin", "where", "stored", "const", "scalar")  # they round nothing
+_ROUNDINGS = ("floor", "ceil", "trunc", "round")
 _CHEAP = ("add", "sub", "mul", "neg", "where", "real", "cast", "abs", "max", "min", "fmax", "fmin", "const", "scalar")
 
 
@@ -71,6 +72,8 @@ def real(value: Operand) -> Node:
     node = as_node(value)
     if node.dtype is REAL:
         return node
+    if node.op == "cast" and node.label in (int32, int64) and node.args[0].op in _ROUNDINGS:
+        return node.args[0]  # Python's integers hold any float
     return const(float(node.label)) if node.op == "const" else make(Node, "real", (node,), REAL)
 
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import compare
 from tile_dsl.formulas.graph.formula import Formula, Store, segment_of
-from tile_dsl.formulas.graph.nodes import Index, Node, Reduce, conjuncts, elementwise, loads_in, walk
+from tile_dsl.formulas.graph.nodes import Index, Node, Reduce, conjuncts, elementwise, is_static, loads_in, walk
 from tile_dsl.formulas.graph.sizes import Sizes
 from tile_dsl.formulas.schedule.matmuls import Side, inner_matmuls, operand_type, sides_of
 from tile_dsl.ir.dtypes import DType, float32
@@ -89,8 +89,9 @@ def one_axis(
     candidates: Sequence[Index], tests: Sequence[Node], roots: Sequence[Node], setting: Setting
 ) -> tuple[Index, ...]:
     """The indices that make one axis of a tile: a single one where that wastes little, since then tiles are boxes."""
-    if len(candidates) < 2 or any(index.is_ragged for index in candidates):
-        return tuple([index for index in candidates if index.is_ragged][-1:] or candidates)
+    uneven = [index for index in candidates if index.is_ragged or not is_static(integers.extent(index))]
+    if len(candidates) < 2 or uneven:
+        return tuple(uneven[-1:] or candidates)
     bounds = [test for test in tests if test.op == ">=0" and all(index.stop.op != "const" for index in test.uses)]
     bounded = [index for index in candidates if any(index in test.uses for test in bounds)]
     if bounded and (bounded != list(candidates[: len(bounded)]) or len(bounded) == len(candidates)):

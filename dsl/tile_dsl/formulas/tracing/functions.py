@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
+import operator
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -15,9 +16,12 @@ from tile_dsl.formulas.graph import arithmetic, integers
 from tile_dsl.formulas.graph.arithmetic import all_of, any_of, compare, function, truth, where
 from tile_dsl.formulas.graph.nodes import FALSE, ONE, REAL, TRUE, ZERO, Node, const, is_static, make
 from tile_dsl.formulas.graph.reductions import combine, identity, is_populated, reduction
+from tile_dsl.formulas.graph.rewriting import substitute
 from tile_dsl.formulas.tracing.recorder import Variable
 from tile_dsl.formulas.tracing.spellings import by_position
 from tile_dsl.formulas.tracing.values import (
+    LONGEST_UNROLLED,
+    Arithmetic,
     Piece,
     Series,
     Term,
@@ -28,6 +32,7 @@ from tile_dsl.formulas.tracing.values import (
     integer_of,
     lifted,
     magnitude,
+    mapped,
     node_of,
     pieces_of,
     power,
@@ -37,7 +42,7 @@ from tile_dsl.formulas.tracing.values import (
     value_of,
 )
 from tile_dsl.frontend.scalar_types import find_dtype, to_dtype
-from tile_dsl.ir.dtypes import float64, int32
+from tile_dsl.ir.dtypes import boolean, float64, int32, int64
 
 _OF_FLOATS = [
     "exp",
@@ -71,7 +76,6 @@ _OF_FLOATS = [
     "isinf",
     "isfinite",
 ]
-_LONGEST_UNROLLED = 64  # iterations of a constant `range`
 _ABSENT: Any = object()
 
 
@@ -86,7 +90,7 @@ def _range(*bounds: Any, block_size: Any = None) -> Series:
 
 def _python_range(*bounds: Any) -> Any:
     """A short constant one is unrolled, and so may carry values."""
-    is_short = all(type(bound) is int for bound in bounds) and len(range(*bounds)) <= _LONGEST_UNROLLED
+    is_short = all(type(bound) is int for bound in bounds) and len(range(*bounds)) <= LONGEST_UNROLLED
     return range(*bounds) if is_short else _range(*bounds)
 
 
@@ -132,12 +136,16 @@ def _extreme(op: str, *values: Any, default: Any = _ABSENT, key: Callable[[Any],
     iterable = values if values[1:] else values[0]
     if key is not None:
         series = as_series(iterable) or Series(pieces_of(iterable))
-        return _first_extreme(op, along(series, lambda value: (value, key(value))))
-    pieces = pieces_of(iterable)
-    if pieces and _is_plain(pieces):
+        pairs = along(series, lambda value: (value, key(value)))
+        pieces = pieces_of(pairs)
+        result = _first_extreme(op, pairs) if pieces or default is _ABSENT else default
+    elif (pieces := pieces_of(iterable)) and _is_plain(pieces):
         return getattr(builtins, op)(piece.value for piece in pieces)
-    result = value_of(_folded(op, pieces))
-    return result if default is _ABSENT else chosen(_exists(pieces, lambda _: TRUE), result, default)
+    else:
+        result = value_of(_folded(op, pieces))
+    if default is _ABSENT or (exists := _exists(pieces, lambda _: TRUE)) is TRUE:
+        return result
+    return chosen(exists, result, default)
 
 
 def _first_extreme(op: str, pairs: Series) -> Any:
@@ -148,11 +156,12 @@ def _first_extreme(op: str, pairs: Series) -> Any:
             best = chosen(node_of(pair[1] > best[1] if op == "max" else pair[1] < best[1]), pair, best)
         return best[0]
     (indices, condition, (value, key)), *others = pieces_of(pairs)
-    if others or len(indices) != 1 or not integers.is_nonnegative(integers.minus(node_of(value), indices[0])):
+    if others or len(indices) != 1:
         raise refuse(f"`{op}` takes a `key` only over one range.", f"Write `{op}(tile_range(n), key=...)`.")
     key, top = node_of(key), _folded(op, pieces_of(pairs), lambda pair: node_of(pair[1]))
     is_best = any_of(compare("==", key, top), function("isnan", key) if key.dtype is REAL else FALSE)
-    return value_of(reduction("min", indices, all_of(condition, is_best), node_of(value)))
+    first = reduction("min", indices, all_of(condition, is_best), indices[0])
+    return mapped(value, partial(substitute, values={indices[0]: first}))
 
 
 def _zip(*iterables: Any, strict: bool = False) -> Any:
@@ -214,9 +223,30 @@ def _rounding(name: str, value: Any, to_int: bool = False) -> Any:
     if node.dtype is not REAL:
         return value_of(node)
     if is_static(node) and to_int:
-        return recording.get().sizes.ask(getattr(math, name, round), node)
+        return operator.index(recording.get().sizes.ask(getattr(math, name, round), node))
     rounded = function(name, node)
-    return value_of(arithmetic.cast(node if name == "trunc" else rounded, int32) if to_int else rounded)
+    return value_of(arithmetic.cast(rounded, int64 if recording.get().is_wide else int32) if to_int else rounded)
+
+
+def _round(value: Any, digits: int | None = None) -> Any:
+    if digits is None:
+        return _rounding("round", value, to_int=True)
+    return _rounding("round", value * 10.0**digits) / 10.0**digits
+
+
+def _is_instance(value: Any, kinds: Any) -> bool:
+    """An element or a size is the Python number that it stands for."""
+    if isinstance(value, View):
+        return issubclass(torch.Tensor, kinds)
+    kind = value.node.dtype
+    return issubclass(float if kind is REAL else bool if kind is boolean else int, kinds)
+
+
+def truth_of(value: Any) -> Node:
+    """A range or a list is true if it holds anything, and a generator always."""
+    if isinstance(value, Series) and not value.is_generator:
+        return _exists(value.use(), lambda _: TRUE)
+    return truth(node_of(value)) if isinstance(value, Arithmetic) else const(bool(value))
 
 
 def _choose(op: str, *values: Any, nan_propagate: bool = False) -> Any:
@@ -288,6 +318,7 @@ MEANINGS: dict[Any, Callable[..., Any]] = {
     map: _map,
     reversed: _reversed,
     len: _length,
+    bool: lambda value=False: value_of(truth_of(value)),
     list: partial(_listed, list),
     tuple: partial(_listed, tuple),
     T.empty: partial(_new_tensor, "empty"),
@@ -295,7 +326,7 @@ MEANINGS: dict[Any, Callable[..., Any]] = {
     T.zeros: partial(_new_tensor, "zeros"),
     T.cast: cast,
     T.Cast: lambda dtype, value: cast(value, dtype),
-    T.if_then_else: lambda condition, a, b: chosen(truth(node_of(condition)), a, b),
+    T.if_then_else: lambda condition, a, b: chosen(truth_of(condition), a, b),
     T.all: lifted(lambda *conditions: all_of(*map(truth, conditions))),
     T.any: lifted(lambda *conditions: any_of(*map(truth, conditions))),
     T.max: partial(_choose, "max"),
@@ -329,10 +360,12 @@ ON_TERMS: dict[Any, Callable[..., Any]] = {
     **{getattr(math, name): lifted(partial(function, name)) for name in _OF_FLOATS if hasattr(math, name)},
     **{getattr(torch, name): lifted(partial(function, name)) for name in _OF_FLOATS if hasattr(torch, name)},
     **{getattr(math, name): partial(_rounding, name, to_int=True) for name in ("floor", "ceil", "trunc")},
-    round: partial(_rounding, "round", to_int=True),
+    round: _round,
+    isinstance: _is_instance,
+    math.degrees: lambda angle: angle * (180 / math.pi),
+    math.radians: lambda angle: angle * (math.pi / 180),
     int: partial(_rounding, "trunc", to_int=True),
     float: lifted(arithmetic.real),
-    bool: lifted(truth),
     math.log: _logarithm,
     math.pow: lifted(lambda base, exponent: arithmetic.real(power(base, exponent))),
     math.hypot: lambda *sides: sum(side * side for side in sides) ** 0.5,

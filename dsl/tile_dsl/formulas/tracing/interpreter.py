@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tile_dsl.formulas.graph.arithmetic import all_of, any_of, negate, truth
+from tile_dsl.formulas.graph.arithmetic import all_of, any_of, negate
 from tile_dsl.formulas.graph.nodes import FALSE, TRUE, Node, is_static
 from tile_dsl.formulas.tracing import declarations
-from tile_dsl.formulas.tracing.functions import MEANINGS, ON_TERMS, cast
+from tile_dsl.formulas.tracing.functions import MEANINGS, ON_TERMS, cast, truth_of
 from tile_dsl.formulas.tracing.recorder import CARRIED
 from tile_dsl.formulas.tracing.scopes import Scope, Unusable, assigned_names, jumps, syntax_of
 from tile_dsl.formulas.tracing.values import (
@@ -97,6 +97,9 @@ class Interpreter:
         except _PYTHON_ERRORS as error:
             if isinstance(error, TileError) or isinstance(self._places[-1][1], ast.Raise):
                 raise
+            if isinstance(error, ZeroDivisionError) and isinstance(node, ast.expr) and recording.get().is_unreached:
+                self._places[-1] = outer
+                return 0.0
             remedy = "A formula works on numbers and single elements, with Python's operators and the functions of T."
             raise refuse(f"{type(error).__name__}: {error}.", remedy) from error
         self._places[-1] = outer
@@ -107,9 +110,7 @@ class Interpreter:
 
     def _truth(self, value: Any) -> Node:
         """Outside the loops, a test of sizes is settled now."""
-        if not isinstance(value, Arithmetic):
-            return TRUE if value else FALSE
-        condition, recorder = truth(node_of(value)), recording.get()
+        condition, recorder = truth_of(value), recording.get()
         if is_static(condition) and not recorder.regions:
             return TRUE if recorder.sizes.holds(condition) else FALSE
         return condition
@@ -163,7 +164,7 @@ class Interpreter:
             case ast.Continue() | ast.Break():
                 return _Jump(type(node))
             case ast.Assert(test, message):
-                if not self._value(test, scope):
+                if not value_of(truth_of(self._value(test, scope))):
                     text = ast.unparse(test) if message is None else self._value(message, scope)
                     raise refuse(f"An assertion fails: {text}", "Check the arguments.")
             case ast.Raise(ast.expr() as error) if not recording.get().regions:
@@ -466,6 +467,8 @@ def _natively(function: Any, arguments: Sequence[Any], keywords: dict[str, Any])
         raise refuse(f"T.{name} belongs in a tile program, not in a formula.", "Leave it out, or use T.Kernel.")
     if module.startswith("torch") and any(isinstance(argument, View) for argument in arguments):
         raise refuse(f"torch.{name} cannot take a formula's tensor.", "Make tensors with T.empty, and index elements.")
+    if module == "math" and any(isinstance(each, Term) and not is_static(each.node) for each in arguments):
+        raise refuse(f"math.{name} cannot take a run-time value.", "Write it with the functions that T has.")
     if function is next and recording.get().regions:
         raise refuse("An iterator would carry a value from one iteration to the next.", CARRIED)
     try:
@@ -486,15 +489,25 @@ def _item(owner: Any, key: Any) -> Any:
     if isinstance(owner, tuple | list) and isinstance(key, Term) and not is_static(key.node):
         result = 0
         for position, item in enumerate(owner):
-            result = chosen(node_of(key == position), item, result)
+            result = chosen(node_of((key == position) | (key == position - len(owner))), item, result)
         return result
     return owner[key]
 
 
+def _holds_terms(value: Any) -> bool:
+    return isinstance(value, tuple | list) and any(isinstance(item, Term) for item in value)
+
+
 def _compared(op: ast.cmpop, left: Any, right: Any) -> Any:
-    if not isinstance(op, ast.In | ast.NotIn):
+    if isinstance(op, ast.Is | ast.IsNot):
+        if _holds_terms((left, right)) and left is not None and right is not None:
+            raise refuse("`is` cannot compare a run-time value with anything but None.", "Use `==`.")
         return _OPERATORS[type(op)](left, right)
-    if not isinstance(left, Term):
+    if not isinstance(op, ast.In | ast.NotIn):
+        if isinstance(left, Series) or isinstance(right, Series):
+            raise refuse("Whole ranges and lists cannot be compared.", "Write `all(a == b for a, b in zip(x, y))`.")
+        return _OPERATORS[type(op)](left, right)
+    if not isinstance(left, Term) and not isinstance(right, Series | View) and not _holds_terms(right):
         return (left in right) == isinstance(op, ast.In)
     found = MEANINGS[any](MEANINGS[map](lambda item: item == left, right))
     return found if isinstance(op, ast.In) else value_of(negate(any_of(node_of(found))))

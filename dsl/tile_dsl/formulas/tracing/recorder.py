@@ -86,6 +86,10 @@ class Recorder:
     def refuse(self, message: str, remedy: str) -> TileError:
         return ProgramError(message, self.locate(), remedy)
 
+    @property
+    def is_unreached(self) -> bool:
+        return any(integers.extent(index) is ZERO for index in self._loops)
+
     @contextmanager
     def branch(self, condition: Node) -> Iterator[None]:
         self._branches += 1

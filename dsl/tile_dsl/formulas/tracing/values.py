@@ -35,6 +35,7 @@ from tile_dsl.ir.errors import TileError
 
 recording: ContextVar[Recorder] = ContextVar("recording")
 
+LONGEST_UNROLLED = 64  # iterations that Python itself steps through
 _LONGEST_PRODUCT = 8  # that a power is written out as
 
 
@@ -254,7 +255,7 @@ class View(Arithmetic):
         )
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[position] for position in range(self.shape[0]))
+        return (self[position] for position in _unrolled(self.shape[0]))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -311,7 +312,14 @@ class Series:
     def __iter__(self) -> Iterator[Any]:
         if not is_static(self.length()):
             raise refuse("Python cannot step through this range.", "Use it in a `for` loop or a comprehension.")
-        return (self[position] for position in range(value_of(self.length())))
+        return (self[position] for position in _unrolled(value_of(self.length())))
+
+
+def _unrolled(count: Any) -> range:
+    if len(positions := range(count)) > LONGEST_UNROLLED:
+        remedy = "Reduce with `sum`, `max`, `min`, `any` or `all`. For a product, take `T.exp` of a sum of logs."
+        raise refuse(f"Python would step through {len(positions)} values, one at a time.", remedy)
+    return positions
 
 
 def series_of(start: Node, stop: Node, step: int = 1, block_size: int | None = None) -> Series:
