@@ -86,6 +86,13 @@ MEANINGS = {
         "for i, j in tile_grid(M, N):\n    old = S[i, j]\n    S[i, j] += 1\n    Y[i, j] = old * S[i, j]",
         lambda x: x * (x + 1),
     ),
+    "an old value outlives a store that nothing reads": (
+        "Y = T.empty((M, N), X.dtype)\nfor i, j in tile_grid(M, N):\n    Y[i, j] = X[i, j]\n"
+        "for i in tile_range(M):\n    total = sum(Y[i])\n    for j in tile_range(N):\n        Y[i, j] += 1\n"
+        "        Y[i, j] = 2 * X[i, j]\n        Y[i, j] += total",
+        lambda x: 2 * x + x.sum(1, keepdim=True),
+    ),
+    "an index that folds to a negative constant": (for_each_row("X[i, 0] + X[i, i % 1 - 1]"), lambda x: x[:, 0]),
     "a key with a default": (
         for_each_row("X[i, 0] * max(tile_range(i), key=lambda j: X[i, j], default=-1)"),
         lambda x: x[:, 0] * x.new_tensor([row[:i].argmax() if i else -1 for i, row in enumerate(x)]),
@@ -147,6 +154,10 @@ REFUSED = [
     (LOOPS + "Y[i, j] = (X[i, j] > 0) is True", "Use `==`"),
     (LOOPS + "Y[i, j] = math.prod(X[i, k] for k in tile_range(99))", "sum of logs"),
     (LOOPS + "Y[i, j] = math.gamma(X[i, j])", "math.gamma cannot take"),
+    (
+        "Y = T.zeros((M,), X.dtype)\nterms = (y for y in Y)\nfor i in tile_range(M):\n    Y[i] = 1\ntotal = sum(terms)",
+        "`Y` has changed",
+    ),
     (LOOPS + "tile = T.alloc_shared((4,), X.dtype)", "belongs in a tile program"),
     ("rows = tile_range(M)\nY = torch.empty_like(X)", "T.empty"),
     ("rows = tile_grid(X.shape)", r"\*X.shape"),

@@ -12,10 +12,12 @@ from pathlib import Path
 
 import torch
 
-from tests.formulas.fuzz import generate, updates
+from tests.formulas.fuzz import generate, indices, updates
 from tests.formulas.fuzz.harness import check
 
-THEMES = {"reductions": generate.generate, "updates": updates.generate}
+THEMES = {"reductions": generate.generate, "updates": updates.generate, "indices": indices.generate}
+# What the manual says is refused, and a generator does not steer round.
+_STATED = ("only memory bounds their range", "Several iterations store", "but this needs", "negative Python constant")
 
 
 def verdict(options, deadline, seed):
@@ -25,7 +27,7 @@ def verdict(options, deadline, seed):
     try:
         check(THEMES[options.theme](seed), file, "cuda" if options.target.startswith("cuda") else "cpu")
     except Exception as error:
-        if "only memory bounds their range" in str(error):  # the one limit that the manual states
+        if any(words in str(error) for words in _STATED):
             return "declined"
         place = traceback.extract_tb(error.__traceback__)[-1]
         print(f"{file}: {type(error).__name__} in {place.name}: {' '.join(str(error).split())[:300]}", flush=True)

@@ -75,7 +75,7 @@ class _Writer:
             self.write(0, "for i in tile_range(A):")
             self.write(1, "for j in tile_range(B):")
             name = self.random.choice("RS")
-            place = self.random.choice(("At[j]", "j // 2", _INDEX[_SHAPES[name]]))
+            place = self.random.choice(("At[j]", "j % 2", _INDEX[_SHAPES[name]]))
             return self.write(2, f"{name}[{place}] += {self.value('AB', [name], known, 1)} / 4")
         written, known = self.random.sample("PQYZR", self.random.randint(1, 3)), list(known)
         self.write(0, f"for i in tile_range({self.random.choice(('A', 'A', 'A', '1, A', '0, A, 2'))}):")

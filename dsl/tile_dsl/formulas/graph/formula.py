@@ -25,7 +25,7 @@ from tile_dsl.formulas.graph.nodes import (
     new_tensor,
     renamed,
 )
-from tile_dsl.formulas.graph.rewriting import Rewrite, substitute
+from tile_dsl.formulas.graph.rewriting import Rewrite, substitute, substituting
 from tile_dsl.ir.dtypes import DType
 from tile_dsl.ir.errors import Location
 
@@ -153,12 +153,27 @@ class Formula:
 
 def live(stores: Sequence[Store], results: Iterable[Tensor]) -> tuple[Store, ...]:
     """Those on which `results` depend."""
-    needed, kept = set(results), []
+    needed, dead = set(results), set()
     for store in reversed(stores):
         if store.target in needed:
             needed |= store.reads if store.kind == "set" and store.covers else {*store.reads, store.previous}
-            kept.append(store)
-    return tuple(reversed(kept))
+        else:
+            dead.add(store)
+    return without(stores, dead)
+
+
+def without(stores: Sequence[Store], dropped: Container[Store]) -> tuple[Store, ...]:
+    """The states stay linked: a store's `previous` is the one that it really replaces, which may still be read."""
+    kept, states = [], dict[Node, Tensor]()
+    for store in stores:
+        previous = states.get(store.previous, store.previous)
+        if store in dropped:
+            states[store.target] = previous
+            continue
+        if not store.reads.isdisjoint(states):
+            store = store.fresh().rewritten(substituting(states))
+        kept.append(store if previous is store.previous else replace(store, previous=previous))
+    return tuple(kept)
 
 
 def unique(name: str, taken: Container[str]) -> str:

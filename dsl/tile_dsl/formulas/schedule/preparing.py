@@ -27,7 +27,7 @@ from tile_dsl.formulas.graph.arithmetic import (
     where,
     zero,
 )
-from tile_dsl.formulas.graph.formula import SHORT_WINDOW, Formula, Store, filling, storing
+from tile_dsl.formulas.graph.formula import SHORT_WINDOW, Formula, Store, filling, storing, without
 from tile_dsl.formulas.graph.nodes import (
     FALSE,
     ONE,
@@ -319,4 +319,4 @@ def with_zeros_filled(formula: Formula) -> Formula:
         stores.append(store)
     outputs = tuple(cleared(each, formula.location) if each.origin == "zeros" else each for each in formula.outputs)
     idle = [s for s in stores if s.condition is FALSE or ZERO in (*s.target.shape, *map(integers.extent, s.indices))]
-    return replace(formula, stores=tuple(store for store in stores if store not in idle), outputs=outputs)
+    return replace(formula, stores=without(stores, idle), outputs=outputs)

@@ -27,6 +27,7 @@ from tile_dsl.formulas.tracing.values import (
     View,
     as_series,
     chosen,
+    derived,
     node_of,
     pieces_of,
     recording,
@@ -256,7 +257,11 @@ class Interpreter:
             old = self._value(target, scope)
             if isinstance(old, View):
                 raise refuse("A whole tensor cannot be updated.", "Index an element: `Y[i] += v`, or `Y[()] += v`.")
-            return self._assign(target, _OPERATORS[type(op)](old, self._value(operand, scope)), scope)
+            result = _applied(op, old, self._value(operand, scope))
+            if type(old) is type(result) is list:  # other names see the change
+                self._check_own(old)
+                old[:], result = result, old
+            return self._assign(target, result, scope)
         owner, key = self._value(target.value, scope), self._value(target.slice, scope)
         if isinstance(owner, View) and isinstance(op, ast.Add | ast.Sub):
             value = self._value(operand, scope)
@@ -297,8 +302,11 @@ class Interpreter:
                 return slice(*(part and self._value(part, scope) for part in (lower, upper, step)))
             case ast.Tuple(items):
                 return tuple(self._values(items, scope))
-            case ast.List(items) | ast.Set(items):
+            case ast.List(items):
                 return self._made(list(self._values(items, scope)))
+            case ast.Set(items):
+                members = list(self._values(items, scope))
+                return self._made(members if _holds_terms(members) else list(dict.fromkeys(members)))
             case ast.Dict(keys, values) if None not in keys:
                 return self._made(
                     {k and self._value(k, scope): self._value(v, scope) for k, v in zip(keys, values, strict=True)}
@@ -306,9 +314,9 @@ class Interpreter:
             case ast.UnaryOp(ast.Not(), operand):
                 return value_of(negate(self._test(operand, scope)))
             case ast.UnaryOp(unary, operand):
-                return _OPERATORS[type(unary)](self._value(operand, scope))
+                return _applied(unary, self._value(operand, scope))
             case ast.BinOp(left, op, right):
-                result = _OPERATORS[type(op)](self._value(left, scope), self._value(right, scope))
+                result = _applied(op, self._value(left, scope), self._value(right, scope))
                 return self._made(result) if type(result) is list else result
             case ast.BoolOp(logical, operands):
                 return self._logical(
@@ -327,16 +335,10 @@ class Interpreter:
                 return self._either(self._test(test, scope), *arms)
             case ast.Lambda():
                 return self._closure(node, scope)
-            case ast.GeneratorExp(element, clauses) | ast.ListComp(element, clauses):
-                result = self._comprehension(element, clauses, scope.inner())
-                if isinstance(result, Series) and isinstance(node, ast.GeneratorExp):
-                    read = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} - assigned_names(
-                        clause.target for clause in clauses
-                    )
-                    before = {name: scope.names[name] for name in sorted(read & scope.names.keys())}
-                    result.is_generator = True
-                    result.rebound = lambda: [name for name, old in before.items() if scope.names[name] is not old]
-                return result
+            case ast.GeneratorExp():
+                return self._generator(node, scope)
+            case ast.ListComp(element, clauses):
+                return self._comprehension(element, clauses, scope.inner())
             case ast.DictComp(key, element, clauses):
                 pair = ast.copy_location(ast.Tuple([key, element], ast.Load()), node)
                 return self._made(dict(self._comprehension(pair, clauses, scope.inner())))
@@ -371,6 +373,18 @@ class Interpreter:
         return (
             self._either(condition, rest, lambda: settled) if is_and else self._either(condition, lambda: settled, rest)
         )
+
+    def _generator(self, node: ast.GeneratorExp, scope: Scope) -> Any:
+        """It is worked out now, where Python would wait until it is used. So what it reads must not change."""
+        with recording.get().watching() as written:
+            result = self._comprehension(node.elt, node.generators, scope.inner())
+        if isinstance(result, Series):
+            read = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+            read -= assigned_names(clause.target for clause in node.generators)
+            before = {name: scope.names[name] for name in sorted(read & scope.names.keys())}
+            result.is_generator = True
+            result.rebound = lambda: [name for name, old in before.items() if scope.names[name] is not old] + written()
+        return result
 
     def _comprehension(self, element: ast.expr, clauses: list[ast.comprehension], scope: Scope) -> Any:
         recorder, ranges = recording.get(), []
@@ -448,7 +462,7 @@ class Interpreter:
                     functools.partial(self.call, a) if function is map and callable(a) else a for a in arguments
                 )
                 keywords = {k: functools.partial(self.call, v) if k == "key" else v for k, v in keywords.items()}
-                result = meaning(*arguments, **keywords)
+                result = derived(meaning(*arguments, **keywords), *arguments)
                 return self._made(result) if type(result) is list else result
         if isinstance(function, FunctionType) and (node := syntax_of(function)):
             scope = Scope(function.__code__.co_filename, source.visible_names(function))
@@ -476,6 +490,10 @@ def _natively(function: Any, arguments: Sequence[Any], keywords: dict[str, Any])
     except TileError as error:
         error.location = error.location or recording.get().locate()
         raise
+
+
+def _applied(op: ast.operator | ast.unaryop, *operands: Any) -> Any:
+    return derived(_OPERATORS[type(op)](*operands), *operands)
 
 
 def _is_same(target: ast.expr, other: ast.expr) -> bool:

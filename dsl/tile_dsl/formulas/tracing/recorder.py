@@ -112,6 +112,20 @@ class Recorder:
                 if isinstance(subscript, Index) and subscript in indices and subscript.is_ragged:
                     self._limits[_range_of(subscript)].append(size)
 
+    @contextmanager
+    def watching(self) -> Iterator[Callable[[], list[str]]]:
+        """Gives a function that names the tensors which were accessed inside, and have been stored to since."""
+        first = len(self._accesses)
+
+        def written() -> list[str]:
+            read = {access.variable for access in self._accesses[first:last]}
+            return [
+                each.variable.name for each in self._accesses[last:] if each.kind != "load" and each.variable in read
+            ]
+
+        yield written
+        last = len(self._accesses)
+
     def _clipped(self, node: Node) -> Node | None:
         """A range from memory ends with the tensors that it indexes, where Python would raise."""
         if not isinstance(node, Index) or not (sizes := self._limits.get(_range_of(node))):

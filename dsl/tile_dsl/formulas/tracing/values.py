@@ -48,6 +48,8 @@ def node_of(value: Any) -> Node:
         return value.node
     if isinstance(value, View) and not value.shape:
         return node_of(value[()])
+    if isinstance(value, Folded):
+        return const(int(value))
     if isinstance(value, numbers.Real | np.bool_):
         return const(value.item() if isinstance(value, np.generic) else value)  # type: ignore[arg-type]
     if isinstance(value, torch.Tensor):
@@ -61,6 +63,15 @@ def integer_of(value: Any, what: str) -> Node:
     if node.dtype is REAL:
         raise refuse(f"{what} must be an integer, not a float.", "Use `//`, or T.int32(x).")
     return node
+
+
+class Folded(int):
+    """What was worked out from a loop's index, and happens to be constant. It does not count from the end."""
+
+
+def derived(result: Any, *operands: Any) -> Any:
+    is_from_index = any(isinstance(each, Folded) or (isinstance(each, Term) and each.node.uses) for each in operands)
+    return Folded(result) if type(result) is int and is_from_index else result
 
 
 def value_of(node: Node, dtype: DType | None = None) -> Any:
@@ -243,8 +254,8 @@ class View(Arithmetic):
             ):
                 raise refuse("Only a negative Python constant counts from the end.", "Write `X[N - 1 - i]`.")
         wrapped = (
-            integers.plus(s, size) if s.op == "const" and s.label < 0 else s
-            for s, size in zip(subscripts, sizes, strict=False)
+            integers.plus(s, size) if s.op == "const" and s.label < 0 and not isinstance(key, Folded) else s
+            for key, s, size in zip(keys, subscripts, sizes, strict=False)
         )
         return View(self.variable, (*self.subscripts, *wrapped))
 
