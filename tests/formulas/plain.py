@@ -21,6 +21,8 @@ class Dual:
 
     def __mul__(self, other):
         other = dual(other)
+        if math.isinf(self.value):  # a mask has no slope
+            return Dual(self.value * other.value)
         return Dual(self.value * other.value, self.slopes * other.value + other.slopes * self.value)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -64,7 +66,9 @@ def _function(value, slope):
 def _extreme(choose, empty):
     """Ties in a range share the gradient."""
 
-    def extreme(*values, default=empty):
+    def extreme(*values, default=empty, key=None):
+        if key:
+            return choose(*values, key=key, default=default)
         if len(values) > 1:
             return choose(values)
         items = list(values[0])
@@ -84,7 +88,16 @@ class Array:
         self.shape, self.dtype, self.elements = tuple(shape), dtype, dict(elements)
 
     def __getitem__(self, key):
-        return self.elements.get(key if isinstance(key, tuple) else (key,), 0)
+        key = key if isinstance(key, tuple) else (key,)
+        if len(key) < len(self.shape):
+            return [self[(*key, at)] for at in range(self.shape[len(key)])]
+        return self.elements.get(key, 0)
+
+    def __len__(self):
+        return self.shape[0]
+
+    def __iter__(self):
+        return (self[at] for at in range(len(self)))
 
     def __setitem__(self, key, value):
         if (key := key if isinstance(key, tuple) else (key,)) in self.elements:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.formulas.fuzz import updates
+from tests.formulas.fuzz.__main__ import THEMES
 from tests.formulas.fuzz.generate import generate
 from tests.formulas.fuzz.harness import check
 
@@ -14,6 +14,6 @@ def test_a_fuzzed_formula_means_its_python(seed, device, tmp_path):
 
 
 @pytest.mark.backends("cpu", "cuda")
-@pytest.mark.parametrize("seed", [13])
-def test_fuzzed_updates_mean_their_python(seed, device, tmp_path):
-    check(updates.generate(seed), tmp_path / f"updates_{seed}.py", device)
+@pytest.mark.parametrize(("theme", "seed"), [("updates", 13), ("indices", 221), ("indices", 3), ("lists", 2)])
+def test_other_themes_mean_their_python(theme, seed, device, tmp_path):
+    check(THEMES[theme](seed), tmp_path / f"{theme}_{seed}.py", device)

@@ -12,10 +12,15 @@ from pathlib import Path
 
 import torch
 
-from tests.formulas.fuzz import generate, indices, updates
+from tests.formulas.fuzz import generate, indices, lists, updates
 from tests.formulas.fuzz.harness import check
 
-THEMES = {"reductions": generate.generate, "updates": updates.generate, "indices": indices.generate}
+THEMES = {
+    "reductions": generate.generate,
+    "updates": updates.generate,
+    "indices": indices.generate,
+    "lists": lists.generate,
+}
 # What the manual says is refused, and a generator does not steer round.
 _STATED = ("only memory bounds their range", "Several iterations store", "but this needs", "negative Python constant")
 
