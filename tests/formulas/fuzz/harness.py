@@ -29,11 +29,14 @@ def check(case, file, device="cpu"):
     directions = {at: torch.randn(x.shape, generator=generator, dtype=torch.float64) for at, x in floats.items()}
     expected, tolerance = plain.run(case.source, case.arguments, directions), _TOLERANCES[floats[min(floats)].dtype]
 
-    def results(leaves):
+    def call(leaves):
         given = [leaves.get(at, x) for at, x in enumerate(case.arguments)]
         given = [x.to(device, copy=True) if isinstance(x, torch.Tensor) else x for x in given]
         found = kernel(*given)
-        found = [*(found if isinstance(found, tuple) else [found]), *given[:-2]]
+        return [*(found if isinstance(found, tuple) else [found]), *given[:-2]]
+
+    def results(leaves):
+        found = call(leaves)
         for number, (actual, (values, _)) in enumerate(zip(found, expected, strict=True)):
             scale = 1 + values.abs().max() if values.numel() else 1
             assert ((actual.detach().cpu() - values).abs() <= tolerance * scale).all(), f"result {number} is wrong"
@@ -60,3 +63,20 @@ def check(case, file, device="cpu"):
         own = gradient.double() * directions[at]
         error, scale = (own.sum() - terms.sum()).abs(), 1 + own.norm() + terms.norm()
         assert error <= tolerance * scale, f"the gradient of argument {at} is off by {error / scale:.2g}"
+    if len(case.source) % 6 == 2 and all(x.dtype is torch.float64 for x in floats.values()):
+        _check_second_derivative(call, floats, directions)
+
+
+def _check_second_derivative(call, floats, directions, step=1e-6):
+    """Against a difference of first derivatives, which the oracle has confirmed."""
+
+    def gradients(distance):
+        leaves = {at: (x + distance * directions[at]).requires_grad_() for at, x in floats.items()}
+        loss = sum(each.sin().sum() for each in call(leaves) if each.requires_grad)
+        return list(leaves.values()), torch.autograd.grad(loss, list(leaves.values()), create_graph=not distance)
+
+    leaves, first = gradients(0)
+    products = torch.autograd.grad(first, leaves, list(directions.values()))
+    for at, actual, above, below in zip(floats, products, gradients(step)[1], gradients(-step)[1], strict=True):
+        right = (above - below) / (2 * step)
+        assert (actual - right).norm() <= 1e-4 * (1 + right.norm()), f"the second derivative of argument {at} is wrong"
