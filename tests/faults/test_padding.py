@@ -51,6 +51,13 @@ for k in range(2):
             if s[i, j] > top[i]:
                 top[i] = s[i, j]
 """,
+    "by passing over the lesser": """
+for i in T.Parallel(4):
+    for j in range(128):
+        if X[i, j] <= top[i]:
+            continue
+        top[i] = X[i, j]
+""",
     "an iteration after the copy": """
 slots = T.alloc_shared((2, 4, 64), T.float16)
 T.copy(X[0, 0], slots[0, :, :])

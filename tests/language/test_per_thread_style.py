@@ -109,3 +109,50 @@ def test_a_wrong_launch_is_refused():
     ]:
         with pytest.raises(TileError, match=message):
             launch()
+
+
+def test_a_loop_s_index_can_be_reassigned(device):
+    @tile_dsl.kernel
+    def stencil(A, Y, size):
+        i, total = tile_dsl.thread_id(0), 0.0
+        for j in range(i - 1, i + 2):
+            if j < 0:
+                j = 0
+            while j >= size:
+                j -= 1
+            total += A[j]
+        Y[i] = total
+
+    a, y = torch.tensor([1.0, 2, 4, 8], device=device), torch.empty(4, device=device)
+    stencil[1, 4](a, y, 4)
+    assert y.tolist() == [4, 7, 14, 20]
+
+
+def test_a_carried_name_keeps_the_digits_of_each_use(device):
+    @tile_dsl.kernel
+    def kernel(Large, Halves, Out, count):
+        v = Large[0]
+        Out[0] = v + 1
+        v = Halves[0]
+        if v > 0:
+            v = -v
+        Out[1] = v
+        least, total = float("inf"), 0
+        wide: T.int64 = 0
+        ones: T.float32 = 0
+        for k in range(3):
+            if Large[k] < least:
+                least = Large[k]
+            wide += Large[k]
+            total += 1
+        for k in range(count):
+            ones += Halves[k]
+        mixed = count
+        if ones < 0:
+            mixed = Halves[0]
+        Out[2], Out[3], Out[4], Out[5] = least, wide + total, ones, mixed
+
+    large = torch.tensor([2**30 + 3, 2**30 + 1, 2**30 + 2], dtype=torch.int32, device=device)
+    out = torch.empty(6, dtype=torch.int64, device=device)
+    kernel[1, 1](large, torch.ones(301, dtype=torch.bfloat16, device=device), out, 301)
+    assert out.tolist() == [2**30 + 4, -1, 2**30 + 1, 3 * 2**30 + 9, 301, 301]

@@ -219,3 +219,34 @@ def test_print_and_assert_reach_the_user(device, capfd):
     ]
     with pytest.raises(tile_dsl.TileError, match="not sorted"):
         kernel(torch.tensor([4, 3], dtype=torch.int32))
+
+
+def test_a_variable_is_read_from_a_container_as_from_a_name(device):
+    @tile_dsl.jit
+    def kernel(A: T.Tensor((8,), T.int32)):
+        Out = T.empty((7,), T.int32)
+        with T.Kernel(1, threads=32):
+            state, pair, total = {"best": T.alloc_var(T.int32)}, [], T.alloc_var(T.int32)
+            for k in (1, 2):
+                pair.append(T.alloc_var(T.int32, init=A[k]))
+
+            def add(value):
+                nonlocal total
+                total += value
+
+            frozen = lambda value=total: value  # noqa: E731
+            before = state["best"]
+            state["best"] = 9
+            pair[0], pair[1] = pair[1], pair[0]
+            Out[0], Out[1], Out[2] = before, pair[0], pair[1]
+            for k in range(4):
+                old = [pair[0], pair[1]]
+                pair[0] = old[1]
+                pair[1] = old[0] + old[1]
+                add(A[k])
+            for each in state.values():
+                each += 1
+            Out[3], Out[4], Out[5], Out[6] = pair[1], total, frozen(), state["best"]
+        return Out
+
+    assert kernel(torch.arange(8, dtype=torch.int32, device=device)).tolist() == [0, 2, 1, 11, 6, 0, 9]

@@ -34,6 +34,48 @@ for i in range(4):
     A[i] = helper()
     x = 2  # cannot carry a value
 
+x = 1
+def inner():
+    return x  # has no value outside it
+def outer():
+    return inner()
+if n > 0:
+    x = 2
+A[0] = outer()
+
+x = 1
+@T.macro
+def inner():
+    A[0] = x  # has no value outside it
+if n > 0:
+    x = 2
+[inner][0]()
+
+x = [1]
+if n > 0:
+    x = [2]
+A[0] = sum([x for x in x])  # has no value outside it
+
+import numpy
+scale = numpy.ones(2)
+for i in range(4):
+    A[i] = scale[0]  # What `scale` holds is changed
+    scale *= 2
+
+class Cursor:
+    at = 0
+    def take(self):
+        self.at += 1
+        return self.at
+cursor = Cursor()
+for i in range(4):
+    A[cursor.take()] = 0  # What `cursor` holds is changed
+
+items = [1, 2]
+A[0] = items.pop() if n > 0 else 0  # Python runs both arms
+
+T.clear(A[:-n])  # Only a Python constant counts from the end
+
 for i in range(4):
     pass
 A[0] = i  # has no value outside it

@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from tile_dsl.ir.expr import TRUE, Binary, Call, Cast, Expr, Load, Select, Var, all_of, binary, const, negate, select
 from tile_dsl.ir.reductions import UPDATES, neutral
-from tile_dsl.ir.stmt import Atomic, AtomicOp, Block, Let, Reduce, Stmt, Store
-from tile_dsl.ir.visit import map_expressions, nodes_of, variables, walk
+from tile_dsl.ir.stmt import Atomic, AtomicOp, Block, Continue, If, Let, Reduce, Stmt, Store
+from tile_dsl.ir.visit import contains, map_expressions, nodes_of, variables, walk
 
 EXTREMES = ("max", "min", "max_nan", "min_nan")
 
@@ -46,6 +46,8 @@ class Extremes:
         """`stmt`, in which an element competes only where it `counts`."""
         if isinstance(stmt, Atomic) and stmt.op in EXTREMES:
             return replace(stmt, value=self._masked(stmt.value, stmt.op, counts))
+        if isinstance(stmt, If) and self._passes_over(stmt) and (term := self._challenger(stmt.condition)):
+            return replace(stmt, condition=binary("or", negate(counts(term)), stmt.condition))
         done: dict[int, Expr] = {}
 
         def visit(node: Expr) -> Expr:
@@ -57,6 +59,10 @@ class Extremes:
             return done[id(node)]
 
         return map_expressions(stmt, visit)
+
+    def _passes_over(self, branch: If) -> bool:
+        """Whether it is taken for an element that loses, as in `if x <= best: continue`."""
+        return not contains(branch.body, Store) and (contains(branch.body, Continue) or contains(branch.orelse, Store))
 
     def _skipping(self, node: Expr, counts: _Counts) -> Expr:
         tests = {rival: test for rival in self._competitors(node) if (test := counts(rival)) != TRUE}

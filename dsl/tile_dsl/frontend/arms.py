@@ -16,7 +16,7 @@ from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import Element
 from tile_dsl.frontend.values import Value, truth
 from tile_dsl.frontend.variables import VariableType, variable
-from tile_dsl.ir.errors import Location
+from tile_dsl.ir.errors import Location, ProgramError
 from tile_dsl.ir.explicit import ExternalCall, WarpOperation
 from tile_dsl.ir.stmt import Assert, Block, If, Print, Stmt
 from tile_dsl.ir.visit import allocated, find_all, loads, walk
@@ -28,7 +28,7 @@ R = TypeVar("R")
 def evaluated_if(builder: Builder, guard: Callable[[], Any], arm: Callable[[], Any], may_run_anyway: bool) -> Any:
     """The value of `arm`, whose statements run where `guard` holds. With `may_run_anyway`, harmless ones always do."""
     start = len(builder.frame.statements)
-    value = arm()
+    value = arm() if may_run_anyway else _watched(builder, arm)
     emitted = tuple(builder.frame.statements[start:])
     if builder.open_launch is None or not emitted:
         # A later arm's statements would have its loads made before them.
@@ -55,6 +55,16 @@ def evaluated_if(builder: Builder, guard: Callable[[], Any], arm: Callable[[], A
     for stmt in (*declaration, If(truth(guard()), body)):
         builder.emit(stmt)
     return Vector(result.read() for result in results) if isinstance(value, Vector) else results[0].read()
+
+
+def _watched(builder: Builder, arm: Callable[[], Any]) -> Any:
+    builder.arms.append({})
+    value = arm()
+    for watched in builder.arms.pop().values():
+        if watched.has_changed:
+            message = f"What `{watched.name}` holds is changed under a run-time condition, but Python runs both arms."
+            raise ProgramError(message, watched.location, "Change it on a line of its own.")
+    return value
 
 
 def _has_side_effects(block: Block) -> bool:

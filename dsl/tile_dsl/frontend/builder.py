@@ -105,7 +105,8 @@ class Builder:
         self.outputs: list[Any] = []
         self.scratch: list[Buffer] = []
         # Where a name may become a variable: those that have, each with the types of what it is given.
-        self.carried: dict[str, set[Any]] | None = None
+        self.carried: dict[tuple[str, int], set[Any]] | None = None
+        self.arms: list[dict[int, Watched]] = []  # as `Frame.watched`, for the open arms of conditional expressions
         self.bound_threads: dict[Location | None, list[int]] = {}  # `wanted_threads`, kept from trace to trace
         self.roots: dict[Buffer, Buffer] = {}  # for each view, the buffer whose memory it names
         self.addresses: dict[Buffer, Any] = {}
@@ -118,7 +119,8 @@ class Builder:
         self.macro_depth = 0
         self._step_count = 0
         self._statement_count = 0
-        self._unnamed: set[Var | Buffer] = set()
+        self._unnamed: dict[Var | Buffer, int] = {}  # with how many there had been before
+        self.made = 0
         self._definitions: dict[Var, tuple[int, Expr]] = {}
 
     @property
@@ -229,16 +231,18 @@ class Builder:
         return self.roots.get(buffer, buffer)
 
     def awaits_name(self, named: Var | Buffer) -> None:
-        self._unnamed.add(named)
+        self._unnamed[named] = self.made
+        self.made += 1
 
-    def is_unnamed(self, named: Var | Buffer) -> bool:
-        return named in self._unnamed
+    def is_new(self, named: Var | Buffer, since: int) -> bool:
+        """Whether it has no name yet, and did not exist when `made` was `since`."""
+        return self._unnamed.get(named, -1) >= since
 
     def offer_name(self, named: Var | Buffer, name: str) -> bool:
         """A buffer or index is made before the assignment that names it. Only its first name counts."""
         if named not in self._unnamed:
             return False
-        self._unnamed.remove(named)
+        del self._unnamed[named]
         object.__setattr__(named, "name", name)
         return True
 

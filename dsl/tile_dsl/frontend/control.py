@@ -141,10 +141,16 @@ class ForLoop(Loop):
 class WhileLoop(Loop):
     """`while loop.begin() and loop.test(condition): ...`, `loop.end()`."""
 
-    def __init__(self, builder: Builder, is_endless: bool) -> None:
+    def __init__(self, builder: Builder, is_endless: bool, carry_counters: Callable[[], None]) -> None:
         super().__init__(builder)
         self.is_endless = is_endless  # it is written `while True`
         self.condition: Expr = TRUE
+        self._carry_counters = carry_counters
+
+    def jump(self, keyword: str) -> bool:
+        if self.frame is None and self.builder.frame is not self.outside:
+            self._carry_counters()
+        return super().jump(keyword)
 
     def begin(self) -> bool:
         """Opens the body before the condition is evaluated, since each iteration evaluates it again."""

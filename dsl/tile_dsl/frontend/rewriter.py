@@ -7,10 +7,13 @@ import ast
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from types import CellType, CodeType, FunctionType
 from typing import Any, NoReturn, TypeVar
 
 from tile_dsl.frontend import source
+from tile_dsl.frontend.names import COMPREHENSIONS, FUNCTIONS, bound_by, in_scope, parameter_names, parameters, webs
+from tile_dsl.frontend.scalar_types import find_dtype
 from tile_dsl.frontend.scope import Scope
 from tile_dsl.ir.errors import ProgramError
 
@@ -30,13 +33,14 @@ _REFUSED = {
 }
 
 
-def rewrite(function: FunctionType, outer: Mapping[str, Any]) -> FunctionType:
+def rewrite(function: FunctionType, outer: Mapping[str, Any], carries_values: bool = False) -> FunctionType:
     """`outer` supplies the names that only annotations use, which Python may leave out of the closure."""
     code = function.__code__
     node = copy.deepcopy(source.definition(function))
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    cells = {name: CellType(value) for name, value in outer.items()} | cells | {_NEW_SCOPE: CellType(Scope)}
-    _Rewriter(code.co_filename, node, cells).function(node)
+    new_scope = partial(Scope, cells.pop(_SCOPE).cell_contents if _SCOPE in cells else None)
+    cells = {name: CellType(value) for name, value in outer.items()} | cells | {_NEW_SCOPE: CellType(new_scope)}
+    _Rewriter(code.co_filename, node, cells).function(node, carries_values)
     wrapper = ast.parse(f"def enclosing({', '.join(cells)}): pass")
     assert isinstance(wrapper.body[0], ast.FunctionDef)
     wrapper.body[0].body = [node]
@@ -52,11 +56,6 @@ def rewrite(function: FunctionType, outer: Mapping[str, Any]) -> FunctionType:
 
 def _inner_code(code: CodeType) -> CodeType:
     return [constant for constant in code.co_consts if isinstance(constant, CodeType)][-1]
-
-
-def parameters(arguments: ast.arguments) -> list[ast.arg]:
-    named = [*arguments.posonlyargs, *arguments.args, arguments.vararg, *arguments.kwonlyargs, arguments.kwarg]
-    return [argument for argument in named if argument is not None]
 
 
 def _stored_names(*nodes: ast.AST) -> set[str]:
@@ -89,6 +88,10 @@ def _load(name: str) -> ast.expr:
 
 def _set(name: str, value: ast.expr) -> ast.stmt:
     return ast.Assign([ast.Name(name, ast.Store())], value)
+
+
+def _begin() -> ast.stmt:
+    return ast.Expr(_call(_SCOPE, "begin"))
 
 
 def _deferred(value: ast.expr) -> ast.expr:
@@ -133,29 +136,117 @@ def _starts_negative(node: ast.expr) -> bool:
     return isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub | ast.Invert)
 
 
+def _counts_back(key: ast.expr) -> bool:
+    """As `[:-n]` and `[-n:]` do."""
+    end = (key.upper or key.lower) if isinstance(key, ast.Slice) else None
+    return isinstance(end, ast.UnaryOp) and isinstance(end.op, ast.USub)
+
+
 def root_name(node: ast.expr) -> str | None:
     while isinstance(node, ast.Subscript | ast.Attribute):
         node = node.value
     return node.id if isinstance(node, ast.Name) else None
 
 
-class _Rewriter(ast.NodeTransformer):
+class _Reads(ast.NodeTransformer):
+    """Reports reads of the `tracked` names, also from inner scopes."""
+
+    def __init__(self, tracked: set[str]) -> None:
+        self.tracked = tracked
+
+    @contextmanager
+    def shadowing(self, names: Iterable[str]) -> Iterator[None]:
+        before, self.tracked = self.tracked, self.tracked - set(names)
+        yield
+        self.tracked = before
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        is_read = isinstance(node.ctx, ast.Load) and node.id in self.tracked
+        return _at(_call(_SCOPE, "read", node.id, node), node) if is_read else node
+
+    def visit_defaults(self, node: FUNCTIONS) -> None:
+        node.args.defaults = list(map(self.visit, node.args.defaults))
+        node.args.kw_defaults = [each and self.visit(each) for each in node.args.kw_defaults]
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
+        self.visit_defaults(node)
+        with self.shadowing(parameter_names(node)):
+            node.body = self.visit(node.body)
+        return node
+
+    def visit_comprehension_owner(self, node: COMPREHENSIONS) -> ast.AST:
+        first = node.generators[0]
+        outermost, first.iter = self.visit(first.iter), ast.copy_location(ast.Constant(None), first.iter)
+        with self.shadowing(_stored_names(*(generator.target for generator in node.generators))):
+            self.generic_visit(node)
+        first.iter = outermost
+        return node
+
+    visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_comprehension_owner
+
+    def visit_definition(self, node: ast.FunctionDef | ast.ClassDef) -> list[ast.stmt]:
+        """Its body stays plain Python. T.macro rewrites its own from the source."""
+        declared = [each for each in in_scope(node.body) if isinstance(each, ast.Global | ast.Nonlocal)]
+        shared = {name for each in declared if isinstance(each, ast.Nonlocal) for name in each.names}
+        own = bound_by(*node.body) | {name for each in declared for name in each.names}
+        if isinstance(node, ast.FunctionDef):
+            self.visit_defaults(node)
+            own |= parameter_names(node)
+        inner = _Plain(self.tracked - (own - shared), shared & self.tracked)
+        node.body = [new for statement in node.body for new in _listed(inner.visit(statement))]
+        return [node]
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.ClassDef) -> list[ast.stmt]:
+        return self.visit_definition(node)
+
+    visit_ClassDef = visit_FunctionDef
+
+
+class _Plain(_Reads):
+    """For a nested function. What it assigns to a `shared` name is stored, if that is a variable."""
+
+    def __init__(self, tracked: set[str], shared: set[str]) -> None:
+        super().__init__(tracked)
+        self.shared = shared
+
+    def visit_assignment(self, node: ast.stmt) -> list[ast.AST]:
+        names = sorted(bound_by(node) & self.shared)
+        stores = (_at(_set(name, _call(_SCOPE, "rebound", name, _load(name))), node) for name in names)
+        return [self.generic_visit(node), *stores]
+
+    visit_Assign = visit_AugAssign = visit_assignment
+
+    def visit_MatchValue(self, node: ast.pattern) -> ast.pattern:
+        """A pattern cannot hold a call."""
+        return node
+
+    visit_MatchClass = visit_MatchMapping = visit_MatchValue
+
+
+def _listed(new: Any) -> list[Any]:
+    return new if isinstance(new, list) else [new]
+
+
+class _Rewriter(_Reads):
     def __init__(self, file: str, node: ast.FunctionDef, captured: Iterable[str]) -> None:
         self.file = file
         self.parameters = [argument.arg for argument in parameters(node.args)]
-        self.tracked = {*self.parameters, *captured, *_stored_names(node)}
+        super().__init__({*self.parameters, *captured, *_stored_names(node)})
+        self.webs: dict[ast.AST, int] = {}
         self.nonlocals: set[str] = set()
         self.loops: list[str] = []
         self.temporaries = 0
 
-    def function(self, node: ast.FunctionDef) -> None:
+    def function(self, node: ast.FunctionDef, carries_values: bool) -> None:
         """The new function takes every parameter by position."""
         prologue = [_at(_set(_SCOPE, ast.Call(_load(_NEW_SCOPE), [], [])), node)]
         for argument in parameters(node.args):
             prologue.append(
                 _at(_set(argument.arg, _call(_SCOPE, "parameter", argument.arg, _load(argument.arg))), argument)
             )
-        node.body = prologue + self.block(_without_early_returns(node.body))
+        node.body = _without_early_returns(node.body)
+        self.webs = webs(node) if carries_values else {}
+        node.body = prologue + self.block(node.body)
         node.args = ast.arguments([], [ast.arg(name) for name in self.parameters], None, [], [], None, [])
         # Under its own name, the wrapper would hide the global that a recursive macro calls.
         node.name, node.decorator_list, node.returns = "__traced__", [], None
@@ -163,8 +254,7 @@ class _Rewriter(ast.NodeTransformer):
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         result: list[ast.stmt] = []
         for statement in statements:
-            new = self.visit(statement)
-            result += [_at(item, statement) for item in (new if isinstance(new, list) else [new])]
+            result += [_at(item, statement) for item in _listed(self.visit(statement))]
         return result or [ast.Pass()]
 
     def visit(self, node: ast.AST) -> Any:
@@ -183,33 +273,9 @@ class _Rewriter(ast.NodeTransformer):
         self.temporaries += 1
         return f"__tile_{self.temporaries}__"
 
-    @contextmanager
-    def shadowing(self, names: Iterable[str]) -> Iterator[None]:
-        before, self.tracked = self.tracked, self.tracked - set(names)
-        yield
-        self.tracked = before
-
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return (
-            _call(_SCOPE, "read", node.id, node) if isinstance(node.ctx, ast.Load) and node.id in self.tracked else node
-        )
-
-    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
-        with self.shadowing(argument.arg for argument in parameters(node.args)):
-            return self.generic_visit(node)
-
-    def visit_comprehension_owner(self, node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp) -> ast.AST:
-        with self.shadowing(_stored_names(*(generator.target for generator in node.generators))):
-            return self.generic_visit(node)
-
-    visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_comprehension_owner
-
     def visit_definition(self, node: ast.FunctionDef | ast.ClassDef) -> list[ast.stmt]:
-        """A nested function stays plain Python; T.macro rewrites its own."""
         self.tracked.add(node.name)
-        return [node, _set(node.name, _call(_SCOPE, "bind", node.name, _load(node.name)))]
-
-    visit_FunctionDef = visit_ClassDef = visit_definition
+        return [*super().visit_definition(node), _set(node.name, _call(_SCOPE, "bind", node.name, _load(node.name)))]
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         first, *others = map(self.visit, node.values)
@@ -238,8 +304,10 @@ class _Rewriter(ast.NodeTransformer):
         consumed = root_name(node.args[0]) if node.args else None
         is_plain = not node.keywords and not any(isinstance(argument, ast.Starred) for argument in node.args)
         short_circuits = is_plain and any(_calls(node, name) for name in _SHORT_CIRCUITING)
+        is_next, function = _calls(node, "next"), node.func
         self.generic_visit(node)
-        if _calls(node, "next") and node.args and consumed:
+        node.func = function if isinstance(function, ast.Attribute) else node.func  # a method is no variable
+        if is_next and node.args and consumed:
             node.args[0] = _at(_call(_SCOPE, "watch", consumed, node.args[0]), node)
         if short_circuits:
             return _call(_SCOPE, "short_circuit", node.func, *map(_deferred, node.args))
@@ -249,7 +317,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         keys = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-        negated = [_starts_negative(key) for key in keys]
+        negated, root = [_starts_negative(key) or _counts_back(key) for key in keys], root_name(node)
         self.generic_visit(node)
         if any(negated):
             keys = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
@@ -259,13 +327,22 @@ class _Rewriter(ast.NodeTransformer):
             ]
             node.slice = ast.Tuple(keys, ast.Load()) if isinstance(node.slice, ast.Tuple) else keys[0]
             _at(node.slice, node)
-        return node
+        return self.item(node, root)
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        root = root_name(node)
+        self.generic_visit(node)
+        return self.item(node, root)
+
+    def item(self, node: ast.Subscript | ast.Attribute, root: str | None) -> ast.expr:
+        """A variable is read from a container as it is from a name."""
+        return _call(_SCOPE, "item", node) if isinstance(node.ctx, ast.Load) and root in self.tracked else node
 
     def assignment(self, target: ast.expr, value: ast.expr, method: str = "assign") -> list[ast.stmt]:
         if isinstance(target, ast.Name):
             if target.id in self.nonlocals:
                 return [_set(target.id, _call(_SCOPE, "assign_outer", target.id, _load(target.id), value))]
-            return [_set(target.id, _call(_SCOPE, method, target.id, value))]
+            return [_set(target.id, _call(_SCOPE, method, target.id, value, self.webs.get(target, 0)))]
         if not isinstance(target, ast.Tuple | ast.List):
             return [ast.Assign([self.place(target)], value)]
         slots: list[ast.expr] = []
@@ -293,10 +370,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
         if len(node.targets) == 1:
-            return self.assignment(node.targets[0], self.visit(node.value))
+            return [_begin(), *self.assignment(node.targets[0], self.visit(node.value))]
         name = self.temporary()
         first = _set(name, self.visit(node.value))
-        return [first, *(new for target in node.targets for new in self.assignment(target, _load(name)))]
+        return [_begin(), first, *(new for target in node.targets for new in self.assignment(target, _load(name)))]
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         if not isinstance(node.target, ast.Name):
@@ -310,7 +387,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
         if node.value is not None:
-            return self.assignment(node.target, self.visit(node.value))
+            value = self.visit(node.value)
+            if isinstance(node.annotation, ast.Attribute) and find_dtype(node.annotation.attr):
+                value = _call(_SCOPE, "widened", value, node.annotation.attr)
+            return [_begin(), *self.assignment(node.target, value)]
         if isinstance(node.target, ast.Name) and (name := node.target.id) in self.parameters:
             return [_set(name, _call(_SCOPE, "declare", name, _load(name), _deferred(self.visit(node.annotation))))]
         return []
@@ -351,7 +431,7 @@ class _Rewriter(ast.NodeTransformer):
         iterable = self.visit(place)
         if is_range and not iterable.keywords:
             iterable = _call(_SCOPE, "range", iterable.func, *iterable.args)
-        binding = [_at(new, node.target) for new in self.assignment(node.target, _load(item), "bind")]
+        binding = [_at(new, node.target) for new in (_begin(), *self.assignment(node.target, _load(item), "bind"))]
         return [
             _at(_set(loop, _call(_SCOPE, "for_loop", iterable)), place),
             ast.For(ast.Name(item, ast.Store()), _load(loop), binding + self.loop_body(loop, node), []),
@@ -361,9 +441,10 @@ class _Rewriter(ast.NodeTransformer):
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
         loop = self.temporary()
         is_endless = isinstance(node.test, ast.Constant) and bool(node.test.value)
+        counters = sorted(bound_by(node) & {each.id for each in ast.walk(node.test) if isinstance(each, ast.Name)})
         test = ast.BoolOp(ast.And(), [_call(loop, "begin"), _call(loop, "test", self.visit(node.test))])
         return [
-            _set(loop, _call(_SCOPE, "while_loop", is_endless)),
+            _set(loop, _call(_SCOPE, "while_loop", is_endless, *counters)),
             ast.While(_at(test, node.test), self.loop_body(loop, node), []),
             *self.loop_end(loop, node),
         ]

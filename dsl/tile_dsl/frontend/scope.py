@@ -2,7 +2,7 @@
 
 A body is traced once however often it runs, so a Python name cannot carry a value out of a run-time branch or from
 one iteration of a device loop to the next. Such uses are refused; in the per-thread style, the trace starts again with
-that name as a variable.
+that name as a variable. Unrelated uses of one name are told apart by their web.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import builtins
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
 from tile_dsl.frontend import control
@@ -20,12 +19,13 @@ from tile_dsl.frontend.arms import ShortCircuiting
 from tile_dsl.frontend.builder import Frame, changed_once, current
 from tile_dsl.frontend.elements.formats import CodedParameter
 from tile_dsl.frontend.loops import serial
-from tile_dsl.frontend.scalar_types import Pointer
+from tile_dsl.frontend.scalar_types import Pointer, to_dtype
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import Element, Reference, Slice, Tensor
-from tile_dsl.frontend.values import Value, is_literal
+from tile_dsl.frontend.values import ScalarType, Value, is_literal
 from tile_dsl.frontend.variables import VariableType, variable
 from tile_dsl.frontend.watching import Watched, may_change
+from tile_dsl.ir.dtypes import promote
 from tile_dsl.ir.expr import Var, is_plain_constant
 
 _USE_A_VARIABLE = "Make it mutable: `{} = T.alloc_var(dtype, init=...)` before {}."
@@ -40,6 +40,8 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 class _Binding:
     value: Any
     frame: Frame
+    web: int = 0
+    is_carried: bool = False
 
     @property
     def is_valid(self) -> bool:
@@ -47,28 +49,42 @@ class _Binding:
 
 
 class Scope:
-    def __init__(self) -> None:
-        self.builder = current("A macro")
-        self.entry = self.builder.frame
+    def __init__(self, outer: Scope | None) -> None:
+        """`outer` is that of the kernel or macro in which this macro was defined."""
+        self.builder, self.outer = current("A macro"), outer
+        self.entry, self.start = self.builder.frame, self.builder.made
         self.bindings: dict[str, _Binding] = {}
         self.carried = self.builder.carried if self.builder.macro_depth == 0 else None
-        types = {name: VariableType.common(given) for name, given in (self.carried or {}).items()}
-        self.variables = {name: variable(self.builder, name, kind) for name, kind in types.items()}
+        types = {key: VariableType.common(given) for key, given in (self.carried or {}).items()}
+        self.variables = {key: variable(self.builder, key[0], kind) for key, kind in types.items()}
 
-    def _carry(self, name: str, value: Any) -> None:
+    def _carry(self, name: str, web: int, value: Any) -> None:
         """Starts the trace again, if `name` can become a variable that holds `value` and is not yet one."""
-        if self.carried is not None and (isinstance(value, Value) or is_literal(value)):
-            given = self.carried.setdefault(name, set())
+        if self.carried is not None and _is_scalar(value):
+            given = self.carried.setdefault((name, web), set())
             before = VariableType.common(given) if given else None
             given.add(VariableType.of(value))
             if VariableType.common(given) != before:
                 raise Retrace
 
-    def _stored(self, name: str, value: Any) -> Reference:
-        self._carry(name, value)
-        self.variables[name].write(value)
-        self.bindings[name] = _Binding(self.variables[name], self.entry)
-        return self.variables[name]
+    def _stored(self, name: str, web: int, value: Any) -> Reference:
+        self._carry(name, web, value)
+        (place := self.variables[name, web]).write(value)
+        self.bindings[name] = _Binding(place, self.entry, web, is_carried=True)
+        return place
+
+    def begin(self) -> None:
+        """Of an assignment. Only a variable that is made from now on can become what a name stands for."""
+        self.start = self.builder.made
+
+    def _is_new_variable(self, value: Any) -> bool:
+        return isinstance(value, Reference) and self.builder.is_new(value.tensor.buffer, self.start)
+
+    def _snapshot(self, value: Any) -> Any:
+        return value if self._is_new_variable(value) else self.item(value)
+
+    def item(self, value: Any) -> Any:
+        return value.read() if isinstance(value, Reference) else value
 
     @property
     def traces_kernels(self) -> bool:
@@ -78,11 +94,9 @@ class Scope:
         self._check_read(name)
         if may_change(value):
             self.watch(name, value)
-        function = getattr(value, "__wrapped__", value) if callable(value) else None
-        if isinstance(function, FunctionType):
-            for captured in function.__code__.co_freevars:
-                self._check_read(captured)
-        return value.read() if isinstance(value, Reference) else value
+            for arm in self.builder.arms[-1:]:
+                arm.setdefault(id(value), Watched.of(name, value, here()))
+        return self.item(value)
 
     def watch(self, name: str, value: Any) -> Any:
         """Sees that the loops and branches which were opened after `name` was bound leave `value` as it is."""
@@ -97,9 +111,9 @@ class Scope:
     def _check_read(self, name: str) -> None:
         binding = self.bindings.get(name)
         if binding is None:
-            return
+            return self.outer._check_read(name) if self.outer else None
         if not binding.is_valid:
-            self._carry(name, binding.value)
+            self._carry(name, binding.web, binding.value)
             raise refuse(
                 f"`{name}` was assigned in {binding.frame.describe()}, and has no value outside it.",
                 _USE_A_VARIABLE.format(name, "that line") + " Or choose with `a if condition else b`.",
@@ -111,8 +125,8 @@ class Scope:
                 frame.outer_reads.add(binding)
 
     def parameter(self, name: str, value: Any) -> Any:
-        if name in self.variables:
-            return self._stored(name, value)
+        if (name, 0) in self.variables:
+            return self._stored(name, 0, value)
         is_unbound = isinstance(value, Reference | CodedParameter)
         return self._record(name, value if is_unbound else self._named(name, value))
 
@@ -122,17 +136,28 @@ class Scope:
         kind = annotation()
         return value if kind is Pointer or isinstance(kind, Pointer) else self._record(name, value.declare(kind))
 
-    def assign(self, name: str, value: Any) -> Any:
+    def widened(self, value: Any, annotation: str) -> Any:
+        """The value of `name: T.float32 = value`. An annotation never loses digits."""
+        if not _is_scalar(value) or isinstance(value, Reference):
+            return value
+        own, wanted = VariableType.of(value).dtype, to_dtype(annotation)
+        return ScalarType(wanted)(value) if own != wanted == promote(own, wanted) else value
+
+    def assign(self, name: str, value: Any, web: int = 0) -> Any:
         """`name = value`: a store if `name` is a mutable variable, and otherwise a new binding."""
-        if name in self.variables:
-            return self._stored(name, value)
-        binding = self.bindings.get(name)
-        is_variable = binding is not None and isinstance(binding.value, Reference) and binding.frame.is_open
-        is_new_variable = isinstance(value, Reference) and self.builder.is_unnamed(value.tensor.buffer)
-        if binding is not None and is_variable and not is_new_variable:
-            binding.value.write(value)
-            return binding.value
-        return self.bind(name, value)
+        old = self.bindings.get(name)
+        is_variable = old is not None and isinstance(old.value, Reference) and old.frame.is_open and not old.is_carried
+        if old is not None and is_variable and not self._is_new_variable(value) and (name, web) not in self.variables:
+            old.value.write(value)
+            return old.value
+        return self.bind(name, value, web)
+
+    def rebound(self, name: str, value: Any) -> Any:
+        """By a plain function, to which `name` is nonlocal."""
+        old = self.bindings.get(name)
+        if old is None:
+            return self.outer.rebound(name, value) if self.outer else value
+        return self.assign(name, value) if isinstance(old.value, Reference) else value
 
     def assign_outer(self, name: str, old: Any, value: Any) -> Any:
         if not isinstance(old, Reference):
@@ -143,25 +168,27 @@ class Scope:
         old.write(value)
         return old
 
-    def bind(self, name: str, value: Any) -> Any:
+    def bind(self, name: str, value: Any, web: int = 0) -> Any:
+        if (name, web) in self.variables:
+            return self._stored(name, web, value)
         old = self.bindings.get(name)
-        if old is not None:
-            if old.is_valid and old.value is value:
+        if old is not None and not old.is_carried:
+            if old.is_valid and old.value is value and old.web == web:
                 return value
             is_shadowed = isinstance(old.value, Tensor | Argument) and isinstance(value, Value)  # nothing is carried
             is_shadowed |= self.builder.is_tilelang and self.builder.frame.kind == "branch"
             for frame in self.builder.frame.chain():
                 if frame.is_control_flow and old in frame.outer_reads and not is_shadowed:
-                    self._carry(name, value)
+                    self._carry(name, old.web, old.value if _is_scalar(value) else None)
                     raise refuse(
                         f"`{name}` is read and then assigned in {frame.describe()}, but a plain name "
                         "cannot carry a value from one iteration to the next.",
                         _USE_A_VARIABLE.format(name, "the loop") + " Or give the new value another name.",
                     )
-        return self._record(name, self._named(name, value))
+        return self._record(name, self._named(name, self._snapshot(value)), web)
 
-    def _record(self, name: str, value: Any) -> Any:
-        self.bindings[name] = _Binding(value, self.builder.frame)
+    def _record(self, name: str, value: Any, web: int = 0) -> Any:
+        self.bindings[name] = _Binding(value, self.builder.frame, web)
         return value
 
     def _named(self, name: str, value: Any) -> Any:
@@ -190,11 +217,7 @@ class Scope:
         items = (value,) if isinstance(value, Value) else tuple(value)
         if len(items) < count - 1 if has_star else len(items) != count:
             raise refuse(f"{count} names are given for {len(items)} values.", "Give one name for each value.")
-        is_unnamed = self.builder.is_unnamed
-        return tuple(
-            item.read() if isinstance(item, Reference) and not is_unnamed(item.tensor.buffer) else item
-            for item in items
-        )
+        return tuple(map(self._snapshot, items))
 
     def target(self, container: Any, root: str | None) -> Any:
         """What to subscript in `container[key] = value`."""
@@ -233,8 +256,14 @@ class Scope:
             iterable = self.range(builtins.range, iterable.start, iterable.stop, iterable.step)
         return control.ForLoop(self.builder, iterable)
 
-    def while_loop(self, is_endless: bool) -> control.WhileLoop:
-        return control.WhileLoop(self.builder, is_endless)
+    def while_loop(self, is_endless: bool, *counters: str) -> control.WhileLoop:
+        """Once its `counters` are variables, it is a device loop, which a run-time branch may leave."""
+
+        def carry_counters() -> None:
+            for name in (name for name in counters if name in self.bindings):
+                self._carry(name, self.bindings[name].web, self.bindings[name].value)
+
+        return control.WhileLoop(self.builder, is_endless, carry_counters)
 
     def branch(self, test: Any) -> control.Branch:
         return control.Branch(self.builder, test)
@@ -251,7 +280,12 @@ class Scope:
         return function(*(argument() for argument in arguments))
 
     def negated_index(self, index: Any) -> Any:
-        """An index that is written with a leading minus, as in `X[-1 - i]`."""
+        """An index that is written with a leading minus, as in `X[-1 - i]`; or such a slice as `X[:-n]`."""
+        if isinstance(index, slice):
+            end = index.start if index.stop is None else index.stop
+            if isinstance(end, Value) and not is_plain_constant(end.use()):
+                remedy = "Add the size of the axis, as in `X[: N - n]`."
+                raise refuse("Only a Python constant counts from the end.", remedy)
         expr = index.use() if isinstance(index, Value) else None
         if expr and expr.dtype.is_integer and not is_plain_constant(expr) and self.builder.ranges.bounds(expr)[1] < 0:
             raise refuse(
@@ -272,6 +306,10 @@ class Scope:
 
     def assertion(self, test: Any, message: Callable[[], Any]) -> None:
         control.assertion(self.builder, test, message)
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Value) or is_literal(value)
 
 
 class _Container:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from tile_dsl.frontend import rewriter, source
 from tile_dsl.frontend.arguments import TensorListType, TensorType
+from tile_dsl.frontend.names import parameters
 from tile_dsl.frontend.scalar_types import find_dtype
 from tile_dsl.frontend.values import ScalarType
 from tile_dsl.ir.errors import Location, ProgramError
@@ -66,7 +67,7 @@ class Definition:
         self.location = Location(self.file, self.node.lineno)
         self.signature = inspect.signature(function, follow_wrapped=False)
         self.nodes = [node for statement in self.node.body for node in (statement, *_inside(statement))]
-        self.arguments = {argument.arg: argument for argument in rewriter.parameters(self.node.args)}
+        self.arguments = {argument.arg: argument for argument in parameters(self.node.args)}
         self.body_annotations = {
             node.target.id: node.annotation
             for node in self.nodes

@@ -71,7 +71,7 @@ def trace(
 ) -> Trace:
     """`given` holds every constant, and those tensors that are at hand: None for one that is left out."""
     probes: set[Probe] = set()
-    carried: dict[str, set[VariableType]] | None = {} if definition.carries_values else None
+    carried: dict[tuple[str, int], set[VariableType]] | None = {} if definition.carries_values else None
     bound_threads: dict[Location | None, list[int]] = {}
     while True:
         with building(Builder(sizes, mode)) as builder:

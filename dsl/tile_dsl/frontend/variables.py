@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
@@ -11,7 +12,7 @@ from tile_dsl.frontend.builder import Builder
 from tile_dsl.frontend.source import here
 from tile_dsl.frontend.tensors import Reference, Tensor
 from tile_dsl.frontend.values import Provisional, Value, is_literal, is_rounded, scalar
-from tile_dsl.ir.dtypes import DType, float64, int64, promote
+from tile_dsl.ir.dtypes import DType, float32, float64, int64, promote
 from tile_dsl.ir.expr import Expr, cast, tile_buffer
 from tile_dsl.ir.stmt import Allocate
 
@@ -21,18 +22,24 @@ class VariableType:
     dtype: DType
     is_provisional: bool = False
     is_rounded: bool = False
+    literal: float | None = None
 
     @staticmethod
     def of(value: Any) -> VariableType:
         dtype = value._expr.dtype if isinstance(value, Value) else scalar(value).dtype
         is_provisional = isinstance(value, Provisional) or (is_literal(value) and dtype.is_float)
-        return VariableType(dtype, is_provisional, is_rounded(value))
+        return VariableType(dtype, is_provisional, is_rounded(value), float(value) if is_literal(value) else None)
 
     @staticmethod
     def common(types: Iterable[VariableType]) -> VariableType:
         """One shifted integer has bits to keep, but one real float settles the precision."""
         types = list(types)
         dtype = reduce(promote, (each.dtype for each in types))
+        if dtype.is_float and any(each.dtype.is_integer and each.literal is None for each in types):
+            if all(math.isinf(each.literal or 0) for each in types if each.dtype.is_float):
+                return VariableType(float64)  # the best of some integers, which float32 would round
+            if dtype.bits < 32:
+                return VariableType(float32)
         same = [each.is_provisional for each in types if each.dtype.is_float == dtype.is_float]
         is_provisional = all(same) if dtype.is_float else any(same) and dtype.bits < 32
         return VariableType(dtype, is_provisional, is_provisional and any(each.is_rounded for each in types))

@@ -9,8 +9,10 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from tile_dsl.frontend.source import closure_values
 from tile_dsl.ir.errors import Location
@@ -76,7 +78,13 @@ def _contents(value: Any) -> _Contents | None:
         return {"self": value.__self__}
     if isinstance(value, FunctionType):  # the kernel itself may rebind the other names that it captures
         return {name: item for name, item in closure_values(value).items() if name in _rebound(value.__code__)}
-    return dict(vars(value)) if hasattr(value, "__dict__") else None
+    if isinstance(value, np.ndarray):
+        return {"bytes": value.tobytes()}
+    kinds = [kind for kind in reversed(type(value).__mro__) if kind.__module__ != "builtins"]
+    declared = {name: item for kind in kinds for name, item in vars(kind).items() if not name.startswith("__")}
+    slots = {name: getattr(value, name, None) for name, item in declared.items() if type(item) is MemberDescriptorType}
+    defaults = {name: item for name, item in declared.items() if isinstance(item, numbers.Number)}
+    return defaults | slots | getattr(value, "__dict__", {})
 
 
 @lru_cache(maxsize=256)

@@ -101,7 +101,7 @@ class _ThreadDefinition(Definition):
 
     @cached_property
     def traced(self) -> Callable[..., Any]:
-        body = rewriter.rewrite(self.function, self.outer)
+        body = rewriter.rewrite(self.function, self.outer, carries_values=True)
 
         def launch(x: Value, y: Value, z: Value, shape: tuple[int, ...], *arguments: Any) -> None:
             declared = [self._declared(argument) for argument in arguments]

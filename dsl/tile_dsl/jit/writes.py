@@ -8,7 +8,7 @@ from typing import Any
 
 from tile_dsl.frontend import source
 from tile_dsl.frontend.macros import REFERENCES
-from tile_dsl.frontend.rewriter import parameters
+from tile_dsl.frontend.names import parameters
 from tile_dsl.frontend.signature import Definition, last_name
 from tile_dsl.jit.places import Aliases, Keys, Place
 from tile_dsl.language.threads.extern import ACCESS_WRITES

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from tile_dsl.backends.cuda.pipeline import schedule
+from tile_dsl.frontend.names import parameter_names
 from tile_dsl.ir.errors import ProgramError, TileError
 from tile_dsl.library.fingerprints import digest
 from tile_dsl.targets.selection import requested_target
@@ -24,7 +25,6 @@ from tile_dsl.tools.lsp.evaluation.calls import Calls
 from tile_dsl.tools.lsp.evaluation.gpu import described_gpu
 from tile_dsl.tools.lsp.evaluation.guard import without_effects
 from tile_dsl.tools.lsp.evaluation.modules import Evaluation, Project
-from tile_dsl.tools.lsp.evaluation.names import parameter_names
 from tile_dsl.tools.lsp.evaluation.slicing import RESULT, Scope, isolate
 from tile_dsl.tools.lsp.evaluation.subjects import FormulaSubject, trace_kernel
 from tile_dsl.tools.lsp.failures import is_assertion, out_of_time, problem_of

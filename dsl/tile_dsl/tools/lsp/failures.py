@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ast
 
+from tile_dsl.frontend.names import bound_by
 from tile_dsl.ir.errors import TileError
 from tile_dsl.tools.lsp.answers import Problem, Question
 from tile_dsl.tools.lsp.comments import MARK
 from tile_dsl.tools.lsp.evaluation.arguments import Arguments
 from tile_dsl.tools.lsp.evaluation.guard import NotAllowed
 from tile_dsl.tools.lsp.evaluation.modules import undefined_name
-from tile_dsl.tools.lsp.evaluation.names import bound_by
 from tile_dsl.tools.lsp.evaluation.subjects import NotDefined
 from tile_dsl.tools.lsp.problems import Placer
 

@@ -6,9 +6,9 @@ import ast
 from collections.abc import Iterator
 from functools import cached_property
 
+from tile_dsl.frontend.names import in_scope
 from tile_dsl.frontend.scalar_types import find_dtype
 from tile_dsl.frontend.signature import last_name
-from tile_dsl.tools.lsp.evaluation.names import in_scope
 
 _METHODS = ("compile", "get_tir", "get_kernel_source", "get_assembly", "get_tile_source", "tune")
 _MOST_STEPS = 12  # from a name to what it stands for

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from tile_dsl.frontend.rewriter import parameters
-from tile_dsl.tools.lsp.evaluation.names import bound_by, changed_by, parameter_names, read_by
+from tile_dsl.frontend.names import bound_by, parameter_names, parameters
+from tile_dsl.tools.lsp.evaluation.names import changed_by, read_by
 from tile_dsl.tools.lsp.kernels import Kernel
 
 RESULT = "__kernel__"  # the name that the sliced code gives to the kernel, or to the function that returns it

@@ -10,9 +10,10 @@ from contextlib import suppress
 
 import torch
 
+from tile_dsl.frontend.names import bound_by
 from tile_dsl.frontend.scalar_types import find_dtype, torch_dtype
 from tile_dsl.frontend.signature import last_name
-from tile_dsl.tools.lsp.evaluation.names import bound_by, read_by
+from tile_dsl.tools.lsp.evaluation.names import read_by
 
 _RANGES = ("tile_range", "range")
 _ROW_TAKERS = ("zip", "sum", "max", "min", "any", "all")
