@@ -5,21 +5,20 @@ import __future__
 
 import ast
 import copy
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from functools import partial
 from types import CellType, CodeType, FunctionType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from tile_dsl.frontend import source
-from tile_dsl.frontend.names import COMPREHENSIONS, FUNCTIONS, bound_by, in_scope, parameter_names, parameters, webs
+from tile_dsl.frontend.names import bound_by, parameters, webs
+from tile_dsl.frontend.reads import Reads
 from tile_dsl.frontend.scalar_types import find_dtype
 from tile_dsl.frontend.scope import Scope
+from tile_dsl.frontend.syntax import SCOPE, assigning, at, call, deferred, listed, load
 from tile_dsl.ir.errors import ProgramError
 
-N = TypeVar("N", ast.stmt, ast.expr)
-
-_SCOPE, _NEW_SCOPE = "__tile__", "__tile_scope__"
+_NEW_SCOPE = "__tile_scope__"
 _CHANGING_METHODS = ("append", "extend", "insert", "pop", "remove", "clear", "update", "add", "setdefault", "reverse")
 _SHORT_CIRCUITING = ("if_then_else", "Select", "all", "any", "And", "Or")
 LAUNCHES = ("Kernel", "ClusterKernel")
@@ -38,7 +37,7 @@ def rewrite(function: FunctionType, outer: Mapping[str, Any], carries_values: bo
     code = function.__code__
     node = copy.deepcopy(source.definition(function))
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    new_scope = partial(Scope, cells.pop(_SCOPE).cell_contents if _SCOPE in cells else None)
+    new_scope = partial(Scope, cells.pop(SCOPE).cell_contents if SCOPE in cells else None)
     cells = {name: CellType(value) for name, value in outer.items()} | cells | {_NEW_SCOPE: CellType(new_scope)}
     _Rewriter(code.co_filename, node, cells).function(node, carries_values)
     wrapper = ast.parse(f"def enclosing({', '.join(cells)}): pass")
@@ -63,39 +62,8 @@ def _stored_names(*nodes: ast.AST) -> set[str]:
     return {item.id for item in found if isinstance(item, ast.Name) and isinstance(item.ctx, ast.Store)}
 
 
-def _at(new: N, place: ast.stmt | ast.expr | ast.arg) -> N:
-    """Gives the new nodes under `new` the first line of `place`, where errors will point."""
-    end = place.end_col_offset if place.end_lineno == place.lineno else 1000
-    pending: list[ast.AST] = [new]
-    while pending:
-        node = pending.pop()
-        if not hasattr(node, "lineno"):
-            if isinstance(node, ast.stmt | ast.expr):
-                node.lineno = node.end_lineno = place.lineno
-                node.col_offset, node.end_col_offset = place.col_offset, end
-            pending += ast.iter_child_nodes(node)
-    return new
-
-
-def _call(owner: str, method: str, *arguments: Any) -> ast.expr:
-    operands = [argument if isinstance(argument, ast.expr) else ast.Constant(argument) for argument in arguments]
-    return ast.Call(ast.Attribute(_load(owner), method, ast.Load()), operands, [])
-
-
-def _load(name: str) -> ast.expr:
-    return ast.Name(name, ast.Load())
-
-
-def _set(name: str, value: ast.expr) -> ast.stmt:
-    return ast.Assign([ast.Name(name, ast.Store())], value)
-
-
 def _begin() -> ast.stmt:
-    return ast.Expr(_call(_SCOPE, "begin"))
-
-
-def _deferred(value: ast.expr) -> ast.expr:
-    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), value)
+    return ast.Expr(call(SCOPE, "begin"))
 
 
 def _is_bare_return(node: ast.AST) -> bool:
@@ -148,86 +116,7 @@ def root_name(node: ast.expr) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
-class _Reads(ast.NodeTransformer):
-    """Reports reads of the `tracked` names, also from inner scopes."""
-
-    def __init__(self, tracked: set[str]) -> None:
-        self.tracked = tracked
-
-    @contextmanager
-    def shadowing(self, names: Iterable[str]) -> Iterator[None]:
-        before, self.tracked = self.tracked, self.tracked - set(names)
-        yield
-        self.tracked = before
-
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        is_read = isinstance(node.ctx, ast.Load) and node.id in self.tracked
-        return _at(_call(_SCOPE, "read", node.id, node), node) if is_read else node
-
-    def visit_defaults(self, node: FUNCTIONS) -> None:
-        node.args.defaults = list(map(self.visit, node.args.defaults))
-        node.args.kw_defaults = [each and self.visit(each) for each in node.args.kw_defaults]
-
-    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
-        self.visit_defaults(node)
-        with self.shadowing(parameter_names(node)):
-            node.body = self.visit(node.body)
-        return node
-
-    def visit_comprehension_owner(self, node: COMPREHENSIONS) -> ast.AST:
-        first = node.generators[0]
-        outermost, first.iter = self.visit(first.iter), ast.copy_location(ast.Constant(None), first.iter)
-        with self.shadowing(_stored_names(*(generator.target for generator in node.generators))):
-            self.generic_visit(node)
-        first.iter = outermost
-        return node
-
-    visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_comprehension_owner
-
-    def visit_definition(self, node: ast.FunctionDef | ast.ClassDef) -> list[ast.stmt]:
-        """Its body stays plain Python. T.macro rewrites its own from the source."""
-        declared = [each for each in in_scope(node.body) if isinstance(each, ast.Global | ast.Nonlocal)]
-        shared = {name for each in declared if isinstance(each, ast.Nonlocal) for name in each.names}
-        own = bound_by(*node.body) | {name for each in declared for name in each.names}
-        if isinstance(node, ast.FunctionDef):
-            self.visit_defaults(node)
-            own |= parameter_names(node)
-        inner = _Plain(self.tracked - (own - shared), shared & self.tracked)
-        node.body = [new for statement in node.body for new in _listed(inner.visit(statement))]
-        return [node]
-
-    def visit_FunctionDef(self, node: ast.FunctionDef | ast.ClassDef) -> list[ast.stmt]:
-        return self.visit_definition(node)
-
-    visit_ClassDef = visit_FunctionDef
-
-
-class _Plain(_Reads):
-    """For a nested function. What it assigns to a `shared` name is stored, if that is a variable."""
-
-    def __init__(self, tracked: set[str], shared: set[str]) -> None:
-        super().__init__(tracked)
-        self.shared = shared
-
-    def visit_assignment(self, node: ast.stmt) -> list[ast.AST]:
-        names = sorted(bound_by(node) & self.shared)
-        stores = (_at(_set(name, _call(_SCOPE, "rebound", name, _load(name))), node) for name in names)
-        return [self.generic_visit(node), *stores]
-
-    visit_Assign = visit_AugAssign = visit_assignment
-
-    def visit_MatchValue(self, node: ast.pattern) -> ast.pattern:
-        """A pattern cannot hold a call."""
-        return node
-
-    visit_MatchClass = visit_MatchMapping = visit_MatchValue
-
-
-def _listed(new: Any) -> list[Any]:
-    return new if isinstance(new, list) else [new]
-
-
-class _Rewriter(_Reads):
+class _Rewriter(Reads):
     def __init__(self, file: str, node: ast.FunctionDef, captured: Iterable[str]) -> None:
         self.file = file
         self.parameters = [argument.arg for argument in parameters(node.args)]
@@ -239,10 +128,10 @@ class _Rewriter(_Reads):
 
     def function(self, node: ast.FunctionDef, carries_values: bool) -> None:
         """The new function takes every parameter by position."""
-        prologue = [_at(_set(_SCOPE, ast.Call(_load(_NEW_SCOPE), [], [])), node)]
+        prologue = [at(assigning(SCOPE, ast.Call(load(_NEW_SCOPE), [], [])), node)]
         for argument in parameters(node.args):
             prologue.append(
-                _at(_set(argument.arg, _call(_SCOPE, "parameter", argument.arg, _load(argument.arg))), argument)
+                at(assigning(argument.arg, call(SCOPE, "parameter", argument.arg, load(argument.arg))), argument)
             )
         node.body = _without_early_returns(node.body)
         self.webs = webs(node) if carries_values else {}
@@ -254,7 +143,7 @@ class _Rewriter(_Reads):
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         result: list[ast.stmt] = []
         for statement in statements:
-            result += [_at(item, statement) for item in _listed(self.visit(statement))]
+            result += [at(item, statement) for item in listed(self.visit(statement))]
         return result or [ast.Pass()]
 
     def visit(self, node: ast.AST) -> Any:
@@ -262,7 +151,7 @@ class _Rewriter(_Reads):
             assert isinstance(node, ast.stmt | ast.expr)
             self.refuse(node, *_REFUSED[type(node)])
         new = super().visit(node)
-        return _at(new, node) if isinstance(node, ast.expr) else new
+        return at(new, node) if isinstance(node, ast.expr) else new
 
     def refuse(self, node: ast.stmt | ast.expr, what: str, remedy: str) -> NoReturn:
         raise ProgramError(
@@ -275,29 +164,29 @@ class _Rewriter(_Reads):
 
     def visit_definition(self, node: ast.FunctionDef | ast.ClassDef) -> list[ast.stmt]:
         self.tracked.add(node.name)
-        return [*super().visit_definition(node), _set(node.name, _call(_SCOPE, "bind", node.name, _load(node.name)))]
+        return [*super().visit_definition(node), assigning(node.name, call(SCOPE, "bind", node.name, load(node.name)))]
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         first, *others = map(self.visit, node.values)
-        return _call(_SCOPE, "logical", "and" if isinstance(node.op, ast.And) else "or", first, *map(_deferred, others))
+        return call(SCOPE, "logical", "and" if isinstance(node.op, ast.And) else "or", first, *map(deferred, others))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         if isinstance(node.op, ast.Not):
-            return _call(_SCOPE, "logical_not", self.visit(node.operand))
+            return call(SCOPE, "logical_not", self.visit(node.operand))
         return self.generic_visit(node)
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
-        arms = _deferred(self.visit(node.body)), _deferred(self.visit(node.orelse))
-        return _call(_SCOPE, "conditional", self.visit(node.test), *arms)
+        arms = deferred(self.visit(node.body)), deferred(self.visit(node.orelse))
+        return call(SCOPE, "conditional", self.visit(node.test), *arms)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         if len(node.ops) == 1:
             return self.generic_visit(node)
         links = [
-            ast.Tuple([ast.Constant(type(op).__name__), _deferred(self.visit(operand))], ast.Load())
+            ast.Tuple([ast.Constant(type(op).__name__), deferred(self.visit(operand))], ast.Load())
             for op, operand in zip(node.ops, node.comparators, strict=True)
         ]
-        return _call(_SCOPE, "compare", self.visit(node.left), *links)
+        return call(SCOPE, "compare", self.visit(node.left), *links)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         root = root_name(node.func)
@@ -308,11 +197,11 @@ class _Rewriter(_Reads):
         self.generic_visit(node)
         node.func = function if isinstance(function, ast.Attribute) else node.func  # a method is no variable
         if is_next and node.args and consumed:
-            node.args[0] = _at(_call(_SCOPE, "watch", consumed, node.args[0]), node)
+            node.args[0] = at(call(SCOPE, "watch", consumed, node.args[0]), node)
         if short_circuits:
-            return _call(_SCOPE, "short_circuit", node.func, *map(_deferred, node.args))
+            return call(SCOPE, "short_circuit", node.func, *map(deferred, node.args))
         if isinstance(node.func, ast.Attribute) and node.func.attr in _CHANGING_METHODS:
-            node.func.value = _at(_call(_SCOPE, "method_owner", node.func.value, root), node)
+            node.func.value = at(call(SCOPE, "method_owner", node.func.value, root), node)
         return node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
@@ -322,11 +211,11 @@ class _Rewriter(_Reads):
         if any(negated):
             keys = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
             keys = [
-                _at(_call(_SCOPE, "negated_index", key), node) if is_negated else key
+                at(call(SCOPE, "negated_index", key), node) if is_negated else key
                 for key, is_negated in zip(keys, negated, strict=True)
             ]
             node.slice = ast.Tuple(keys, ast.Load()) if isinstance(node.slice, ast.Tuple) else keys[0]
-            _at(node.slice, node)
+            at(node.slice, node)
         return self.item(node, root)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
@@ -336,13 +225,13 @@ class _Rewriter(_Reads):
 
     def item(self, node: ast.Subscript | ast.Attribute, root: str | None) -> ast.expr:
         """A variable is read from a container as it is from a name."""
-        return _call(_SCOPE, "item", node) if isinstance(node.ctx, ast.Load) and root in self.tracked else node
+        return call(SCOPE, "item", node) if isinstance(node.ctx, ast.Load) and root in self.tracked else node
 
     def assignment(self, target: ast.expr, value: ast.expr, method: str = "assign") -> list[ast.stmt]:
         if isinstance(target, ast.Name):
             if target.id in self.nonlocals:
-                return [_set(target.id, _call(_SCOPE, "assign_outer", target.id, _load(target.id), value))]
-            return [_set(target.id, _call(_SCOPE, method, target.id, value, self.webs.get(target, 0)))]
+                return [assigning(target.id, call(SCOPE, "assign_outer", target.id, load(target.id), value))]
+            return [assigning(target.id, call(SCOPE, method, target.id, value, self.webs.get(target, 0)))]
         if not isinstance(target, ast.Tuple | ast.List):
             return [ast.Assign([self.place(target)], value)]
         slots: list[ast.expr] = []
@@ -352,10 +241,10 @@ class _Rewriter(_Reads):
             slot = ast.Name(name, ast.Store())
             slots.append(ast.Starred(slot, ast.Store()) if isinstance(item, ast.Starred) else slot)
             inner = item.value if isinstance(item, ast.Starred) else item
-            later += [_at(new, inner) for new in self.assignment(inner, _load(name), method)]
+            later += [at(new, inner) for new in self.assignment(inner, load(name), method)]
         has_star = any(isinstance(slot, ast.Starred) for slot in slots)
         return [
-            ast.Assign([ast.Tuple(slots, ast.Store())], _call(_SCOPE, "unpack", value, len(slots), has_star)),
+            ast.Assign([ast.Tuple(slots, ast.Store())], call(SCOPE, "unpack", value, len(slots), has_star)),
             *later,
         ]
 
@@ -365,34 +254,34 @@ class _Rewriter(_Reads):
         root = root_name(target)
         self.visit(target)
         method = "target" if isinstance(target, ast.Subscript) else "changed"
-        target.value = _at(_call(_SCOPE, method, target.value, root), target)
+        target.value = at(call(SCOPE, method, target.value, root), target)
         return target
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
         if len(node.targets) == 1:
             return [_begin(), *self.assignment(node.targets[0], self.visit(node.value))]
         name = self.temporary()
-        first = _set(name, self.visit(node.value))
-        return [_begin(), first, *(new for target in node.targets for new in self.assignment(target, _load(name)))]
+        first = assigning(name, self.visit(node.value))
+        return [_begin(), first, *(new for target in node.targets for new in self.assignment(target, load(name)))]
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         if not isinstance(node.target, ast.Name):
             return [ast.AugAssign(self.place(node.target), node.op, self.visit(node.value))]
         name, own = self.temporary(), node.target.id
         return [
-            _set(name, _call(_SCOPE, "method_owner", _call(_SCOPE, "read", own, _load(own)), own)),
+            assigning(name, call(SCOPE, "method_owner", call(SCOPE, "read", own, load(own)), own)),
             ast.AugAssign(ast.Name(name, ast.Store()), node.op, self.visit(node.value)),
-            *self.assignment(node.target, _load(name)),
+            *self.assignment(node.target, load(name)),
         ]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
         if node.value is not None:
             value = self.visit(node.value)
             if isinstance(node.annotation, ast.Attribute) and find_dtype(node.annotation.attr):
-                value = _call(_SCOPE, "widened", value, node.annotation.attr)
+                value = call(SCOPE, "widened", value, node.annotation.attr)
             return [_begin(), *self.assignment(node.target, value)]
         if isinstance(node.target, ast.Name) and (name := node.target.id) in self.parameters:
-            return [_set(name, _call(_SCOPE, "declare", name, _load(name), _deferred(self.visit(node.annotation))))]
+            return [assigning(name, call(SCOPE, "declare", name, load(name), deferred(self.visit(node.annotation))))]
         return []
 
     def visit_Nonlocal(self, node: ast.Nonlocal) -> ast.stmt:
@@ -400,19 +289,19 @@ class _Rewriter(_Reads):
         return node
 
     def visit_Return(self, node: ast.Return) -> ast.stmt:
-        return ast.Return(_call(_SCOPE, "result", self.visit(node.value) if node.value else None))
+        return ast.Return(call(SCOPE, "result", self.visit(node.value) if node.value else None))
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         message = self.visit(node.msg) if node.msg else ast.Constant(ast.unparse(node.test))
-        return ast.Expr(_call(_SCOPE, "assertion", self.visit(node.test), _deferred(message)))
+        return ast.Expr(call(SCOPE, "assertion", self.visit(node.test), deferred(message)))
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         branch = self.temporary()
         return [
-            _at(_set(branch, _call(_SCOPE, "branch", self.visit(node.test))), node.test),
-            ast.If(_call(branch, "then"), self.block(node.body), []),
-            ast.If(_call(branch, "otherwise"), self.block(node.orelse), []),
-            ast.Expr(_call(branch, "end")),
+            at(assigning(branch, call(SCOPE, "branch", self.visit(node.test))), node.test),
+            ast.If(call(branch, "then"), self.block(node.body), []),
+            ast.If(call(branch, "otherwise"), self.block(node.orelse), []),
+            ast.Expr(call(branch, "end")),
         ]
 
     def loop_body(self, loop: str, node: ast.For | ast.While) -> list[ast.stmt]:
@@ -422,19 +311,19 @@ class _Rewriter(_Reads):
         return body
 
     def loop_end(self, loop: str, node: ast.For | ast.While) -> list[ast.stmt]:
-        otherwise = [ast.If(_call(loop, "runs_else"), self.block(node.orelse), [])] if node.orelse else []
-        return [ast.Expr(_call(loop, "end")), *otherwise]
+        otherwise = [ast.If(call(loop, "runs_else"), self.block(node.orelse), [])] if node.orelse else []
+        return [ast.Expr(call(loop, "end")), *otherwise]
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
         loop, item, place = self.temporary(), self.temporary(), node.iter
         is_range = isinstance(place, ast.Call) and isinstance(place.func, ast.Name) and place.func.id == "range"
         iterable = self.visit(place)
         if is_range and not iterable.keywords:
-            iterable = _call(_SCOPE, "range", iterable.func, *iterable.args)
-        binding = [_at(new, node.target) for new in (_begin(), *self.assignment(node.target, _load(item), "bind"))]
+            iterable = call(SCOPE, "range", iterable.func, *iterable.args)
+        binding = [at(new, node.target) for new in (_begin(), *self.assignment(node.target, load(item), "bind"))]
         return [
-            _at(_set(loop, _call(_SCOPE, "for_loop", iterable)), place),
-            ast.For(ast.Name(item, ast.Store()), _load(loop), binding + self.loop_body(loop, node), []),
+            at(assigning(loop, call(SCOPE, "for_loop", iterable)), place),
+            ast.For(ast.Name(item, ast.Store()), load(loop), binding + self.loop_body(loop, node), []),
             *self.loop_end(loop, node),
         ]
 
@@ -442,15 +331,15 @@ class _Rewriter(_Reads):
         loop = self.temporary()
         is_endless = isinstance(node.test, ast.Constant) and bool(node.test.value)
         counters = sorted(bound_by(node) & {each.id for each in ast.walk(node.test) if isinstance(each, ast.Name)})
-        test = ast.BoolOp(ast.And(), [_call(loop, "begin"), _call(loop, "test", self.visit(node.test))])
+        test = ast.BoolOp(ast.And(), [call(loop, "begin"), call(loop, "test", self.visit(node.test))])
         return [
-            _set(loop, _call(_SCOPE, "while_loop", is_endless, *counters)),
-            ast.While(_at(test, node.test), self.loop_body(loop, node), []),
+            assigning(loop, call(SCOPE, "while_loop", is_endless, *counters)),
+            ast.While(at(test, node.test), self.loop_body(loop, node), []),
             *self.loop_end(loop, node),
         ]
 
     def visit_jump(self, node: ast.Break | ast.Continue) -> ast.stmt:
-        return ast.If(_call(self.loops[-1], "jump", type(node).__name__.lower()), [node], [])
+        return ast.If(call(self.loops[-1], "jump", type(node).__name__.lower()), [node], [])
 
     visit_Break = visit_Continue = visit_jump
 
@@ -466,8 +355,8 @@ class _Rewriter(_Reads):
         if others:
             body = [ast.copy_location(ast.With(others, body or [ast.Pass()]), node)]
         name = self.temporary()
-        binding = self.assignment(item.optional_vars, _load(name), "bind") if item.optional_vars else []
-        traces = ast.Attribute(_load(_SCOPE), "traces_kernels", ast.Load())
+        binding = self.assignment(item.optional_vars, load(name), "bind") if item.optional_vars else []
+        traces = ast.Attribute(load(SCOPE), "traces_kernels", ast.Load())
         header = ast.withitem(self.visit(item.context_expr), ast.Name(name, ast.Store()))
         block = ast.With([header], [ast.If(traces, binding + self.block(body), [])])
-        return [_at(block, item.context_expr), *self.block(after)]
+        return [at(block, item.context_expr), *self.block(after)]
