@@ -443,3 +443,20 @@ def test_a_run_time_stride_is_checked_at_each_call():
     with pytest.raises(tile_dsl.TileError, match="while another writes it"):
         kernel(y, 32)
     assert y.tolist() == [1] * 256
+
+
+def test_an_assertion_on_sizes_can_keep_iterations_apart():
+    source = """
+        @tile_dsl.jit
+        def kernel(Y: T.Tensor((32,), T.int32), width: T.int32):
+            assert width <= {}
+            with T.Kernel(1):
+                for i, j in T.Parallel(4, 16):
+                    if j < width:
+                        Y[i * 8 + j] = j
+    """
+    y = torch.zeros(32, dtype=torch.int32)
+    run_cell(source.format(8))["kernel"](y, 8)
+    assert y.tolist() == list(range(8)) * 4
+    with pytest.raises(tile_dsl.TileError, match="Several iterations"):
+        run_cell(source.format(2**20))["kernel"](y, 8)

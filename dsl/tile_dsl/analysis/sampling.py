@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from tile_dsl.ir.errors import Location
 from tile_dsl.ir.evaluate import NotEvaluable, evaluate
 from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import Binary, Buffer, Expr, Load, Select, Var, as_expr, conjuncts, negate
-from tile_dsl.ir.stmt import Atomic, AtomicOp, Block, For, If, Launch, Let, Parallel, Stmt, Store, While
+from tile_dsl.ir.stmt import Assert, Atomic, AtomicOp, Block, For, If, Launch, Let, Parallel, Stmt, Store, While
 from tile_dsl.ir.visit import child_blocks, expressions, leaves_loop, regions_of
 
 _WORK = 30_000_000  # array elements for one launch, which keeps the checks within a second or so
@@ -103,7 +103,9 @@ def _reads(expr: Expr, path: Path) -> Iterator[Access]:
 class Facts:
     """The bindings of a launch, and the work left for checking it. When that runs out, nothing more is provable."""
 
-    def __init__(self, statements: list[Stmt]) -> None:
+    def __init__(self, statements: list[Stmt], requirements: Iterable[Assert] = ()) -> None:
+        tests = (test for each in requirements for test in conjuncts(each.condition))
+        self.limits = [test for test in tests if isinstance(test, Binary) and test.op in ("<", "<=")]  # on the sizes
         self.definitions = {stmt.var: stmt.value for stmt in statements if isinstance(stmt, Let)}
         self.loops = {loop.var: loop for stmt in statements for loop in loops_of(stmt)}
         # The number of axes in the parallel loop of each variable.

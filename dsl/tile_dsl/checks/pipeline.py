@@ -68,7 +68,7 @@ def _checked(program: Program, launch: Launch, for_exchanges: bool = False) -> L
     check_bounds(program, traced, Facts(list(walk([traced]))))
     run = PassRunner("checked", program, launch)
     launch = run(find_accumulations, launch, Subscripts(program, launch), uniformity)
-    facts = Facts(list(walk([launch])))
+    facts = Facts(list(walk([launch])), program.requirements)
     check_races(launch, facts, uniformity)
     check_groups(launch, facts)
     return run(settle_atomics, launch, uniformity)

@@ -138,6 +138,10 @@ class _Lanes(Sample):
         for access in group:
             with suppress(NotEvaluable):
                 touches.append(self._touches(access))
+        with suppress(NotEvaluable):
+            limits = [test for test in self.facts.limits if not variables(test).isdisjoint(self.known)]
+            if not all(map(self.value, limits)):  # no call has these sizes
+                return
         self._check_against([touch for touch in touches if touch.access.value is not None], touches)
         for op in sorted({access.update for access in group if access.update}):
             others = [touch for touch in touches if touch.access.update != op and touch.access.value is None]

@@ -13,6 +13,7 @@ from tile_dsl.formulas.emit.launches import Launch, write_launch
 from tile_dsl.formulas.emit.printer import Printer
 from tile_dsl.formulas.graph.formula import Formula, Store, unique
 from tile_dsl.formulas.graph.nodes import REAL, Node, Reduce, Tensor, canonical, is_static, walk
+from tile_dsl.formulas.graph.overlap import relied_on
 from tile_dsl.formulas.graph.rewriting import replacing
 from tile_dsl.formulas.graph.sizes import Sizes
 from tile_dsl.formulas.schedule import preparing
@@ -71,6 +72,7 @@ def write_source(
     stores, launches, reasons = _launches(Setting(formula, sizes, machine, variant), scratch, names)
     formula = replace(formula, stores=tuple(stores))
     text = Printer(float64 if formula.is_wide else float32, names)
+    limits = dict.fromkeys(test for store in stores for test in relied_on(store, sizes))
     nodes = set(walk(root for store in stores for root in store.roots))
     touched = {tensor.name for tensor in formula.reads} | {tensor.name for tensor in formula.written}
     positions = [
@@ -100,6 +102,7 @@ def write_source(
             else f"Tensor({shape(tensor)}"
         )
         body.append(f"{tensor.name}: T.{kind}, T.{tensor.dtype})")
+    body += [f"assert {text(test)}" for test in limits]
     results = [tensor.name for tensor in formula.outputs]
     for name in (*results, *(name for name in made if name not in results)):
         body.append(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from tile_dsl.formulas.graph.formula import segment_of
+from tile_dsl.formulas.graph.formula import Store, segment_of
 from tile_dsl.formulas.graph.integers import (
     at_least_zero,
     coefficient,
@@ -70,6 +70,14 @@ def determined(first: Sequence[Node], second: Sequence[Node], indices: Iterable[
                 unknown -= {segment_of(index) for index in left[0] if index in (a, b)}
         if len(unknown) == before:
             return set(indices) - unknown
+
+
+def relied_on(store: Store, sizes: Sizes) -> list[Node]:
+    """What must hold of the sizes, for each iteration of `store` to have an element of its own."""
+    noted = Sizes(sizes.values)
+    if determined(store.subscripts, store.subscripts, store.indices, noted) != set(store.indices):
+        return []
+    return [test for _, (test,) in list(noted.answers) if noted.holds(test) and sizes.holds(test)]
 
 
 def are_disjoint(first: Sequence[Node], second: Sequence[Node], sizes: Sizes) -> bool:
