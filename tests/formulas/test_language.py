@@ -42,6 +42,10 @@ MEANINGS = {
         for_each_row("T.exp(X[i, 0] - top) / (1 + sum(T.exp(x - top) for x in X[i]))", "    top = max(X[i])\n"),
         lambda x: (e := (x - x.amax(1, keepdim=True)).exp())[:, 0] / (1 + e.sum(1)),
     ),
+    "a scale that differs within a maximum": (
+        for_each_row("max(X[i, j] * (j + 1) for j in tile_range(N))"),
+        lambda x: (x * torch.arange(1, 38, device=x.device)).amax(1),
+    ),
     "a maximum of nothing": (
         for_each_row("max((X[i, j] for j in tile_range(i)), default=7.0)"),
         lambda x: torch.stack([row[:i].max() if i else x.new_tensor(7.0) for i, row in enumerate(x)]),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -210,7 +210,7 @@ def _unscaled(node: Node) -> Node:
     """A positive scale leaves a maximum, and is applied once to the difference from it."""
     if isinstance(node, Reduce) and node.op != "sum" and node.initial is identity(node.op, REAL):
         indices, condition, body = node.opened
-        scale, rest = _scale_of(body)
+        scale, rest = _scale_of(body, indices)
         return multiply(reduction(node.op, indices, condition, rest), scale) if rest is not body else node
     if node.op == "sub":
         (first, left), (second, right) = map(_scale_of, node.args)
@@ -274,9 +274,10 @@ def _in_base_two(node: Node) -> Node:
     return function("exp2", multiply(rest, scale))
 
 
-def _scale_of(node: Node) -> tuple[Node, Node]:
+def _scale_of(node: Node, along: Collection[Index] = ()) -> tuple[Node, Node]:
+    """Its positive factors that are the same `along` these indices, and the rest."""
     parts = list(factors(node, node.uses)) if node.uses else [node]
-    scales = [part for part in parts if is_positive(part)]
+    scales = [part for part in parts if is_positive(part) and part.free.isdisjoint(along)]
     return product(scales), product(part for part in parts if part not in scales) if scales else node
 
 
