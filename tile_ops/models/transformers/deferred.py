@@ -13,7 +13,7 @@ from torch import Tensor
 from tile_dsl import TileError
 from tile_ops.compat.lazy_tensor import LazyTensor
 from tile_ops.compat.torch_internals import version_of, will_backward_run
-from tile_ops.models.transformers.steps import Factors, Step, as_step, fused_loss, loss_arguments, replay
+from tile_ops.models.transformers.steps import Factors, Step, as_step, fused_loss, loss_arguments, replay, sample_of
 from tile_ops.ops.gemm.operators import matmul
 
 # What may befall the logits of one call of a model. Its head keeps a list of these.
@@ -26,18 +26,24 @@ class _Origin(NamedTuple):
     events: list[str]
 
     def check(self) -> None:
-        hidden, weight, _, column = self.factors
+        hidden, weight, _, sample = self.factors
         is_freed = weight.untyped_storage().size() == 0  # as FSDP does after backward
         is_edited = is_freed or self.versions != (version_of(hidden), version_of(weight))
         # No optimiser steps within the call, and a CUDA graph could not wait for the comparison.
-        if is_edited or (RETURNED in self.events and not torch.allclose(weight[:, 0], column, 0, 0, equal_nan=True)):
+        if is_edited or (RETURNED in self.events and not _is_same(sample_of(weight), sample)):
             message = "`logits` were not stored, and the head's weight or input has changed since the forward pass"
-            raise TileError(message, remedy="read them before that, or pass fuse_loss=False to `accelerate`")
+            remedy = "read them before it is edited, cast or moved, or pass fuse_loss=False to `accelerate`"
+            raise TileError(message, remedy=remedy)
 
     def logits(self) -> Tensor:
         self.check()
         self.events.append(COMPUTED)
         return self.factors.logits()
+
+
+def _is_same(now: Tensor, before: Tensor) -> bool:
+    is_alike = (now.dtype, now.device, now.shape) == (before.dtype, before.device, before.shape)
+    return is_alike and torch.allclose(now, before, 0, 0, equal_nan=True)
 
 
 class _Deferred(LazyTensor):

@@ -11,7 +11,7 @@ from torch import Tensor
 from tile_dsl.library import autocast_argument
 from tile_ops.compat.torch_internals import is_dtensor, tree_map_only, without_subclass_overrides
 from tile_ops.compat.traced_overrides import show_every_call_to
-from tile_ops.models.torch_nn.layers import Linear
+from tile_ops.models.torch_nn.layers import Linear, dense_weight
 from tile_ops.models.transformers.deferred import COMPUTED, FUSED, after_steps, defer, may_wait
 from tile_ops.models.transformers.steps import (
     ALIAS,
@@ -23,6 +23,7 @@ from tile_ops.models.transformers.steps import (
     loss_arguments,
     outline,
     replay,
+    sample_of,
 )
 from tile_ops.nn.fallback import reason_to_fall_back
 
@@ -32,16 +33,17 @@ class Head(Linear):
 
     _tile_events: list[str] | None = None  # a list during such a call
 
-    def forward(self, input: Tensor) -> Any:
-        events, weight = self._tile_events, self.weight
-        if events is None or not torch.is_grad_enabled() or reason_to_fall_back(input, weight) or is_dtensor(weight):
+    def forward(self: Any, input: Tensor) -> Any:
+        events = self._tile_events
+        weight = None if events is None or not torch.is_grad_enabled() else dense_weight(self)
+        if events is None or weight is None or reason_to_fall_back(input, weight) or is_dtensor(weight):
             return super().forward(input)
-        hidden, bias = autocast_argument(input), None if self.bias is None else self.bias.clone()
-        column = weight.detach()[:, 0].clone()
+        hidden, bias, sample = autocast_argument(input), self.bias, sample_of(weight).clone()
+        bias = None if bias is None else bias.clone()
         if torch.compiler.is_compiling():
             # A graph has no versions to show a later edit. Without one, the compiler drops the copy.
-            return _traced((hidden.clone(), weight, bias, column), events, (), [], ())
-        return defer(Factors(hidden, weight, bias, column), events)
+            return _traced((hidden.clone(), weight, bias, sample), events, (), [], ())
+        return defer(Factors(hidden, weight, bias, sample), events)
 
 
 class _Traced(Tensor):

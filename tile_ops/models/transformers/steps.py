@@ -25,6 +25,7 @@ METHODS: dict[Any, str] = {getattr(Tensor, name): name for name in (*CASTS, *RES
 METHODS |= {getattr(holder, name): name for holder in (torch, Tensor) for name in ("mul", "div", "add", "tanh")}
 METHODS |= {torch.reshape: "reshape", torch.flatten: "flatten", F.tanh: "tanh", Tensor.__truediv__: "div"}
 METHODS |= {Tensor.__mul__: "mul", Tensor.__rmul__: "mul", Tensor.__add__: "add", Tensor.__radd__: "add"}
+_WIDEST_STEP, _LEAST_SAMPLE = 251, 2**16
 
 
 class Factors(NamedTuple):
@@ -33,7 +34,7 @@ class Factors(NamedTuple):
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
-    column: Tensor  # of the weight. Every row gets a gradient, so it shows a step of an optimiser that bumps no version
+    sample: Tensor  # of the weight. It shows edits that bump no version, such as those through `.data`
 
     @property
     def shape(self) -> torch.Size:
@@ -43,6 +44,15 @@ class Factors(NamedTuple):
         with torch.autocast(self.hidden.device.type, enabled=False):
             result: Tensor = linear(self.hidden, *_cast_like(self.hidden, self.weight, self.bias))
         return result
+
+
+def sample_of(weight: Tensor) -> Tensor:
+    """All of a small weight. Of any other, an element of every `step` neighbours in each row and in each column."""
+    rows, width = weight.shape
+    step = max(min(_WIDEST_STEP, rows, width, rows * width // _LEAST_SAMPLE), 1)
+    while math.gcd(step, width) > 1:
+        step -= 1
+    return weight.detach().flatten()[::step]
 
 
 def as_step(function: Any, args: Any, named: Any, kind: type[Tensor]) -> tuple[Any, Step] | None:
