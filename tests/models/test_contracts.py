@@ -14,6 +14,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.overrides import BaseTorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 from transformers import masking_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -21,6 +22,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 import tile_ops
 from tile_dsl import TileError
 from tile_ops.compat import functions, torch_internals, traced_overrides, transformers_internals
+from tile_ops.compat.checkpointing import as_in_forward
 from tile_ops.compat.lazy_tensor import LazyTensor
 from tile_ops.models.torch_nn import fusing
 from tile_ops.ops.gemm.arguments import TORCH_ACTIVATIONS
@@ -82,6 +84,23 @@ def test_replicas_and_edits_are_told():
     assert torch_internals.version_of(tensor) != torch_internals.version_of(tensor.add_(1))
     with pytest.raises(RuntimeError, match="our message"):
         torch_internals.assert_async(torch.tensor(False), "our message")
+
+
+def test_each_recomputation_gets_the_answers_of_its_own_checkpoint():
+    counter, seen = iter(range(100)), {"outer": [], "inner": []}
+
+    def inner(x):
+        seen["inner"].append(as_in_forward("question", next(counter)))
+        return x.sin()
+
+    def outer(x):
+        seen["outer"].append([as_in_forward("question", next(counter)) for _ in range(2)])
+        return checkpoint(inner, x.sin(), use_reentrant=False)
+
+    result = checkpoint(outer, torch.ones((), requires_grad=True), use_reentrant=False)
+    for _ in range(2):
+        result.backward(retain_graph=True)
+    assert seen == {"outer": [[0, 1]] * 3, "inner": [2] * 3} and as_in_forward("question", -1) == -1
 
 
 def test_what_takes_over_sdpa_is_seen():

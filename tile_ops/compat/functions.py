@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import update_wrapper
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import torch.nn.functional as F
+
+from tile_ops.compat.patches import is_rebound
 
 
 def globals_of(function: Any) -> dict[str, Any]:
@@ -20,11 +22,16 @@ def globals_of(function: Any) -> dict[str, Any]:
 
 
 def with_globals(
-    function: Any, ours: dict[str, Any], code: CodeType | None = None, otherwise: Any = None
+    function: Any,
+    ours: dict[str, Any],
+    code: CodeType | None = None,
+    otherwise: Any = None,
+    replaced: Iterable[Any] = (),
 ) -> Callable[..., Any] | None:
     """None if a decorator hides the function. `code` replaces its own.
 
-    Once someone patches a global that it names, `otherwise` runs, which by default is the original.
+    Once someone patches a global that it names, or that one of the `replaced` functions of its module does, `otherwise`
+    runs, which by default is the original.
     """
     inner = inspect.unwrap(function)
     module = sys.modules.get(inner.__globals__.get("__name__", "")) if isinstance(inner, FunctionType) else None
@@ -34,15 +41,22 @@ def with_globals(
     copy = _copy(function, {name: value for name, value in vars(module).items() if name != "__name__"} | ours, code)
     if copy is None:
         return None
-    seen = tuple((name, value) for name, value in globals_of(function).items() if callable(value) or name in ours)
+    used = {
+        name: value for each in (function, *map(_function_in, replaced)) for name, value in globals_of(each).items()
+    }
+    own = {name: value for name, value in used.items() if vars(module).get(name) is value}
+    seen = tuple((module, name, value) for name, value in own.items() if callable(value) or name in ours)
 
     def call(*args: Any, **named: Any) -> Any:
-        for name, value in seen:
-            if getattr(module, name) is not value:
-                return (otherwise or function)(*args, **named)
-        return copy(*args, **named)
+        return ((otherwise or function) if is_rebound(seen) else copy)(*args, **named)
 
     return named_as(function, call)
+
+
+def _function_in(wrapper: Any) -> Any:
+    """The package `kernels` turns a function into a module, whose `forward` encloses it."""
+    cells = getattr(getattr(wrapper, "forward", None), "__closure__", None) or ()
+    return next((cell.cell_contents for cell in cells if isinstance(cell.cell_contents, FunctionType)), wrapper)
 
 
 def with_code(function: Any, code: CodeType) -> Callable[..., Any] | None:

@@ -15,6 +15,9 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+from tile_dsl.library import constant_under_compile
+from tile_ops.compat.checkpointing import as_in_forward
+
 assert_async = torch._assert_async
 is_under_func_transform = torch._C._are_functorch_transforms_active
 will_backward_run = torch._C._will_engine_execute_node
@@ -44,13 +47,38 @@ def is_replica(module: nn.Module) -> bool:
     return getattr(module, "_is_replica", False)
 
 
+def is_computed(module: Any, name: str) -> bool:
+    """Whether to read the attribute runs code, which may change state: a parametrisation's, or the class's own."""
+    kind = type(module)
+    return hasattr(kind, name) or kind.__getattr__ is not nn.Module.__getattr__
+
+
 def stored_parameter(module: Any, name: str) -> Any:
-    """None for a parametrised one: reading that computes it, and may change state."""
-    return module._parameters.get(name)
+    """None unless the attribute is that parameter."""
+    return None if name in module.__dict__ or is_computed(module, name) else module._parameters.get(name)
+
+
+def bias_of(layer: Any) -> Any:
+    """`layer.bias`, in half the time of `Module.__getattr__`, for a layer whose class keeps that."""
+    stored = layer._parameters
+    is_stored = "bias" in stored and "bias" not in layer.__dict__ and not hasattr(type(layer), "bias")
+    return stored["bias"] if is_stored else layer.bias
+
+
+@constant_under_compile
+def reason_to_use_math() -> str | None:
+    """The math back end is chosen for what a fused kernel lacks, such as second derivatives."""
+    if torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled():
+        return None
+    return "SDPA was restricted to its math back end" if torch._C._get_math_sdp_enabled() else None
 
 
 def reason_to_call_sdpa() -> str | None:
     """None if ours may stand for torch's attention. Context parallelism takes that over, to reach the other shards."""
+    return as_in_forward("sdpa", reason_to_use_math() or _reason_of_takeover())
+
+
+def _reason_of_takeover() -> str | None:
     if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
         return "F.scaled_dot_product_attention was replaced, as context parallelism does"
     if torch.compiler.is_compiling():
@@ -79,7 +107,7 @@ def is_hooked(module: nn.Module) -> bool:
 def is_called_plainly(module: Any) -> bool:
     """Whether to call the module is to run its `forward`, with no hook, compiled copy or `__call__` of its own."""
     is_wrapped = module._compiled_call_impl is not None or type(module).__call__ is not nn.Module.__call__
-    return not is_wrapped and not is_hooked(module)
+    return as_in_forward(module, not is_wrapped and not is_hooked(module))
 
 
 def is_differentiating_forward() -> bool:

@@ -18,8 +18,8 @@ from tile_ops.models.experts import quantizing as experts_quantizing
 from tile_ops.models.recognition import Place, drop_in_operator, is_transformers_model, places, recognise
 from tile_ops.models.swapping import Swapped, swap, unswap
 from tile_ops.models.torch_nn import layers
-from tile_ops.nn import Experts, QuantLinear, QuantStack
-from tile_ops.nn.quant_experts import weight_of
+from tile_ops.nn import Experts, Linear, QuantLinear, QuantStack
+from tile_ops.nn.quant_experts import stack_of
 from tile_ops.quant.formats import FLOAT_DTYPES, checked_group_size
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -140,8 +140,10 @@ def _choose_to_quantize(
             dense[module] = "its weight is computed, sharded or of a special class"
         elif users[id(weight)] > 1 and module not in heads:
             dense[module] = "its weight is tied"
-        elif getattr(module, "activation", "none") != "none":
+        elif isinstance(module, Linear) and module.activation != "none":
             dense[module] = "it has a fused activation"
+        elif clash := next((key for key in quantizing.ATTRIBUTES if hasattr(module, key)), None):
+            dense[module] = f"it has a `{clash}` of its own"
         elif weight.numel() == 0:
             dense[module] = "its weight is empty"
         else:
@@ -150,11 +152,11 @@ def _choose_to_quantize(
         place.module: place.name for place in found if _holds_experts(place.module, choices[place.module])
     }
     for module, name in layers_of_experts.items():
-        if isinstance(stack := weight_of(module, "down_proj"), QuantStack):
+        if (stack := stack_of(module, "down_proj")) is not None:
             _check_same_format(name, stack.format, format)
         elif reason := _reason_to_keep_experts(module, name, users):
             dense[module] = reason
-    stacked = [module for module in layers_of_experts if not isinstance(weight_of(module, "down_proj"), QuantStack)]
+    stacked = [module for module in layers_of_experts if stack_of(module, "down_proj") is None]
     chosen = [module for module in (*projections, *stacked) if module not in dense]
     asked = heads.union(place.module for place in found if place.is_adapter or choices[place.module] is SKIPPED)
     _check_most_are_quantized(model, chosen, asked)

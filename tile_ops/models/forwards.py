@@ -18,6 +18,7 @@ from typing import Any
 
 from torch import fx
 
+from tile_ops.compat.patches import Bindings
 from tile_ops.models.patterns import Mismatch, require
 
 _MOST_TESTS = 3
@@ -35,22 +36,30 @@ def syntax_of(function: Callable[..., Any]) -> ast.FunctionDef | None:
     return tree if isinstance(tree, ast.FunctionDef) else None
 
 
-@cache
 def read_form(owner: Any, pattern: Callable[[Any, fx.Node], Any]) -> Any:
     """What `pattern` makes of the result and the input of `owner.forward`. None if it raises `Mismatch`."""
+    return read_with_bindings(owner, pattern, owner.forward)[0]
+
+
+@cache
+def read_with_bindings(owner: Any, pattern: Callable[[Any, fx.Node], Any], forward: Any) -> tuple[Any, Bindings]:
+    """The form, and the methods and the modules' functions that it rests on. Another `forward` is read anew."""
     return _read(owner, pattern, "forward", {})
 
 
-@cache
 def read_forms(owner: Any, pattern: Callable[[Any, fx.Node], Any], method: str) -> list[tuple[Any, ...]]:
-    """The same for a method that tests attributes for None: those that are, those that are not, and the form."""
-    function = inspect.getattr_static(owner, method, None)
+    """For a method that tests attributes for None: those that are, those that are not, and the form."""
+    return _read_forms(owner, pattern, method, getattr(owner, method, None))
+
+
+@cache
+def _read_forms(owner: Any, pattern: Callable[[Any, fx.Node], Any], method: str, function: Any) -> list[Any]:
     tree = syntax_of(function) if isinstance(function, FunctionType) else None
     tests = [_none_test(node.test) for node in (ast.walk(tree) if tree else ()) if isinstance(node, ast.If)]
     names, forms = sorted({test[1] for test in tests if test})[:_MOST_TESTS], []
     for absent in (each for count in range(len(names) + 1) for each in combinations(names, count)):
         present = tuple(name for name in names if name not in absent)
-        forms.append((absent, present, _read(owner, pattern, method, {name: name in absent for name in names})))
+        forms.append((absent, present, _read(owner, pattern, method, {name: name in absent for name in names})[0]))
     return forms
 
 
@@ -62,22 +71,28 @@ def _none_test(test: ast.expr) -> tuple[str, str, bool] | None:
     return None
 
 
-def _read(owner: Any, pattern: Callable[[Any, fx.Node], Any], method: str, is_none: dict[str, bool]) -> Any:
-    x = fx.Graph().placeholder("x")
+def _read(
+    owner: Any, pattern: Callable[[Any, fx.Node], Any], method: str, is_none: dict[str, bool]
+) -> tuple[Any, Bindings]:
+    x, used = fx.Graph().placeholder("x"), list[Any]()
     with suppress(Mismatch):
-        result = _inline(owner, method, x, (), is_none)
+        result = _inline(owner, method, x, (), is_none, used)
         require(all(node.users or node is result for node in x.graph.nodes))  # else one is there for a side effect
-        return pattern(result, x)
+        return pattern(result, x), tuple(dict.fromkeys(used))
+    return None, ()
 
 
-def _inline(owner: type, method: str, argument: Any, callers: tuple[str, ...], is_none: dict[str, bool]) -> Any:
-    """Takes a method of one argument that is only assignments, tests for None and returns."""
+def _inline(
+    owner: type, method: str, argument: Any, callers: tuple[str, ...], is_none: dict[str, bool], used: list[Any]
+) -> Any:
+    """Takes a method of one argument that is only assignments, tests for None and returns. `used` gains bindings."""
     function = inspect.getattr_static(owner, method, None)
     require(method not in callers and isinstance(function, FunctionType) and not hasattr(function, "__wrapped__"))
     tree, code = syntax_of(function), function.__code__
     if tree is None or tree.decorator_list or len(inspect.signature(function).parameters) != 2 or code.co_argcount != 2:
         raise Mismatch
     require(isinstance(argument, fx.Node))
+    used.append((owner, method, function))
     this, graph, values = code.co_varnames[0], argument.graph, {code.co_varnames[1]: argument}
 
     def add(op: str, target: Any, args: tuple[Any, ...] = (), named: Any = None) -> Any:
@@ -117,13 +132,14 @@ def _inline(owner: type, method: str, argument: Any, callers: tuple[str, ...], i
                 return getattr(found, name, None)
             case ast.Call(ast.Attribute(ast.Name(holder), name), [passed], []) if holder == this:
                 if hasattr(owner, name):
-                    return _inline(owner, name, read(passed), (*callers, method), is_none)
+                    return _inline(owner, name, read(passed), (*callers, method), is_none, used)
                 return add("call_module", name, (read(passed),))
             case ast.Call(ast.Attribute(inner, name), args, keywords):
                 found, named = read(inner), {str(keyword.arg): read(keyword.value) for keyword in keywords}
                 if isinstance(found, fx.Node):
                     return add("call_method", name, (found, *map(read, args)), named)
                 if isinstance(found, ModuleType) and callable(getattr(found, name, None)):
+                    used.append((found, name, getattr(found, name)))
                     return add("call_function", getattr(found, name), tuple(map(read, args)), named)
         raise Mismatch
 

@@ -12,6 +12,7 @@ from tile_ops.models.swapping import Status, Swapped, own_class, swap, unswap
 from tile_ops.nn import QuantLinear, QuantStack
 
 METHOD, VERSION = "tile_ops", 1  # in the config of a quantised model of transformers
+ATTRIBUTES = "batch_invariant", "dequantize", "format", "group_size"  # the public ones that a quantised layer gains
 _REFUSAL = (
     "the weight of a quantised layer cannot be written",
     "leave adapters unmerged, add a layer that the model itself changes to `skip`, or first call tile_ops.restore",
@@ -31,6 +32,10 @@ class Quantized(Swapped, QuantLinear, nn.Linear):  # type: ignore[misc]
             return self.dequantize()
         shape = self.out_features, self.in_features
         return LazyTensor(self.dequantize, shape, _REFUSAL, dtype=self._dtype, device=self._codes.device)
+
+    def _tile_is_patched(self) -> bool:
+        """The original `forward` cannot run without a dense weight."""
+        return False
 
     def _tile_status(self) -> Status:
         groups = f"groups of {self.group_size}" if self.group_size > 0 else "one group"

@@ -100,8 +100,6 @@ def _by_class(place: Place) -> type[Swapped] | str | None:
         if issubclass(original, known):
             if original.forward is not known.forward and not (known is nn.Linear and layers.only_multiplies(original)):
                 return f"it is a {known.__name__} with a forward of its own"
-            if known is nn.Linear and not isinstance(module, Swapped) and hasattr(module, "activation"):
-                return "it has an `activation` of its own"
             if known is nn.Linear and place.owner is not None:
                 from tile_ops.models.transformers import logits, pretrained
 

@@ -95,7 +95,7 @@ def _status(place: Place, is_fused: bool) -> Status | None:
     module = place.module
     if isinstance(module, Swapped):
         if module._tile_is_patched():
-            return Status(False, "its class has been given another forward")
+            return Status(False, "its class has been given another forward, or a function that it calls was patched")
         return _with_history(module, module._tile_status()) if module._tile_runs else None
     if runs := drop_in_operator(module):
         return _with_history(module, Status(True, runs))
@@ -111,5 +111,6 @@ def _status(place: Place, is_fused: bool) -> Status | None:
 
 def _with_history(module: Any, status: Status) -> Status:
     dense = f"; dense, as {module._tile_dense}" if "_tile_dense" in vars(module) else ""
-    fallback = f"; a call went to torch, as {module.fallback}" if module.fallback else ""
+    reason = module._tile_fallback if isinstance(module, Swapped) else getattr(module, "fallback", None)
+    fallback = f"; a call went to torch, as {reason}" if reason else ""
     return Status(status.replaced, status.detail + dense + fallback)

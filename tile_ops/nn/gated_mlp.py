@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tile_ops.compat.torch_internals import is_dtensor, is_hooked, stored_parameter
-from tile_ops.nn.fallback import reason_to_fall_back
+from tile_ops.compat.patches import is_rebound, library_bindings
+from tile_ops.compat.torch_internals import bias_of, is_called_plainly, stored_parameter
+from tile_ops.nn.fallback import is_plain, is_plain_weight
 from tile_ops.nn.linear import Linear
 from tile_ops.nn.quant_linear import QuantLinear
 from tile_ops.ops.gemm.arguments import TORCH_ACTIVATIONS
@@ -26,6 +27,7 @@ _LORA_NAMES = frozenset((
     "base_layer", "disable_adapters", "dtype", "forward", "keys", "lora_A", "lora_B", "lora_dropout", "lora_variant",
     "merged", "pop", "scaling", "to", "unmerge", "weight",
 ))  # fmt: skip
+_TORCH_LINEAR = library_bindings(nn.Linear, "linear")
 
 
 class GatedMLP(nn.Module):
@@ -93,12 +95,14 @@ def read_projections(layers: Sequence[Any], x: Tensor | None, weight_of: Callabl
 
     `weight_of` gives a dense layer's weight, or None. Without `x`, the answer is for an input in the layers' dtype.
     """
+    if x is not None and not is_plain(x):
+        return []
     found = []
     for layer in layers:
         base = layer.base_layer if _is_lora(layer) else layer
         is_quantized = getattr(type(base), "forward", None) is QuantLinear.forward
         weight = None if is_quantized else weight_of(base)
-        if (weight is None and not is_quantized) or is_hooked(base) or not _takes(x, weight):
+        if (weight is None and not is_quantized) or not is_called_plainly(base) or not _takes(x, weight):
             return []
         adapter = None
         if base is not layer:
@@ -128,12 +132,12 @@ def gate_with(projections: Sequence[Projection], x: Tensor, activation: str, gat
         return dequant_gated_linear_op(x, activation, gate_first, is_invariant, *weights)
     adapters = _operands(gate.adapter, x)
     if operator == "merged_gated_linear":
-        return merged_gated_linear_op(x, gate.weight, gate.base.bias, activation, gate_first, *adapters)
+        return merged_gated_linear_op(x, gate.weight, bias_of(gate.base), activation, gate_first, *adapters)
     if len(projections) == 1:
         return apply_gate_op(gate.base(x), None, activation, gate_first, *adapters, *NO_ADAPTERS[2:])
     adapters += _operands(up.adapter, x)
     if operator == "gated_linear":
-        return gated_linear_op(x, gate.weight, up.weight, gate.base.bias, up.base.bias, activation, *adapters)
+        return gated_linear_op(x, gate.weight, up.weight, bias_of(gate.base), bias_of(up.base), activation, *adapters)
     return apply_gate_op(gate.base(x), up.base(x), activation, True, *adapters)
 
 
@@ -142,16 +146,14 @@ def _is_trained(x: Tensor, gate: Projection, up: Projection) -> bool:
 
 
 def _takes(x: Tensor | None, weight: Tensor | None) -> bool:
-    if x is None:
-        return True
-    is_sharded = is_dtensor(x) or (weight is not None and is_dtensor(weight))
-    return not is_sharded and reason_to_fall_back(x, weight) is None
+    return x is None or weight is None or is_plain_weight(weight)
 
 
 def _bare_weight(layer: Any) -> Any:
     """None unless the layer's class only multiplies."""
     forward = getattr(type(layer), "forward", None)
-    is_linear = forward is nn.Linear.forward or (forward is Linear.forward and layer.activation == "none")
+    is_torchs = forward is nn.Linear.forward and not is_rebound(_TORCH_LINEAR)
+    is_linear = is_torchs or (forward is Linear.forward and layer.activation == "none")
     return stored_parameter(layer, "weight") if is_linear else None
 
 
@@ -171,7 +173,7 @@ def _is_patched(kind: Any) -> bool:
 
 def _adapter_of(layer: Any, x: Tensor | None, dtype: torch.dtype) -> Adapter | None:
     """None unless one plain adapter is all that PEFT's layer would add."""
-    if _is_patched(type(layer)) or is_hooked(layer) or layer.disable_adapters or layer.merged:
+    if _is_patched(type(layer)) or not is_called_plainly(layer) or layer.disable_adapters or layer.merged:
         return None
     if len(layer.active_adapters) != 1:
         return None
@@ -180,11 +182,11 @@ def _adapter_of(layer: Any, x: Tensor | None, dtype: torch.dtype) -> Adapter | N
         return None
     dropout, scaling, factors = layer.lora_dropout[name], layer.scaling[name], (layer.lora_A[name], layer.lora_B[name])
     is_pure = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not dropout.inplace)
-    if not is_pure or is_hooked(dropout) or not isinstance(scaling, (int, float)):
+    if not is_pure or not is_called_plainly(dropout) or not isinstance(scaling, (int, float)):
         return None
     a, b = weights = [_bare_weight(factor) for factor in factors]
     for factor, weight in zip(factors, weights, strict=True):
-        if weight is None or factor.bias is not None or is_hooked(factor) or not _takes(x, weight):
+        if weight is None or factor.bias is not None or not is_called_plainly(factor) or not _takes(x, weight):
             return None
     # The adapter is multiplied in the input's dtype, as under autocast. In float16 its gradients could underflow.
     keeps_range = dtype == torch.bfloat16 and getattr(layer, "cast_input_dtype_enabled", True)

@@ -21,12 +21,7 @@ class RMSNorm(nn.RMSNorm):
     fallback: str | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if reason := reason_to_fall_back(x, weight):
-            self.fallback = reason
-            return super().forward(x)
-        eps = DEFAULT_RMS_EPS if self.eps is None else self.eps
-        return over_last_axes(rms_norm_op, x, self.normalized_shape, (weight,), eps)
+        return rms_norm_of(self, x, "fallback")
 
 
 class LayerNorm(nn.LayerNorm):
@@ -35,11 +30,25 @@ class LayerNorm(nn.LayerNorm):
     fallback: str | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
-        if reason := reason_to_fall_back(input, weight):
-            self.fallback = reason
-            return super().forward(input)
-        return over_last_axes(layer_norm_op, input, self.normalized_shape, (weight, self.bias), self.eps)
+        return layer_norm_of(self, input, "fallback")
+
+
+def rms_norm_of(module: Any, x: Tensor, note: str) -> Tensor:
+    """It reads the weight once, as torch does. The attribute `note` gets the reason if the call goes to torch."""
+    weight, eps = module.weight, module.eps
+    if reason := reason_to_fall_back(x, weight):
+        setattr(module, note, reason)
+        return nn.functional.rms_norm(x, module.normalized_shape, weight, eps)
+    return over_last_axes(rms_norm_op, x, module.normalized_shape, (weight,), DEFAULT_RMS_EPS if eps is None else eps)
+
+
+def layer_norm_of(module: Any, x: Tensor, note: str) -> Tensor:
+    """As `rms_norm_of`."""
+    weight, bias = module.weight, module.bias
+    if reason := reason_to_fall_back(x, weight):
+        setattr(module, note, reason)
+        return nn.functional.layer_norm(x, module.normalized_shape, weight, bias, module.eps)
+    return over_last_axes(layer_norm_op, x, module.normalized_shape, (weight, bias), module.eps)
 
 
 def over_last_axes(op: Any, x: Tensor, shape: Sequence[int], parameters: Sequence[Tensor | None], eps: float) -> Tensor:

@@ -119,9 +119,14 @@ class QuantStack(QuantLinear):
         super()._load_from_state_dict(own, prefix, *rest)
 
 
+def stack_of(experts: Any, name: str) -> Any:
+    """The stack in the place of the weight of that name, or None."""
+    return experts._modules.get(STACK_NAMES[name])
+
+
 def weight_of(experts: Any, name: str) -> Any:
     """The dense weight of that name, or the stack in its place."""
-    stack = experts._modules.get(STACK_NAMES[name])
+    stack = stack_of(experts, name)
     return getattr(experts, name) if stack is None else stack
 
 

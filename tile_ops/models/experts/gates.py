@@ -7,10 +7,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx, nn
+from torch import fx
 
 from tile_dsl.library import constant_under_compile
-from tile_ops.compat.torch_internals import is_hooked
 from tile_ops.kernels.experts.gates import Gate
 from tile_ops.models.forwards import read_forms
 from tile_ops.models.patterns import ADD, MULTIPLY, Form, Match, Mismatch, has_form, require
@@ -46,7 +45,7 @@ def gate_of(experts: Any) -> Gate | None:
         return None if activation is None else Gate(activation, "none", *plain_gate())
     if "_apply_gate" in vars(experts):
         return None
-    for absent, present, fields in _forms(type(experts)):
+    for absent, present, fields in _forms(type(experts), getattr(type(experts), "_apply_gate", None)):
         is_none = [getattr(experts, name, None) is None for name in (*absent, *present)]
         if fields is not None and is_none == [True] * len(absent) + [False] * len(present):
             return _gate(experts, GateForm(*fields))
@@ -54,8 +53,7 @@ def gate_of(experts: Any) -> Gate | None:
 
 
 def activation_name(step: Any) -> str | None:
-    is_squared = (type(step).__module__, type(step).__name__) == ("transformers.activations", "ReLUSquaredActivation")
-    return "relu2" if is_squared and isinstance(step, nn.Module) and not is_hooked(step) else activation_of(step)
+    return activation_of(step, may_square=True)
 
 
 def _gate(experts: Any, form: GateForm) -> Gate | None:
@@ -69,8 +67,8 @@ def _gate(experts: Any, form: GateForm) -> Gate | None:
 
 
 @constant_under_compile
-def _forms(owner: type) -> tuple[Any, ...]:
-    """As plain tuples, which Dynamo can take for constants."""
+def _forms(owner: type, method: Any) -> tuple[Any, ...]:
+    """As plain tuples, which Dynamo can take for constants. It guards `method`, and so sees a patch."""
     return tuple((*tested, form and tuple(form)) for *tested, form in read_forms(owner, _gate_form, "_apply_gate"))
 
 

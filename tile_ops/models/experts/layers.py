@@ -10,15 +10,16 @@ from torch import Tensor
 
 from tile_dsl import TileError
 from tile_ops.compat.imports import after_import
-from tile_ops.compat.torch_internals import is_dtensor, is_hooked
+from tile_ops.compat.patches import Bindings, library_bindings
+from tile_ops.compat.torch_internals import is_called_plainly, is_computed, is_dtensor
 from tile_ops.kernels.experts.gates import Gate
 from tile_ops.models.experts.gates import activation_name, gate_of, plain_gate
-from tile_ops.models.swapping import Status, Swapped, own_class
+from tile_ops.models.swapping import Known, Status, Swapped, own_class
 from tile_ops.nn import Experts as OwnExperts
 from tile_ops.nn import QuantStack
 from tile_ops.nn.experts import run_experts
 from tile_ops.nn.fallback import reason_to_fall_back
-from tile_ops.nn.quant_experts import weight_of
+from tile_ops.nn.quant_experts import stack_of, weight_of
 from tile_ops.ops.experts import stepwise
 from tile_ops.ops.layers.rows import DTYPES
 
@@ -64,9 +65,9 @@ def fused_gate(module: Any) -> Gate | None:
     return None if getattr(module, "has_post_expert_norm", False) else gate_of(module)
 
 
-def dense_weight(module: Any, name: str) -> Tensor:
-    """(experts, out, in), with the rows in the module's own order."""
-    weight = weight_of(module, name)
+def dense_weight(module: Any, name: str, weight: Any = None) -> Tensor:
+    """(experts, out, in), with the rows in the module's own order. `weight` is the module's, if that has been read."""
+    weight = weight_of(module, name) if weight is None else weight
     if not isinstance(weight, QuantStack):
         dense: Tensor = weight.mT if is_transposed(module) else weight
         return dense
@@ -75,23 +76,28 @@ def dense_weight(module: Any, name: str) -> Tensor:
     return torch.cat([dense[:, 0::2], dense[:, 1::2]], 1) if is_reordered else dense
 
 
-def _reason_to_fall_back(module: Any, x: Tensor) -> str | None:
-    weight = weight_of(module, weight_names(module)[0])
-    if isinstance(weight, QuantStack):
-        if reason := reason_to_fall_back(x, None):
+def _first_weight(module: Any, x: Tensor) -> tuple[Any, str | None]:
+    """That weight, which is read once since it may be computed; and the reason to leave the call to torch, if any."""
+    name, reason = weight_names(module)[0], reason_to_fall_back(x, None)
+    if (stack := stack_of(module, name)) is not None:
+        if reason:
             raise TileError(f"quantised experts cannot run, as {reason}", remedy="use float16, bfloat16 or float32")
-        return None
+        return stack, None
+    if reason or (isinstance(module, Swapped) and module._tile_is_patched()):
+        return None, reason or "it was patched"
+    weight = getattr(module, name)
     if not isinstance(weight, Tensor) or weight.dtype not in DTYPES:
-        return "the weights are not float16, bfloat16 or float32"
-    return "the operands are DTensors" if is_dtensor(weight) or is_dtensor(x) else reason_to_fall_back(x, weight)
+        return None, "the weights are not float16, bfloat16 or float32"
+    is_sharded = is_dtensor(weight) or is_dtensor(x)
+    return weight, "the operands are DTensors" if is_sharded else reason_to_fall_back(x, weight)
 
 
-def _mix(module: Any, x: Tensor, index: Tensor, shares: Tensor) -> Tensor:
+def _mix(module: Any, first: Any, x: Tensor, index: Tensor, shares: Tensor) -> Tensor:
     names, gate = weight_names(module), fused_gate(module)
-    has_bias, weights = getattr(module, "has_bias", False), [weight_of(module, name) for name in names]
+    has_bias, weights = getattr(module, "has_bias", False), [first, weight_of(module, names[1])]
     up_bias, down_bias = [getattr(module, f"{name}_bias") if has_bias else None for name in names]
     if gate is None or not isinstance(weights[0], QuantStack):
-        weights = [dense_weight(module, name) for name in names]
+        weights = [dense_weight(module, name, weight) for name, weight in zip(names, weights, strict=True)]
     is_cast = isinstance(weights[0], Tensor) and not torch.is_autocast_enabled(x.device.type)
     rows = x.to(weights[0].dtype) if is_cast else x
     if gate is not None:
@@ -104,51 +110,59 @@ def _mix(module: Any, x: Tensor, index: Tensor, shares: Tensor) -> Tensor:
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     """What `set_experts_implementation("tile")` chooses."""
-    if reason := _reason_to_fall_back(module, hidden_states):
-        module.fallback = reason
+    first, reason = _first_weight(module, hidden_states)
+    if reason:
+        module._tile_fallback = reason
         return sys.modules[_INTERFACE].grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
-    return _mix(module, hidden_states, top_k_index, top_k_weights)
+    return _mix(module, first, hidden_states, top_k_index, top_k_weights)
 
 
 class Experts(Swapped):
     _tile_runs = "tile.mix_experts"
 
     def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-        if reason := _reason_to_fall_back(self, hidden_states):
-            self.fallback = reason
+        first, reason = _first_weight(self, hidden_states)
+        if reason:
+            self._tile_fallback = reason
             return self._tile_original.forward(self, hidden_states, top_k_index, top_k_weights)
-        return _mix(self, hidden_states, top_k_index, top_k_weights)
+        return _mix(self, first, hidden_states, top_k_index, top_k_weights)
 
     def _tile_status(self: Any) -> Status:
-        if isinstance(weight := weight_of(self, "down_proj"), QuantStack):
-            return Status(True, f"tile.dequant_experts, {weight.format}")
+        if (stack := stack_of(self, "down_proj")) is not None:
+            return Status(True, f"tile.dequant_experts, {stack.format}")
         return Status(True, self._tile_runs if fused_gate(self) else "tile.grouped_linear; torch applies the gate")
 
 
 class DenseExperts(Experts):
     """Llama 4 gives each expert a copy of every token, times a score that is 0 unless the expert was chosen."""
 
+    @classmethod
+    def _tile_bind(cls, original: Any) -> Bindings:
+        return library_bindings(original)
+
     def forward(self: Any, hidden_states: Tensor, index: Tensor | None = None) -> Any:  # type: ignore[override]
-        if index is None and (reason := _reason_to_fall_back(self, hidden_states)):
-            self.fallback = reason
+        first, reason = _first_weight(self, hidden_states)
+        if reason:  # the block gives an index only if there is none
+            self._tile_fallback = reason
             return self._tile_original.forward(self, hidden_states)
         rows = hidden_states.reshape(-1, self.hidden_size)
         if index is None:
             index = torch.arange(rows.shape[0], device=rows.device) // (rows.shape[0] // self.num_experts)
-        return _mix(self, rows, index.reshape(-1, 1), rows.new_ones(rows.shape[0], 1))
+        return _mix(self, first, rows, index.reshape(-1, 1), rows.new_ones(rows.shape[0], 1))
 
     def _apply_gate(self: Any, projected: Tensor) -> Any:
         gate, up = projected.chunk(2, dim=-1)
         return up * self.act_fn(gate)
 
 
-class ScalingRouter(Swapped):
+class ScalingRouter(Known):
     """Llama 4's block. It sends only the chosen copies, unless a hook could see that."""
 
     def forward(self: Any, hidden_states: Tensor) -> Any:
         experts, rows = self.experts, hidden_states.reshape(-1, self.hidden_dim)
-        is_plain = not is_hooked(experts) and not is_hooked(self.router) and isinstance(experts, DenseExperts)
-        if not is_plain or fused_gate(experts) is None or _reason_to_fall_back(experts, rows):
+        is_plain = isinstance(experts, DenseExperts) and is_called_plainly(experts) and is_called_plainly(self.router)
+        is_plain = is_plain and not (self._tile_is_patched() or is_computed(experts, "gate_up_proj"))
+        if not is_plain or fused_gate(experts) is None or _first_weight(experts, rows)[1]:
             return self._tile_original.forward(self, hidden_states)
         scores, logits = self.router(rows)
         chosen, index = scores.topk(self.router.top_k, dim=1)

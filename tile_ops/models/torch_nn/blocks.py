@@ -8,8 +8,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from tile_ops.compat.checkpointing import as_in_forward
 from tile_ops.compat.functions import named_as, with_code
 from tile_ops.compat.torch_internals import (
     is_called_plainly,
@@ -20,7 +21,7 @@ from tile_ops.compat.torch_internals import (
 from tile_ops.models.rewriting import child_called, mentions, rewritten, statements
 from tile_ops.models.swapping import Swapped
 from tile_ops.models.torch_nn import layers
-from tile_ops.models.torch_nn.epilogues import is_plain
+from tile_ops.nn.fallback import is_plain, is_plain_weight
 from tile_ops.ops.layers.norm import forked_norm
 
 # With fewer elements, the pass over memory that is saved is shorter than the host's time for an autograd function.
@@ -52,7 +53,8 @@ class Block(Swapped):
         """`norm(x)`, and `x` for the residual."""
         pays = torch.is_grad_enabled() and is_plain(x) and x.requires_grad
         if pays and not torch.compiler.is_compiling():
-            pays = x.numel() >= _LEAST_FORKED and not (is_under_func_transform() or is_differentiating_forward())
+            is_large = x.numel() >= _LEAST_FORKED
+            pays = is_large and not as_in_forward("fork", is_under_func_transform() or is_differentiating_forward())
         operands = _norm_operands(norm, x) if pays else None
         return (norm(x), x) if operands is None else forked_norm(x, *operands)
 
@@ -76,16 +78,18 @@ def _norm_operands(norm: Any, x: Tensor) -> tuple[Any, ...] | None:
     """The weight, the bias, the epsilon and whether it centres; None unless the module gives the dtype of `x`."""
     if not isinstance(norm, (layers.WrittenRMSNorm, layers.LayerNorm)) or not is_called_plainly(norm):
         return None
+    if norm._tile_is_patched() or norm._tile_is_wrapped():
+        return None
     weight = stored_parameter(norm, "weight")
-    if weight is None or not is_plain(x, weight) or weight.shape != x.shape[-1:] or weight.dtype != x.dtype:
+    if weight is None or not is_plain_weight(weight) or weight.shape != x.shape[-1:] or weight.dtype != x.dtype:
         return None
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float32:
         return None
-    if isinstance(norm, nn.LayerNorm):
+    if isinstance(norm, layers.LayerNorm):
         return weight, norm.bias, norm.eps, True
     form = norm._tile_form
     scale = 1.0 + weight.float() if form.adds_one else weight
-    return None if norm._tile_is_patched() else (scale, None, getattr(norm, form.eps), False)
+    return scale, None, getattr(norm, form.eps), False
 
 
 def _fuse_residuals(tree: ast.FunctionDef) -> tuple[str, ...]:
@@ -94,11 +98,13 @@ def _fuse_residuals(tree: ast.FunctionDef) -> tuple[str, ...]:
         if (found := _addition(body[at : at + 2])) and not any(type(n) is ast.NamedExpr for n in ast.walk(found[2])):
             count, target, call, residual = found
             _fork(body, at, residual)
-            method = ast.copy_location(ast.Attribute(call.func, "_tile_adding", ast.Load()), call)
+            branch = ast.copy_location(ast.Name("_tile_branch", ast.Load()), call)  # a child is slow to look up
+            method = ast.copy_location(ast.Attribute(branch, "_tile_adding", ast.Load()), call)
             given = ast.copy_location(ast.Name(residual, ast.Load()), call)
             holes = {"CALL": ast.copy_location(ast.Call(method, [given, *call.args], call.keywords), call)}
             is_unpacked = isinstance(getattr(body[at], "targets", [None])[0], ast.Tuple)
-            text = f"if self._tile_can_add(BRANCH, {residual}, {is_unpacked}): {target} CALL\nelse: OLD"
+            test = f"self._tile_can_add(_tile_branch := BRANCH, {residual}, {is_unpacked})"
+            text = f"if {test}: {target} CALL\nelse: OLD"
             body[at : at + count] = statements(text, body[at], BRANCH=call.func, OLD=body[at : at + count], **holes)
             branches.append(str(child_called(call)))
         at += 1

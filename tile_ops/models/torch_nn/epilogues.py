@@ -9,34 +9,27 @@ import torch
 from torch import Tensor
 
 from tile_dsl.library import autocast_argument
-from tile_ops.compat.torch_internals import is_dtensor, is_hooked
+from tile_ops.compat.torch_internals import bias_of, is_called_plainly
 from tile_ops.models.torch_nn.layers import dense_weight
-from tile_ops.nn.fallback import reason_to_fall_back
+from tile_ops.nn.fallback import is_plain, is_plain_weight
 from tile_ops.nn.quant_linear import QuantLinear
 from tile_ops.ops.layers.blocks_quantized import dequant_linear_add, dequant_qkv_linear
 from tile_ops.ops.layers.projections import qkv_linear_op
 from tile_ops.ops.layers.residual import linear_add_op
 
 
-def is_plain(x: Any, weight: Tensor | None = None) -> bool:
-    """Whether these are local tensors that the shipped operators take."""
-    if not isinstance(x, Tensor) or is_dtensor(x) or (weight is not None and is_dtensor(weight)):
-        return False
-    return reason_to_fall_back(x, weight) is None
-
-
-def _bare_weight(layer: Any, x: Any) -> Tensor | None:
-    """The (out, in) weight, if a matmul with that is all that calling the layer on `x` would do."""
+def _bare_weight(layer: Any) -> Tensor | None:
+    """The (out, in) weight, if a matmul with that is all that calling the layer on a plain input would do."""
     weight = dense_weight(layer)
-    return weight if weight is not None and not is_hooked(layer) and is_plain(x, weight) else None
+    return weight if weight is not None and is_called_plainly(layer) and is_plain_weight(weight) else None
 
 
 def _is_bare_quantized(layer: Any, x: Any) -> bool:
     """The same for a quantised layer, when no gradient passes through it."""
-    if getattr(type(layer), "forward", None) is not QuantLinear.forward or not is_plain(x):
+    if getattr(type(layer), "forward", None) is not QuantLinear.forward:
         return False
     trains = torch.is_grad_enabled() and (x.requires_grad or (layer.bias is not None and layer.bias.requires_grad))
-    return not (trains or layer.batch_invariant or is_hooked(layer))
+    return not (trains or layer.batch_invariant) and is_called_plainly(layer)
 
 
 def _can_add(residual: Tensor, x: Tensor, outputs: int) -> bool:
@@ -49,8 +42,10 @@ def project_adding(layer: Any, x: Any, residual: Tensor | None) -> Any:
     """`residual + layer(x)`, or with no residual `layer(x)`."""
     if residual is None:
         return layer(x)
-    if (weight := _bare_weight(layer, x)) is not None and _can_add(residual, x := autocast_argument(x), len(weight)):
-        return linear_add_op(x, weight, layer.bias, residual)
+    if not is_plain(x):
+        return residual + layer(x)
+    if (weight := _bare_weight(layer)) is not None and _can_add(residual, x := autocast_argument(x), weight.shape[0]):
+        return linear_add_op(x, weight, bias_of(layer), residual)
     is_trained = torch.is_grad_enabled() and residual.requires_grad
     if (
         not is_trained
@@ -66,14 +61,16 @@ def project_together(layers: Sequence[Any], x: Any, tables: Any, shapes: Sequenc
 
     `tables` are the cosines and sines for that, and `shapes` how those two will be viewed as heads.
     """
-    weights = [_bare_weight(layer, x) for layer in layers]
+    if not is_plain(x):
+        return None, False
+    weights = [_bare_weight(layer) for layer in layers]
     are_dense = all(weight is not None for weight in weights)
     if not (are_dense or all(_is_bare_quantized(layer, x) for layer in layers)):
         return None, False
     rotates = _can_rotate(x, tables, shapes)
     tables = tables if rotates else (None, None)
     if are_dense:
-        return qkv_linear_op(x, *weights, *[layer.bias for layer in layers], *tables), rotates
+        return qkv_linear_op(x, *weights, *[bias_of(layer) for layer in layers], *tables), rotates
     q, k, v = layers
     return dequant_qkv_linear(autocast_argument(x), *tables, *q._operands(), *k._operands(), *v._operands()), rotates
 

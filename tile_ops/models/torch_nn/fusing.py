@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import sys
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, fx, nn
 
-from tile_ops.compat.torch_internals import is_hooked
+from tile_ops.compat.imports import after_import
+from tile_ops.compat.patches import Bindings, is_rebound, library_bindings
+from tile_ops.compat.torch_internals import bias_of, is_called_plainly, stored_parameter
 from tile_ops.models.patterns import ACTIVATIONS, require
 from tile_ops.models.swapping import Rewritten, Status, Swapped
 from tile_ops.models.torch_nn.epilogues import project_adding
@@ -17,44 +21,62 @@ from tile_ops.nn.fallback import reason_to_fall_back
 from tile_ops.nn.gated_mlp import Projection, gate_with, operator_for, read_projections
 from tile_ops.ops.gemm.operators import linear_op
 
-# By name, so that transformers need not be imported.
-_TRANSFORMERS_ACTIVATIONS = {
-    "AccurateGELUActivation": "gelu_tanh",
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-    "SiLUActivation": "silu",
+# By module and class, so that transformers need not be imported: the kernels' name, and what it calls in `F`.
+_ACTIVATION_CLASSES: dict[str, dict[str, tuple[str, ...]]] = {
+    "torch.nn": {"GELU": ("gelu", "gelu"), "ReLU": ("relu", "relu"), "SiLU": ("silu", "silu")},
+    "transformers.activations": {
+        "AccurateGELUActivation": ("gelu_tanh",),
+        "GELUActivation": ("gelu", "gelu"),
+        "GELUTanh": ("gelu_tanh", "gelu"),
+        "NewGELUActivation": ("gelu_tanh",),
+        "ReLUSquaredActivation": ("relu2", "relu"),
+        "SiLUActivation": ("silu", "silu"),
+    },
 }
-_UNFUSED = "not fused while a child is quantised, skipped, or has a hook or an adapter"
+_activations: dict[type, tuple[str, Bindings]] = {}  # of the modules that have been imported
+_UNFUSED = "not fused while a child is quantised, skipped or patched, or has a hook or an adapter"
 _UNGATED = (
     "not fused while a projection is unknown or skipped, has a hook or an adapter that PEFT must run,"
     " or is not cut in halves, or while the activation is unknown or has a hook"
 )
 
 
+def _learn_activations(module: str, classes: dict[str, tuple[str, ...]]) -> None:
+    for name, (activation, *functions) in classes.items():
+        kind = getattr(sys.modules[module], name, None)
+        if isinstance(kind, type) and kind.__module__.startswith(module):
+            _activations[kind] = activation, library_bindings(kind, *functions)
+
+
+for _module, _classes in _ACTIVATION_CLASSES.items():
+    after_import(_module, partial(_learn_activations, _module, _classes))
+
+
 def fusable_weight(layer: Any, x: Tensor | None = None) -> Tensor | None:
     """The layer's (out, in) weight, if a matmul with that is all that calling it on `x` would do."""
     weight = dense_weight(layer)
-    if weight is None or is_hooked(layer) or (x is not None and reason_to_fall_back(x, weight)):
+    if weight is None or not is_called_plainly(layer) or (x is not None and reason_to_fall_back(x, weight)):
         return None
     return weight
 
 
-def activation_of(step: Any) -> str | None:
+def activation_of(step: Any, may_square: bool = False) -> str | None:
     """As `kind_of`, unless the step has to be called."""
-    return None if isinstance(step, nn.Module) and is_hooked(step) else kind_of(step)
+    kind = kind_of(step, may_square)
+    if kind is None or not isinstance(step, nn.Module):
+        return kind
+    return kind if is_called_plainly(step) and not is_rebound(_activations[type(step)][1]) else None
 
 
-def kind_of(step: Any) -> str | None:
-    """The kernels' name for an activation module or function, if they have it."""
+def kind_of(step: Any, may_square: bool = False) -> str | None:
+    """The kernels' name for an activation module or function, if they have it. Only experts' have "relu2"."""
     if not isinstance(step, nn.Module):
         return next((name for name, form in ACTIVATIONS.items() if step is form.targets[0]), None)
     kind = type(step)
-    if kind is nn.GELU:
-        return "gelu_tanh" if step.approximate == "tanh" else "gelu"
-    if kind.__module__ == "transformers.activations":
-        return _TRANSFORMERS_ACTIVATIONS.get(kind.__name__)
-    return "silu" if kind is nn.SiLU else "relu" if kind is nn.ReLU else None
+    if kind is nn.GELU and step.approximate == "tanh":
+        return "gelu_tanh"
+    name = _activations[kind][0] if kind in _activations else None
+    return None if name == "relu2" and not may_square else name
 
 
 def chain_form(result: Any, x: fx.Node) -> tuple[str, ...]:
@@ -123,7 +145,7 @@ class GatedMLP(_Branch):
         if not (activation and found) or operator_for(found) != "gated_linear" or any(each.adapter for each in found):
             return None
         gate, up = found
-        return gate.weight, up.weight, gate.base.bias, up.base.bias, activation
+        return gate.weight, up.weight, *(stored_parameter(each.base, "bias") for each in found), activation
 
     def _tile_pairs(self) -> list[tuple[Any, Any]]:
         """The projections that are fused now, with their activations."""
@@ -153,7 +175,7 @@ class Chain(_Branch):
             activation = activation_of(following)
             weight = fusable_weight(step, x) if activation and isinstance(x, Tensor) else None
             fused = weight is not None
-            x = linear_op(x, weight, step.bias, activation) if fused else step(x)
+            x = linear_op(x, weight, bias_of(step), activation) if fused else step(x)
         return _added(residual, x)
 
     def _tile_last(self) -> Any:

@@ -50,6 +50,7 @@ def _product(activated: Any, up: Any, x: fx.Node, rest: tuple[str, ...]) -> Gate
     require(isinstance(activated, fx.Node) and len(activated.args) == 1 and not activated.kwargs)
     require(_is_child(activated) or any(activated.target is function for function in vars(F).values()))
     gate = activated.args[0]
+    require(gate is not up)  # an activation may work in place
     if _is_child(gate):
         return GatedForm(activated.target, (_projection(gate, x), _projection(up, x)), True, (), rest)
     gate, up = _half(gate), _half(up)

@@ -6,24 +6,35 @@ import operator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
 
-from tile_ops import nn
-from tile_ops.compat.torch_internals import stored_parameter
+from tile_ops.compat.patches import is_rebound
+from tile_ops.compat.torch_internals import is_computed, stored_parameter
 from tile_ops.models.forwards import read_forms
 from tile_ops.models.patterns import ADD, CAST, Form, Match, has_form, require
-from tile_ops.models.swapping import Rewritten, Swapped
+from tile_ops.models.swapping import Known, Rewritten
 from tile_ops.nn.fallback import reason_to_fall_back
+from tile_ops.nn.norm import layer_norm_of, rms_norm_of
 from tile_ops.ops.gemm.operators import linear_op
 from tile_ops.ops.layers.norm import rms_norm_op
 
 _ATTRIBUTE = Form((getattr,), "holder name")
-_LINEAR = Form((torch.nn.functional.linear,), "input weight bias")
+_LINEAR = Form((F.linear,), "input weight bias")
 _MATMUL = Form((operator.matmul, torch.matmul, "matmul"), "input other")
 
 
-class Linear(Swapped, nn.Linear):
-    _tile_runs = "tile.linear"
+class Linear(Known):
+    _tile_runs, _tile_calls = "tile.linear", ("linear",)
+
+    def forward(self: Any, input: Tensor) -> Any:
+        if self._tile_is_patched():
+            return self._tile_original.forward(self, input)
+        weight = self.weight
+        if reason := reason_to_fall_back(input, weight):
+            self._tile_fallback = reason
+            return F.linear(input, weight, self.bias)
+        return linear_op(input, weight, self.bias, "none")
 
 
 def only_multiplies(original: type) -> bool:
@@ -49,24 +60,36 @@ def _projection_form(result: Any, x: fx.Node) -> str:
     return "bare" if result is product else "biased"
 
 
-class LayerNorm(Swapped, nn.LayerNorm):
-    _tile_runs = "tile.layer_norm"
+class LayerNorm(Known, nn.LayerNorm):
+    _tile_runs, _tile_calls = "tile.layer_norm", ("layer_norm",)
+
+    def forward(self, input: Tensor) -> Any:
+        if self._tile_is_patched():
+            return self._tile_original.forward(self, input)
+        return layer_norm_of(self, input, "_tile_fallback")
 
 
-class RMSNorm(Swapped, nn.RMSNorm):
-    _tile_runs = "tile.rms_norm"
+class RMSNorm(Known, nn.RMSNorm):
+    _tile_runs, _tile_calls = "tile.rms_norm", ("rms_norm",)
+
+    def forward(self, x: Tensor) -> Any:
+        if self._tile_is_patched():
+            return self._tile_original.forward(self, x)
+        return rms_norm_of(self, x, "_tile_fallback")
 
 
-class Conv1D(Swapped):
+class Conv1D(Known):
     """GPT-2's projection, whose weight is (in, out)."""
 
     _tile_runs = "tile.linear"
 
     def forward(self: Any, x: Tensor) -> Any:
+        if self._tile_is_patched():
+            return self._tile_original.forward(self, x)
         weight = self.weight
         if reason := reason_to_fall_back(x, weight):
-            self.fallback = reason
-            return self._tile_original.forward(self, x)
+            self._tile_fallback = reason
+            return torch.addmm(self.bias, x.view(-1, x.shape[-1]), weight).view(*x.shape[:-1], self.nf)
         return linear_op(x, weight.T, self.bias)
 
 
@@ -105,9 +128,12 @@ class WrittenRMSNorm(Rewritten):
     _tile_runs, _tile_pattern = "tile.rms_norm", staticmethod(rms_norm_form)
 
     def _tile_forward(self: Any, x: Tensor) -> Any:
-        weight = self.weight
+        # A computed weight is left unread, since the original `forward` may have to read it.
+        weight: Any = stored_parameter(self, "weight")
+        if weight is None and not is_computed(self, "weight"):
+            weight = self.weight
         if reason := reason_to_fall_back(x, weight) or _reason_not_to_scale(x, weight):
-            self.fallback = reason
+            self._tile_fallback = reason
             return self._tile_original.forward(self, x)
         eps, adds_one, promotes = self._tile_form
         result = rms_norm_op(x, 1.0 + weight.float() if adds_one else weight, getattr(self, eps))
@@ -115,12 +141,19 @@ class WrittenRMSNorm(Rewritten):
         return result if result.dtype == dtype else result.to(dtype)
 
 
-def _reason_not_to_scale(x: Tensor, weight: Tensor) -> str | None:
+def _reason_not_to_scale(x: Tensor, weight: Tensor | None) -> str | None:
+    if weight is None:
+        return "the weight is computed"
     fits = weight.shape == x.shape[-1:] and weight.dtype != torch.float64
     return None if fits else "the weight is not a vector of at most 32 bits for the last axis"
 
 
 def dense_weight(layer: Any) -> Tensor | None:
-    """The (out, in) weight of an accelerated dense projection. None if it is parametrised."""
-    weight = stored_parameter(layer, "weight") if isinstance(layer, (Linear, Conv1D)) else None
+    """The (out, in) weight of an accelerated dense projection. None if it is computed, or the layer is patched."""
+    if not isinstance(layer, (Linear, Conv1D)):
+        return None
+    kind: Any = type(layer)
+    if is_rebound(kind._tile_bindings, kind.forward is not kind._tile_public):
+        return None
+    weight: Tensor | None = stored_parameter(layer, "weight")
     return weight.T if weight is not None and isinstance(layer, Conv1D) else weight

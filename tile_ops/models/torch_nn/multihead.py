@@ -7,18 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tile_ops.compat.torch_internals import reason_to_call_sdpa
-from tile_ops.models.swapping import Swapped
+from tile_ops.compat.torch_internals import is_computed, reason_to_call_sdpa
+from tile_ops.models.swapping import Known, Swapped
 from tile_ops.nn.fallback import reason_to_fall_back
 from tile_ops.ops.attention import scaled_dot_product_attention
 from tile_ops.ops.attention.arguments import LARGEST_HEAD
 from tile_ops.ops.gemm.operators import linear
 
+_INPUT_WEIGHTS = "in_proj_weight", "in_proj_bias"
 
-class MultiheadAttention(Swapped, nn.MultiheadAttention):
+
+class MultiheadAttention(Known, nn.MultiheadAttention):
     """It keeps the caller's layout, where torch's function would copy a batch-first one."""
 
-    _tile_runs = "tile.linear and tile.attention"
+    _tile_runs, _tile_calls = "tile.linear and tile.attention", ("linear", "multi_head_attention_forward")
 
     def forward(
         self,
@@ -32,9 +34,10 @@ class MultiheadAttention(Swapped, nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         reason = "the weights were asked for; pass need_weights=False" if need_weights else None
-        reason = reason or reason_to_fall_back(query, self.out_proj.weight) or reason_to_call_sdpa()
+        reason = reason or self._tile_altered() or reason_to_fall_back(query, self.out_proj.weight)
+        reason = reason or reason_to_call_sdpa()
         if reason := reason or self._tile_unusual(query, key, value, key_padding_mask, attn_mask, is_causal):
-            self.fallback = reason
+            self._tile_fallback = reason
             options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             return super().forward(query, key, value, *options)
 
@@ -51,6 +54,14 @@ class MultiheadAttention(Swapped, nn.MultiheadAttention):
         out = scaled_dot_product_attention(q, k, v, mask, dropout, is_causal and mask is None)
         out = out.permute((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3)).flatten(2)
         return linear(out, self.out_proj.weight, self.out_proj.bias), None
+
+    def _tile_altered(self) -> str | None:
+        """Each read of a computed weight may change its state, and torch reads some several times."""
+        if self._tile_is_patched():
+            return "it was patched"
+        out = self.out_proj
+        is_any = is_computed(out, "weight") or is_computed(out, "bias")
+        return "a weight is computed" if is_any or any(is_computed(self, name) for name in _INPUT_WEIGHTS) else None
 
     def _tile_project(self, query: Tensor, key: Tensor, value: Tensor) -> Any:
         weight, bias = self.in_proj_weight, self.in_proj_bias
@@ -85,7 +96,7 @@ class EncoderLayer(Swapped):
     def forward(self, src: Tensor, *args: Any, **named: Any) -> Any:
         if not src.is_nested:
             return super().forward(src, *args, **named)  # type: ignore[misc]
-        self.fallback = "the encoder nests padded inputs; make it with enable_nested_tensor=False"
+        self._tile_fallback = "the encoder nests padded inputs; make it with enable_nested_tensor=False"
         original: Any = object.__new__(self._tile_original)
         original.__dict__ = self.__dict__
         return original.forward(src, *args, **named)

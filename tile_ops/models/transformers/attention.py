@@ -12,8 +12,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from tile_dsl import TileError
+from tile_ops.compat.checkpointing import as_in_forward
 from tile_ops.compat.functions import Redirected, globals_of, named_as, with_globals
-from tile_ops.compat.torch_internals import is_under_func_transform, reason_to_call_sdpa
+from tile_ops.compat.torch_internals import is_under_func_transform, reason_to_call_sdpa, reason_to_use_math
 from tile_ops.compat.transformers_attention import are_weights_watched
 from tile_ops.compat.transformers_internals import chosen_attention
 from tile_ops.models.rewriting import rewritten
@@ -73,7 +74,9 @@ class Attention(Swapped):
 
     def _tile_is_chosen(self, wants_weights: bool | None = None) -> bool:
         chosen = chosen_attention(self)
-        return chosen in self._tile_takes and not (chosen == "eager" and (wants_weights or are_weights_watched(self)))
+        if chosen == "eager" and (wants_weights or as_in_forward("watched", are_weights_watched(self))):
+            return False
+        return chosen in self._tile_takes
 
     def _tile_status(self: Any) -> Status:
         if self._tile_is_chosen():
@@ -115,7 +118,8 @@ def our_forward(forward: Any) -> OurForward:
     def theirs(*args: Any, _tile_residual: Tensor | None = None, **named: Any) -> Any:
         return _added(_tile_residual, forward(*args, **named))
 
-    return OurForward(with_globals(forward, ours, code, theirs), ROTARY in ours, tuple(takes), fusions)
+    replaced = [each for each in (eager, ours.get(ROTARY) and named[ROTARY]) if each]
+    return OurForward(with_globals(forward, ours, code, theirs, replaced), ROTARY in ours, tuple(takes), fusions)
 
 
 def attend(
@@ -130,7 +134,7 @@ def attend(
         message = f"{type(module).__name__} has sinks, which SDPA would drop, and our attention cannot run: {cause}"
         raise TileError(message, remedy='call model.set_attn_implementation("eager")')
     if reason and isinstance(module, Attention):
-        module.fallback = reason
+        module._tile_fallback = reason
     return sdpa_attention_forward(module, query, key, value, attention_mask, *rest, **options)
 
 
@@ -140,8 +144,9 @@ def _in_place_of(eager: Any, needs_batch: bool = False) -> Callable[..., Any]:
     def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
         is_transformed = not torch.compiler.is_compiling() and is_under_func_transform()
         reason = "it was under torch.func" if is_transformed else reason_not_to_attend(query, key, value)
+        reason = reason or as_in_forward("math", reason_to_use_math())
         if reason or (needs_batch and not isinstance(options.get(BATCH), Batch)):
-            module.fallback = reason or "the paged cache was compiled, or is of another kind"
+            module._tile_fallback = reason or "the paged cache was compiled, or is of another kind"
             return eager(module, query, key, value, attention_mask, **options)
         is_causal = attention_mask is not None and getattr(module, "is_causal", True)
         mask = as_boolean(attention_mask, has_sinks=options.get("s_aux") is not None)

@@ -73,7 +73,7 @@ def _call_attention(module: Any, rows: Tensor, is_padded: bool) -> None:
 
 
 def _call_joined(module: Any, joined: list[Any], rows: Tensor) -> None:
-    tensors: Any = (*map(layers.dense_weight, joined), *(layer.bias for layer in joined))
+    tensors: Any = (*map(layers.dense_weight, joined), *(stored_parameter(layer, "bias") for layer in joined))
     size = getattr(module, "head_dim", None) if module._tile_fusions.rotates else None
     table = rows.new_empty(1, rows.shape[1], size) if isinstance(size, int) else None
     x, *others = _input(rows, tensors[0].shape[1]), *(_like(rows.device, tensor) for tensor in tensors)
@@ -99,15 +99,15 @@ def _call_layers(model: nn.Module, rows: Tensor, fuses_loss: bool) -> None:
         elif isinstance(module, QuantLinear) and not isinstance(module, QuantStack):
             _call(QuantLinear.forward, module, _input(rows, module.in_features))
         elif (weight := layers.dense_weight(module)) is not None:
-            x = _input(rows, weight.shape[1])
+            x, bias = _input(rows, weight.shape[1]), like(stored_parameter(module, "bias"))
             if isinstance(module, Head) and (fuses_loss or module._tile_events is not None):  # for an outer model
                 # A cap or a scale shows only in the call. It changes one small kernel, and none of the matmuls.
                 target = torch.empty_like(rows, dtype=torch.int64)
-                _call(ops.linear_cross_entropy, x, like(weight), target, -100, "mean", like(module.bias))
+                _call(ops.linear_cross_entropy, x, like(weight), target, -100, "mean", bias)
             elif module in adding:
-                _call(ops.linear_add, x, like(weight), like(module.bias), _input(rows, len(weight)))
+                _call(ops.linear_add, x, like(weight), bias, _input(rows, len(weight)))
             elif activation := epilogues.get(module, "none"):
-                _call(linear, x, like(weight), like(module.bias), activation)
+                _call(linear, x, like(weight), bias, activation)
         elif isinstance(module, _NORMS) and (weight := stored_parameter(module, "weight")) is not None:
             x = _input(rows, weight.shape[-1])
             if isinstance(module, layers.LayerNorm):

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
+from tile_ops.compat.checkpointing import as_in_forward
 from tile_ops.compat.functions import named_as
 from tile_ops.compat.torch_internals import is_exporting, is_hooked, is_replica, is_under_func_transform
 from tile_ops.compat.transformers_internals import loss_of
@@ -94,11 +95,12 @@ class LanguageModel(Pretrained):
 
         def forward(self: Any, *args: Any, **named: Any) -> Any:
             is_transformed = not torch.compiler.is_compiling() and is_under_func_transform()
-            if is_transformed or not (self.training and torch.is_grad_enabled()):
+            if is_transformed or not (torch.is_grad_enabled() and as_in_forward("training", self.training)):
                 return original.forward(self, *args, **named)
             given = {**dict(zip(names, args, strict=False)), **named}
             # An exported program returns plain tensors.
             fuses = given.get("labels") is not None and not is_exporting() and not self._tile_reason_not_to_fuse()
+            fuses = as_in_forward("loss", fuses)
             if not torch.compiler.is_compiling() and not self._tile_precompiled:
                 self._tile_precompiled = True
                 if self.can_generate() and not self.config.is_encoder_decoder:
