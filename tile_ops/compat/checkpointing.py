@@ -44,4 +44,6 @@ def _attach_answers(pack: Any) -> None:
         recorded = getattr(cells["target_frame_ref"].cell_contents(), "_tile_answers", {})
         pack._tile_answers = defaultdict(lambda: iter(()), {key: iter(each) for key, each in recorded.items()})
     else:
-        pack._tile_answers = cells["frame"].cell_contents._tile_answers = defaultdict(list)
+        pack._tile_answers = defaultdict(list)
+        if "frame" in cells:  # a later torch may name it otherwise, and must still train
+            cells["frame"].cell_contents._tile_answers = pack._tile_answers
