@@ -39,8 +39,13 @@ class _Writer:
             f"[sum(P[i, d] * S[k, d] for d in tile_range(B)) * {scale} for k in tile_range(B)]",
             f"[{x}[k] + sum({y}[d] for d in tile_range(k)) / 4 for k in tile_range(B)]",
             f"[a if a > b else a * 0.5 + 1 for a, b in zip({x}, {y})]",
+            f"[{x}[k] {self.one('*', '/')} {self.positive()} for k in tile_range(B)]",
+            f"[sum(P[i, d] * S[k, d] for d in tile_range(B)) / {self.positive()} for k in tile_range(B)]",
             f"[{x}[k] - {y}[B - 1 - k] / 3 for k in tile_range(B)]",
         )
+
+    def positive(self):
+        return self.one("(k + 1) ** 0.5", "(i + 1)", "B**0.5", "(k % 2 + 1)", "(2 - (k > i))")
 
     def test(self):
         return self.one("k <= i", "k % 2 == 0", "k != 1", "abs(k - i) <= window", "Q[i, k] > -0.5 or k == 0")
@@ -50,14 +55,15 @@ class _Writer:
         x, y = self.recent(self.lists), self.random.choice(self.lists)
         is_masked, clause = self.chance(0.25), "for k in tile_range(B)"
         if is_masked:
-            x = self.named("masked", f"[{x}[k] if k == 0 or {self.test()} else -inf {clause}]")
+            form = self.one("[{}[k] if k == 0 or {} else -inf {}]", "[{}[k] + (0 if k == 0 or {} else -inf) {}]")
+            x = self.named("masked", form.format(x, self.test(), clause))
         filtered = f"{clause} if k == 0 or {self.test()}" if self.chance(0.3) else clause
         is_least = not is_masked and self.chance(0.2)
         top = f"{'min' if is_least else 'max'}({x}[k] {self.one(clause, filtered, filtered)})"
         top = self.named("top", self.one(top, top, top, f"max({top}, 0.25)", f"{top} + 0.5"))
 
         def weight():
-            rate = self.one("", "", "", " * 2", " * gain", " / 3")
+            rate = self.one("", "", "", " * 2", " * gain", " / 3", f" / {self.positive()}")
             gap = f"{top} - {x}[k]" if is_least else f"{x}[k] - {top}"
             return f"T.exp(({gap}){rate})"
 
@@ -113,5 +119,6 @@ def generate(seed):
     writer, generator = _Writer(seed), torch.Generator().manual_seed(seed)
     a, b = writer.random.choice((1, 3, 5)), writer.random.choice((1, 2, 7, 18))
     shapes = (a, b), (a, b), (b,), (b, b)
-    floats = [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes]
+    dtype = (torch.float64, torch.float64, torch.float16)[seed % 3]
+    floats = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
     return Case(writer.source(), [*floats, 0.625, writer.random.randint(1, 4)])
