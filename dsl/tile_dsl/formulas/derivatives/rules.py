@@ -10,6 +10,7 @@ from tile_dsl.formulas.graph.arithmetic import (
     add,
     all_of,
     any_of,
+    cast,
     compare,
     divide,
     function,
@@ -18,10 +19,12 @@ from tile_dsl.formulas.graph.arithmetic import (
     negative,
     reciprocal,
     subtract,
+    truth,
     where,
 )
-from tile_dsl.formulas.graph.nodes import REAL, TRUE, Node, Reduce, const, fresh_names
+from tile_dsl.formulas.graph.nodes import REAL, TRUE, Load, Node, Reduce, const, fresh_names
 from tile_dsl.formulas.graph.reductions import reduction
+from tile_dsl.ir.dtypes import float32
 
 Rule = Callable[..., Sequence[Node | None]]  # of the result and the operands
 
@@ -102,8 +105,23 @@ def slopes(node: Node, known: Callable[[Node], Node]) -> list[tuple[Node, Node, 
         beats = compare("<", *((a, b) if node.op.endswith("max") else (b, a)))
         second = any_of(beats, function("isnan", a if node.op.startswith("f") else b))
         return [(node.args[0], negate(second), _ONE), (node.args[1], second, _ONE)]
-    found = _RULES[node.op](known(node), *map(known, node.args))
-    return [(arg, TRUE, slope) for arg, slope in zip(node.args, found, strict=True) if slope and arg.dtype is REAL]
+    args = list(map(known, node.args))
+    tests, found = [TRUE] * len(args), list(_RULES[node.op](known(node), *args))
+    if node.op in ("mul0", "div0"):  # the factor has left a sum that may have no terms
+        is_tame = all_of(function("isfinite", args[1]), truth(args[1]))
+        tests[1] = any_of(truth(args[0]), is_tame)
+    if node.op == "mul":
+        found = [_met_with(arg, slope) for arg, slope in zip(node.args, found, strict=True)]
+    return [
+        (arg, t, slope) for arg, t, slope in zip(node.args, tests, found, strict=True) if slope and arg.dtype is REAL
+    ]
+
+
+def _met_with(operand: Node, other: Node | None) -> Node | None:
+    """Two tensors meet in the wider type, and so the wider one's gradient is not rounded to the other's."""
+    if not (isinstance(operand, Load) and isinstance(other, Load) and len(operand.subscripts) > 1):
+        return other
+    return cast(other, float32) if operand.tensor.dtype is float32 and other.tensor.dtype.is_narrow_float else other
 
 
 def _of_reduction(node: Reduce, known: Callable[[Node], Node]) -> tuple[Node, Node]:

@@ -50,7 +50,7 @@ def saving(formula: Formula, wanted: Collection[str], seeded: Collection[int]) -
     stores, taken = [store.canonical() for store in formula.stores], formula.tensor_names
     candidates: dict[Node, Store] = {}
     for store in stores:
-        if _spares_a_reduction(store, formula):
+        if _spares_a_reduction(store, stores, formula):
             candidates.setdefault(store.value, store)
         nodes = list(walk(store.roots))
         bounds = [set(store.indices)] if store.kind == "set" else []
@@ -87,9 +87,11 @@ def _is_pre_activation(node: Reduce, nodes: list[Node], store: Store, formula: F
     return is_narrow and is_matmul(node) and is_alone and node.free == set(store.indices)
 
 
-def _spares_a_reduction(store: Store, formula: Formula) -> bool:
+def _spares_a_reduction(store: Store, stores: list[Store], formula: Formula) -> bool:
     """Whether it alone makes an output, which the derivative can read in place of a reduction as large."""
     is_whole = store.target in formula.outputs and store.kind == "set" and store.condition is TRUE
     is_exact = store.target.dtype.is_float and store.target.dtype.bits >= (64 if formula.is_wide else 16)
     sums = [node for node in elementwise([store.value]) if isinstance(node, Reduce) and node.free == set(store.indices)]
+    if store.target.dtype.is_narrow_float:  # its rounding must not reach what else was worked out from the value
+        is_exact &= store.value not in walk(root for s in stores if s is not store for root in s.roots)
     return is_whole and is_exact and bool(sums) and all(s in store.indices for s in store.subscripts)

@@ -81,6 +81,8 @@ class Printer:
                 return f"T.if_then_else({total} == 0, {total}, {total} {sign} {self(args[1], _SIGN)})", ATOM
             case "max" | "min":
                 return f"T.{op}({self(args[0])}, {self(args[1])}, nan_propagate=True)", ATOM
+            case "power":
+                return f"T.int64(T.pow(T.int64({self(args[0])}), {self(args[1])}))", ATOM
             case "rand":
                 return self.widened(f"T.rand({self(args[0])}, {self(args[1])})", float32, node)
         return f"T.{_CALLS.get(op, op)}({', '.join(map(self, args))})", ATOM
@@ -96,7 +98,8 @@ class Printer:
         """It starts with a positive term, since a subscript that starts with a minus would count from the end."""
         parts = []
         for atoms, c in integers.terms(node).items():
-            texts = sorted(self(atom, _PRODUCT + 1 if len(atoms) > 1 or abs(c) > 1 else _PRODUCT) for atom in atoms)
+            level = _PRODUCT + 1 if len(atoms) > 1 or abs(c) > 1 else _PRODUCT
+            texts = [text for _, text in sorted((atom.dtype is not int64, self(atom, level)) for atom in atoms)]
             if node.dtype is int64 and texts and integers.widest(atoms) is not int64:
                 texts[0] = f"T.int64({texts[0]})"
             parts.append((c < 0, not atoms, " * ".join(texts + [str(abs(c))] * (abs(c) != 1 or not atoms))))
@@ -109,8 +112,11 @@ class Printer:
         terms, sign = integers.terms(gap), "==" if op == "==0" else "<="
         if op == ">=0" and terms.get((), 0) < 0:
             terms, sign = terms | {(): terms[()] + 1}, "<"
+        sides = {atoms: 1 if c > 0 else -1 for atoms, c in terms.items() if atoms or not gap.reads_memory}
+        sides.setdefault((), -sum(set(sides.values())) or (1 if terms.get((), 0) > 0 else -1))  # alone, if it can be
         low, high = (
-            integers.polynomial({atoms: c * side for atoms, c in terms.items() if c * side > 0}) for side in (-1, 1)
+            integers.polynomial({atoms: c * side for atoms, c in terms.items() if sides[atoms] == side})
+            for side in (-1, 1)
         )
         return f"{self(low, _BITS)} {sign} {self(high, _BITS)}"
 

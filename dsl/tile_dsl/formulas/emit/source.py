@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import keyword
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from tile_dsl.formulas.emit.block import INDENT
 from tile_dsl.formulas.emit.launches import Launch, write_launch
 from tile_dsl.formulas.emit.printer import Printer
-from tile_dsl.formulas.graph.formula import Formula, Store, unique
+from tile_dsl.formulas.graph.formula import RESERVED, Formula, Store, spelled, unique
 from tile_dsl.formulas.graph.nodes import REAL, Node, Reduce, Tensor, canonical, is_static, walk
 from tile_dsl.formulas.graph.overlap import relied_on
 from tile_dsl.formulas.graph.rewriting import replacing
@@ -30,7 +29,6 @@ from tile_dsl.targets.machines import Machine
 
 # Under fast math these are too far off: in themselves, or in which side of a step they fall on.
 _NEED_ALL_DIGITS = ("sin", "cos", "tan", "pow", "floor", "ceil", "trunc", "round", "fmod", "exp10", "sinh", "cosh")
-_RESERVED = {"T", "tile_dsl", "float", "i", "j", "_", *keyword.kwlist}
 
 
 class Source(NamedTuple):
@@ -55,13 +53,14 @@ def write_source(
     variant: int = 0,
 ) -> Source:
     """`strides` has the inputs that are not contiguous, each with an order of its axes in which the last one is."""
-    formula = preparing.with_sizes_joined(formula, sizes)
+    formula = preparing.with_tensors_renamed(preparing.with_sizes_joined(formula, sizes))
+    strides = {spelled(name): order for name, order in strides.items()}
     formula = preparing.with_axes_permuted(
         formula, {name: order for name, order in strides.items() if order != tuple(sorted(order))}
     )
     formula = preparing.with_offsets_aligned(formula, sizes) if machine.gpu else formula
     names = _size_names(formula)
-    taken = {*_RESERVED, *formula.tensor_names, *names.values(), *(str(item.label) for item in formula.parameters)}
+    taken = {*RESERVED, *formula.tensor_names, *names.values(), *(str(item.label) for item in formula.parameters)}
     scratch = Scratch(float64 if formula.is_wide else float32, taken)
     formula = replace(formula, stores=tuple(scratch.with_marked_stored(with_shared_marked(formula))))
     formula = with_owners(formula, sizes, is_deterministic)
@@ -157,7 +156,7 @@ def _launches(
 
 
 def _size_names(formula: Formula) -> dict[Node, str]:
-    taken = {*_RESERVED, *formula.tensor_names, *(str(item.label) for item in formula.parameters)}
+    taken = {*RESERVED, *formula.tensor_names, *(str(item.label) for item in formula.parameters)}
     nodes: Sequence[Node] = [
         *formula.parameters,
         *formula.outputs,

@@ -74,6 +74,10 @@ def real(value: Operand) -> Node:
         return node
     if node.op == "cast" and node.label in (int32, int64) and node.args[0].op in _ROUNDINGS:
         return node.args[0]  # Python's integers hold any float
+    if node.op == "power":
+        return function("pow", *node.args)
+    if node.op == "<<" and node.args[0] is ONE:
+        return function("exp2", node.args[1])
     return const(float(node.label)) if node.op == "const" else make(Node, "real", (node,), REAL)
 
 
@@ -92,6 +96,8 @@ def cast(value: Operand, dtype: DType) -> Node:
     node = as_node(value)
     if dtype is boolean:
         return truth(node)
+    if dtype.is_integer and node.op == "pow" and all(arg.op == "real" for arg in node.args):
+        node = make(Node, "power", tuple(number(arg.args[0]) for arg in node.args), int64)
     node = real(node) if dtype.is_float else number(node)
     is_held = node.op == "cast" and node.label is dtype or isinstance(node, Load) and node.tensor.dtype is dtype
     if is_held or (node.dtype is dtype and dtype.is_integer) or is_const(node, 0) and node.dtype is zero(dtype).dtype:
@@ -213,7 +219,8 @@ def _without_log_sum(node: Node) -> tuple[Node, Node] | None:
     for shift, term in (right.args, right.args[::-1]) if right.op == "add" else [(const(0.0), right)]:
         total = term.args[0] if term.op == "log" else None
         if isinstance(total, Reduce) and total.op == "sum" and total.args[1].op == "exp":
-            return subtract(left, shift), total
+            exponent = subtract(left, shift)  # any but the sum's own could overflow by itself
+            return (exponent, total) if canonical(exponent)[0] is canonical(total.opened.body.args[0])[0] else None
     return None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -29,6 +30,7 @@ from tile_dsl.formulas.graph.rewriting import Rewrite, substitute, substituting
 from tile_dsl.ir.dtypes import DType
 from tile_dsl.ir.errors import Location
 
+RESERVED = {"T", "tile_dsl", "float", "i", "j", "_", *keyword.kwlist}  # in tile source
 SHORT_WINDOW = 16  # taps, up to which a filter's length is a constant
 
 
@@ -174,6 +176,11 @@ def without(stores: Sequence[Store], dropped: Container[Store]) -> tuple[Store, 
             store = store.fresh().rewritten(substituting(states))
         kept.append(store if previous is store.previous else replace(store, previous=previous))
     return tuple(kept)
+
+
+def spelled(name: str) -> str:
+    """A user's name as tile source has it."""
+    return f"given_{name}" if name in RESERVED else name
 
 
 def unique(name: str, taken: Container[str]) -> str:

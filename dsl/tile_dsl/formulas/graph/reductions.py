@@ -41,7 +41,7 @@ from tile_dsl.ir.dtypes import DType
 def identity(op: str, dtype: DType) -> Node:
     if op == "sum":
         return zero(dtype)
-    low, high = (-math.inf, math.inf) if dtype is REAL else (dtype.limits[0] + 1, dtype.limits[1])
+    low, high = (-math.inf, math.inf) if dtype is REAL else dtype.limits
     return const(low if op == "max" else high)
 
 

@@ -40,6 +40,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
     "abs": abs,
     "round": round,
+    "power": lambda base, exponent: int(base**exponent),
     "rsqrt": lambda x: x**-0.5,
     "exp2": partial(pow, 2.0),
     "exp10": partial(pow, 10.0),

@@ -81,6 +81,9 @@ def operand_type(pair: tuple[Side, Side], formula: Formula) -> DType:
     wide = {dtype for dtype in claims if dtype.bits > 8}
     if formula.is_wide:
         return float64
+    integers = [side.parts[0].args[0] for side in pair if len(side.parts) == 1 and side.parts[0].op == "real"]
+    if any(isinstance(each, Load) and each.tensor.dtype.bits > 8 for each in integers):
+        return float32
     if not claims and not any(node.label is float32 for side in pair for node in elementwise(side.parts)):
         results = [tensor for tensor in formula.outputs if tensor.dtype.is_float and tensor.name in formula.given]
         wide = {bfloat16} if {tensor.dtype for tensor in formula.data + results} == {bfloat16} else wide

@@ -27,7 +27,7 @@ from tile_dsl.formulas.graph.arithmetic import (
     where,
     zero,
 )
-from tile_dsl.formulas.graph.formula import SHORT_WINDOW, Formula, Store, filling, storing, without
+from tile_dsl.formulas.graph.formula import SHORT_WINDOW, Formula, Store, filling, spelled, storing, without
 from tile_dsl.formulas.graph.nodes import (
     FALSE,
     ONE,
@@ -44,6 +44,7 @@ from tile_dsl.formulas.graph.nodes import (
     fresh_names,
     is_static,
     loads_in,
+    make,
     walk,
 )
 from tile_dsl.formulas.graph.reductions import combine, guarded, identity, is_matmul, reduction
@@ -120,6 +121,19 @@ def with_offsets_aligned(formula: Formula, sizes: Sizes) -> Formula:
         if sizes.holds(compare("==", integers.mod(offset, _VECTOR), 0)):
             aligned[offset] = integers.times(integers.floordiv(offset, _VECTOR), _VECTOR)
     return _rewritten(formula, replacing(aligned.get)) if aligned else formula
+
+
+def with_tensors_renamed(formula: Formula) -> Formula:
+    def renamed(node: Node) -> Node:
+        if not isinstance(node, Tensor):
+            return node
+        return make(Tensor, "tensor", node.shape, node.dtype, node.label._replace(name=spelled(node.name)))
+
+    if all(spelled(name) == name for name in formula.tensor_names):
+        return formula
+    return replace(
+        _rewritten(formula, replacing(lambda _: None, renamed)), given=frozenset(map(spelled, formula.given))
+    )
 
 
 def with_axes_permuted(formula: Formula, orders: Mapping[str, tuple[int, ...]]) -> Formula:

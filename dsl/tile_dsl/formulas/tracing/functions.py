@@ -257,6 +257,13 @@ def _clamp(value: Any, low: Any, high: Any, *, nan_propagate: bool = False) -> A
     return _choose("min", _choose("max", value, low, nan_propagate=nan_propagate), high, nan_propagate=nan_propagate)
 
 
+def _remainder(a: Node, b: Node) -> Node:
+    if REAL in (a.dtype, b.dtype):
+        return function("fmod", a, b)
+    rest = integers.mod(magnitude(a), magnitude(b))
+    return where(compare("<", a, 0), arithmetic.negative(rest), rest)
+
+
 def _popcount(value: Any) -> Any:
     node, bits = integer_of(value, "T.popcount's argument"), value.held.bits if isinstance(value, Term) else 32
     node = arithmetic.bitwise("&", node, 2**bits - 1) if bits < 32 else node
@@ -353,6 +360,7 @@ MEANINGS: dict[Any, Callable[..., Any]] = {
     T.min_value: partial(_limit, "min"),
     **{getattr(T, name): partial(_rounding, name) for name in ("floor", "ceil", "trunc", "round")},
     **{getattr(T, name): lifted(partial(function, name)) for name in _OF_FLOATS},
+    T.fmod: lifted(_remainder),
 }
 
 # These keep Python's own meaning unless an argument is a term.

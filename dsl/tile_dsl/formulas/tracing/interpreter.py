@@ -265,6 +265,8 @@ class Interpreter:
         owner, key = self._value(target.value, scope), self._value(target.slice, scope)
         if isinstance(owner, View) and isinstance(op, ast.Add | ast.Sub):
             value = self._value(operand, scope)
+            if owner.variable.dtype.is_integer and node_of(value).dtype.is_float:  # the sum is truncated, not the term
+                return self._store(owner, key, _OPERATORS[type(op)](owner[key], value), "set")
             return self._store(owner, key, value if isinstance(op, ast.Add) else -value, "add")
         return self._store(owner, key, _OPERATORS[type(op)](owner[key], self._value(operand, scope)), "set")
 

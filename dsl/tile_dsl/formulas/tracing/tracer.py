@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tile_dsl.formulas.graph.arithmetic import working_type
-from tile_dsl.formulas.graph.formula import Formula, Requirement, Store, live
+from tile_dsl.formulas.graph.formula import Formula, Requirement, Store, live, spelled
 from tile_dsl.formulas.graph.nodes import ZERO, Index, Node, Reduce, loads_in, scalar, size, walk
 from tile_dsl.formulas.graph.sizes import Sizes, Values, evaluate
 from tile_dsl.formulas.tracing import declarations
@@ -64,7 +64,7 @@ def trace(
             if (kind := kinds[item.name]) is None:
                 scope.names[item.name] = None
             elif kind.empty_axes is None:
-                parameters.append(scalar(item.name, working_type(kind.dtype)))
+                parameters.append(scalar(spelled(item.name), working_type(kind.dtype)))
                 scope.names[item.name] = Term(parameters[-1], kind.dtype)
             else:
                 shape = tuple(

@@ -24,13 +24,14 @@ from tile_dsl.formulas.graph.nodes import (
     const,
     fresh_names,
     is_static,
+    make,
     new_index,
     renamed,
 )
 from tile_dsl.formulas.graph.rewriting import Rewrite, substitute
 from tile_dsl.formulas.tracing.recorder import Recorder, Variable
 from tile_dsl.frontend.values import ScalarType
-from tile_dsl.ir.dtypes import DType, boolean
+from tile_dsl.ir.dtypes import DType, boolean, int64
 from tile_dsl.ir.errors import TileError
 
 recording: ContextVar[Recorder] = ContextVar("recording")
@@ -91,17 +92,21 @@ def mapped(value: Any, visit: Rewrite) -> Any:
     if isinstance(value, View):
         return View(value.variable, tuple(map(visit, value.subscripts)))
     if isinstance(value, Series):
-        return Series([piece.rewritten(visit) for piece in value.pieces], value.first, value.count)
+        ends = (end and visit(end) for end in (value.first, value.count))
+        return Series([piece.rewritten(visit) for piece in value.pieces], *ends)
     return value_of(visit(value.node), value.held) if isinstance(value, Term) else value
 
 
 def _floored(op: str, a: Node, b: Node) -> Node:
     if REAL not in (a.dtype, b.dtype):
-        if b is ZERO:
+        if b is ZERO and not recording.get().is_unreached:
             raise refuse("This divides by zero.", "Check the value that the divisor is computed from.")
         return (integers.floordiv if op == "//" else integers.mod)(arithmetic.number(a), arithmetic.number(b))
-    quotient = function("floor", arithmetic.divide(a, b))
-    return quotient if op == "//" else arithmetic.subtract(a, arithmetic.multiply(quotient, b))
+    rest = function("fmod", a, b)
+    is_past = where(compare("<", b, 0), compare("<", 0, rest), compare("<", rest, 0))
+    if op == "%":
+        return where(is_past, arithmetic.add(rest, b), rest)
+    return arithmetic.subtract(function("round", arithmetic.divide(arithmetic.subtract(a, rest), b)), is_past)
 
 
 def power(base: Node, exponent: Node) -> Node:
@@ -112,8 +117,12 @@ def power(base: Node, exponent: Node) -> Node:
         return arithmetic.reciprocal(result) if exponent.label < 0 else result
     if exponent.op == "const" and abs(exponent.label) == 0.5:
         return function("sqrt" if exponent.label > 0 else "rsqrt", base)
-    if base is const(2) and exponent.dtype.is_integer and integers.is_nonnegative(exponent):
-        return arithmetic.bitwise("<<", 1, exponent)
+    if base.dtype.is_integer and exponent.dtype.is_integer and integers.is_nonnegative(exponent):
+        if base.op == exponent.op == "const":
+            return const(base.label**exponent.label)
+        return (
+            arithmetic.bitwise("<<", 1, exponent) if base is const(2) else make(Node, "power", (base, exponent), int64)
+        )
     return function("exp2", exponent) if base.op == "const" and base.label == 2 else function("pow", base, exponent)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tile_dsl.compat import dispatcher
+from tile_dsl.ir.errors import TileError
 from tile_dsl.jit.formulas.plans import Derivation, Positions, Tensors
 
 Runner = Callable[[Derivation, Tensors], list[torch.Tensor]]
@@ -103,4 +104,8 @@ class _Recorded(torch.autograd.Function):
             ]
             return differentiable(call.derivation, call.run, chosen, call.constant)
 
+        if not info.batch_size:
+            raise TileError(
+                "`vmap` loops over a formula's batch, which is empty.", remedy="Give the formula that axis."
+            )
         return tuple(map(torch.stack, zip(*map(one, range(info.batch_size)), strict=True))), (0,) * call.count

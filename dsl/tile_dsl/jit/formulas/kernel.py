@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tile_dsl.compat import dispatcher
+from tile_dsl.formulas.graph.formula import spelled
 from tile_dsl.formulas.graph.sizes import Values
 from tile_dsl.formulas.tracing.tracer import Kind
 from tile_dsl.frontend.signature import Definition
@@ -22,6 +23,7 @@ from tile_dsl.jit.formulas.listing import listing, plans_of
 from tile_dsl.jit.formulas.plans import Chooser, Derivation, Plan, Tensors
 from tile_dsl.jit.formulas.traces import Kinds, Traces
 from tile_dsl.jit.options import Settings
+from tile_dsl.library.aliases import before_writes, check_apart
 from tile_dsl.library.gradients import Gradient
 from tile_dsl.library.operator import Operator, is_plain_call
 from tile_dsl.library.schema import CONSTANTS, Operand, Schema
@@ -66,7 +68,8 @@ class FormulaKernel(EagerKernel):
             if tensor.requires_grad and torch.is_grad_enabled() and dispatcher.base_of(tensor).is_leaf:
                 message = f"`{self._stem}` writes `{state.name}`, a leaf tensor that requires a gradient."
                 raise TileError(message, remedy="Call it under torch.no_grad(), or pass a clone.")
-        tensors = [each.clone() if any(each is other for other in written) else each for each in call.tensors]
+        check_apart(self._stem, [(state.name, given[state.name]) for state in formula.written])
+        tensors = [before_writes(each, written) for each in call.tensors]
         places = [*range(len(formula.outputs)), *(state.name for state in formula.written)]
         constant = {at for at, place in enumerate(places) if place in self._operator.derivatives.constant_outputs}
         outputs = differentiable(traced.root.derived("functional") if written else traced.root, run, tensors, constant)
@@ -132,7 +135,7 @@ class _Derivatives:
         ]
         text = json.dumps([_FORMAT, derivation.path, *trace])
         return self._operator.call(
-            (list(tensors), integers, text, *(floats.get(name, 0.0) for name in self._floats), constants)
+            (list(tensors), integers, text, *(floats.get(spelled(name), 0.0) for name in self._floats), constants)
         )
 
     def _read(self, arguments: tuple[Any, ...]) -> tuple[Derivation, Values]:
@@ -152,7 +155,9 @@ class _Derivatives:
                 numbers += [next(rest) for _ in kind.empty_axes]
         values = kernel._variants.values_of(kinds, numbers)
         given = dict(zip(kernel._constants, kernel._decoded(constants), strict=True))
-        return kernel._variants.traced(kinds, values, given, token).root.follow(path), values
+        traced = kernel._variants.traced(kinds, values, given, token)
+        traced.trace.check(values)
+        return traced.root.follow(path), values
 
     def _execute(self, *arguments: Any) -> list[torch.Tensor]:
         derivation, values = self._read(arguments)

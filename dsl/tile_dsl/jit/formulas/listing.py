@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tile_dsl.formulas.graph.formula import spelled
 from tile_dsl.formulas.graph.nodes import Tensor
 from tile_dsl.formulas.graph.sizes import Values
 from tile_dsl.jit.formulas.plans import Circumstances, Derivation, Plan, Positions
@@ -64,7 +65,7 @@ def _rules(root: Derivation, plans: Sequence[Plan]) -> list[str]:
     asked = dict.fromkeys(argument.partition(".")[0] for argument in _arguments(backward) if argument not in seeds)
     gradients = [f"grad_{root.formula.inputs[at].name}" for at in wanted]
     pairs = ", ".join(
-        f'"{root.formula.inputs[at].name}": {gradient}' for at, gradient in zip(wanted, gradients, strict=True)
+        f'"{spelled(root.formula.inputs[at].name)}": {gradient}' for at, gradient in zip(wanted, gradients, strict=True)
     )
     visible, entries = outputs[: len(root.formula.outputs)], ", ".join(f"{key}={at}" for key, at in saved.items())
     result = f"({', '.join(visible)})" if visible[1:] else visible[0]
@@ -82,5 +83,5 @@ def _rules(root: Derivation, plans: Sequence[Plan]) -> list[str]:
 
 def _arguments(plan: Plan) -> list[str]:
     parameters = (plan.formula.parameters[at] for at in plan.source.positions)
-    sizes = (f"{size.label[0]}.shape[{size.label[1]}]" for size in plan.source.sizes)
-    return [*(item.name if isinstance(item, Tensor) else item.label for item in parameters), *sizes]
+    sizes = (f"{spelled(size.label[0])}.shape[{size.label[1]}]" for size in plan.source.sizes)
+    return [*(spelled(item.name if isinstance(item, Tensor) else item.label) for item in parameters), *sizes]

@@ -7,11 +7,13 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from tile_dsl.compat import dynamo
 from tile_dsl.compat.environment import target_override
 from tile_dsl.formulas.graph.arithmetic import working_type
+from tile_dsl.formulas.graph.formula import Formula, spelled
 from tile_dsl.formulas.graph.nodes import scalar, size
 from tile_dsl.formulas.graph.sizes import Values
 from tile_dsl.formulas.tracing.tracer import Kind, Trace, trace
@@ -53,7 +55,7 @@ class Traces(Variants):
 
     def circumstances(self, *run_time: Any) -> Any:
         device = next((value.device for value in run_time if isinstance(value, torch.Tensor)), None)
-        integers = tuple(value for value in run_time if isinstance(value, int))
+        integers = tuple(value for value in run_time if isinstance(value, int | np.integer))
         return device, target_override(), torch.are_deterministic_algorithms_enabled(), integers
 
     def call_of(self, run_time: Sequence[Any]) -> Call:
@@ -76,7 +78,7 @@ class Traces(Variants):
         nodes = []
         for parameter, kind in zip(self.run_time, kinds, strict=True):
             if kind and kind.empty_axes is None:
-                nodes.append(scalar(parameter.name, working_type(kind.dtype)))
+                nodes.append(scalar(spelled(parameter.name), working_type(kind.dtype)))
             elif kind and kind.empty_axes:
                 nodes += [size(parameter.name, axis) for axis in range(len(kind.empty_axes))]
         return dict(zip(nodes, numbers, strict=True))
@@ -96,8 +98,7 @@ class Traces(Variants):
             made.sizes.values = {}
             self._check(made)
             root = Derivation(made.formula, self.settings, self.chooser)
-            content = tuple(node.order for store in made.formula.stores for node in store.canonical().roots)
-            known.append(found := Traced(made, root, recording.checks().compiled(), hash(content)))
+            known.append(found := Traced(made, root, recording.checks().compiled(), _token(made.formula)))
             del known[:-_REMEMBERED_TRACES]
         return found
 
@@ -134,7 +135,7 @@ class Traces(Variants):
         plan = traced.root.plan_for(call.tensors, values)
         pairs = enumerate(zip(self.run_time, call.kinds, strict=True))
         floats = {
-            at: scalar(item.name, working_type(kind.dtype))
+            at: scalar(spelled(item.name), working_type(kind.dtype))
             for at, (item, kind) in pairs
             if kind and kind.empty_axes is None
         }
@@ -167,6 +168,12 @@ class Traces(Variants):
         device = device_of(tensors, self.settings.target)
         outputs = derivation.formula.outputs
         return [torch.empty(shape_of(each, values), dtype=torch_dtype(each.dtype), device=device) for each in outputs]
+
+
+def _token(formula: Formula) -> int:
+    stores = [store.canonical() for store in formula.stores]
+    nodes = *formula.outputs, *(node for store in stores for node in (store.target, *store.roots))
+    return hash((*(node.order for node in nodes), *(store.kind == "set" for store in stores), formula.is_wide))
 
 
 def _element_type(parameter: Parameter, tensor: torch.Tensor) -> Any:
