@@ -137,3 +137,46 @@ def test_a_partial_reference_gets_the_constants_that_it_has_not_bound():
         return Y
 
     assert_same_gradients(lambda x: raised(x, 3), lambda x: 2 * x**3, leaves((4,)))
+
+
+def test_an_argument_that_is_also_written_is_saved_as_it_was():
+    @tile_dsl.jit(reference=lambda X, Y: X * X)
+    def square_into(X: T.Tensor((3,), T.float32), Y: T.Tensor((3,), T.float32)):
+        with T.Kernel(1):
+            for i in T.Parallel(3):
+                Y[i] = X[i] * X[i]
+
+    x = torch.tensor([1.0, 2, 3], requires_grad=True)
+    square_into(h := x * 1, h)
+    assert torch.autograd.grad(h.sum(), x)[0].tolist() == [2, 4, 6]
+
+
+class Softplus(torch.nn.Module):
+    def forward(self, x, beta=1.0):
+        return torch.nn.functional.softplus(x, beta)
+
+
+@pytest.mark.parametrize("reference", [torch.nn.functional.softplus, Softplus(), Softplus().forward])
+def test_any_kind_of_reference_gets_the_constants(reference):
+    @tile_dsl.jit(reference=reference)
+    def sharp_softplus(X: T.Tensor((1,), T.float32), beta: float = 1.0):
+        Y = T.empty((1,), T.float32)
+        with T.Kernel(1):
+            Y[0] = T.log1p(T.exp(X[0] * beta)) / beta
+        return Y
+
+    x = torch.tensor([0.25], requires_grad=True)
+    torch.testing.assert_close(torch.autograd.grad(sharp_softplus(x, 5.0), x)[0], (5 * x).sigmoid())
+
+
+def test_a_rule_that_changes_a_constant_changes_no_later_call():
+    @tile_dsl.jit
+    def line(X: T.Tensor((1,), T.float32), terms):
+        Y = T.empty((1,), T.float32)
+        with T.Kernel(1):
+            Y[0] = X[0] * terms[1] + terms[0]
+        return Y
+
+    line.backward(lambda gradient, terms: gradient * terms.pop())
+    x = torch.zeros(1, requires_grad=True)
+    assert [torch.autograd.grad(line(x, [3.0, 2.0]), x)[0].item() for _ in range(2)] == [2, 2]

@@ -19,7 +19,7 @@ from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.tracer import PrimFunc
 from tile_dsl.ir.errors import TileError
 from tile_dsl.jit.batches import build_all, with_arguments
-from tile_dsl.jit.constants import decode, encode, joined, serialise
+from tile_dsl.jit.constants import decode, encode, joined, plain, serialise
 from tile_dsl.jit.direct import direct_call
 from tile_dsl.jit.kernel import JITKernel
 from tile_dsl.jit.naming import op_names
@@ -177,7 +177,9 @@ class EagerKernel(CallableOp):
         return self._variants.fake(self._named(arguments))
 
     def _named(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
-        return dict(zip(self._run_time + self._constants, arguments[:-1] + self._decoded(arguments[-1]), strict=True))
+        constants = self._decoded(text := arguments[-1])
+        constants = plain(constants) if "[" in text or "{" in text else constants  # a gradient rule may change them
+        return dict(zip(self._run_time + self._constants, arguments[:-1] + constants, strict=True))
 
     def __tile_sources__(self) -> Iterable[Any]:
         definition, operator = self._definition, self._operator

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from tile_dsl.compat import dispatcher
 from tile_dsl.ir.errors import TileError
+from tile_dsl.library.aliases import before_writes, check_apart
 from tile_dsl.library.gradients import Gradient, Hook, call_reference
 from tile_dsl.library.namespace import NAMESPACE, new_library
 from tile_dsl.library.schema import CONSTANTS, Schema, as_list, location_of, map_tensors, tensors_in
@@ -106,8 +107,11 @@ class Derivatives:
                         copies[id(tensor)] = tensor.clone()
         if not dirty and self.schema.results == ():
             return run(*arguments)
+        named = [(name, tensor) for name in self.written for tensor in tensors_in([given[name]])]
+        check_apart(self.name, named)
+        kept = functools.partial(before_writes, written=[tensor for _, tensor in named])
         arguments = tuple(
-            map_tensors(lambda tensor: copies.get(id(tensor), tensor), value) if operand.is_written else value
+            map_tensors((lambda tensor: copies.get(id(tensor), tensor)) if operand.is_written else kept, value)
             for operand, value in zip(self.schema.operands, arguments, strict=True)
         )
         call, values = Call(self, dirty), self.named(arguments)

@@ -8,10 +8,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar, overload
 
+import torch
+
 from tile_dsl.ir.errors import TileError
 from tile_dsl.library.schema import location_of
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_STARRED = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
 
 
 class Hook:
@@ -141,14 +145,26 @@ class Differentiable:
 def _parameter_names(reference: Callable[..., Any]) -> list[str]:
     """What a `functools.partial` has bound is left as it is."""
     bound = reference.keywords if isinstance(reference, partial) else {}
-    if not inspect.isfunction(reference.func if isinstance(reference, partial) else reference):
+    if inspect.isbuiltin(reference.func if isinstance(reference, partial) else reference):
         return []
-    return [name for name in inspect.signature(reference).parameters if name not in bound]
+    function = reference.forward if isinstance(reference, torch.nn.Module) else reference
+    found = inspect.signature(function).parameters.values()
+    return [item.name for item in found if item.name not in bound and item.kind not in _STARRED]
+
+
+def _builtin_keywords(reference: Callable[..., Any]) -> set[str]:
+    """Of one of torch's, by its operator's schemas."""
+    function, bound = (reference.func, reference.keywords) if isinstance(reference, partial) else (reference, {})
+    packet = getattr(torch.ops.aten, function.__name__, None) if inspect.isbuiltin(function) else None
+    schemas = [getattr(packet, name)._schema for name in packet.overloads()] if packet else []
+    return {item.name for schema in schemas for item in schema.arguments} - bound.keys()
 
 
 def constants_for(reference: Callable[..., Any], order: list[str], values: Mapping[str, Any]) -> dict[str, Any]:
     """The values that a reference names, beside the run-time parameters in `order`."""
-    return {name: values[name] for name in _parameter_names(reference) if name in values and name not in order}
+    numbers = [name for name in _builtin_keywords(reference) if isinstance(values.get(name), int | float)]
+    names = *_parameter_names(reference), *numbers
+    return {name: values[name] for name in names if name in values and name not in order}
 
 
 def call_reference(reference: Callable[..., Any], order: list[str], values: Mapping[str, Any]) -> Any:

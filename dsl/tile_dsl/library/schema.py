@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from tile_dsl.ir.dtypes import DType
@@ -146,7 +147,7 @@ class Schema:
                     " A parameter that is never indexed is a run-time scalar: annotate it with T.Tensor if it is a "
                     "tensor, or with its Python type if it is a constant."
                 )
-            given = "None" if value is None else f"a {type(value).__name__}"
+            given = "None" if value is None else f"a {'NumPy ' * isinstance(value, np.generic)}{type(value).__name__}"
             message = f"Argument `{name}` of `{kernel}` must be {wanted}, not {given}."
             raise TileError(message, operand.location, remedy)
 
