@@ -287,3 +287,15 @@ def test_threads_and_blocks_may_meet_through_a_run_time_modulus(device):
     y = torch.zeros(4, device=device)
     sums[2, 64](torch.ones(128, device=device), y, 4)
     assert y.tolist() == [32] * 4
+
+
+def test_a_maximum_keeps_its_terms_own_conversions(device):
+    body = """
+for i in T.Parallel(2):
+    if T.uint8(X[i]) > R[K[i]]:
+        R[K[i]] = T.uint8(X[i])
+for i in T.Parallel(2):
+    R[K[i]] = T.max(R[K[i]], F[i])
+"""
+    x, keys, start = (torch.tensor(each, dtype=torch.int32) for each in ([300, 5, 0], [0, 1], [0, 0]))
+    assert run(body, device, X=x, K=keys, F=torch.tensor([math.nan, 9.5]), R=start).tolist() == [44, 9]

@@ -250,3 +250,16 @@ def test_a_variable_is_read_from_a_container_as_from_a_name(device):
         return Out
 
     assert kernel(torch.arange(8, dtype=torch.int32, device=device)).tolist() == [0, 2, 1, 11, 6, 0, 9]
+
+
+def test_a_hash_of_an_index_wraps(device):
+    @tile_dsl.jit
+    def kernel(Y: T.Tensor((T.dynamic("N"), 3), T.int32)):
+        with T.Kernel(Y.shape[0], threads=32) as i:
+            short, long = T.int32(i * 2654435761), T.int64(i) * 2000000011 * 2000000033 * 7 + 1
+            Y[i, 0], Y[i, 1], Y[i, 2] = short % 7, long < 0, long % 7
+
+    kernel(y := torch.zeros(5, 3, dtype=torch.int32, device=device))
+    index = torch.arange(5, device=device)
+    short, long = (index * 2654435761).int(), index * 2000000011 * 2000000033 * 7 + 1
+    assert torch.equal(y, torch.stack([short % 7, long < 0, long % 7], 1).int())

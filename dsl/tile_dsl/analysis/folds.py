@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tile_dsl.ir.dtypes import promote
 from tile_dsl.ir.expr import Binary, Call, Cast, Expr, Load, Select, binary, cast, const, select
 from tile_dsl.ir.reductions import UPDATES, neutral, updated
 from tile_dsl.ir.stmt import AtomicOp, If, Stmt, Store
@@ -49,6 +50,13 @@ def uncast(expr: Expr) -> Expr:
     return expr
 
 
+def _unwidened(expr: Expr) -> Expr:
+    """Without those of them that do not narrow it."""
+    while isinstance(expr, Cast) and uncast(expr) is not expr and expr.dtype == promote(expr.dtype, expr.value.dtype):
+        expr = expr.value
+    return expr
+
+
 def _split(value: Expr, old: Load) -> _Parts | None:
     if value == old:
         return None, old
@@ -61,7 +69,10 @@ def _split(value: Expr, old: Load) -> _Parts | None:
         if uncast(value) is not value or (value.dtype.is_integer and parts[0] == "add"):
             return parts
         is_truncated = value.dtype.is_integer and parts[0] in ("max", "min")
-        return (parts[0], cast(parts[1], value.dtype)) if is_truncated else None
+        if not is_truncated:
+            return None
+        is_number = binary("==", parts[1], parts[1])
+        return parts[0], select(is_number, cast(parts[1], value.dtype), neutral(parts[0], value.dtype))
     if isinstance(value, Select):
         return _by_comparison(value.condition, value.if_true, value.if_false, old) or _either(value, old)
     if isinstance(value, Call) and value.function == "fma":
@@ -92,7 +103,15 @@ def _by_comparison(condition: Expr, if_true: Expr, if_false: Expr, old: Load) ->
     """`v if old < v else old`, and its mirror images."""
     if not (isinstance(condition, Binary) and condition.op in ("<", "<=")):
         return None
-    low, high, yes, no = map(uncast, (condition.left, condition.right, if_true, if_false))
+    low, high = _unwidened(condition.left), _unwidened(condition.right)
+
+    def chosen(arm: Expr) -> Expr:
+        """The store's own conversion keeps the order."""
+        arm = _unwidened(arm)
+        is_stored = isinstance(arm, Cast) and arm.dtype == old.dtype and uncast(arm) is not arm
+        return _unwidened(arm.operands[0]) if is_stored and arm not in (low, high) else arm
+
+    yes, no = chosen(if_true), chosen(if_false)
     if {low, high} != {yes, no} or (low == old) == (high == old):
         return None
     term = high if low == old else low

@@ -19,6 +19,7 @@ from tile_dsl.ir.visit import loads, subexpressions, walk
 
 Interval = tuple[int, int]
 
+_HASH_FACTOR = 1 << 31
 _PROOF_DEPTH = 4
 _PROOF_STEPS = 200
 _ANY_DIVISOR = 1 << 40  # stands for "divisible by everything", which holds for 0
@@ -31,6 +32,7 @@ class Ranges:
         self._definitions: dict[Expr, Expr] = {}
         self._divisors: dict[Expr, int] = {}
         self._sized: set[Expr] = set()
+        self._scales: dict[Expr, int] = {}
         self._facts: list[Linear] = []
         self._steps = 0
         self._unproven: set[object] = set()  # claims, with their facts, on which a long search was lost
@@ -240,7 +242,24 @@ class Ranges:
 
     def _is_sized(self, expr: Expr) -> bool:
         nodes = list(subexpressions(expr))
-        return any(node in self._sized for node in nodes) and not any(isinstance(node, Load) for node in nodes)
+        return any(node in self._sized for node in nodes) and not any(map(self._is_data, nodes))
+
+    def _is_data(self, node: Expr) -> bool:
+        """A load, or a hash: 64 bits hold any product of sizes, but not its multiples by such constants."""
+        is_product = isinstance(node, Binary) and node.op in ("*", "<<") and node.dtype.bits == 64
+        return isinstance(node, Load) or (is_product and self._scale(node) >= _HASH_FACTOR)
+
+    def _scale(self, expr: Expr) -> int:
+        """Roughly its magnitude, where every size and index is 1."""
+        if isinstance(expr, Const):
+            return abs(int(expr.value)) if expr.dtype.is_integer else 1
+        if expr not in self._scales:
+            defined, op = self._definitions.get(expr), getattr(expr, "op", None)
+            parts = [self._scale(each) for each in (expr.operands if defined is None else [defined])]
+            if op in ("*", "<<"):
+                parts = [parts[0] * (parts[1] if op == "*" else 2 ** min(parts[1], 64))]
+            self._scales[expr] = min(parts) if op in ("%", "&", "//", ">>", "min") else max(parts, default=1)
+        return self._scales[expr]
 
     def _unwrapped_bounds(self, expr: Expr) -> Interval:
         linear = Linear.of(expr)
