@@ -190,6 +190,13 @@ def test_a_shifted_byte_keeps_its_bits_beside_a_16_bit_integer(device):
     assert results(device, torch.int32, expected, a=(-49, torch.int8), u=(5, torch.uint16)) == expected
 
 
+@pytest.mark.parametrize("bits", [8, 32, 64])
+def test_a_negative_integer_is_less_than_an_unsigned_one(bits, device):
+    expected = {"u > -1": 1, "u > s": 1, "s <= u": 1, "u < s": 0, "u <= -s": 0, "u > -s": 1, "u >= -9 * s": 0}
+    signed, unsigned = getattr(torch, f"int{bits}"), getattr(torch, f"uint{bits}")
+    assert results(device, torch.int32, expected, s=(-2, signed), u=(5, unsigned)) == expected
+
+
 def test_an_index_agrees_with_the_float_that_it_came_from(device):
     body = "for i in T.Parallel(256):\n    x = T.floor(i * 0.7)\n    F[i] = x\n    Y[i] = T.int32(x) - F[i]"
     assert not run(body, device, F=torch.zeros(256), Y=torch.ones(256)).any()

@@ -581,7 +581,16 @@ def operate(op: str, left: Any, right: Any) -> Value:
     result = computed(build, left, right, dtype=dtype, keeps_integers=op != "/", wraps=wraps, shifts=loses_bits)
     if op == "<<" and isinstance(result, Provisional):
         result.shift = known_int(scalar(right)) or 0
+    if op in ("<", "<=") and dtype.kind == "uint":  # in which a negative side would wrap
+        if _may_be_negative(left):
+            return (Value(scalar(left)) < 0) | result
+        if _may_be_negative(right):
+            return (Value(scalar(right)) >= 0) & result
     return result
+
+
+def _may_be_negative(value: Any) -> bool:
+    return scalar(value).dtype.kind == "int" and _bounds(value)[0] < 0
 
 
 def _arithmetic(op: str, left: Expr, right: Expr) -> Expr:

@@ -156,7 +156,10 @@ def unary(op, value, live):
 
 def compare(op, left, right, live):
     sources = sources_of(left, right)
-    return Value(COMPARISONS[op](*unified((left, right), live, sources)[1]), "bool", sources)
+    dtype, sides = unified((left, right), live, sources)
+    if dtype.startswith("uint") and op not in ("Eq", "NotEq"):
+        sides = [np.where(value.data < 0, -1, side) for value, side in zip((left, right), sides, strict=True)]
+    return Value(COMPARISONS[op](*sides), "bool", sources)
 
 
 def select(test, first, second, live):
