@@ -149,6 +149,7 @@ REFUSED = [
     (LOOPS + "Y[j, i] = X[i, j]", r"`Y` has shape \(3, 4\), but this needs 4"),
     (LOOPS + "Y[i, j] = X[j, i]", r"Argument `X` has shape \(3, 4\)"),
     (LOOPS + "Y[i, j] = sum(X[i, :2])", "no slices"),
+    ("for i in tile_grid(M):\n    Y[i, 0] = X[i, 0]", "single axis with `tile_range`"),
     (LOOPS + "Y[i, j] = X[i, j].exp()", "has no `exp`"),
     (LOOPS + "Y[i, j] = TABLE[j]", "Pass it as an argument"),
     (LOOPS + "terms = (x for x in X[i])\n    Y[i, j] = sum(terms) / max(terms)", "used this generator up"),

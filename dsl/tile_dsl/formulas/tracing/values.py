@@ -55,6 +55,8 @@ def node_of(value: Any) -> Node:
         return const(value.item() if isinstance(value, np.generic) else value)  # type: ignore[arg-type]
     if isinstance(value, torch.Tensor):
         raise refuse("A formula cannot read a torch tensor that it was not given.", "Pass it as an argument.")
+    if isinstance(value, tuple) and len(value) == 1:
+        raise refuse("A number is needed here, not a tuple of one.", "Loop over a single axis with `tile_range`.")
     what = f"`{value.variable.name}` with {len(value.shape)} axes left" if isinstance(value, View) else repr(value)
     raise refuse(f"A number is needed here, not {what}.", "A formula works on single elements: index every axis.")
 
