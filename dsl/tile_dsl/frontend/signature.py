@@ -10,9 +10,10 @@ from functools import cached_property
 from types import FunctionType
 from typing import Any, Literal
 
-from tile_dsl.frontend import rewriter, source
+from tile_dsl.frontend import source
 from tile_dsl.frontend.arguments import TensorListType, TensorType
 from tile_dsl.frontend.names import parameters
+from tile_dsl.frontend.rewriting import rewriter
 from tile_dsl.frontend.scalar_types import find_dtype
 from tile_dsl.frontend.values import ScalarType
 from tile_dsl.ir.errors import Location, ProgramError

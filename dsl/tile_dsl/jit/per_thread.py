@@ -16,9 +16,10 @@ from typing import Any, NoReturn, overload
 
 import torch
 
-from tile_dsl.frontend import rewriter, source
+from tile_dsl.frontend import source
 from tile_dsl.frontend.arguments import Argument, TensorType
 from tile_dsl.frontend.builder import current
+from tile_dsl.frontend.rewriting import rewriter
 from tile_dsl.frontend.scalar_types import to_dtype
 from tile_dsl.frontend.signature import Definition, Parameter, last_name
 from tile_dsl.frontend.tensors import Tensor

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from tile_dsl.frontend.names import COMPREHENSIONS, FUNCTIONS, bound_by, in_scope, parameter_names
-from tile_dsl.frontend.syntax import SCOPE, assigning, at, call, listed, load
+from tile_dsl.frontend.rewriting.syntax import SCOPE, assigning, at, call, listed, load
 
 
 class Reads(ast.NodeTransformer):

@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 
 from tile_dsl.frontend import source
 from tile_dsl.frontend.names import bound_by, parameters, webs
-from tile_dsl.frontend.reads import Reads
+from tile_dsl.frontend.rewriting.reads import Reads
+from tile_dsl.frontend.rewriting.syntax import SCOPE, assigning, at, call, deferred, listed, load
 from tile_dsl.frontend.scalar_types import find_dtype
 from tile_dsl.frontend.scope import Scope
-from tile_dsl.frontend.syntax import SCOPE, assigning, at, call, deferred, listed, load
 from tile_dsl.ir.errors import ProgramError
 
 _NEW_SCOPE = "__tile_scope__"
