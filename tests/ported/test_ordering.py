@@ -1,5 +1,6 @@
 """Sorting, selection, and reductions and scans with the user's own combiner."""
 
+import functools
 import math
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import tile_dsl
 import tile_dsl.language as T
+from tests.faults.kernels import run
 
 pytestmark = pytest.mark.backends("cpu", "emulator", "cuda")
 
@@ -112,3 +114,55 @@ def test_bitwise_reductions_and_those_of_local_buffers(device):
     for column in x.T:
         odd, some, every = odd ^ column, some | column, every & column
     assert torch.equal(bits_and_locals(x), torch.stack([odd, some, every, x.amax(1)]))
+
+
+_LOADED = "x = T.alloc_shared((3, 4, 8), T.int32)\nT.copy(X, x)\n"
+
+
+def test_dim_means_the_line_that_a_slice_has(device):
+    x = torch.randperm(96, dtype=torch.int32).view(3, 4, 8)
+    body = "T.sort(x[0, :, 1])\nT.cumsum(x[1, 2, :])\nT.scan(x[:, 3, 5], x[:, 3, 5], max)\nT.copy(x, X)"
+    found = run(_LOADED + body, device, X=x)
+    x[0, :, 1], x[1, 2] = x[0, :, 1].sort()[0], x[1, 2].cumsum(0)
+    x[:, 3, 5] = x[:, 3, 5].cummax(0)[0]
+    assert torch.equal(found, x)
+    with pytest.raises(tile_dsl.TileError, match="may or may not count"):
+        run(_LOADED + "T.sort(x[1, :, :], dim=1)", device, X=x)
+
+
+def test_a_reduction_lays_its_result_out_from_an_origin(device):
+    x = torch.randperm(96, dtype=torch.int32).view(3, 4, 8)
+    body = "T.argmax(x, Y[0, 0])\nT.reduce(x, Y[3, 0], min)\nT.reduce_bitor(x[1, :, :], Y[6, 0], dim=2)"
+    found = run(_LOADED + body, device, X=x, Y=torch.zeros(7, 4, dtype=torch.int32))
+    bits = functools.reduce(torch.bitwise_or, x[1].unbind(1))
+    assert torch.equal(found, torch.cat([x.argmax(2), x.amin(2), bits[None]]).int())
+
+
+def test_padding_stays_last_in_a_top_k_of_chunks(device):
+    body = """
+        x, best = T.alloc_fragment((2, 32), T.float32), T.alloc_shared((2, 16), T.float32)
+        for chunk in range(4):
+            T.copy(X[0, chunk * 32], x)
+            T.topk(x, best[:, chunk * 4 : chunk * 4 + 4])
+        T.topk(best, Y)
+    """
+    x = -1 - torch.rand(2, 66)
+    assert torch.equal(run(body, device, X=x, Y=torch.zeros(2, 4)), x.topk(4)[0])
+
+
+def test_a_conditional_chooses_between_tuples(device):
+    body = """
+        x, at = T.alloc_shared((32,), T.float32), T.alloc_shared((32,), T.int32)
+        for i in T.Parallel(32):
+            x[i], at[i] = (X[i], i) if i < 30 else (T.atomic_add(Y[2], 1, return_prev=True) * 0, 0)
+        T.reduce((x, at), (Y[0], Y[1]), lambda a, i, b, j: (b, j) if b > a else (a, i))
+    """
+    x = torch.rand(30)
+    assert run(body, device, X=x, Y=torch.zeros(3)).tolist() == [x.max(), x.argmax(), 2]
+
+
+def test_a_reduction_by_name_passes_nan_on(device):
+    body = "x, y = T.alloc_fragment((2, 8), T.float32), T.alloc_fragment((2,), T.float32)\nT.copy(X, x)\n"
+    x = torch.ones(2, 8).index_put_((torch.tensor(0), torch.tensor(3)), torch.tensor(math.nan))
+    found = run(body + 'T.reduce(x, y, "max", 1, True, 1, True)\nT.copy(y, Y)', device, X=x, Y=torch.zeros(2))
+    assert found.isnan().tolist() == [True, False]

@@ -32,8 +32,11 @@ def evaluated_if(builder: Builder, guard: Callable[[], Any], arm: Callable[[], A
     emitted = tuple(builder.frame.statements[start:])
     if builder.open_launch is None or not emitted:
         # A later arm's statements would have its loads made before them.
-        reads = type(value) in (Value, Element) and loads(value.use())
-        return Value(value.use(), truth(guard())) if reads else value
+        def guarded(each: Any) -> Any:
+            reads = type(each) in (Value, Element) and loads(each.use())
+            return Value(each.use(), truth(guard())) if reads else each
+
+        return itemwise(guarded, value)
     shows = _has_side_effects(emitted)
     if exchanges := find_all(emitted, WarpOperation):
         if shows:
@@ -42,19 +45,38 @@ def evaluated_if(builder: Builder, guard: Callable[[], Any], arm: Callable[[], A
         return value
     if may_run_anyway and not shows:
         return value
-    if not isinstance(value, Value | Vector):
-        builder.emit(If(truth(guard()), builder.take_back(start)))
-        return value
-    end = len(builder.frame.statements)
-    lanes = list(value) if isinstance(value, Vector) else [value]
-    results = [variable(builder, "arm", VariableType.of(lane)) for lane in lanes]
+    end, carried = len(builder.frame.statements), []
+
+    def declared(each: Value) -> Value:
+        carried.append((variable(builder, "arm", VariableType.of(each)), each))
+        return each
+
+    _with_scalars(value, declared)
     declaration = builder.frame.statements[end:]
-    for result, lane in zip(results, lanes, strict=True):
-        result.write(lane)
+    for result, each in carried:
+        result.write(each)
     body = tuple(stmt for stmt in builder.take_back(start) if stmt not in declaration)
     for stmt in (*declaration, If(truth(guard()), body)):
         builder.emit(stmt)
-    return Vector(result.read() for result in results) if isinstance(value, Vector) else results[0].read()
+    results = (result.read() for result, _ in carried)
+    return _with_scalars(value, lambda _: next(results))
+
+
+def itemwise(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """Arms may be tuples of one length."""
+    if not isinstance(first, tuple) or any(type(each) is not type(first) or len(each) != len(first) for each in others):
+        return function(first, *others)
+    items = [itemwise(function, *each) for each in zip(first, *others, strict=True)]
+    return type(first)(*items) if hasattr(first, "_fields") else tuple(items)
+
+
+def _with_scalars(value: Any, replaced: Callable[[Value], Any]) -> Any:
+    def within(each: Any) -> Any:
+        if isinstance(each, Vector):
+            return Vector(map(replaced, each))
+        return replaced(each) if isinstance(each, Value) else each
+
+    return itemwise(within, value)
 
 
 def _watched(builder: Builder, arm: Callable[[], Any]) -> Any:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-from tile_dsl.frontend.arms import evaluated_if
+from tile_dsl.frontend.arms import evaluated_if, itemwise
 from tile_dsl.frontend.builder import Builder, Frame
 from tile_dsl.frontend.elements.vectors import Vector, lanewise
 from tile_dsl.frontend.loops import DeviceLoop
@@ -193,7 +193,7 @@ def conditional(builder: Builder, test: Any, if_true: Callable[[], Any], if_fals
     taken = Value(condition)
     first = evaluated_if(builder, lambda: taken, if_true, may_run_anyway=False)
     second = evaluated_if(builder, lambda: logical_not(taken), if_false, may_run_anyway=False)
-    return (lanewise(choose) if isinstance(first, Vector) else choose)(taken, first, second)
+    return itemwise(lambda a, b: (lanewise(choose) if isinstance(a, Vector) else choose)(taken, a, b), first, second)
 
 
 def logical(builder: Builder, op: str, left: Any, *others: Callable[[], Any]) -> Any:

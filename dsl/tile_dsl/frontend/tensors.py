@@ -233,6 +233,11 @@ class Slice(LanewiseOperators, _NoArithmetic):
     def ndim(self) -> int:
         return len(self.spans)
 
+    def with_every_axis(self) -> Slice:
+        """A plain index becomes a slice of one element."""
+        spans = (Span(span.start, span.start + 1, 1) if span.end is None else span for span in self.spans)
+        return Slice(self.tensor, tuple(spans))
+
     def _run(self) -> tuple[int, int]:
         """The one axis that it runs along, and its length."""
         moving = [(axis, span.extent) for axis, span in enumerate(self.spans) if span.extent != 1] or [(-1, 1)]

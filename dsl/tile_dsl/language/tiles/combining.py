@@ -15,11 +15,12 @@ from tile_dsl.frontend.boxes import static_region
 from tile_dsl.frontend.builder import Builder, in_kernel
 from tile_dsl.frontend.loops import guarded, parallel_loop, serial_nest
 from tile_dsl.frontend.source import refuse
-from tile_dsl.frontend.tensors import Tensor
+from tile_dsl.frontend.tensors import Element, Tensor, as_slice
 from tile_dsl.frontend.values import Value, constant, named, truth
 from tile_dsl.ir.expr import as_expr
 from tile_dsl.ir.stmt import Region
 from tile_dsl.language.memory import alloc_var, allocate
+from tile_dsl.language.threads import scalars
 from tile_dsl.language.tiles.copies import copy
 
 Combine = Callable[..., Any]
@@ -27,10 +28,26 @@ _SHORTEST_RUN = 4
 
 
 def axis_of(region: Region, dim: Any) -> int:
+    """As in TileLang, `dim` counts every axis of the buffer."""
     axis, rank = constant(dim, "`dim`"), len(region.extents)
     if not -rank <= axis < rank:
         raise refuse(f"`{region.buffer.name}` has no axis {axis}.", f"Give a `dim` from {-rank} to {rank - 1}.")
     return axis % rank
+
+
+def running_axis(operand: Any, region: Region, dim: Any, is_tilelangs: bool = False) -> int:
+    """Torch would not count an axis with a plain index. Where only one of the two readings runs along a line, that."""
+    axis, given = axis_of(region, dim), constant(dim, "`dim`")
+    sliced = [number for number, span in enumerate(as_slice(operand, "A source").spans) if span.end is not None]
+    by_torch = sliced[given] if -len(sliced) <= given < len(sliced) else axis
+    if axis not in sliced:
+        return by_torch
+    if by_torch != axis and not is_tilelangs:
+        raise refuse(
+            f"`dim={given}` may or may not count the axes of `{region.buffer.name}` that have a plain index.",
+            "Slice those axes too, as in `r:r + 1`, and count them.",
+        )
+    return axis
 
 
 class Lines:
@@ -41,7 +58,7 @@ class Lines:
         if len({region.extents for region in regions}) != 1:
             raise refuse(f"The sources of {name} differ in shape.", "Give it tiles of one shape.")
         self.builder, self.name, self.extents = builder, name, regions[0].extents
-        self.axis = axis_of(regions[0], dim)
+        self.axis = running_axis(sources[0], regions[0], dim)
         self.length = self.extents[self.axis]
 
     def shape(self, length: int) -> tuple[int, ...]:
@@ -57,8 +74,13 @@ class Lines:
             place = tuple(map(Value, indices))
             yield place[self.axis], lambda position: (*place[: self.axis], position, *place[self.axis + 1 :])
 
-    def head(self, tile: Tensor, length: int) -> Any:
-        return tile[tuple(slice(0, extent) for extent in self.shape(length))]
+    def give_firsts(self, tile: Tensor, result: Any) -> None:
+        """The first element of each line. An origin stands for a tile that lacks the lines' axis."""
+        firsts = tile[tuple(slice(0, extent) for extent in self.shape(1))]
+        if isinstance(result, Element):
+            shape = self.extents[: self.axis] + self.extents[self.axis + 1 :]
+            copy(firsts, firsts := allocate("result", shape or (1,), tile.dtype, "fragment"))
+        copy(firsts, result)
 
 
 class _Combining(Lines):
@@ -67,7 +89,7 @@ class _Combining(Lines):
         super().__init__(in_kernel(name), name, sources, dim)
         if len(sources) != len(self.results):
             raise refuse(f"{name} has {len(sources)} sources and {len(self.results)} results.", "Give one for each.")
-        self.combine = combine
+        self.combine: Combine = scalars.max if combine is max else scalars.min if combine is min else combine
         self.dtypes = [
             "float32" if "float" in each.dtype and each.dtype.bits < 32 else each.dtype for each in self.results
         ]
@@ -129,7 +151,7 @@ def reduce_with(sources: Any, results: Any, combine: Combine, dim: Any, name: st
             _write(totals, first, work.combined(_read(totals, first), _read(totals, at(pair * 2 * reach + reach))))
         reach *= 2
     for total, result in zip(totals, work.results, strict=True):
-        copy(work.head(total, 1), result)
+        work.give_firsts(total, result)
 
 
 def scan(src: Any, dst: Any, combine: Combine, dim: int = -1, reverse: bool = False) -> None:

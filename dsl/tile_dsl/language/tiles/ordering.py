@@ -15,7 +15,7 @@ from tile_dsl.frontend.scalar_types import to_dtype
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.tensors import Tensor
 from tile_dsl.frontend.values import Value, choose, named, truth
-from tile_dsl.ir.expr import as_expr
+from tile_dsl.ir.expr import as_expr, or_padding
 from tile_dsl.language.memory import alloc_var
 from tile_dsl.language.threads import functions, scalars
 from tile_dsl.language.tiles.combining import Lines
@@ -96,30 +96,32 @@ class _Ranking(Lines):
                     keys[a], keys[b], places[a], places[b] = other_key, key, other_place, place
         return places
 
-    def deliver(self, places: Tensor, count: int, values: Any, indices: Any) -> None:
-        if values is not None:
-            elements = self.tile("elements", self.length, self.source.dtype)
-            copy(self.source, elements)
+    def deliver(self, places: Tensor, count: int, values: Any, indices: Any, drops_axis: bool = False) -> None:
+        elements = self.source
+        if values is not None and not (isinstance(elements, Tensor) and elements.buffer.scope == "shared"):
+            copy(elements, elements := self.tile("elements", self.length, elements.dtype))
         for result in (values, indices):
             if result is not None:
                 dtype = self.source.dtype if result is values else "int32"
                 found = self.tile("found", count, dtype, "fragment")
                 with self.each(count) as (position, at):
-                    index = places[at(position)] % self.length
-                    found[at(position)] = elements[at(index)] if result is values else index
-                copy(found, result)
+                    place = places[at(position)]
+                    index, exists = place % self.length, truth(place < 2 * self.length)
+                    value = Value(or_padding(exists, elements[at(index)].use())) if result is values else index
+                    found[at(position)] = value
+                (self.give_firsts if drops_axis else copy)(found, result)
 
 
 def argmax(buffer: Any, out: Any, dim: int = -1, values: Any = None) -> None:
     """The index of the first greatest element along `dim`; `values` gets that element. NaN is skipped."""
     ranking = _Ranking("T.argmax", buffer, dim, is_descending=True)
-    ranking.deliver(ranking.selected(1), 1, values, out)
+    ranking.deliver(ranking.selected(1), 1, values, out, drops_axis=True)
 
 
 def argmin(buffer: Any, out: Any, dim: int = -1, values: Any = None) -> None:
     """The index of the first least element along `dim`; `values` gets that element. NaN is skipped."""
     ranking = _Ranking("T.argmin", buffer, dim, is_descending=False)
-    ranking.deliver(ranking.selected(1), 1, values, out)
+    ranking.deliver(ranking.selected(1), 1, values, out, drops_axis=True)
 
 
 def topk(buffer: Any, values: Any, indices: Any = None, dim: int = -1, largest: bool = True) -> None:

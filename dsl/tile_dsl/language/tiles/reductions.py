@@ -19,7 +19,7 @@ from tile_dsl.ir.expr import Expr, Load, as_expr, binary, const
 from tile_dsl.ir.reductions import combine
 from tile_dsl.ir.stmt import Copy, Cumsum, Reduce, ReduceOp, Region, Store
 from tile_dsl.language.memory import alloc_var, allocate
-from tile_dsl.language.tiles.combining import axis_of, reduce_with
+from tile_dsl.language.tiles.combining import axis_of, reduce_with, running_axis
 from tile_dsl.language.tiles.copies import copy
 
 _BITWISE = {"bitand": operator.and_, "bitor": operator.or_, "bitxor": operator.xor}
@@ -66,7 +66,9 @@ def _reduce_bits(name: str, buffer: Any, out: Any, dim: Any, clear: Any) -> None
     fold, what = _BITWISE[name], f"T.reduce_{name}"
     if _is_local(buffer):
         _reduce_in_thread(fold, buffer, out, dim, clear)
-    elif clear:
+        return
+    buffer = as_slice(buffer, f"The source of {what}").with_every_axis()
+    if clear:
         reduce_with(buffer, out, fold, dim, what)
     else:
         region = static_region(in_kernel(what), out, "The result of a reduction")
@@ -114,6 +116,7 @@ def reduce(
     dim: int = -1,
     clear: bool = True,
     batch: int = 1,
+    nan_propagate: bool = False,
     annotations: Any = None,
 ) -> None:
     """The reduction that `reduce_type` names, such as "sum"; or that of your own associative function.
@@ -127,6 +130,9 @@ def reduce(
         reduce_with(buffer, out, reduce_type, dim)
     elif reduce_type in _BITWISE:
         _reduce_bits(reduce_type, buffer, out, dim, clear)
+    elif nan_propagate and reduce_type in ("max", "min", "absmax"):
+        named = {"max": reduce_max, "min": reduce_min, "absmax": reduce_absmax}[reduce_type]
+        named(buffer, out, dim, clear, nan_propagate=True)
     elif reduce_type in kinds:
         _reduce(next(kind for kind in kinds if kind == reduce_type), buffer, out, dim, clear)
     else:
@@ -220,14 +226,14 @@ def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annot
     """An inclusive running sum along `dim` of `src`, in place unless `dst` is given."""
     builder = in_kernel("T.cumsum")
     region = static_region(builder, src, "The source of T.cumsum")
-    axis = axis_of(region, dim)
+    axis = running_axis(src, region, dim, is_tilelangs=True)
     target = region if dst is None else static_region(builder, dst, "The destination of T.cumsum")
     if target.buffer.dtype == boolean:
         raise refuse("T.cumsum cannot accumulate in bool.", "Give it an int32 destination.")
     if target.buffer.dtype.is_narrow_float or (region.buffer.dtype.is_float and target.buffer.dtype.is_integer):
         dtype = region.buffer.dtype if region.buffer.dtype.bits == 64 and region.buffer.dtype.is_float else float32
         sums = allocate(f"{target.buffer.name}_wide", region.extents, dtype, "shared")
-        cumsum(src, sums, dim, reverse)
+        cumsum(src, sums, axis, reverse)
         copy(sums, src if dst is None else dst)
         return
     if dst is not None and dst is not src:
@@ -242,7 +248,7 @@ def cummax(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annot
     """An inclusive running maximum along `dim` of `src`, in place unless `dst` is given. NaN is skipped."""
     builder = in_kernel("T.cummax")
     region = static_region(builder, src, "The source of T.cummax")
-    axis = axis_of(region, dim)
+    axis = running_axis(src, region, dim, is_tilelangs=True)
     old, new = (allocate("maxima", region.extents, region.buffer.dtype, "shared") for _ in range(2))
     dtype = region.buffer.dtype
     with parallel_loop(builder, [as_expr(extent) for extent in region.extents], "T.cummax") as place:
