@@ -1,4 +1,4 @@
-"""Shows whether a refactor changed the generated source or the launch plan of any shipped kernel or example.
+"""Shows whether a refactor changed the generated source or the launch plan of any shipped kernel, example or formula.
 
     python -m tests.replay                  # the working tree against HEAD
     python -m tests.replay main --targets cuda:sm_90a --match attention
@@ -53,12 +53,22 @@ def run_example(check):
         check("cpu")
 
 
+def run_formula(workload):
+    problem = workload.build(workload.sizes, "cpu")
+    leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in problem.inputs]
+    results = problem.candidates["ours"](*leaves)
+    sum(each.sum() for each in (results if isinstance(results, tuple | list) else [results])).backward()
+
+
 def record(target_name, match, folder):
+    from bench.formula_cases import paper_workloads, workloads
+
     from .test_examples import CHECKS, HOPPER_CHECKS
     from .triton.survey import CASES, TileError, builds_for, parse_target
 
     target = parse_target(target_name)
     calls = CASES | {f"example {name}": partial(run_example, each) for name, each in (CHECKS | HOPPER_CHECKS).items()}
+    calls |= {f"formula {each.name}": partial(run_formula, each) for each in workloads(True) + paper_workloads(True)}
     for case in (case for case in calls if re.search(match, case)):
         parts = []
         for compiler, assumptions in builds_for(target, calls[case]):

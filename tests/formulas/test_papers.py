@@ -40,3 +40,13 @@ def test_formula_matches_torch(name, device):
 )
 def test_16_bit_formula_matches_torch(name, dtype, tolerance, device):
     check(name, dtype, device, tolerance)
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("name", ["forgetting_attention", "graph_attention"])
+def test_attention_saves_no_wide_copy_of_its_result(name, device):
+    formula, _, make_inputs = PAPERS[name]
+    saved, arguments = [], [x.requires_grad_(x.is_floating_point()) for x in make_inputs(0, torch.bfloat16, device)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        result = formula(*arguments)
+    assert {x.dtype for x in saved if x.numel() >= result.numel() and x.is_floating_point()} == {torch.bfloat16}

@@ -109,7 +109,8 @@ def slopes(node: Node, known: Callable[[Node], Node]) -> list[tuple[Node, Node, 
     tests, found = [TRUE] * len(args), list(_RULES[node.op](known(node), *args))
     if node.op in ("mul0", "div0"):  # the factor has left a sum that may have no terms
         is_tame = all_of(function("isfinite", args[1]), truth(args[1]))
-        tests[1] = any_of(truth(args[0]), is_tame)
+        # A quotient's slope is made of the result, so the sum itself need not be saved.
+        tests[1] = any_of(truth(known(node) if node.op == "div0" else args[0]), is_tame)
     if node.op == "mul":
         found = [_met_with(arg, slope) for arg, slope in zip(node.args, found, strict=True)]
     return [
