@@ -66,16 +66,18 @@ void load_matrices(void* registers, const void* row, int count, bool transposed,
 struct Operation {
   void (*run)(void* closure);
   void* closure;
+  bool only_stores;  // part of a byte, so it needs no old value
 };
 
 // Checks and records an atomic, and has `operation` make it.
 void atomic(void* address, int bytes, const Operation& operation, int site);
 
 template <class T, class Function>
-TILE_INLINE T atomically(T* address, int site, Function function) {
+TILE_INLINE T atomically(T* address, int site, Function function, bool only_stores = false) {
   T old;
   auto step = [&] { old = function(); };
-  atomic(address, sizeof(T), {[](void* closure) { (*static_cast<decltype(step)*>(closure))(); }, &step}, site);
+  const auto run = [](void* closure) { (*static_cast<decltype(step)*>(closure))(); };
+  atomic(address, sizeof(T), {run, &step, only_stores}, site);
   return old;
 }
 

@@ -89,7 +89,7 @@ TILE_INLINE T atomic_update(T* address, Function update) {
 template <Update Op, class T>
 TILE_INLINE T atomic_fold(T* address, T value, int site) {
   const auto update = [=](T old) { return updated<Op>(old, value); };
-  return emulator::atomically(address, site, [=] { return atomic_update(address, update); });
+  return emulator::atomically(address, site, [=] { return atomic_update(address, update); }, Op == Update::set_nibble);
 }
 
 template <class T>

@@ -8,6 +8,7 @@ import torch
 
 import tile_dsl
 import tile_dsl.language as T
+from tests.faults.kernels import run
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
@@ -206,3 +207,123 @@ def test_a_matmul_of_int4(device):
     a, b = torch.randint(-8, 8, (32, 64)), torch.randint(-8, 8, (16, 64))
     packed = ((x[:, ::2] & 15 | (x[:, 1::2] & 15) << 4).to(torch.uint8).to(device) for x in (a, b))
     assert of_nibbles(*packed).tolist() == (a @ b.T).tolist()
+
+
+def test_vectors_are_values_and_fold_like_scalars(device):
+    body = """
+        V = T.view(Y, (4, 2), "float32x2")
+        for i in T.Parallel(4):
+            X[i, T.Ramp(0, 1, 4)], X[i, T.Ramp(4, 1, 4)] = X[i, T.Ramp(4, 1, 4)], X[i, T.Ramp(0, 1, 4)]
+        for i in T.Parallel(4):
+            Y[i // 4, 0:4] += X[i, 0:4]
+        for i in T.Parallel(1):
+            v = T.alloc_var("float32x2")
+            v[0] = 2 ** X[0, 4:6]
+            V[1, 0], V[1, 1] = v[0], T.float32x2(V[0:2, 0:2].shape[1], V.strides[0])
+    """
+    x = torch.arange(32.0).view(4, 8)
+    assert run(body, device, X=x, Y=torch.zeros(4, 4))[:2].tolist() == [x[:, 4:].sum(0).tolist(), [1, 2, 2, 2]]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("T.cumsum(T.alloc_shared((4, 4), 'float32x2'), dim=1)", "mix the lanes"),
+        ("T.atomic_cas(T.view(X, (2,), 'int32x2')[0], T.int32x2(0, 0), T.int32x2(1, 1))", "not a vector"),
+        ("X[0] = T.ldg32(T.view(X, (32,), T.int4)[1])", "middle of a byte"),
+        ("T.annotate_safe_value({X: X[0]})", "must be a constant"),
+    ],
+)
+def test_what_has_no_meaning_for_such_elements_is_refused(line, words):
+    with pytest.raises(tile_dsl.TileError, match=words):
+        run(line, "cpu", X=torch.zeros(4, dtype=torch.int32))
+
+
+def test_a_safe_value_reaches_views_and_atomics_and_leaves_folds(device):
+    body = """
+        T.annotate_safe_value({H: 7})
+        for i in T.Parallel(64):
+            H[K[i]] += 1
+        for i in T.Parallel(6):
+            Y[0, i] = T.reshape(H, (2, 2))[i // 2, i % 2]
+        for i in T.Parallel(6):
+            Y[1, i] = T.atomic_add(H[i], 1, return_prev=True)
+    """
+    keys, counts, found = torch.arange(64) % 8, torch.zeros(4).int(), torch.zeros(2, 6).int()
+    assert run(body, device, K=keys, H=counts, Y=found).tolist() == [[8, 8, 8, 8, 7, 7]] * 2
+
+
+def test_nibbles_change_in_place_and_show_through_views(device):
+    body = """
+        q, turned = T.alloc_shared((2, 4), T.int4), T.alloc_shared((4, 2), T.int4)
+        T.copy(T.view(X, (2, 4), T.int4), q)
+        for i, j in T.Parallel(2, 4):
+            q[i, j] = -q[i, j]
+        for i, j in T.Parallel(2, 4):
+            turned[j, i] = q[i, j]
+        T.copy(turned, Y[0:4, :])
+        for i in T.Parallel(2):
+            for j in range(4):
+                q[i, j] = j
+                Y[4 + j, i] = T.view(q, (2, 2), T.uint8)[i, j // 2] >> (j % 2 * 4) & 15
+    """
+    x = torch.tensor([[0x21, 0x43], [0x65, 0x17]], dtype=torch.uint8)
+    expected = [[-1, -5], [-2, -6], [-3, -7], [-4, -1], *([j, j] for j in range(4))]
+    assert run(body, device, X=x, Y=torch.zeros(8, 2).int()).tolist() == expected
+
+
+def test_a_load_outside_a_tensor_of_codes_is_padding(device):
+    body = """
+        x, top = T.alloc_fragment((8,), T.float32), T.alloc_fragment((1,), T.float32)
+        for i in T.Parallel(8):
+            x[i] = T.view(X, (4,), T.float4_e2m1fn)[i]
+        T.reduce_max(x, top)
+        T.copy(top, Y)
+    """
+    assert run(body, device, X=torch.tensor([0xAB, 0xCD], dtype=torch.uint8), Y=torch.zeros(1)).item() == -1
+
+
+def test_casts_to_scales_and_e5m2_take_their_keywords(device):
+    lines = [f"Y[{n}, i] = T.cast(X[i], T.float8_e8m0fnu, round={mode!r})" for n, mode in enumerate(("rn", "rz", "rp"))]
+    body = "for i in T.Parallel(4):\n    " + "\n    ".join([*lines, "Y[3, i] = T.cast(X[i], T.float8_e5m2, sat=True)"])
+    found = run(body, device, X=torch.tensor([1.1, 1.5, 4, 2**20]), Y=torch.zeros(4, 4))
+    assert found.tolist() == [[1, 2, 4, 2**20], [1, 1, 4, 2**20], [2, 2, 4, 2**20], [1, 1.5, 4, 57344]]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("V[K[i] // 2, K[i] % 2] += 1", [8, 8, 8, 8]),
+        ("H[K[i]] = T.max(H[K[i]], i)", [56, 57, 58, 59]),
+        ("if H[K[i]] < i: H[K[i]] = i", [56, 57, 58, 59]),
+        ("V[0, i % 2] += 1", [32, 32, 0, 0]),
+    ],
+)
+def test_a_fold_stays_one_beside_a_view_of_its_tensor(device, line, expected):
+    body = f"""
+        V = T.reshape(H, (2, 2))
+        for i in T.Parallel(64):
+            {line}
+        for i in T.Parallel(4):
+            Y[i] = (V[i // 2, i % 2] + H[i]) // 2
+    """
+    counts = torch.zeros(4, dtype=torch.int32)
+    assert run(body, device, K=torch.arange(64) % 8, H=counts, Y=counts).tolist() == expected
+
+
+def test_a_scattered_fold_in_memory_that_is_written_in_a_narrower_type_is_refused():
+    body = "T.clear(T.view(H, (16,), T.uint8))\nfor i in T.Parallel(64):\n    H[K[i]] += 1"
+    with pytest.raises(tile_dsl.TileError, match="also written as uint8"):
+        run(body, "cpu", K=torch.arange(64) % 4, H=torch.zeros(4, dtype=torch.int32))
+
+
+def test_signs_survive_unsigned_and_narrow_types(device):
+    body = """
+        x = T.alloc_fragment((4,), T.int8)
+        wide, small = T.alloc_fragment((1,), T.int32), T.alloc_fragment((1,), T.uint16)
+        T.copy(X, x)
+        T.reduce_absmax(x, wide, nan_propagate=True)
+        T.reduce_abssum(x, small)
+        Y[0], Y[1], Y[2] = wide[0], small[0], T.ieee_sub(1.0, T.cast(X[1], T.uint8))
+    """
+    assert run(body, device, X=torch.tensor([-128, 3, -4, 5]), Y=torch.zeros(3)).tolist() == [128, 140, -2]

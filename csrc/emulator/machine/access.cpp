@@ -161,7 +161,7 @@ void atomic(void* address, int bytes, const Operation& operation, int site) {
   const Access access = access_by(thread, Kind::atomic, address, bytes, site);
   if (memory == Memory::global) return update_global(block, access, address, bytes, operation);
   if (memory == Memory::shared)
-    if (const Hazard hazard = shared_chunk(block, address).update(access, thread.past))
+    if (const Hazard hazard = shared_chunk(block, address).update(access, thread.past, operation.only_stores))
       fail_on(block, hazard, access, address);
   if (thread.fence || !block.shared_flags.empty())
     pass_flag(block, block.shared_flags[address], perform(operation, address, bytes));

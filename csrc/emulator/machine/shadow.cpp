@@ -110,7 +110,8 @@ Hazard Chunk::write(const Access& access, u16 changed, const Past& past) {
   return {};
 }
 
-Hazard Chunk::update(const Access& access, const Past& past) {
+Hazard Chunk::update(const Access& access, const Past& past, bool only_stores) {
+  if (only_stores) unwritten_ &= ~access.bytes;
   if (access.bytes & unwritten_) return {Hazard::unwritten, nullptr, unwritten_};
   for (const Access& write : writes_) {
     if (!(write.bytes & access.bytes)) continue;

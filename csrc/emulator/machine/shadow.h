@@ -68,7 +68,7 @@ class Chunk {
 
   // These check and record. `changed` masks the bytes whose value the write changes.
   Hazard write(const Access& access, u16 changed, const Past& past);
-  Hazard update(const Access& access, const Past& past);
+  Hazard update(const Access& access, const Past& past, bool only_stores = false);
 
   // For a write by TMA, which may overtake the ordinary accesses that no proxy fence has followed.
   Hazard check_fenced(u16 bytes, const Past& past, Proxy proxy, bool adds = false) const;

@@ -25,6 +25,7 @@ from tile_dsl.ir.expr import (
     tile_buffer,
 )
 from tile_dsl.ir.stmt import Allocate, Store
+from tile_dsl.ir.visit import loads
 
 SCOPE_NOUNS = {"global": "tensor", "shared": "shared tile", "fragment": "fragment", "local": "local buffer"}
 _MOST_LANES = 64
@@ -117,7 +118,7 @@ class Tensor(_NoArithmetic):
         keys = self._keys(key)
         if any(isinstance(key, Vector) for key in keys):
             places = self._lane_keys(keys)
-            return self[places] if isinstance(places, tuple) else Vector(self[place] for place in places)
+            return self[places].read() if isinstance(places, tuple) else Vector(self[place] for place in places)
         if any(isinstance(key, slice) for key in keys):
             return Slice(self, tuple(self._span(axis, key) for axis, key in enumerate(keys)))
         return Element(self, self._point(keys))
@@ -214,8 +215,9 @@ class Span:
 class Slice(LanewiseOperators, _NoArithmetic):
     """A box of a buffer. It is an alias: it holds positions, not contents. In arithmetic, a short one is a vector."""
 
-    def __init__(self, tensor: Tensor, spans: tuple[Span, ...]) -> None:
-        self.tensor, self.spans = tensor, spans
+    def __init__(self, tensor: Tensor, spans: tuple[Span, ...], lanes: int = 1) -> None:
+        """In a buffer of vectors, the last span counts their `lanes`."""
+        self.tensor, self.spans, self.lanes = tensor, spans, lanes
         self.description = f"a slice of `{tensor.name}`"
 
     @property
@@ -225,9 +227,10 @@ class Slice(LanewiseOperators, _NoArithmetic):
     @property
     def shape(self) -> tuple[Any, ...]:
         """It has an entry for each axis of the buffer: 1 where that has a plain index."""
-        return tuple(
+        sizes: tuple[Any, ...] = tuple(
             span.extent if span.end is None or span.extent is not None else span.end - span.start for span in self.spans
         )
+        return sizes if self.lanes == 1 else (*sizes[:-1], sizes[-1] // self.lanes)
 
     @property
     def ndim(self) -> int:
@@ -236,7 +239,7 @@ class Slice(LanewiseOperators, _NoArithmetic):
     def with_every_axis(self) -> Slice:
         """A plain index becomes a slice of one element."""
         spans = (Span(span.start, span.start + 1, 1) if span.end is None else span for span in self.spans)
-        return Slice(self.tensor, tuple(spans))
+        return Slice(self.tensor, tuple(spans), self.lanes)
 
     def _run(self) -> tuple[int, int]:
         """The one axis that it runs along, and its length."""
@@ -270,10 +273,37 @@ class Slice(LanewiseOperators, _NoArithmetic):
             registers[Value(lane)] = Element(self.tensor, self._lane(Value(lane)))
         return tuple(registers[lane] for lane in range(count))
 
+    def read(self) -> Vector:
+        """What it holds now."""
+        vector = Vector(self.read_lanes())
+        vector.place = self
+        return vector
+
+    def _as_own_updates(self, lanes: Vector) -> list[Store] | None:
+        """If no lane reads what another writes, none needs a snapshot, which would hide `Y[k, 0:4] += v` as a fold."""
+        builder, buffer = current(), self.tensor.buffer
+        if not builder.in_parallel or self.tensor.format:
+            return None
+        stores = [
+            Store(buffer, indices_of(self._lane(lane)), converted(item, buffer.dtype))
+            for lane, item in enumerate(lanes)
+        ]
+        for store in stores:
+            shared = {
+                each for each in loads(store.value, *store.indices) if builder.root(each.buffer) is builder.root(buffer)
+            }
+            if not shared <= {Load(buffer, store.indices)}:
+                return None
+        return stores
+
     def write(self, value: Any) -> None:
         """Stores a vector, or one scalar in every lane."""
         count = self._run()[1]
         lanes, registers = as_vector(value, count), self._staging(count)
+        if stores := self._as_own_updates(lanes):
+            for store in stores:
+                current().emit(store)
+            return
         for lane, item in enumerate(lanes):
             if registers is None:
                 self.tensor.store(self._lane(lane), item)

@@ -7,12 +7,12 @@ from typing import Any
 
 from tile_dsl.frontend.builder import current, in_kernel
 from tile_dsl.frontend.elements.formats import decoded, encoded, value_type
-from tile_dsl.frontend.elements.nibbles import NibbleStore, resolve_nibbles
+from tile_dsl.frontend.elements.nibbles import NibbleResolver, NibbleStore
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import Span, Tensor, indices_of
 from tile_dsl.frontend.values import Value, as_python, integer
 from tile_dsl.ir.dtypes import PACKINGS, int32, uint8
-from tile_dsl.ir.expr import Binary, Expr, Load, binary, cast, known_int
+from tile_dsl.ir.expr import Binary, Expr, Load, all_of, binary, bounds_checks, cast, known_int, or_padding
 from tile_dsl.ir.printer import format_expr
 from tile_dsl.ir.simplify import simplify
 from tile_dsl.ir.stmt import Store
@@ -83,7 +83,8 @@ class CodedTensor(Tensor):
 
     def element(self, indices: tuple[Expr, ...]) -> Expr:
         """An int32, or a float32."""
-        return decoded(self.format, self.code(indices))
+        inside = bounds_checks(self.elements.buffer, indices) if self.buffer.scope == "global" else []
+        return or_padding(all_of(inside), decoded(self.format, self.code(indices)))
 
     def store(self, point: tuple[Value, ...], value: Any) -> None:
         builder, code = in_kernel(f"A write to `{self.name}`"), encoded(self.format, value)
@@ -92,7 +93,7 @@ class CodedTensor(Tensor):
             return
         indices = tuple(builder.expanded(builder.snapshot("index", index)) for index in indices_of(point))
         builder.emit(NibbleStore(self.buffer, indices, code))
-        builder.expansions[resolve_nibbles] = None
+        builder.expansions[NibbleResolver(builder.root)] = None
 
     def _position(self, axis: int, key: Any) -> Expr:
         return self.elements._position(axis, key)

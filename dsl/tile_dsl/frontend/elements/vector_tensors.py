@@ -24,13 +24,18 @@ class VectorTensor(Tensor):
     def dtype(self) -> ScalarType:
         return ScalarType(f"{self.scalars.dtype}x{self.lanes}")
 
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        return (*(stride // self.lanes for stride in self.scalars.strides[:-1]), 1)
+
     def whole(self) -> Slice:
-        return self.scalars.whole()
+        return Slice(self.scalars, self.scalars.whole().spans, self.lanes)
 
     def __getitem__(self, key: Any) -> Any:
         keys = self._keys(key)
         lanes = self._lanes_at(keys)
-        return lanes if any(isinstance(key, slice) for key in keys) else VectorElement(lanes)
+        is_sliced = any(isinstance(key, slice) for key in keys)
+        return Slice(lanes.tensor, lanes.spans, self.lanes) if is_sliced else VectorElement(lanes)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._lanes_at(self._keys(key)).write(value)
@@ -53,6 +58,22 @@ class VectorElement(Vector):
         self.place = place
 
 
+class _VariableValue(VectorElement):
+    """As with a scalar variable, `v[0]` is the variable and not its first lane."""
+
+    def __init__(self, tensor: VectorTensor) -> None:
+        super().__init__(tensor.scalars.whole())
+        self.tensor = tensor
+
+    def __getitem__(self, key: Any) -> Any:
+        if not (isinstance(key, int) and key == 0):
+            raise refuse("A variable has only the index 0, which is all of it.", "Take a lane with T.extract_lane.")
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.tensor[key] = value
+
+
 class VectorVariable(Reference):
     tensor: VectorTensor
 
@@ -63,7 +84,7 @@ class VectorVariable(Reference):
         raise refuse(f"A scalar is needed here, not a {self.tensor.dtype} vector.", "Take one with T.extract_lane.")
 
     def read(self) -> Any:
-        return self.tensor[0]
+        return _VariableValue(self.tensor)
 
     def write(self, value: Any) -> None:
         self.tensor[0] = value

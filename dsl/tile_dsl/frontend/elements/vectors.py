@@ -25,7 +25,9 @@ def lanewise(function: Callable[P, R]) -> Callable[P, R]:
         counts = {len(item) for item in given if isinstance(item, Vector)}
         if len(counts) > 1:
             raise refuse(f"These vectors have {min(counts)} and {max(counts)} lanes.", "Give them equally many.")
-        each = ([item[lane] if isinstance(item, Vector) else item for item in given] for lane in range(counts.pop()))
+        each = (
+            [item.lanes[lane] if isinstance(item, Vector) else item for item in given] for lane in range(counts.pop())
+        )
         of_scalars: Callable[..., Any] = function
         return Vector(of_scalars(*lane, **keywords) for lane in each)
 
@@ -55,7 +57,7 @@ class LanewiseOperators(Lanes):
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
     __neg__, __abs__, __invert__ = _operator(operator.neg), _operator(abs), _operator(operator.invert)
-    __pow__ = _operator(operator.pow)
+    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, True)
     __hash__ = object.__hash__
 
     def astype(self, dtype: Any) -> Any:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tile_dsl.analysis.effects import effects, own_effects
+from tile_dsl.analysis.folds import as_fold
 from tile_dsl.frontend.builder import Builder
 from tile_dsl.frontend.views.placements import Placement, is_contiguous, offset_in
 from tile_dsl.ir.dtypes import DType, int64
@@ -36,7 +37,7 @@ from tile_dsl.ir.stmt import (
     Store,
     View,
 )
-from tile_dsl.ir.visit import find_all, rewrite_statement, transform, variables
+from tile_dsl.ir.visit import find_all, map_blocks, rewrite_statement, transform, variables, walk
 from tile_dsl.transforms.elementwise import as_parallel, index_variables
 from tile_dsl.transforms.tidy import region_of
 
@@ -78,6 +79,7 @@ class _Resolver:
         self.builder, self.program, self.launch, self.views = builder, program, launch, views
         self.layouts = builder.layouts.get(launch.thread, {})
         self.effects = effects(launch.body)
+        self.folded = {fold.store.buffer for fold in map(as_fold, walk(launch.body)) if fold}
         self.placements: dict[Buffer, Placement] = {}
         self.allocated: dict[Buffer, Buffer] = {}
 
@@ -98,9 +100,10 @@ class _Resolver:
         return is_contiguous(alias) and factors == others and bits <= room
 
     def _storage_type(self, aliases: list[Buffer]) -> DType:
-        """No store may cover only part of an element, and an atomic needs its own type."""
+        """No store may cover only part of an element, and an atomic or a fold needs its own type."""
         changed = [alias for alias in aliases if alias in self.effects.changed] or aliases
-        return min(changed, key=lambda alias: (alias.dtype.bits, alias not in self.effects.updates)).dtype
+        updated, folded = self.effects.updates, self.folded
+        return min(changed, key=lambda alias: (alias.dtype.bits, alias not in updated, alias not in folded)).dtype
 
     def _place_tensors(self, root: Buffer, aliases: list[Buffer]) -> None:
         address = self.builder.addresses.get(root)
@@ -152,7 +155,15 @@ class _Resolver:
                 self.placements[alias] = Placement(alias, storage, offset_in(alias), as_expr(0))
 
     def _block(self, block: Block) -> Block:
-        return transform(block, self._statement)
+        return transform(self._with_folds_placed(block), self._statement)
+
+    def _with_folds_placed(self, block: Block) -> Block:
+        def placed(stmt: Stmt) -> Stmt:
+            if (fold := as_fold(stmt)) and fold.store.buffer in self.placements:
+                return self.placements[fold.store.buffer].folded(stmt, fold.store)
+            return map_blocks(stmt, self._with_folds_placed)
+
+        return tuple(map(placed, block))
 
     def _statement(self, stmt: Stmt) -> Iterator[Stmt]:
         if isinstance(stmt, Allocate):

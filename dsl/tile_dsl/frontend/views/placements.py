@@ -29,6 +29,7 @@ from tile_dsl.ir.expr import (
     unravelled,
 )
 from tile_dsl.ir.stmt import Atomic, If, Let, Stmt, Store
+from tile_dsl.ir.visit import loads, map_blocks, rewrite_block
 
 Indices = tuple[Expr, ...]
 Offset = Callable[[Indices], Expr]
@@ -118,13 +119,31 @@ class Placement:
             value = _field(parts[0], self.offset(load.indices) % (stored.bits // dtype.bits), dtype)
         return select(holds, value, const(0, dtype))
 
+    def folded(self, stmt: Stmt, store: Store) -> Stmt:
+        """`stmt`, which folds a value into an element by `store`, in a form that is still known for a fold."""
+        if self.storage.dtype != self.view.dtype:
+            if loads(*store.indices):  # no check could tell whether two iterations meet
+                raise self._mixed_types("at indices from memory", store)
+            return stmt
+        (indices,), holds = self.pieces(store.indices), self._holds(store.indices)
+        if self.is_absolute and self.offset is not None:
+            indices, holds = (select(holds, indices[0], as_expr(-1)),), TRUE
+        old, moved = Load(store.buffer, store.indices), replace(store, buffer=self.storage, indices=indices)
+        stmt = moved if stmt is store else map_blocks(stmt, lambda block: block and (moved,))
+        new = Load(self.storage, indices, store.location)
+        block = rewrite_block([stmt], lambda node: new if node == old else node)
+        return block[0] if holds == TRUE else If(holds, block, location=store.location)
+
+    def _mixed_types(self, how: str, stmt: Stmt) -> ProgramError:
+        message = f"`{self.view.name}` is updated {how}, while its memory is also written as {self.storage.dtype}."
+        return ProgramError(message, stmt.location, "Write it in one type within each T.Kernel block.")
+
     def write(self, stmt: Store | Atomic) -> Iterator[Stmt]:
         pieces, holds, where = self.pieces(stmt.indices), self._holds(stmt.indices), stmt.location
         stored = self.storage.dtype
         if isinstance(stmt, Atomic):
             if stored != self.view.dtype:
-                message = f"`{self.view.name}` is updated atomically, while its memory is also written as {stored}."
-                raise ProgramError(message, where, "Write it in one type within each T.Kernel block.")
+                raise self._mixed_types("atomically", stmt)
             # Outside the view it goes outside the storage, so that the old value is 0.
             first, *others = pieces[0]
             yield replace(stmt, buffer=self.storage, indices=(select(holds, first, as_expr(-1)), *others))

@@ -84,6 +84,9 @@ def atomic_exchange(dst: Any, value: Any, memory_order: str | None = None) -> An
 
 def atomic_cas(dst: Any, expected: Any, value: Any, memory_order: str | None = None) -> Any:
     """Compare-and-swap: writes an element only if it has the bits of `expected`. It returns what the element held."""
+    if isinstance(value, Vector) or isinstance(expected, Vector):
+        remedy = "Swap an integer of its width, in a T.view of the tensor."
+        raise refuse("T.atomic_cas compares one element, not a vector.", remedy)
     return _atomic("exchange", dst, value, memory_order, True, expected)
 
 
@@ -113,7 +116,7 @@ def _atomic(
 ) -> Any:
     name = f"T.atomic_{op.removeprefix('bit_')}"
     builder = in_kernel(name)
-    dst = as_scalars(dst)
+    dst = as_scalars(dst, is_origin=isinstance(value, Tensor))
     if isinstance(value, Vector):
         pairs = zip(neighbours(dst, len(value), f"The destination of {name}"), value, strict=True)
         found = [_atomic(op, *pair, memory_order, return_prev) for pair in pairs]

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tile_dsl.frontend.elements.conversions import reinterpreted
+from tile_dsl.frontend.elements.formats import value_type
 from tile_dsl.frontend.elements.vectors import lanewise
-from tile_dsl.frontend.scalar_types import to_dtype
+from tile_dsl.frontend.scalar_types import find_format, to_dtype
 from tile_dsl.frontend.source import beyond_limit, refuse
 from tile_dsl.frontend.values import ScalarType, Value, choose, computed, named, scalar
 from tile_dsl.ir.dtypes import float32, float64
@@ -47,9 +48,12 @@ def _rounded(name: str, mode: str, *values: Any) -> Value:
         raise beyond_limit(f"{dtype} arithmetic rounds only to nearest.", "Work in float32, and T.cast with `round`.")
 
     def build(*operands: Expr) -> Expr:
-        # Rounding twice is harmless but for a fused multiply-add, whose exact result only a float64 holds.
+        # Rounding twice is harmless but for a fused multiply-add, which is worked out in float64.
         working = operands[0].dtype if not dtype.is_narrow_float else float64 if name == "fma" else float32
-        return cast(Call(f"{name}_{mode}", tuple(cast(each, working) for each in operands), working), operands[0].dtype)
+        function, widened = name, tuple(cast(each, working) for each in operands)
+        if name == "sub":  # negated only now, since an unsigned integer or a zero would lose the sign
+            function, widened = "add", (widened[0], Call("neg", widened[1:], working))
+        return cast(Call(f"{function}_{mode}", widened, working), operands[0].dtype)
 
     return Value(computed(build, *values, dtype=dtype).use())
 
@@ -61,7 +65,7 @@ def ieee_add(x: Any, y: Any, rounding_mode: str = "rn") -> Value:
 
 def ieee_sub(x: Any, y: Any, rounding_mode: str = "rn") -> Value:
     """x - y, as `T.ieee_add` rounds."""
-    return _rounded("add", rounding_mode, x, -y)
+    return _rounded("sub", rounding_mode, x, y)
 
 
 def ieee_mul(x: Any, y: Any, rounding_mode: str = "rn") -> Value:
@@ -99,7 +103,13 @@ def ieee_frsqrt(x: Any) -> Any:
 @lanewise
 def directed_cast(value: Any, dtype: ScalarType, mode: str) -> Any:
     """The nearest value, or its neighbour if that lies on the wrong side."""
-    source, target = scalar(value).dtype, to_dtype(dtype)
+    if dtype == "float8_e8m0fnu":
+        return _power_of_two(value, dtype, mode)
+    if (find_format(dtype) or "").startswith("float"):
+        if mode != "rn":
+            raise beyond_limit(f"A cast to {dtype} rounds only to nearest.", "Leave `round` out.")
+        return dtype(value)
+    source, target = scalar(value).dtype, value_type(dtype) if find_format(dtype) else to_dtype(dtype)
     if not target.is_float:
         ways = {"rn": functions.round, "rz": functions.trunc, "rp": functions.ceil, "rm": functions.floor}
         return dtype(ways[mode](value))
@@ -114,3 +124,10 @@ def directed_cast(value: Any, dtype: ScalarType, mode: str) -> Any:
     bits = ScalarType(f"uint{target.bits}")
     moved = reinterpreted(bits(reinterpreted(nearest, bits) + choose(is_beyond, -1, 1)), dtype)
     return choose(is_wrong & ~functions.isnan(moved), moved, nearest)
+
+
+def _power_of_two(value: Any, dtype: ScalarType, mode: str) -> Any:
+    """The plain cast rounds up. A tie does so too, as in torch."""
+    size = Value(named("size", abs(ScalarType("float32")(value)).use()))
+    above = dtype(size)
+    return above if mode == "rp" else dtype(choose(size < above * (0.75 if mode == "rn" else 1), above / 2, above))

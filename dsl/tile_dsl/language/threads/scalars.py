@@ -43,24 +43,27 @@ def _overflowing(value: Any) -> Any:
     return choose(Value(Call("abs", (scalar(number),), scalar(number).dtype)) > 464, math.nan, number)
 
 
-def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Any:
+def cast(value: Any, dtype: Any, round: str = "", sat: bool | None = None, rbits: Any = None) -> Any:
     """Converts a value. Floats round to nearest even, and truncate on the way to an integer.
 
     `round` asks for the nearest ("rn"), or for rounding towards zero ("rz"), up ("rp") or down ("rm").
-    With `sat=False`, what is too large for e4m3 gives NaN.
+    With `sat=False`, what is too large for e4m3 gives NaN. With `sat=True`, e5m2 saturates too.
     """
     if round not in CAST_ROUNDINGS or rbits is not None:
         remedy = f"Use one of {', '.join(CAST_ROUNDINGS[1:])}. To round at random, add T.rand to the value first."
         raise refuse(f"There is no rounding {round!r}" + ("." if rbits is None else " that takes `rbits`."), remedy)
     target = ScalarType(dtype)
     base = ScalarType(split_lanes(target)[0])
-    if not isinstance(sat, bool) or (not sat and (find_format(base) or "").startswith("float")):
+    if not isinstance(sat, bool | None) or (sat is False and (find_format(base) or "").startswith("float")):
         raise refuse(f"A cast to {target} cannot take sat={sat!r}.", "Leave `sat` out.")
-    if not sat and base == "float8_e4m3fn":
+    if sat and base == "float8_e5m2":
+        most = torch.finfo(torch.float8_e5m2).max
+        value = clamp(value, -most, most, nan_propagate=True)
+    if sat is False and base == "float8_e4m3fn":
         if round not in ("", "rn"):
             raise refuse(f"A cast to {target} that rounds by {round!r} always saturates.", "Leave `sat` out.")
         value = _overflowing(value)
-    return target(directed_cast(value, base, round) if round and (round != "rn" or not find_format(base)) else value)
+    return target(directed_cast(value, base, round) if round else value)
 
 
 def Cast(dtype: Any, value: Any, annotations: Any = None) -> Any:

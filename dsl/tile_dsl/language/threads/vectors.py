@@ -14,13 +14,13 @@ from tile_dsl.frontend.elements.vectors import Vector, as_vector, lanewise
 from tile_dsl.frontend.loops import guarded
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.tensors import Element, Slice, Tensor
-from tile_dsl.frontend.values import Lanes, ScalarType, Value, choose, constant, describe, named, scalar, truth
+from tile_dsl.frontend.values import Lanes, ScalarType, Value, choose, constant, describe, integer, named, scalar, truth
 from tile_dsl.ir.expr import TRUE, known_int
 from tile_dsl.language.threads import functions, scalars
 
 
 def Ramp(base: Any, stride: Any, lanes: int) -> Vector:
-    """`base`, `base + stride` and so on. As an index it gives a vector, and a negative lane counts from the end."""
+    """`base`, `base + stride` and so on. As an index it gives a vector, and as in TileLang any negative lane wraps."""
     first = Value(named("base", scalar(base)))
     steps = range(constant(lanes, "`lanes`", least=1))
     return Vector((first + stride * lane for lane in steps), known_int(scalar(stride)))
@@ -57,9 +57,11 @@ def _run_of(place: Any, bits: int, scope: str, what: str) -> Slice:
     tensor = place.tensor
     *outer, last = place.point if isinstance(place, Element) else (span.start for span in place.spans)
     if isinstance(tensor, CodedTensor):
+        if tensor.is_packed and in_kernel(what).ranges.is_multiple(integer(last + 1, "An index"), 2):
+            raise refuse(f"{what} starts in the middle of a byte of `{tensor.name}`.", "Start at an even element.")
         tensor, last = tensor.bytes, last // 2 if tensor.is_packed else last
     count, size = bits // tensor.dtype.bits, known_int(tensor.buffer.shape[-1])
-    if not count or (size is not None and size % count):
+    if not count or (outer and size is not None and size % count):
         raise refuse(
             f"A row of `{tensor.name}` is not made of {bits}-bit words.", "Use T.reshape, or a narrower access."
         )

@@ -11,7 +11,7 @@ from tile_dsl.frontend.elements.coded import CodedTensor, halved
 from tile_dsl.frontend.loops import guarded
 from tile_dsl.frontend.tensors import Element, Slice
 from tile_dsl.frontend.values import Value
-from tile_dsl.ir.expr import Expr, all_of, as_expr, as_int, bounds_checks, cast, or_padding
+from tile_dsl.ir.expr import Expr, as_expr, as_int, cast, or_padding
 from tile_dsl.ir.stmt import Store
 
 
@@ -51,9 +51,7 @@ def fill(builder: Builder, operand: Any, target: CodedTensor, value: Any) -> Non
 
 
 def _decoded(source: Box, origin: CodedTensor, offsets: tuple[Expr, ...]) -> Expr:
-    indices = source.indices(offsets)
-    inside = bounds_checks(source.buffer, indices) if source.buffer.scope == "global" else []
-    return or_padding(all_of([source.holds(offsets), *inside]), origin.element(indices))
+    return or_padding(source.holds(offsets), origin.element(source.indices(offsets)))
 
 
 def _by_element(operand: Any) -> Any:

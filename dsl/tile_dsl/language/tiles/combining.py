@@ -38,7 +38,11 @@ def axis_of(region: Region, dim: Any) -> int:
 def running_axis(operand: Any, region: Region, dim: Any, is_tilelangs: bool = False) -> int:
     """Torch would not count an axis with a plain index. Where only one of the two readings runs along a line, that."""
     axis, given = axis_of(region, dim), constant(dim, "`dim`")
-    sliced = [number for number, span in enumerate(as_slice(operand, "A source").spans) if span.end is not None]
+    view = as_slice(operand, "A source")
+    if view.lanes > 1 and (axis == view.ndim - 1 or not is_tilelangs):
+        remedy = "Use a T.view of scalars, with the lanes as its last axis."
+        raise refuse(f"This would mix the lanes of the vectors in `{region.buffer.name}`.", remedy)
+    sliced = [number for number, span in enumerate(view.spans) if span.end is not None]
     by_torch = sliced[given] if -len(sliced) <= given < len(sliced) else axis
     if axis not in sliced:
         return by_torch

@@ -14,7 +14,7 @@ from tile_dsl.frontend.loops import parallel_loop, serial_nest
 from tile_dsl.frontend.source import here, refuse
 from tile_dsl.frontend.tensors import as_slice
 from tile_dsl.frontend.values import Value, converted, truth
-from tile_dsl.ir.dtypes import boolean, float32
+from tile_dsl.ir.dtypes import DType, boolean, float32, int64
 from tile_dsl.ir.expr import Expr, Load, as_expr, binary, const
 from tile_dsl.ir.reductions import combine
 from tile_dsl.ir.stmt import Copy, Cumsum, Reduce, ReduceOp, Region, Store
@@ -31,6 +31,22 @@ def _is_local(operand: Any) -> bool:
 
 def _folded(op: ReduceOp, a: Value, b: Value) -> Value:
     return Value(combine(op if a.use().dtype.is_float else cast(ReduceOp, op.removesuffix("_nan")), a.use(), b.use()))
+
+
+def _magnitude(value: Value, dtype: DType) -> Any:
+    """Taken in a type that holds both the sign and the size, as int8 does not for -128."""
+    own = value.use().dtype
+    return abs(value.astype(dtype if dtype.kind != "uint" else own if own.is_float else int64)).astype(dtype)
+
+
+def _magnitudes(src: Any, dtype: DType) -> Any:
+    builder = in_kernel("A reduction")
+    region = static_region(builder, src, "The source of a reduction")
+    values, sizes = (allocate("sizes", region.extents, each, "fragment") for each in (region.buffer.dtype, dtype))
+    builder.emit(Copy(region, Region.whole(values.buffer)))
+    with parallel_loop(builder, list(map(as_expr, region.extents)), "A reduction") as place:
+        sizes[tuple(map(Value, place))] = _magnitude(values[tuple(map(Value, place))], dtype)
+    return sizes
 
 
 def _reduce_in_thread(
@@ -51,8 +67,8 @@ def _reduce_in_thread(
         def term(step: Expr) -> Any:
             moves = {**dict(zip(others, offsets, strict=True)), axis: step}
             place = tuple(start + moves.get(number, 0) for number, start in enumerate(source.starts))
-            value = Value(Load(source.buffer, place, here())).astype(working)
-            return abs(value) if of_sizes else value
+            value = Value(Load(source.buffer, place, here()))
+            return _magnitude(value, working) if of_sizes else value.astype(working)
 
         total, old = alloc_var(working, term(as_expr(0))), Load(result.buffer, result.element(offsets), here())
         with serial_nest(builder, [as_expr(source.extents[axis] - 1)], unroll=True) as (step,):
@@ -97,6 +113,8 @@ def _reduce(op: ReduceOp, src: Any, out: Any, dim: Any, clear: Any) -> None:
         raise refuse("A reduction cannot write to the buffer that it reads.", "Reduce into another fragment.")
     if destination.buffer.dtype == boolean:
         raise refuse("A reduction cannot accumulate in bool.", "Reduce into an int32 fragment.")
+    if op.startswith("abs") and destination.buffer.dtype.kind == "uint" != source.buffer.dtype.kind:
+        source = Region.whole(_magnitudes(src, destination.buffer.dtype).buffer)  # back ends convert first
     if not destination.buffer.dtype.is_float and op in ("max_nan", "min_nan"):
         op = "max" if op == "max_nan" else "min"
     if not (destination.buffer.dtype.is_narrow_float and op.endswith("sum")):
@@ -208,18 +226,13 @@ def reduce_absmax(
     annotations: Any = None,
 ) -> None:
     """The greatest magnitude along `dim`. NaN is skipped, unless `nan_propagate` is set."""
-    if not nan_propagate:
+    if not (nan_propagate and as_slice(buffer, "The source of a reduction").tensor.buffer.dtype.is_float):
         _reduce("absmax", buffer, out, dim, clear)
     elif _is_local(buffer):
         _reduce_in_thread(partial(_folded, "max_nan"), buffer, out, dim, clear, of_sizes=True)
     else:
-        builder = in_kernel("T.reduce_absmax")
-        extents = static_region(builder, buffer, "The source of a reduction").extents
-        sizes = allocate("magnitudes", extents, buffer.dtype, "fragment")
-        copy(buffer, sizes)
-        with parallel_loop(builder, list(map(as_expr, extents)), "T.reduce_absmax") as place:
-            sizes[tuple(map(Value, place))] = abs(sizes[tuple(map(Value, place))])
-        _reduce("max_nan", sizes, out, dim, clear)
+        source = static_region(in_kernel("T.reduce_absmax"), buffer, "The source of a reduction")
+        _reduce("max_nan", _magnitudes(buffer, source.buffer.dtype), out, axis_of(source, dim), clear)
 
 
 def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None) -> None:
