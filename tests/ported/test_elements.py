@@ -327,3 +327,18 @@ def test_signs_survive_unsigned_and_narrow_types(device):
         Y[0], Y[1], Y[2] = wide[0], small[0], T.ieee_sub(1.0, T.cast(X[1], T.uint8))
     """
     assert run(body, device, X=torch.tensor([-128, 3, -4, 5]), Y=torch.zeros(3)).tolist() == [128, 140, -2]
+
+
+def test_a_fill_repeats_a_vector(device):
+    body = """
+        V = T.view(Y, (3, 2), "float32x2")
+        T.fill(V, T.float32x2(1, 2))
+        T.fill(V[1:, 1], T.float32x2(3, 4))
+        T.fill(V[2, 0], V[2, 1] + 2)
+    """
+    assert run(body, device, Y=torch.zeros(3, 4)).tolist() == [[1, 2, 1, 2], [1, 2, 3, 4], [5, 6, 3, 4]]
+
+
+def test_flags_move_as_words(device):
+    flags = torch.arange(16) % 3 == 0
+    assert run("for i in T.Parallel(2): T.stg64(Y[i * 8], T.ldg64(X[i * 8]))", device, X=flags, Y=~flags).equal(flags)

@@ -95,7 +95,8 @@ def _storer(name: str, scope: str, bits: int) -> Callable[..., None]:
 
     def store(dst: Any, value: Any, pred: Any = None) -> None:
         builder, run = in_kernel(f"T.{name}"), _run_of(dst, bits, scope, f"T.{name}")
-        lanes = reinterpreted(value, ScalarType(f"{run.dtype}x{run.shape[-1]}"))
+        stored = "uint8" if run.tensor.dtype == "bool" else run.dtype
+        lanes = reinterpreted(value, ScalarType(f"{stored}x{run.shape[-1]}"))
         with guarded(builder, TRUE if pred is None else truth(pred)):
             run.write(lanes)
 

@@ -8,11 +8,12 @@ from typing import Any
 from tile_dsl.frontend.boxes import Box, each_element, paired, static_region
 from tile_dsl.frontend.builder import Builder, in_kernel
 from tile_dsl.frontend.elements.vector_tensors import VectorElement, as_scalars
+from tile_dsl.frontend.elements.vectors import Vector, as_vector
 from tile_dsl.frontend.loops import guarded, parallel_loop
 from tile_dsl.frontend.source import here, refuse
-from tile_dsl.frontend.tensors import Element, Tensor
+from tile_dsl.frontend.tensors import Element, Tensor, as_slice
 from tile_dsl.frontend.values import constant, converted, describe, integer
-from tile_dsl.ir.expr import Load, as_expr, cast, known_int
+from tile_dsl.ir.expr import Load, as_expr, binary, cast, known_int, select
 from tile_dsl.ir.stmt import Copy, Fill, Patches, Region, Store
 from tile_dsl.language.memory import allocate
 from tile_dsl.language.tiles import coded_copies
@@ -119,6 +120,9 @@ def fill(buffer: Any, value: Any, annotations: Any = None) -> None:
     if isinstance(buffer, Element):
         buffer.tensor.store(buffer.point, value)
         return
+    if isinstance(value, Vector) and coded_tensor(as_scalars(buffer)) is None:
+        _fill_lanes(builder, buffer, value)
+        return
     if (target := coded_tensor(buffer := as_scalars(buffer))) is not None:
         coded_copies.fill(builder, buffer, target, value)
         return
@@ -131,6 +135,18 @@ def fill(buffer: Any, value: Any, annotations: Any = None) -> None:
         return
     with each_element(builder, "T.fill", box) as offsets, guarded(builder, box.holds(offsets)):
         builder.emit(Store(box.buffer, box.indices(offsets), filler))
+
+
+def _fill_lanes(builder: Builder, buffer: Any, value: Vector) -> None:
+    place = as_slice(buffer, "What is filled")
+    lanes = as_vector(value, place.shape[-1] if isinstance(buffer, VectorElement) else place.lanes)
+    box = Box.of(builder, place, "What is filled").bounded()
+    first, *others = (builder.snapshot("filler", converted(lane, box.buffer.dtype)) for lane in lanes)
+    with each_element(builder, "T.fill", box) as offsets, guarded(builder, box.holds(offsets)):
+        indices = box.indices(offsets)
+        for number, lane in enumerate(others, 1):
+            first = select(binary("==", indices[-1] % len(lanes), number), lane, first)
+        builder.emit(Store(box.buffer, indices, first))
 
 
 def clear(buffer: Any, annotations: Any = None) -> None:
