@@ -153,8 +153,18 @@ def test_experts_that_cannot_be_stacked(tmp_path, monkeypatch):
     refused(edited("experts", tmp_path, tensors={f"{layer}.bias": None}), f"`{layer}.bias` is missing")
     scales = {f"{EXPERTS}.down_proj_scales": tensors_of("mxfp4")[f"{EXPERTS}.down_proj_scales"] | 255}
     refused(edited("mxfp4", tmp_path, tensors=scales), "`scales` holds NaN")
-    folder.tensors, folder.config["hidden_act"] = good, "laplace"
+    folder.tensors = good
+    monkeypatch.setattr(type(folder.dense.get_submodule(EXPERTS)), "forward", lambda self, x, *routing: x)
     refused(folder.write(), "our kernels do not compute what MixtralExperts does")
+
+
+@torch.no_grad()
+def test_experts_whose_gate_only_torch_has(tmp_path):
+    folder = mixture(tmp_path)
+    folder.config["hidden_act"], dense = "tanh", folder.dense.get_submodule(EXPERTS)
+    dense.act_fn, inputs = torch.nn.Tanh(), (torch.randn(3, 64), torch.tensor([[0], [1], [0]]), torch.rand(3, 1))
+    experts = load_quantized(folder.write(), dtype=torch.float32).get_submodule(EXPERTS)
+    assert_close(experts(*inputs), dense(*inputs), rtol=0, atol=1e-5)
 
 
 def test_a_later_version_of_our_stacks_is_refused(tmp_path):

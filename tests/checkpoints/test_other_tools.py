@@ -130,3 +130,10 @@ def test_no_dense_weight_is_built(tmp_path, monkeypatch, method):
         load_quantized(tmp_path, dtype=torch.float32)
     largest = max(event.self_cpu_memory_usage for event in profile.events() if event.name.startswith("aten::"))
     assert 256 * 1024 <= largest < 256 * 1024 * 2
+
+
+def test_settings_under_their_early_name(tmp_path):
+    config = json.loads((edited("ordered", tmp_path) / "config.json").read_text())
+    config["compression_config"] = config.pop("quantization_config")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_same_state(load_quantized(tmp_path).state_dict(), load_quantized(WRITTEN / "ordered").state_dict())

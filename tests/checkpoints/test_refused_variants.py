@@ -46,7 +46,7 @@ def state(**changes):
         ("mixed", "config_groups.group_1.weights.symmetric", False),
         ("fp8", "fmt", "e5m2"),
         ("fp8", "scale_fmt", "e4m3"),
-        ("fp8", "expert_dtype", "fp4"),
+        ("fp8", "expert_dtype", "nvfp4"),
         ("fp8", "weight_block_size", [128]),
         ("fp8", "kv_cache_scheme", "static"),
         ("nf4", "bnb_4bit_quant_type", "fp4"),

@@ -43,6 +43,16 @@ def assert_same_step(model, reference):
     assert_same_gradients(model, reference)
 
 
+def quantized_with(reference):
+    """A quantised copy. `reference` gets the rounded weights, which must be near its own."""
+    model = tile_ops.accelerate(copy.deepcopy(reference), quantize="int4")
+    rounded = tile_ops.restore(copy.deepcopy(model)).state_dict()
+    for name, weight in reference.state_dict().items():
+        assert_near(rounded[name], weight, 0.15)
+    reference.load_state_dict(rounded)
+    return model
+
+
 @pytest.mark.parametrize("kind", [*SETTINGS, "falcon"])
 def test_nearly_all_parameters_run_on_our_kernels(kind):
     reference = built(kind)
@@ -89,6 +99,39 @@ def test_quantised_experts_pass_gradients_on_and_are_restored(kind):
         name: value.shape for name, value in built(kind).state_dict().items()
     }
     assert_same_step(model, dense)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "llama4_text"])
+def test_quantised_experts_whose_gate_only_torch_has_keep_no_dense_weight(kind):
+    reference = built(kind)
+    for module in reference.modules():
+        if type(module).__name__.endswith("Experts"):
+            module.act_fn = nn.Softsign()
+    model, saved = quantized_with(reference), []
+    assert_same_step(model, reference)
+    assert any("int4 made dense in each call" in each for each in tile_ops.report(model).replaced.values())
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape), lambda _: None):
+        model(**batch())
+    assert saved and (4, WIDTH, 96) not in saved
+
+
+def test_a_gate_that_was_hooked_while_its_experts_were_quantised():
+    reference = built("mixtral")
+    experts = reference.model.layers[0].mlp.experts
+    experts.is_concatenated = False  # which its `_apply_gate` does not go by
+    experts.act_fn.register_forward_hook(lambda *_: None)
+    model = quantized_with(reference)
+    model.model.layers[0].mlp.experts.act_fn._forward_hooks.clear()
+    assert_same_step(model, reference)
+
+
+def test_quantised_experts_that_a_norm_follows():
+    if "ergo" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this release of transformers has no such model")
+    reference = tiny("ergo", num_experts=4, num_dense_blocks=0, **_ROUTED)
+    model = quantized_with(reference)
+    assert_same_step(model, reference)
+    assert "tile.dequant_experts, int4" in tile_ops.report(model).replaced.values()
 
 
 @pytest.mark.parametrize("targets", ["all-linear", ["gate_proj", "up_proj", "down_proj"]])

@@ -80,6 +80,28 @@ def test_in_a_plain_model_the_last_layer_and_tied_ones_stay_dense():
         tile_ops.accelerate(model, quantize="nf4")
 
 
+def test_a_layer_that_its_holder_writes_to_stays_dense():
+    class Clamping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.clamped, self.plain = nn.Linear(WIDTH, 4), nn.Linear(4, WIDTH)
+            self.plain.weight.data.mul_(2)
+
+        def forward(self, x):
+            self.clamped.weight.data.clamp_(-0.1, 0.1)
+            return self.plain(self.clamped(x))
+
+    model = tile_ops.accelerate(nn.Sequential(Clamping(), nn.Linear(WIDTH, 2)), **INT4)
+    assert quantized_names(model) == ["0.plain"] and "writes to" in tile_ops.report(model).replaced["0.clamped"]
+
+
+def test_a_float32_layer_in_a_16_bit_model_stays_dense():
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4))).bfloat16()
+    model[1].float()
+    assert quantized_names(tile_ops.accelerate(model, **INT4)) == ["0", "2"]
+    assert "float32" in tile_ops.report(model).replaced["1"]
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_restore_gives_dense_layers_with_the_rounded_weights(kind):
     reference, model = quantized_pair(kind)

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from tile_dsl import TileError
 from tile_ops.checkpoints.files import FETCH_AGAIN, SAME_CONFIG
-from tile_ops.checkpoints.layers import Place, Reader, check_names, naming
-from tile_ops.kernels.quant.codes import BITS
-from tile_ops.models.experts.layers import fused_gate, is_transposed, mixin_for, weight_names
+from tile_ops.checkpoints.layers import Parts, Place, Reader, check_names, is_ours, naming
+from tile_ops.models.experts.layers import is_transposed, mixin_for, weight_names
 from tile_ops.models.experts.quantizing import is_concatenated
 from tile_ops.nn.quant_experts import STACK_NAMES, QuantStack, interleave_rows, interleaved, sizes_in
 from tile_ops.quant.formats import FLOAT_DTYPES, SAVED_NAMES, QuantizedWeight, check_tensor
@@ -26,6 +25,9 @@ _SOURCES: dict[str, list[tuple[str, ...]]] = {
     "up_proj": [("up_proj",)],
     "down_proj": [("down_proj",), ("w2",)],
 }
+# What transformers may do to a stack on loading: put the gate's rows above the up projection's, or swap the axes
+_STACK_STEPS = {("Concatenate", 1), ("Transpose", None)}
+_APART = re.compile(r".+\.\d+\.\w+")
 _MEMBER = re.compile(r"(.+?)(\.\d+)?\.(gate_proj|up_proj|gate_up_proj|down_proj|w[123]|first_stack|second_stack)")
 
 
@@ -45,6 +47,70 @@ class Projection:
         return (experts, columns, rows) if is_transposed(self.module) else (experts, rows, columns)
 
 
+def unstack(skeleton: Any, reader: Reader) -> None:
+    """Replaces each layer that holds a projection of all experts by views, named as in files that keep them apart."""
+    for owner, stacks in _find_stacks(skeleton, reader.layers).items():
+        module = skeleton.get_submodule(owner)
+        for source, (place, experts) in stacks.items():
+            parts = reader.layers[place.saved_name]
+            with naming(place.saved_name, reader.folder):
+                is_flipped = _is_flipped(place, [each for each, _ in stacks.values()], reader.layers, module)
+                views = {name: _by_expert(name, tensor, experts, is_flipped) for name, tensor in parts.items()}
+            for number in range(experts):
+                reader.layers[f"{owner}.{number}.{source}"] = {name: each[number] for name, each in views.items()}
+        for place, _ in stacks.values():
+            del reader.layers[place.saved_name]
+
+
+def _find_stacks(skeleton: Any, layers: dict[str, Parts]) -> dict[str, dict[str, tuple[Place, int]]]:
+    """Each one's place and its number of experts, by its module and by the name that one expert's layer would have."""
+    from tile_ops.compat.transformers_internals import loadings
+
+    saved_names = [name for name, parts in layers.items() if not (is_ours(parts) or _APART.fullmatch(name))]
+    as_parameters = loadings(skeleton, saved_names)
+    as_weights = loadings(skeleton, [f"{name}.weight" for name in saved_names])
+    stacks: dict[str, dict[str, tuple[Place, int]]] = {}
+    for saved_name, as_parameter, as_weight in zip(saved_names, as_parameters, as_weights, strict=True):
+        loading = as_parameter if as_parameter.key else as_weight
+        owner, _, name = (loading.key or "").rpartition(".")
+        source = saved_name.rpartition(".")[2] if loading.steps else name
+        siblings = next((names for names in _SOURCES.get(name, ()) if source in names), None)
+        if siblings and loading.steps <= _STACK_STEPS and mixin_for(module := skeleton.get_submodule(owner)):
+            experts, rows, columns = Projection(owner, owner, module, name).shape
+            place = Place(saved_name, f"{owner}.{name}", None, (rows // len(siblings), columns))
+            stacks.setdefault(owner, {})[source] = place, experts
+    return stacks
+
+
+def _is_flipped(place: Place, siblings: list[Place], layers: dict[str, Parts], module: Any) -> bool:
+    """Whether it is stored as (experts, in, out). A square weight lies as the others of its module do."""
+    if "weight" not in layers[place.saved_name]:  # packed formats fix their own axes
+        return False
+    shown = {}
+    for each in siblings:
+        weight = layers[each.saved_name].get("weight")
+        if weight is not None and each.shape[0] != each.shape[1]:
+            shown[each] = weight.shape[1:] == each.shape[::-1]
+    if place in shown:
+        return shown[place]
+    if is_transposed(module) and len(found := set(shown.values())) == 1:
+        return found.pop()
+    if is_transposed(module) or any(shown.values()):
+        remedy = "use a copy of the model that stores each expert apart, or quantise the dense one with `accelerate`"
+        raise TileError("its experts are square, so the file does not show which axis is their inputs", remedy=remedy)
+    return False
+
+
+def _by_expert(name: str, tensor: Tensor, experts: int, is_flipped: bool) -> Tensor:
+    """One number, such as a scale, serves all experts."""
+    if tensor.numel() == 1:
+        return tensor.reshape(1).expand(experts)
+    if len(tensor) != experts:
+        message = f"`{name}` has shape {tuple(tensor.shape)}, but there are {experts} experts"
+        raise TileError(message, remedy=SAME_CONFIG)
+    return tensor.mT if is_flipped and tensor.dim() == 3 else tensor
+
+
 def find_projections(skeleton: Any, saved_names: Iterable[str], folder: Path) -> list[Projection]:
     """Of each module of experts that holds one of these layers.
 
@@ -57,10 +123,10 @@ def find_projections(skeleton: Any, saved_names: Iterable[str], folder: Path) ->
     for saved_owner, (key, _) in zip(owners, keys, strict=True):
         if key is not None and key.endswith(".down_proj") and skeleton.get_parameter(key).dim() == 3:
             module = skeleton.get_submodule(owner := key.removesuffix(".down_proj"))
-            if mixin_for(module) is None or fused_gate(module) is None:
+            if mixin_for(module) is None:
                 message = f"`{saved_owner}` of `{folder}` is quantised, but our kernels do not compute what "
                 remedy = "use a copy of the model whose experts are dense"
-                raise TileError(f"{message}{type(module).__name__} does between its projections", remedy=remedy)
+                raise TileError(f"{message}{type(module).__name__} does", remedy=remedy)
             projections += [Projection(saved_owner, owner, module, name) for name in weight_names(module)]
     return projections
 
@@ -76,7 +142,7 @@ def read_stack(reader: Reader, projection: Projection, dtype: torch.dtype) -> Qu
     with naming(saved_name, reader.folder):
         _stack_biases(reader.tensors, members, projection)
         if any(each.zeros is not None for expert in weights for each in expert):
-            weights = [[_with_zeros(each) for each in expert] for expert in weights]
+            weights = [[each.with_zeros() for each in expert] for expert in weights]
         return QuantStack.of((_in_stack_order(expert, projection) for expert in weights), dtype)
 
 
@@ -106,13 +172,6 @@ def _members(reader: Reader, projection: Projection) -> list[list[Place]]:
         message = f"`{reader.folder}` holds no quantised `{place.saved_name}`, though it holds others of those experts"
         raise TileError(message, remedy=f"quantise all of a layer's experts or none, or {FETCH_AGAIN}")
     return members
-
-
-def _with_zeros(weight: QuantizedWeight) -> QuantizedWeight:
-    """Zeros that happen all to be centred were left out."""
-    if weight.zeros is not None:
-        return weight
-    return replace(weight, zeros=torch.full_like(weight.scales, 2 ** (BITS[weight.format] - 1), dtype=torch.uint8))
 
 
 def _in_stack_order(weights: list[QuantizedWeight], projection: Projection) -> QuantizedWeight:

@@ -41,10 +41,13 @@ class Method(ABC):
 
     marks: tuple[str, ...]  # the parts that show a layer to be quantised
     names: tuple[str, ...]  # all that it may have, but for its bias
-    stacked: dict[str, str] = {}  # the parts that are stored for all experts at once, by suffix; the first is the mark
 
     @abstractmethod
     def __init__(self, settings: Settings) -> None: ...
+
+    @staticmethod  # noqa: B027
+    def rename(tensors: dict[str, Tensor]) -> None:
+        """Gives `names` to parts that writers name otherwise."""
 
     @abstractmethod
     def read(self, parts: Parts, place: Place) -> QuantizedWeight: ...
@@ -85,8 +88,7 @@ def naming(saved_name: str, folder: Path) -> Iterator[None]:
 
 def take_layers(tensors: dict[str, Tensor], method: type[Method]) -> dict[str, Parts]:
     """Moves the tensors of each quantised layer, but for its bias, to a dictionary under the layer's name."""
-    if method.stacked:
-        _unstack(tensors, method.stacked)
+    method.rename(tensors)
     endings = [f".{mark}" for mark in _OUR_MARKS + method.marks]
     found = dict.fromkeys(key.removesuffix(end) for key in tensors for end in endings if key.endswith(end))
     names, layers = dict.fromkeys((*SAVED_NAMES, "sizes", *method.names)), {}
@@ -98,14 +100,13 @@ def take_layers(tensors: dict[str, Tensor], method: type[Method]) -> dict[str, P
     return layers
 
 
-def _unstack(tensors: dict[str, Tensor], suffixes: dict[str, str]) -> None:
-    """Gives each expert a view of its own, named as in files that keep the experts apart."""
-    pattern = re.compile(rf"(.+)\.((?:gate_up|up|down)_proj){next(iter(suffixes))}")
-    for owner, name in [found.groups() for key in tensors if (found := pattern.fullmatch(key))]:
+def rename_stacked(tensors: dict[str, Tensor], suffixes: dict[str, str]) -> None:
+    """Parameters of experts have their parts as suffixes, of which the first is the mark. They get a layer's names."""
+    pattern = re.compile(rf"(.+\.(?:gate_up|gate|up|down)_proj){next(iter(suffixes))}")
+    for layer in [found[1] for key in tensors if (found := pattern.fullmatch(key))]:
         for suffix, part in suffixes.items():
-            if (key := f"{owner}.{name}{suffix}") in tensors:
-                views = torch.unbind(stack if (stack := tensors.pop(key)).dim() else stack[None])
-                tensors |= {f"{owner}.{number}.{name}.{part}": view for number, view in enumerate(views)}
+            if layer + suffix in tensors:
+                tensors[f"{layer}.{part}"] = tensors.pop(layer + suffix)
 
 
 def is_ours(parts: Parts) -> bool:

@@ -18,18 +18,19 @@ import torch
 from torch import Tensor
 
 from tile_dsl import TileError
-from tile_ops.checkpoints.experts import find_projections, read_stack
+from tile_ops.checkpoints.experts import find_projections, read_stack, unstack
 from tile_ops.checkpoints.files import FETCH_AGAIN, SAME_CONFIG, read_json, read_tensors
 from tile_ops.checkpoints.hub import Source
 from tile_ops.checkpoints.layers import Place, Reader, is_ours, naming, take_layers
 from tile_ops.checkpoints.methods import named_method
 from tile_ops.checkpoints.methods.gptq import Gptq
-from tile_ops.checkpoints.places import check_dense, find_places, is_router
+from tile_ops.checkpoints.places import check_dense, find_places, find_regrouped
 from tile_ops.checkpoints.settings import take_settings
 from tile_ops.models import accelerate
 from tile_ops.models.experts.quantizing import hold
 from tile_ops.nn.quant_experts import QuantStack
 from tile_ops.nn.quant_linear import QuantLinear, checked_dtype
+from tile_ops.quant.formats import QuantizedWeight
 
 
 def load_quantized(
@@ -43,7 +44,8 @@ def load_quantized(
 
     `path` is a folder, or "owner/name" on the Hugging Face hub, where `revision` is a branch, a tag or a commit.
     `dtype` is that of the activations and the dense weights. By default it is the config's, but a GPU takes float32 as
-    bfloat16. No dense copy of a quantised weight is made, no file is unpickled, and no code in the folder is run.
+    bfloat16. Only routers and a few layers that do more than multiply are made dense. No file is unpickled, and no
+    code in the folder is run.
     """
     device, dtype = _checked_device(device), None if dtype is None else checked_dtype(dtype)
     if find_spec("transformers") is None:
@@ -67,8 +69,9 @@ def load_quantized(
         raise TileError(f"`{folder}` holds no quantised layer", remedy=remedy)
 
     reader = Reader(folder, tensors, layers, method, device)
+    unstack(skeleton, reader)
     stacks = _read_stacks(skeleton, reader, dtype)
-    linears = _read_linears(skeleton, reader, dtype)
+    linears = _read_regrouped(skeleton, reader, dtype) | _read_linears(skeleton, reader, dtype)
     # Of the layers without a place, transformers knows which to skip, such as DeepSeek's for a second token.
     tensors |= {f"{saved_name}.weight": torch.empty(0) for saved_name in layers}
 
@@ -92,11 +95,27 @@ def _read_stacks(skeleton: Any, reader: Reader, dtype: torch.dtype) -> dict[tupl
     return stacks
 
 
+def _read_regrouped(skeleton: Any, reader: Reader, dtype: torch.dtype) -> dict[str, QuantLinear]:
+    """The layers that transformers joins or cuts by rows. It does the same to their biases, which are left to it."""
+    linears = {}
+    for names, places in find_regrouped(skeleton, reader.layers).items():
+        weights = [reader.weight(place) for place in places]
+        for place in places:
+            if (bias := _added_bias(reader, place)) is not None:
+                reader.tensors[f"{place.saved_name}.bias"] = bias  # to be refused, as the model has no place for it
+        with naming(places[0].saved_name, reader.folder):
+            sizes = [skeleton.get_submodule(name).out_features for name in names]
+            for name, weight in zip(names, QuantizedWeight.concatenated(weights).split(sizes), strict=True):
+                linears[name] = QuantLinear._of(weight, None, dtype, invariant=False).to(dtype)
+                reader.tensors[f"{name}.weight"] = _placeholder(skeleton, f"{name}.weight", dtype)
+    return linears
+
+
 def _read_linears(skeleton: Any, reader: Reader, dtype: torch.dtype) -> dict[str, QuantLinear]:
     linears = {}
-    for place in find_places(skeleton, reader.layers, reader.folder):
+    for place, is_plain in find_places(skeleton, reader.layers, reader.folder):
         weight, bias, key = reader.weight(place), _added_bias(reader, place), f"{place.saved_name}.weight"
-        if is_router(skeleton, place.name):  # its module does more than multiply, and it has a row for each expert
+        if not is_plain:
             reader.tensors |= {} if bias is None else {f"{place.saved_name}.bias": bias}
             reader.tensors[key] = QuantLinear._of(weight, None, torch.float32, invariant=False).dequantize().cpu()
             continue

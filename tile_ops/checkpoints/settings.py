@@ -10,6 +10,7 @@ from tile_dsl import TileError
 from tile_ops.checkpoints.files import FETCH_AGAIN
 from tile_ops.models.quantizing import METHOD, VERSION
 
+_NAMES = ("compression_config", "quantization_config")  # the first, early llm-compressor's, yields to the second
 # auto-round may also put these beside `quantization_config`.
 _ROTATIONS = ("rotation_config", "spinquant_config")
 
@@ -65,7 +66,7 @@ def take_settings(config: dict[str, Any], file: Path) -> Settings:
     holders = [holder for holder in (config.get("text_config"), config) if isinstance(holder, dict)]
     for holder, key in ((holder, key) for holder in holders for key in _ROTATIONS if holder.get(key)):
         raise Settings(holder, file).refusal(key)
-    found = [settings for holder in holders if (settings := holder.pop("quantization_config", None)) is not None]
+    found = [each for key in _NAMES for holder in holders if (each := holder.pop(key, None)) is not None]
     settings = found[-1] if found else {}
     if not isinstance(settings, dict):
         raise TileError(f"`quantization_config` in `{file}` is not a JSON object", remedy=FETCH_AGAIN)

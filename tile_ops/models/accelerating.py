@@ -15,8 +15,9 @@ from tile_ops.compat.torch_internals import is_wrapper_class, stored_parameter
 from tile_ops.models import quantizing
 from tile_ops.models.experts import layers as experts
 from tile_ops.models.experts import quantizing as experts_quantizing
+from tile_ops.models.forwards import written_children
 from tile_ops.models.recognition import Place, drop_in_operator, is_transformers_model, places, recognise
-from tile_ops.models.swapping import Swapped, swap, unswap
+from tile_ops.models.swapping import Swapped, own_class, swap, unswap
 from tile_ops.models.torch_nn import layers
 from tile_ops.nn import Experts, Linear, QuantLinear, QuantStack
 from tile_ops.nn.quant_experts import stack_of
@@ -131,6 +132,8 @@ def _choose_to_quantize(
             projections[module] = place.name
     heads = _heads(model, found)
     users = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
+    written = {holder._modules.get(key) for holder in model.modules() for key in written_children(own_class(holder))}
+    is_narrow = _is_mostly_16_bit(model)
     dense = {}
     for module, name in projections.items():
         weight = stored_parameter(module, "weight")
@@ -140,6 +143,10 @@ def _choose_to_quantize(
             dense[module] = "its weight is computed, sharded or of a special class"
         elif users[id(weight)] > 1 and module not in heads:
             dense[module] = "its weight is tied"
+        elif module in written:
+            dense[module] = "the module that holds it writes to its weight"
+        elif is_narrow and weight.dtype == torch.float32 and module not in heads:
+            dense[module] = "the model keeps it in float32"
         elif isinstance(module, Linear) and module.activation != "none":
             dense[module] = "it has a fused activation"
         elif clash := next((key for key in quantizing.ATTRIBUTES if hasattr(module, key)), None):
@@ -163,6 +170,13 @@ def _choose_to_quantize(
     return chosen, dense
 
 
+def _is_mostly_16_bit(model: nn.Module) -> bool:
+    sizes = Counter[torch.dtype]()
+    for parameter in model.parameters():
+        sizes[parameter.dtype] += 0 if nn.parameter.is_lazy(parameter) else parameter.numel()
+    return sizes[torch.float16] + sizes[torch.bfloat16] > sizes[torch.float32]
+
+
 def _check_same_format(name: str, own: str, format: str) -> None:
     if own != format:
         message = f"`{name}` is already quantised, as {own}"
@@ -181,8 +195,6 @@ def _reason_to_keep_experts(module: Any, name: str, users: Counter[int]) -> str 
         return "its weights are computed, sharded or of a special class"
     if any(users[id(weight)] > 1 for weight in weights.values()):
         return "its weights are tied"
-    if experts.fused_gate(module) is None:
-        return "only torch can apply its gate or its norm"
     for key, weight in weights.items():
         _check_weight(name, weight, key)
     return None

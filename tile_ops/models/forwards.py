@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import inspect
 import operator
+import re
 import textwrap
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +23,8 @@ from tile_ops.compat.patches import Bindings
 from tile_ops.models.patterns import Mismatch, require
 
 _MOST_TESTS = 3
+_SETS_UP = re.compile("init|reset|load")
+_WRITES_WEIGHT = re.compile(r"\bself\.(\w+)\.weight(?:\.data)?\.(?!requires_grad)\w+_\(")
 _OPERATORS = {ast.Add: operator.add, ast.Mult: operator.mul, ast.Pow: operator.pow, ast.MatMult: operator.matmul}
 _OPERATORS |= {ast.FloorDiv: operator.floordiv}
 
@@ -34,6 +37,17 @@ def syntax_of(function: Callable[..., Any]) -> ast.FunctionDef | None:
     except (OSError, TypeError, SyntaxError):
         return None
     return tree if isinstance(tree, ast.FunctionDef) else None
+
+
+@cache
+def written_children(owner: type) -> set[str]:
+    """Those whose weight a method changes in place, other than to initialise it. Gemma 3n clamps some in each step."""
+    names = set()
+    for name, method in vars(owner).items():
+        may_write = isinstance(method, FunctionType) and "weight" in method.__code__.co_names
+        if may_write and not _SETS_UP.search(name) and (tree := syntax_of(method)):
+            names.update(_WRITES_WEIGHT.findall(ast.unparse(tree)))
+    return names
 
 
 def read_form(owner: Any, pattern: Callable[[Any, fx.Node], Any]) -> Any:

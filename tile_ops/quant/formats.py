@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -114,6 +115,37 @@ class QuantizedWeight:
     def to(self, device: torch.device) -> QuantizedWeight:
         moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in self._tensors().items()}
         return replace(self, **moved)
+
+    def split(self, sizes: list[int]) -> list[QuantizedWeight]:
+        """By rows. The parts share no memory, since safetensors would refuse to save them."""
+        parts = []
+        for end, size in zip(accumulate(sizes), sizes, strict=True):
+            own: dict[str, Any] = {
+                name: (tensor if name == "g_idx" else tensor[end - size : end]).clone()
+                for name, tensor in self._tensors().items()
+            }
+            parts.append(replace(self, **own))
+        return parts
+
+    def with_zeros(self) -> QuantizedWeight:
+        """Zeros that happen all to be centred are left out on reading."""
+        if self.zeros is not None:
+            return self
+        return replace(self, zeros=torch.full_like(self.scales, 2 ** (BITS[self.format] - 1), dtype=torch.uint8))
+
+    @staticmethod
+    def concatenated(weights: list[QuantizedWeight]) -> QuantizedWeight:
+        """One above another."""
+        orders = [None if each.g_idx is None else each.g_idx.tolist() for each in weights]
+        kinds = [(w.format, w.group_size, w.scales.dtype, order) for w, order in zip(weights, orders, strict=True)]
+        if kinds.count(kinds[0]) != len(kinds):
+            message = "it differs in format or activation order from a layer that the model joins to it"
+            raise TileError(message, remedy="quantise them alike")
+        if any(each.zeros is not None for each in weights):
+            weights = [each.with_zeros() for each in weights]
+        names = weights[0]._tensors().keys() - {"g_idx"}
+        joined: dict[str, Any] = {name: torch.cat([getattr(each, name) for each in weights]) for name in names}
+        return replace(weights[0], **joined)
 
     def state(self) -> dict[str, Tensor]:
         """The header stays on the CPU, where it can be read even of a module on the meta device.

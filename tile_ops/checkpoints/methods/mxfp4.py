@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from tile_dsl import cdiv
-from tile_ops.checkpoints.layers import Method, Parts, Place, check_names
+from tile_ops.checkpoints.layers import Method, Parts, Place, check_names, rename_stacked
 from tile_ops.checkpoints.settings import Settings
 from tile_ops.quant.blocks import read_blocks
 from tile_ops.quant.formats import QuantizedWeight, check_tensor, code_bytes
@@ -15,7 +15,10 @@ _GROUP = 32
 
 class Mxfp4(Method):
     marks = names = ("blocks", "scales")
-    stacked = {"_blocks": "blocks", "_scales": "scales"}
+
+    @staticmethod
+    def rename(tensors: dict[str, torch.Tensor]) -> None:
+        rename_stacked(tensors, {"_blocks": "blocks", "_scales": "scales"})
 
     def __init__(self, settings: Settings) -> None:
         settings.check_keys(["quant_method", "modules_to_not_convert", "dequantize"])

@@ -43,12 +43,23 @@ def gate_of(experts: Any) -> Gate | None:
     if not getattr(experts, "has_gate", True):
         activation = activation_name(experts.act_fn)
         return None if activation is None else Gate(activation, "none", *plain_gate())
-    if "_apply_gate" in vars(experts):
-        return None
+    form = None if "_apply_gate" in vars(experts) else _class_form(experts)
+    return None if form is None else _gate(experts, form)
+
+
+def has_concatenated_gate(experts: Any) -> bool:
+    """Hooks and other changes to one module have no say in this, since they may go while its stacks stay."""
+    if not getattr(experts, "has_gate", True):
+        return False
+    form = _class_form(experts)
+    return bool(getattr(experts, "is_concatenated", True)) if form is None else form.layout == "concatenated"
+
+
+def _class_form(experts: Any) -> GateForm | None:
     for absent, present, fields in _forms(type(experts), getattr(type(experts), "_apply_gate", None)):
         is_none = [getattr(experts, name, None) is None for name in (*absent, *present)]
         if fields is not None and is_none == [True] * len(absent) + [False] * len(present):
-            return _gate(experts, GateForm(*fields))
+            return GateForm(*fields)
     return None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from tile_dsl import TileError
 from tile_ops.compat.imports import after_import
@@ -56,13 +57,18 @@ def is_transposed(module: Any) -> bool:
 
 
 def fused_gate(module: Any) -> Gate | None:
-    """None if the module does anything between or after its projections that only torch can."""
+    """None if the module does anything between its projections that only torch can."""
     if isinstance(module, OwnExperts):
         return module.gate
     if _is_dense(module):
         activation = activation_name(module.act_fn)
         return None if activation is None else Gate(activation, "concatenated", *plain_gate())
-    return None if getattr(module, "has_post_expert_norm", False) else gate_of(module)
+    return gate_of(module)
+
+
+def _norm_of(module: Any) -> Any:
+    """What follows each expert, if anything does."""
+    return module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
 
 
 def dense_weight(module: Any, name: str, weight: Any = None) -> Tensor:
@@ -93,19 +99,39 @@ def _first_weight(module: Any, x: Tensor) -> tuple[Any, str | None]:
 
 
 def _mix(module: Any, first: Any, x: Tensor, index: Tensor, shares: Tensor) -> Tensor:
-    names, gate = weight_names(module), fused_gate(module)
-    has_bias, weights = getattr(module, "has_bias", False), [first, weight_of(module, names[1])]
-    up_bias, down_bias = [getattr(module, f"{name}_bias") if has_bias else None for name in names]
-    if gate is None or not isinstance(weights[0], QuantStack):
-        weights = [dense_weight(module, name, weight) for name, weight in zip(names, weights, strict=True)]
-    is_cast = isinstance(weights[0], Tensor) and not torch.is_autocast_enabled(x.device.type)
-    rows = x.to(weights[0].dtype) if is_cast else x
-    if gate is not None:
-        return run_experts((rows, index, shares), weights[0], weights[1], (up_bias, down_bias), gate).to(x.dtype)
-    between = module._apply_gate if getattr(module, "has_gate", True) else module.act_fn
-    after = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
-    projections = (weights[0], up_bias), (weights[1], down_bias)
-    return stepwise.mix(rows, index, shares, projections, between, after).to(x.dtype)
+    names, gate, norm = weight_names(module), fused_gate(module), _norm_of(module)
+    weights, is_quantized = (first, weight_of(module, names[1])), isinstance(first, QuantStack)
+    up_bias, down_bias = [getattr(module, f"{n}_bias") if getattr(module, "has_bias", False) else None for n in names]
+
+    def dense() -> list[Tensor]:
+        return [dense_weight(module, name, weight) for name, weight in zip(names, weights, strict=True)]
+
+    def in_steps(rows: Tensor, shares: Tensor) -> Tensor:
+        up, down = dense()
+        between = module._apply_gate if getattr(module, "has_gate", True) else module.act_fn
+        return stepwise.mix(_cast_for(up, rows), index, shares, ((up, up_bias), (down, down_bias)), between, norm)
+
+    def fused(gate: Gate, rows: Tensor, index: Tensor, shares: Tensor) -> Tensor:
+        up, down = weights if is_quantized else dense()
+        return run_experts((_cast_for(up, rows), index, shares), up, down, (up_bias, down_bias), gate)
+
+    if gate is not None and norm is None:
+        result = fused(gate, x, index, shares)
+    elif gate is not None and is_quantized:
+        # The norm needs each expert's own result, so each pair of a token and an expert goes in as a token.
+        rows, is_own = x.repeat_interleave(index.shape[1], 0), (index >= 0) & (index < first.experts)
+        rows = fused(gate, rows, index.reshape(-1, 1), rows.new_ones(rows.shape[0], 1))
+        rows = norm(rows, (index * is_own).flatten())
+        result = (rows.unflatten(0, index.shape) * torch.where(is_own, shares, 0)[..., None]).sum(1)
+    elif is_quantized and torch.is_grad_enabled():  # or every layer's dense weights would wait for the backward pass
+        result = checkpoint(in_steps, x, shares, use_reentrant=False)
+    else:
+        result = in_steps(x, shares)
+    return result.to(x.dtype)
+
+
+def _cast_for(weight: Any, x: Tensor) -> Tensor:
+    return x.to(weight.dtype) if isinstance(weight, Tensor) and not torch.is_autocast_enabled(x.device.type) else x
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
@@ -128,9 +154,14 @@ class Experts(Swapped):
         return _mix(self, first, hidden_states, top_k_index, top_k_weights)
 
     def _tile_status(self: Any) -> Status:
-        if (stack := stack_of(self, "down_proj")) is not None:
-            return Status(True, f"tile.dequant_experts, {stack.format}")
-        return Status(True, self._tile_runs if fused_gate(self) else "tile.grouped_linear; torch applies the gate")
+        gate, stack = fused_gate(self), stack_of(self, "down_proj")
+        if stack is None:
+            if gate is None or _norm_of(self) is not None:
+                return Status(True, "tile.grouped_linear; torch applies the gate")
+            return Status(True, self._tile_runs)
+        if gate is None:
+            return Status(True, f"tile.grouped_linear, {stack.format} made dense in each call; torch applies the gate")
+        return Status(True, f"tile.dequant_experts, {stack.format}")
 
 
 class DenseExperts(Experts):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from tile_ops.models.experts.gates import has_concatenated_gate
 from tile_ops.models.experts.layers import dense_weight, fused_gate, is_transposed, weight_names
 from tile_ops.nn.quant_experts import STACK_NAMES, QuantStack
 
@@ -13,11 +14,12 @@ from tile_ops.nn.quant_experts import STACK_NAMES, QuantStack
 def is_concatenated(module: Any, name: str) -> bool:
     """Whether a stack must interleave this weight's rows."""
     gate = fused_gate(module)
-    return gate is not None and gate.layout == "concatenated" and name == weight_names(module)[0]
+    has_halves = has_concatenated_gate(module) if gate is None else gate.layout == "concatenated"
+    return has_halves and name == weight_names(module)[0]
 
 
 def hold(module: Any, name: str, stack: QuantStack) -> None:
-    """Puts `stack` in a dense weight's place. The module has been accelerated, and has a `fused_gate`."""
+    """Puts `stack` in a dense weight's place."""
     if is_concatenated(module, name):
         vars(module)["_tile_interleaved"] = (name,)
     delattr(module, name)
