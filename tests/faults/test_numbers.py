@@ -197,6 +197,49 @@ def test_a_negative_integer_is_less_than_an_unsigned_one(bits, device):
     assert results(device, torch.int32, expected, s=(-2, signed), u=(5, unsigned)) == expected
 
 
+@pytest.mark.parametrize("bits", [8, 32, 64])
+def test_extremes_of_signed_and_unsigned_integers(bits, device):
+    top = 2 ** (bits - 1)
+    expected = {"T.max(s, u)": 5, "T.min(u, s)": -2, "T.max(u, -1)": 5, "T.min(u, -1)": -1, "T.min(big, -s)": 2}
+    expected |= {"T.max(big, -s)": top, "T.min(big, 7)": 7, "T.clamp(s, u, big)": 5}
+    signed, unsigned = getattr(torch, f"int{bits}"), getattr(torch, f"uint{bits}")
+    assert results(device, torch.float64, expected, s=(-2, signed), u=(5, unsigned), big=(top, unsigned)) == expected
+
+
+@pytest.mark.parametrize("op", ["max", "min"])
+@pytest.mark.parametrize(("term", "total"), [("uint8", "int8"), ("int8", "uint8")])
+def test_such_extremes_accumulate(op, term, total, device):
+    x = torch.tensor([3, 100, 7, 50], dtype=getattr(torch, term))
+    body = f"for i in T.Parallel(4):\n    Y[i % 2] = T.{op}(Y[i % 2], X[i])"
+    got = run(body, device, X=x, Y=torch.tensor([5, 60], dtype=getattr(torch, total)))
+    assert got.tolist() == ([7, 100] if op == "max" else [3, 50])
+
+
+def test_a_tiny_addend_breaks_the_tie_of_a_bfloat16_product(device):
+    expected = {"T.ieee_fmaf(a, a, z)": 2.0**-7 * 145, "T.ieee_fmaf(a, a, -z)": 2.0**-7 * 144}
+    expected |= {"T.ieee_fmaf(a, a, z - z)": 2.0**-7 * 144, "T.ieee_fmaf(a, a / (z - z), -z)": math.inf}
+    inputs = dict(a=(17 / 16, torch.bfloat16), z=(2.0**-100, torch.bfloat16))
+    assert results(device, torch.float32, expected, **inputs) == expected
+
+
+def test_a_cast_to_nearest_rounds_once(device):
+    expected = {"T.cast(d, T.float16, round='rn')": 1 + 2.0**-10, "T.cast(-d, T.float16, round='rn')": -1 - 2.0**-10}
+    expected |= {
+        "T.cast(n, T.bfloat16, round='rn')": 2**30 + 2**23,
+        "T.cast(d * 1e300, T.bfloat16, round='rn')": math.inf,
+    }
+    expected |= {"T.cast(d * 1e-300, T.bfloat16, round='rn')": 0}
+    inputs = dict(d=(1 + 2.0**-11 + 2.0**-40, torch.float64), n=(2**30 + 2**22 + 1, torch.int32))
+    assert results(device, torch.float32, expected, **inputs) == expected
+
+
+@pytest.mark.parametrize("bounds", [(-(2**31) + 9, 2**31 - 9, 2**30), (2 * 10**9, -2 * 10**9, -(10**9) - 1)])
+def test_a_loop_spans_more_than_its_type(bounds, device):
+    body = "for i in T.serial(B[0], B[1], B[2]):\n    Y[0] += 1\n    Y[1] = i"
+    got = run(body, device, threads=1, B=torch.tensor(bounds, dtype=torch.int32), Y=torch.zeros(2, dtype=torch.int64))
+    assert got.tolist() == [len(range(*bounds)), range(*bounds)[-1]]
+
+
 def test_an_index_agrees_with_the_float_that_it_came_from(device):
     body = "for i in T.Parallel(256):\n    x = T.floor(i * 0.7)\n    F[i] = x\n    Y[i] = T.int32(x) - F[i]"
     assert not run(body, device, F=torch.zeros(256), Y=torch.ones(256)).any()

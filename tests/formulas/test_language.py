@@ -165,6 +165,7 @@ REFUSED = [
     ),
     (LOOPS + "tile = T.alloc_shared((4,), X.dtype)", "belongs in a tile program"),
     ("rows = tile_range(M)\nY = torch.empty_like(X)", "T.empty"),
+    ("Z = T.zeros((M,), T.uint64)\n" + LOOPS + "Y[i, j] = Z[i] > 0", "is uint64"),
     ("rows = tile_grid(X.shape)", r"\*X.shape"),
 ]
 

@@ -11,7 +11,7 @@ from tile_dsl.analysis.effects import effects
 from tile_dsl.frontend.builder import Builder, in_kernel
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.values import integer
-from tile_dsl.ir.dtypes import promote
+from tile_dsl.ir.dtypes import int32, int64, promote
 from tile_dsl.ir.expr import TRUE, Expr, Var, as_expr, binary, cast, known_int, unravelled
 from tile_dsl.ir.stmt import For, If, Let, Parallel, Store
 from tile_dsl.ir.visit import loads, transform, variables, walk
@@ -68,7 +68,11 @@ def strided(start: Any, stop: Any, step: Any, stages: int) -> DeviceLoop:
 def _counted_loop(builder: Builder, start: Expr, stop: Expr, step: Expr, stages: int, unroll: bool) -> Iterator[Expr]:
     if known_int(step) == 0:
         raise refuse("The step of a loop cannot be 0.", "Give a positive or a negative step.")
-    with serial_loop(builder, as_expr(0), as_expr(0) - (start - stop) // step, as_expr(1), stages, unroll) as iteration:
+    count = as_expr(0) - (start - stop) // step
+    may_span_far = any(builder.ranges.bounds(end)[0] < 0 for end in (start, stop))
+    if may_span_far and known_int(step) is None and count.dtype == int32:  # their distance may need 33 bits
+        count = cast(as_expr(0) - (cast(start, int64) - stop) // step, int32)
+    with serial_loop(builder, as_expr(0), count, as_expr(1), stages, unroll) as iteration:
         yield start + iteration * step
 
 

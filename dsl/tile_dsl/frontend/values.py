@@ -24,7 +24,19 @@ from tile_dsl.frontend.scalar_types import (
     type_name,
 )
 from tile_dsl.frontend.source import beyond_limit, here, refuse
-from tile_dsl.ir.dtypes import GREATEST_HALF, DType, boolean, float16, float32, float64, int32, int64, promote, uint64
+from tile_dsl.ir.dtypes import (
+    BY_NAME,
+    GREATEST_HALF,
+    DType,
+    boolean,
+    float16,
+    float32,
+    float64,
+    int32,
+    int64,
+    promote,
+    uint64,
+)
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import (
     COMPARISONS,
@@ -587,6 +599,23 @@ def operate(op: str, left: Any, right: Any) -> Value:
         if _may_be_negative(right):
             return (Value(scalar(right)) >= 0) & result
     return result
+
+
+def in_order(op: str, left: Any, right: Any) -> tuple[Any, Any]:
+    """Operands of "min" or "max" whose common type keeps their order, which an unsigned one does not for a negative.
+
+    The least of a signed and an unsigned integer always fits the signed type, and the greatest the unsigned one.
+    """
+    dtype = _common_type((left, right))
+    sides = [scalar(value).dtype.kind == "int" and not (is_literal(value) and value >= 0) for value in (left, right)]
+    if dtype.kind != "uint" or not any(sides):
+        return left, right
+    signed, unsigned = (left, right) if sides[0] else (right, left)
+    own = BY_NAME[f"int{dtype.bits}"]
+    if op == "max":
+        return Value(binary("max", converted(signed, own), const(0, own))), unsigned
+    capped = binary("min", converted(unsigned, dtype), const(own.limits[1], dtype))
+    return signed, Value(cast(capped, own))
 
 
 def _may_be_negative(value: Any) -> bool:

@@ -105,6 +105,10 @@ def binary(op, left, right, live):
         return float_binary(op, left, right, live)
     require(op != "Div", "needs a float")
     dtype = integer_type(op, left, right)
+    is_signed = any(v.dtype.startswith("int") and (v.sources or v.data < 0) for v in (left, right))
+    if op in ("max", "min") and dtype.startswith("uint") and is_signed:
+        data = function(*(np.asarray(value.data, np.int64) for value in (left, right)))
+        return integer_result(data, dtype if op == "max" else dtype[1:], sources, live)
     if op in BITWISE and dtype in NARROW and any(not v.sources and v.data > limits(dtype)[1] for v in (left, right)):
         dtype, sources = "int32", sources | WIDENED  # an int8 & 0xFF is not negative
     dtype, (a, b) = unified((left, right), live, sources, dtype)

@@ -33,7 +33,7 @@ from tile_dsl.formulas.graph.nodes import (
 )
 from tile_dsl.formulas.graph.rewriting import replacing
 from tile_dsl.formulas.graph.sizes import Sizes
-from tile_dsl.ir.dtypes import DType, float32, float64, int64
+from tile_dsl.ir.dtypes import DType, float32, float64, int64, uint64
 from tile_dsl.ir.errors import Location, ProgramError, TileError
 
 CARRIED = (
@@ -149,6 +149,9 @@ class Recorder:
         return arithmetic.cast(value, dtype)
 
     def load(self, variable: Variable, subscripts: tuple[Node, ...]) -> Node:
+        if variable.dtype is uint64:
+            message = f"`{variable.name}` is uint64, whose values a formula's 64-bit signed integers cannot all hold."
+            raise self.refuse(message, "Use int64: `x.view(torch.int64)` keeps the bits.")
         tensor = self._access(variable, subscripts, "load")
         last = self._last_store(tensor, subscripts)
         is_inside = all(

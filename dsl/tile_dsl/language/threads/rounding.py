@@ -11,8 +11,8 @@ from tile_dsl.frontend.elements.vectors import lanewise
 from tile_dsl.frontend.scalar_types import find_format, to_dtype
 from tile_dsl.frontend.source import beyond_limit, refuse
 from tile_dsl.frontend.values import ScalarType, Value, choose, computed, named, scalar
-from tile_dsl.ir.dtypes import float32, float64
-from tile_dsl.ir.expr import ROUNDINGS, Call, Expr, cast
+from tile_dsl.ir.dtypes import bfloat16, boolean, float32, float64
+from tile_dsl.ir.expr import ROUNDINGS, Call, Expr, all_of, binary, cast, const, select
 from tile_dsl.language.threads import functions
 
 CAST_ROUNDINGS = ("", "rn", "rz", "rp", "rm")
@@ -51,11 +51,28 @@ def _rounded(name: str, mode: str, *values: Any) -> Value:
         # Rounding twice is harmless but for a fused multiply-add, which is worked out in float64.
         working = operands[0].dtype if not dtype.is_narrow_float else float64 if name == "fma" else float32
         function, widened = name, tuple(cast(each, working) for each in operands)
+        if name == "fma" and dtype == bfloat16:
+            widened = (*widened[:2], _kept_addend(*widened))
         if name == "sub":  # negated only now, since an unsigned integer or a zero would lose the sign
             function, widened = "add", (widened[0], Call("neg", widened[1:], working))
-        return cast(Call(f"{function}_{mode}", widened, working), operands[0].dtype)
+        result = Call(f"{function}_{mode}", widened, working)
+        return cast(_to_odd(result).use() if name == "fma" and dtype.is_narrow_float else result, operands[0].dtype)
 
     return Value(computed(build, *values, dtype=dtype).use())
+
+
+def _to_odd(value: Expr) -> Value:
+    """A wide number reaches a narrow float by way of float32, as in torch. An odd last bit there keeps it off a tie."""
+    exact, single, bits = Value(named("exact", cast(value, float64))), ScalarType("float32"), ScalarType("uint32")
+    cut = Value(named("cut", directed_cast(exact, single, "rz").use()))
+    return Value(reinterpreted(reinterpreted(cut, bits) | bits(cut != exact), single).use())
+
+
+def _kept_addend(x: Expr, y: Expr, z: Expr) -> Expr:
+    """One far below the product only breaks its tie. It is raised to where float64 does not round it away."""
+    least = named("least", Call("abs", (x * y,), float64) * const(2.0**-30, float64))
+    is_lost = all_of([binary("!=", z, const(0, float64)), binary("<", Call("abs", (z,), float64), least)])
+    return select(all_of([is_lost, Call("isfinite", (least,), boolean)]), Call("copysign", (least, z), float64), z)
 
 
 def ieee_add(x: Any, y: Any, rounding_mode: str = "rn") -> Value:
@@ -114,7 +131,8 @@ def directed_cast(value: Any, dtype: ScalarType, mode: str) -> Any:
         ways = {"rn": functions.round, "rz": functions.trunc, "rp": functions.ceil, "rm": functions.floor}
         return dtype(ways[mode](value))
     if mode == "rn":
-        return dtype(value)
+        fits_float32 = source.bits < 32 or source == float32
+        return dtype(value if fits_float32 or not target.is_narrow_float else _to_odd(scalar(value)))
     if not source.is_float and source.bits == 64:
         raise beyond_limit(f"{source} converts to {dtype} only to nearest.", "Leave `round` out.")
     exact = Value(named("exact", cast(scalar(value), source if source.is_float else float64)))

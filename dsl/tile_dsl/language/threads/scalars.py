@@ -23,6 +23,7 @@ from tile_dsl.frontend.values import (
     Value,
     choose,
     computed,
+    in_order,
     operate,
     plainly,
     scalar,
@@ -139,7 +140,7 @@ def _extreme(op: str, values: tuple[Any, ...], nan_propagate: bool) -> Any:
     def pair(a: Any, b: Any) -> Any:
         if _are_sizes(a, b):
             return getattr(torch, f"sym_{op}")(a, b)
-        return plainly(computed(build, a, b, keeps_integers=True, wraps=False))
+        return plainly(computed(build, *in_order(op, a, b), keeps_integers=True, wraps=False))
 
     return functools.reduce(pair, values)
 
