@@ -10,6 +10,8 @@ from functools import partial
 import pytest
 import torch
 
+from tile_dsl.backends import host_compiler
+from tile_dsl.backends.cpu import backend as cpu_backend
 from tile_dsl.runtime.stack import call_with_room
 
 BACKENDS = ("cpu", "emulator", "cuda")
@@ -18,6 +20,9 @@ NOT_FOR_TRITON = {
     "thread groups",
     "test_fuzzed_roles",
 }  # folders and files, of CUDA C++ and of warp specialisation
+ABOVE_THE_BACK_ENDS = {"checkpoints", "formulas", "layers", "library", "models", "tuning"}  # folders
+AS_RELEASED = {"test_layer_op_values", "test_real_weights"}  # files among them
+HAS_GOLD = shutil.which("ld.gold") is not None
 
 
 def pytest_addoption(parser):
@@ -28,6 +33,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ.setdefault("TILE_VERIFY_IR", "1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or one worker's idle threads spin on another's core
+    gc.set_threshold(50_000)  # tracing makes many objects and few cycles
     # Set before xdist starts its workers, so that they all inherit the same folders.
     for variable in ("TILE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
         if variable not in os.environ:
@@ -35,8 +42,11 @@ def pytest_configure(config):
             config.add_cleanup(lambda folder=folder: shutil.rmtree(folder, ignore_errors=True))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection walks all of torch
+@pytest.fixture(autouse=True, scope="module")
+def frozen_imports():
+    """Or each full collection walks all of torch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -77,6 +87,16 @@ def pytest_collection_modifyitems(config, items):
         wanted = [kind.split(":")[0] in chosen for kind in kinds]
         config.hook.pytest_deselected(items=[item for item, keep in zip(items, wanted, strict=True) if not keep])
         items[:] = [item for item, keep in zip(items, wanted, strict=True) if keep]
+
+
+@pytest.fixture(autouse=True)
+def quick_builds(request, monkeypatch):
+    """Building takes half of the suite's time, so tests of what lies above the back ends optimise CPU kernels less."""
+    if HAS_GOLD:
+        monkeypatch.setattr(host_compiler, "_FLAGS", (*host_compiler._FLAGS, "-fuse-ld=gold"))
+    if request.path.parent.name in ABOVE_THE_BACK_ENDS and request.path.stem not in AS_RELEASED:
+        flags = cpu_backend._flags
+        monkeypatch.setattr(cpu_backend, "_flags", lambda *arguments: [*flags(*arguments), "-Og"])
 
 
 @pytest.fixture(autouse=True)
