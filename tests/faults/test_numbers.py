@@ -215,6 +215,20 @@ def test_such_extremes_accumulate(op, term, total, device):
     assert got.tolist() == ([7, 100] if op == "max" else [3, 50])
 
 
+@pytest.mark.parametrize(("total", "term"), [("int32", "uint32"), ("uint32", "int32")])
+def test_a_reducer_takes_terms_of_the_other_sign(total, term, device):
+    body = f"""
+        r = T.alloc_reducer((1,), T.{total}, op="max")
+        T.reducer_init(r)
+        for i in T.Parallel(4):
+            T.reducer_update(r[0], X[i])
+        T.finalize_reducer(r)
+        Y[0] = r[0]
+    """
+    x = torch.tensor([3, 100, 7, -5 if term == "int32" else 5], dtype=getattr(torch, term))
+    assert run(body, device, X=x, Y=torch.zeros(1)).item() == 100
+
+
 def test_a_tiny_addend_breaks_the_tie_of_a_bfloat16_product(device):
     expected = {"T.ieee_fmaf(a, a, z)": 2.0**-7 * 145, "T.ieee_fmaf(a, a, -z)": 2.0**-7 * 144}
     expected |= {"T.ieee_fmaf(a, a, z - z)": 2.0**-7 * 144, "T.ieee_fmaf(a, a / (z - z), -z)": math.inf}

@@ -569,6 +569,8 @@ def choose(condition: Any, *arms: Any) -> Value:
 def operate(op: str, left: Any, right: Any) -> Value:
     if op in ("//", "%", *_BITWISE, *_SHIFTS):
         left, right = _whole(left), _whole(right)
+    elif op in ("min", "max"):
+        left, right = in_order(op, left, right)
     dtype = _bit_type(op, left, right) if op in _BITWISE + _SHIFTS else _common_type((left, right))
     if dtype == boolean and op not in (*COMPARISONS, *_BITWISE, "min", "max"):
         dtype = int32
