@@ -20,6 +20,20 @@ def fresh_dynamo():
     torch.compiler.reset()
 
 
+def test_a_long_chain_of_residual_connections_compiles():
+    """With the oldest torch, too: see `shorten_inductors_messages`."""
+    last = scaler(8, 0.5)
+
+    def chain(x):
+        y = x
+        for _ in range(40):
+            x, y = sum_and_difference(x, y)
+        return last(x[None])
+
+    x = torch.randn(8)
+    torch.testing.assert_close(torch.compile(chain, fullgraph=True)(x), chain(x))
+
+
 @pytest.mark.backends("cpu", "cuda")
 def test_one_inductor_graph_serves_every_size(device):
     counter = CompileCounterWithBackend("inductor")

@@ -43,6 +43,20 @@ def extend_cache_key_tag(extend: Callable[[str], str]) -> None:
     type(torch.compiler.config).cache_key_tag = tag  # type: ignore[attr-defined]
 
 
+def shorten_inductors_messages() -> None:
+    """Before torch 2.13, Inductor prints all that led to each new op's operands, even if its log is off.
+
+    Along a chain of custom ops, that text doubles with every residual connection, and a deep model never compiles.
+    """
+    if torch.__version__ < "2.13":
+        from torch._inductor.exc import OperatorIssue
+
+        def describe(target: Any, args: list[Any], kwargs: dict[str, Any]) -> str:
+            return f"  target: {target}\n  args: {', '.join(type(each).__name__ for each in (*args, *kwargs.values()))}"
+
+        OperatorIssue.operator_str = staticmethod(describe)  # type: ignore[method-assign]
+
+
 def is_symbolic_float(value: Any) -> bool:
     """Code that Dynamo traces sees one as a plain float."""
     if torch.compiler.is_dynamo_compiling():

@@ -182,6 +182,7 @@ class Operator:
         # Tracing comes before the look-up in the disk cache. Ops that only a cached backward calls are never traced.
         if dynamo.tracing_context() is not None:
             self.was_traced = True
+            dynamo.shorten_inductors_messages()
             for operator in {self, *_untagged}:
                 if operator.name is not None:
                     tag_compile_caches(operator.name, fingerprint(operator.implementation))
