@@ -19,7 +19,18 @@ SETTINGS = {
 
 
 def models(kind, device="cpu"):
-    return pair(kind, device, **SETTINGS[kind])
+    """Gemma 2 defaults to "sdpa" in some versions."""
+    return pair(kind, device, **SETTINGS[kind], **({"attn_implementation": "eager"} if kind == "gemma2" else {}))
+
+
+def test_a_model_keeps_its_results_whether_or_not_its_default_attention_has_the_cap():
+    (reference, model), inputs = pair("gemma2", **SETTINGS["gemma2"]), batch()
+    with counting_operators() as counts:
+        assert_near(model(**inputs).logits, reference(**inputs).logits)
+    assert counts["tile::attention"] == 2
+    model.set_attn_implementation("tile")
+    reference.set_attn_implementation("eager")
+    assert_near(model(**inputs).logits, reference(**inputs).logits)
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "gemma2"])

@@ -4,8 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch.nn.modules import module as every_module
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import output_capturing
+
+
+def _sdpa_ignores_caps() -> bool:
+    """Later versions refuse a soft cap."""
+    try:
+        sdpa_attention_forward(torch.nn.Module(), *[torch.ones(1, 1, 1, 1, device="cpu")] * 3, None, softcap=1.0)
+    except ValueError:
+        return False
+    return True
+
+
+SDPA_IGNORES_CAPS = _sdpa_ignores_caps()
 
 
 def are_weights_watched(module: Any) -> bool:

@@ -15,7 +15,7 @@ from tile_dsl import TileError
 from tile_ops.compat.checkpointing import as_in_forward
 from tile_ops.compat.functions import Redirected, globals_of, named_as, with_globals
 from tile_ops.compat.torch_internals import is_under_func_transform, reason_to_call_sdpa, reason_to_use_math
-from tile_ops.compat.transformers_attention import are_weights_watched
+from tile_ops.compat.transformers_attention import SDPA_IGNORES_CAPS, are_weights_watched
 from tile_ops.compat.transformers_internals import chosen_attention
 from tile_ops.models.rewriting import rewritten
 from tile_ops.models.swapping import Status, Swapped
@@ -27,7 +27,7 @@ from tile_ops.models.transformers.masks import as_boolean, make_mask
 from tile_ops.models.transformers.projections import HELPERS, ROTARY, Fusions, fuse_projections
 from tile_ops.models.transformers.rotation import rotary_for, rotates_halves
 
-NAME = "tile"  # means "sdpa"
+NAME = "tile"  # means "sdpa", with sinks and soft caps
 _PAGED_EAGER = "paged|eager"  # what continuous batching chooses in place of "eager"
 # A global of each model's file, as the rotary embedding is, which has no other hook.
 _FUNCTIONS = "ALL_ATTENTION_FUNCTIONS"
@@ -126,12 +126,15 @@ def attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *rest: Any, **options: Any
 ) -> Any:
     """Means what transformers' "sdpa" does. Operands are (batch, heads, length, size); the result has length second."""
+    if SDPA_IGNORES_CAPS and chosen_attention(module) == "sdpa":
+        options.pop("softcap", None)
     reason = reason_to_call_sdpa() or reason_not_to_attend(query, key, value)
     if not reason and isinstance(module, Attention) and not options.get("output_attentions"):
         return run_attention(module, query, key, value, attention_mask, *rest, **options), None
-    if options.get("s_aux") is not None:
+    if options.get("s_aux") is not None or options.get("softcap"):
+        extra = "a soft cap" if options.get("s_aux") is None else "sinks"
         cause = reason or ("it gives no weights" if isinstance(module, Attention) else "it is not accelerated")
-        message = f"{type(module).__name__} has sinks, which SDPA would drop, and our attention cannot run: {cause}"
+        message = f"{type(module).__name__} has {extra}, which SDPA would drop, and our attention cannot run: {cause}"
         raise TileError(message, remedy='call model.set_attn_implementation("eager")')
     if reason and isinstance(module, Attention):
         module._tile_fallback = reason
