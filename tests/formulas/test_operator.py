@@ -1,6 +1,7 @@
 """A formula is an operator like any other, with derivatives of every kind."""
 
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -154,6 +155,21 @@ def test_batched_gradients(derivative, device):
         for f in (soft_max_of, reference)
     )
     torch.testing.assert_close(ours, theirs)
+
+
+def test_batched_gradients_in_another_thread():
+    """As a GPU's are."""
+    x, w = inputs("cpu")
+    results = soft_max_of(x, w, 0.5), reference(x, w, 0.5)
+    pulls = torch.randn(3, *results[0].shape, dtype=x.dtype)
+
+    def gradient(result):
+        with ThreadPoolExecutor(1) as pool:
+            return torch._vmap_internals._vmap(lambda pull: pool.submit(torch.autograd.grad, result, x, pull).result())(
+                pulls
+            )
+
+    torch.testing.assert_close(*map(gradient, results))
 
 
 def test_batched_tangents(device):

@@ -79,8 +79,8 @@ def test_one_launch_projects_and_rotates(device, monkeypatch, chosen, length, he
 
 
 def quantised(inputs, outputs, device, format="int4"):
-    layer = QuantLinear.from_weight(torch.randn(outputs, inputs).half(), torch.randn(outputs).half(), format)
-    return layer.requires_grad_(False).to(device)
+    weight, bias = torch.randn(outputs, inputs).half().to(device), torch.randn(outputs).half().to(device)
+    return QuantLinear.from_weight(weight, bias, format).requires_grad_(False)
 
 
 @pytest.mark.parametrize("splits", [1, 2])

@@ -12,6 +12,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad, profiler
 
 TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
+_VMAP_LEVELS = 64
 AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")
 _AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
 
@@ -100,24 +101,24 @@ def when_functionalised(library: Any, overload: Any, replace: Callable[..., tupl
     torch.library.register_torch_dispatch(overload, FunctionalTensorMode, rule, lib=library)
 
 
-def batch_members(tensors: Sequence[Any]) -> list[list[Any]] | None:
-    """`is_grads_batched` uses torch's older vmap. If that batches any of these: all of them, for each member."""
-    if not any(is_batched := [each is not None and _is_batched(each) for each in tensors]):
-        return None
-    pairs = list(zip(tensors, is_batched, strict=True))
-    split = [torch._remove_batch_dim(each, _vmap_level(), 1, 0).unbind() if batched else () for each, batched in pairs]
-    count = max(map(len, split))
-    return [[parts[at] if parts else each for each, parts in zip(tensors, split, strict=True)] for at in range(count)]
+def for_each_member(function: Callable[[Sequence[Any]], list[Any]], tensors: Sequence[Any]) -> list[Any]:
+    """`is_grads_batched` uses torch's older vmap. If that batches any of the tensors, this loops over its batch."""
+    if not any(levels := [0 if each is None else _vmap_level(each) for each in tensors]):
+        return function(tensors)
+    level = max(levels)
+    pairs = list(zip(tensors, levels, strict=True))
+    split = [torch._remove_batch_dim(each, level, 1, 0).unbind() if own == level else () for each, own in pairs]
+    results = [
+        for_each_member(function, [parts[at] if parts else each for each, parts in zip(tensors, split, strict=True)])
+        for at in range(max(map(len, split)))
+    ]
+    return [torch._add_batch_dim(torch.stack(members), 0, level) for members in zip(*results, strict=True)]
 
 
-def batch_of(members: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Joins the results for `batch_members`."""
-    return torch._add_batch_dim(torch.stack(list(members)), 0, _vmap_level())
-
-
-def _vmap_level() -> int:
-    torch._C._vmapmode_increment_nesting()
-    return torch._C._vmapmode_decrement_nesting()
+def _vmap_level(tensor: torch.Tensor) -> int:
+    """The tensor is asked, since a GPU's backward pass has a thread of its own, which knows of no vmap."""
+    levels = range(_VMAP_LEVELS - 1, 0, -1) if _is_batched(tensor) else ()
+    return next((level for level in levels if len(torch._remove_batch_dim(tensor, level, 0, 0))), 0)
 
 
 def is_defined(qualified_name: str) -> bool:

@@ -40,10 +40,7 @@ def differentiable(derivation: Derivation, run: Runner, tensors: Tensors, consta
 
 def _derivatives(derivation: Derivation, run: Runner, tensors: Tensors) -> list[Any]:
     """torch.autograd may ask for a batch of them."""
-    if (members := dispatcher.batch_members(tensors)) is None:
-        return differentiable(derivation, run, tensors)
-    results = (differentiable(derivation, run, member) for member in members)
-    return [dispatcher.batch_of(each) for each in zip(*results, strict=True)]
+    return dispatcher.for_each_member(lambda given: differentiable(derivation, run, given), tensors)
 
 
 class _Recorded(torch.autograd.Function):
