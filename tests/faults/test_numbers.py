@@ -229,6 +229,16 @@ def test_a_reducer_takes_terms_of_the_other_sign(total, term, device):
     assert run(body, device, X=x, Y=torch.zeros(1)).item() == 100
 
 
+@pytest.mark.parametrize("update", ["T.atomic_{}(Y, X)", "for i in T.Parallel(2): T.atomic_{}(Y[i], X[i])"])
+@pytest.mark.parametrize(
+    ("op", "total", "term", "terms", "wanted"),
+    [("max", "uint32", "int32", [-1, 9], [5, 9]), ("min", "int32", "int64", [2**32 + 1, -3], [5, -3])],
+)
+def test_a_term_that_loses_an_atomic_extreme_does_not_wrap(update, op, total, term, terms, wanted, device):
+    x, y = torch.tensor(terms, dtype=getattr(torch, term)), torch.tensor([5, 5], dtype=getattr(torch, total))
+    assert run(update.format(op), device, X=x, Y=y).tolist() == wanted
+
+
 def test_a_tiny_addend_breaks_the_tie_of_a_bfloat16_product(device):
     expected = {"T.ieee_fmaf(a, a, z)": 2.0**-7 * 145, "T.ieee_fmaf(a, a, -z)": 2.0**-7 * 144}
     expected |= {"T.ieee_fmaf(a, a, z - z)": 2.0**-7 * 144, "T.ieee_fmaf(a, a / (z - z), -z)": math.inf}

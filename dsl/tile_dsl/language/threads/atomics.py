@@ -11,9 +11,9 @@ from tile_dsl.frontend.elements.vectors import Vector, as_vector
 from tile_dsl.frontend.loops import guarded
 from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.tensors import Element, Slice, Tensor, as_slice, indices_of, neighbours
-from tile_dsl.frontend.values import Value, converted
-from tile_dsl.ir.dtypes import boolean
-from tile_dsl.ir.expr import Buffer, Var, all_of, cast
+from tile_dsl.frontend.values import Value, converted, is_literal, numeric, operate
+from tile_dsl.ir.dtypes import DType, boolean
+from tile_dsl.ir.expr import Buffer, Expr, Var, all_of
 from tile_dsl.ir.stmt import Atomic, AtomicOp
 from tile_dsl.language.launch import flat_thread
 from tile_dsl.language.tiles.copies import apart
@@ -111,6 +111,15 @@ def _add_adjacent(count: int, dst: Any, value: Any, return_prev: bool) -> Any:
     return Vector(previous) if return_prev else None
 
 
+def _term(op: AtomicOp, value: Any, dtype: DType) -> Expr:
+    """An integer that loses to all that the destination can hold must not wrap round and win."""
+    if op in ("max", "min") and dtype.is_integer and not is_literal(value) and (own := numeric(value).dtype).is_integer:
+        (least, most), (own_least, own_most) = dtype.limits, own.limits
+        if own_least < least if op == "max" else own_most > most:
+            value = operate(op, value, least if op == "max" else most)
+    return converted(value, dtype)
+
+
 def _atomic(
     op: AtomicOp, dst: Any, value: Any, memory_order: str | None, return_prev: bool, expected: Any = None
 ) -> Any:
@@ -128,7 +137,7 @@ def _atomic(
         buffer = _updatable(as_slice(dst, f"The destination of {name}").tensor.buffer, name)
         previous = Var("previous", buffer.dtype) if return_prev else None
         compared = None if expected is None else builder.snapshot("expected", converted(expected, buffer.dtype))
-        term = converted(value, buffer.dtype)
+        term = _term(op, value, buffer.dtype)
         builder.emit(Atomic(op, buffer, indices_of(dst.point), term, previous, is_ordered, expected=compared))
         if previous is None:
             return None
@@ -141,10 +150,10 @@ def _atomic(
         boxes, operand = [apart(builder, source, destination), destination], None
     else:
         boxes = [Box.of(builder, dst, f"The destination of {name}").bounded()]
-        operand = builder.snapshot("operand", converted(value, boxes[0].buffer.dtype))
+        operand = builder.snapshot("operand", _term(op, value, boxes[0].buffer.dtype))
     buffer = _updatable(boxes[-1].buffer, name)
     with each_element(builder, name, *boxes) as offsets, guarded(builder, all_of(box.holds(offsets) for box in boxes)):
-        element = cast(boxes[0].load(offsets), buffer.dtype) if operand is None else operand
+        element = _term(op, Value(boxes[0].load(offsets)), buffer.dtype) if operand is None else operand
         builder.emit(Atomic(op, buffer, boxes[-1].indices(offsets), element, None, is_ordered))
     return None
 
