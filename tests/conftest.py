@@ -35,6 +35,7 @@ def pytest_configure(config):
     os.environ.setdefault("TILE_VERIFY_IR", "1")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or one worker's idle threads spin on another's core
     gc.set_threshold(50_000)  # tracing makes many objects and few cycles
+    config.add_cleanup(gc.unfreeze)  # or Triton's bindings report leaks at exit
     # Set before xdist starts its workers, so that they all inherit the same folders.
     for variable in ("TILE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
         if variable not in os.environ:

@@ -73,10 +73,10 @@ def test_the_emulator_has_all_the_shared_memory_of_its_architecture(backend):
 @pytest.mark.parametrize("stages", [8, 64])
 def test_the_refusal_counts_the_stages(stages):
     @T.prim_func
-    def program(X: T.Tensor((256, 256)), Y: T.Tensor((256, 256))):
+    def program(X: T.Tensor((2048, 256)), Y: T.Tensor((2048, 256))):
         with T.Kernel(1, threads=128):
             tile = T.alloc_shared((32, 256))
-            for step in T.Pipelined(8, num_stages=stages):
+            for step in T.Pipelined(64, num_stages=stages):
                 T.copy(X[step * 32, 0], tile)
                 T.copy(tile, Y[step * 32, 0])
 

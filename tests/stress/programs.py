@@ -22,7 +22,7 @@ from examples import (
     warp_roles,
 )
 
-from . import refills
+from . import refills, short_loops
 from .trials import Trial
 
 
@@ -130,6 +130,20 @@ def thin(kernel, **constants):
 floats = partial(on_integers, dtype=torch.float32)
 
 CASES = {
+    "five products": partial(
+        on_integers,
+        kernel=short_loops.five_products,
+        full=[(100_000, 64), (320, 64)],
+        small=[(150, 64), (320, 64)],
+        reference=short_loops.five_products_reference,
+    ),
+    "overwritten results": partial(
+        on_integers,
+        kernel=partial(short_loops.overwritten_results, rounds=8),
+        full=[(8, 32768, 16), (16, 128)],
+        small=[(8, 64, 16), (16, 128)],
+        reference=short_loops.overwritten_results_reference,
+    ),
     **{f"thin {stages} stages": thin(refills.thin_gemm, stages=stages) for stages in (1, 2, 3, 4)},
     **{f"thin {count} threads": thin(refills.thin_gemm, stages=1, threads=count) for count in (32, 128)},
     **{f"thin by hand {stages} stages": thin(refills.thin_gemm_by_hand, stages=stages) for stages in (1, 2, 4)},

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tile_dsl.analysis.uniformity import Uniformity
-from tile_dsl.ir.dtypes import int32
+from tile_dsl.ir.dtypes import int32, int64
 from tile_dsl.ir.expr import TRUE, Binary, Call, Cast, Expr, Load, Select, Var, all_of, as_int, binary, cast
 from tile_dsl.ir.linear import INDEX_DTYPES, Linear
 from tile_dsl.ir.ranges import Ranges
@@ -79,7 +79,7 @@ def holds_throughout(loop: Parallel, condition: Expr, ranges: Ranges) -> Expr | 
 
 
 class Origins:
-    """Rewrites indices that may wrap, since their origins come from memory. Where `tests` hold, no value changes."""
+    """Rewrites in 32 bits the indices that are long or may wrap. Where `tests` hold, no value changes."""
 
     def __init__(self, ranges: Ranges, moving: frozenset[Var]) -> None:
         self.ranges, self.moving = ranges, moving
@@ -97,7 +97,8 @@ class Origins:
 
     def _narrowed(self, *indices: Expr) -> tuple[Expr, ...]:
         """All of them in 32 bits, or all as they are."""
-        if indices[0].dtype not in INDEX_DTYPES or all(map(self.ranges.is_exact, indices)):
+        is_long = indices[0].dtype == int64 and bool(variables(*indices) & self.moving)
+        if indices[0].dtype not in INDEX_DTYPES or (all(map(self.ranges.is_exact, indices)) and not is_long):
             return indices
         results, tests = [], []
         for linear in map(Linear.of, indices):

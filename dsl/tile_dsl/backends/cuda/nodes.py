@@ -40,6 +40,7 @@ class StagedStore(LaidOut):
     staging: Buffer
     memory: Buffer
     by_tma: bool
+    groups_between: int = 0  # of TMA's, that other statements surely commit between two runs of this one
 
 
 @dataclass(frozen=True, eq=False)

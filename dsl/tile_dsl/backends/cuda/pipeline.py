@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import cast
 
 from tile_dsl.backends.cpp import identifier
@@ -18,10 +18,11 @@ from tile_dsl.backends.cuda.lower.reductions import isolate_reductions
 from tile_dsl.backends.cuda.lower.scalars import settle_scalar_code
 from tile_dsl.backends.cuda.lower.stamps import place_stamps
 from tile_dsl.backends.cuda.lower.warp_specialization import specialise_warps
-from tile_dsl.backends.cuda.memory.allocate import allocate_shared, live_registers, shared_bytes
+from tile_dsl.backends.cuda.memory.allocate import allocate_shared, shared_bytes
 from tile_dsl.backends.cuda.memory.barriers import place_barriers
 from tile_dsl.backends.cuda.memory.base_pointers import split_addresses
 from tile_dsl.backends.cuda.memory.epilogue import find_bulk_stores, find_staged_stores, gather_results
+from tile_dsl.backends.cuda.memory.store_waits import relax_store_waits
 from tile_dsl.backends.cuda.mma.mma_sync import lag_matmuls
 from tile_dsl.backends.cuda.mma.selection import choose_matmuls
 from tile_dsl.backends.cuda.mma.waits import place_waits
@@ -34,7 +35,7 @@ from tile_dsl.backends.cuda.schedule.interior import peel_interior
 from tile_dsl.backends.cuda.schedule.lookahead import double_operands, prefetch_loads
 from tile_dsl.backends.cuda.schedule.multicast import find_multicast
 from tile_dsl.backends.cuda.schedule.multistage import find_tma_pipelines
-from tile_dsl.backends.cuda.schedule.occupancy import Occupancy, has_room_for_two, plan_occupancy
+from tile_dsl.backends.cuda.schedule.occupancy import Occupancy, settle_occupancy
 from tile_dsl.backends.cuda.schedule.ping_pong import ping_pong
 from tile_dsl.backends.cuda.schedule.rotate import rotate_loops
 from tile_dsl.backends.cuda.schedule.thread_groups import separate_thread_groups
@@ -119,6 +120,7 @@ _PASSES: tuple[Callable[[Context, Block], Block | tuple[Block, Decisions]], ...]
     find_multicast,
     allocate_shared,
     place_barriers,  # after allocation, to see buffers that share bytes
+    relax_store_waits,
     ping_pong,  # after barriers, which must not come while the lock is held
     alternate_consumers,
 )
@@ -132,9 +134,7 @@ def _schedule_with(context: Context) -> Schedule:
                 context = context.knowing(decided)
             case result:
                 body = result
-    occupancy = plan_occupancy(context, live_registers(context, body) + context.operand_registers, context.shared_bytes)
-    if has_room_for_two(context, body):
-        occupancy = replace(occupancy, blocks=2)
+    occupancy = settle_occupancy(context, body)
     return Schedule(context, run(peel_interior, context, body), context.shared_bytes, occupancy)
 
 
@@ -162,11 +162,13 @@ def schedule(program: Program, launch: Launch, target: Target, assumptions: Assu
         SharedLayout.of(tile).bytes for tile, pipeline in pipelines if pipeline.stages == 1 and pipeline.refilled
     )
     fixed = sum(shared_bytes(frugal.context, tile) for tile, _ in pipelines)
+    # A second block that needs a trade of registers is worth less than a stage.
+    blocks = 1 if frugal.occupancy.registers else frugal.occupancy.blocks
     for budget in _BUDGETS:
         least = fixed + budget.inner_stages * inner + budget.outer_stages * outer
         if least <= architecture.shared_bytes and (outer or not budget.outer_stages):
             result = attempt(budget)
-            if result.shared_bytes <= architecture.shared_bytes and result.occupancy.blocks >= frugal.occupancy.blocks:
+            if result.shared_bytes <= architecture.shared_bytes and result.occupancy.blocks >= blocks:
                 return result
     return frugal
 

@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, combinations
 
 from tile_dsl.analysis.effects import effects
 from tile_dsl.backends.cuda.context import VECTOR_BYTES, Context
@@ -34,16 +34,28 @@ from tile_dsl.ir.expr import (
     Var,
     all_of,
     as_expr,
+    binary,
     const,
     tile_buffer,
     total,
 )
 from tile_dsl.ir.linear import Linear
 from tile_dsl.ir.stmt import Allocate, Atomic, Block, For, If, Let, Parallel, Print, Stmt, Store
-from tile_dsl.ir.visit import expressions, inner_variables, loads, rewrite_block, substitute, transform, variables, walk
+from tile_dsl.ir.visit import (
+    expressions,
+    find_all,
+    inner_variables,
+    loads,
+    rewrite_block,
+    substitute,
+    transform,
+    variables,
+    walk,
+)
 from tile_dsl.transforms.rename import renamed
 
 _LARGEST_PAIRED = 400  # nodes
+_MOST_PARTS = 4  # stores to one tensor, whose values all wait in registers
 
 
 def lower_parallel(context: Context, loop: Parallel) -> Block:
@@ -137,23 +149,37 @@ class _Batch:
                     gathered[node] = self._gather(node)
                 return gathered.get(node, node)
 
-            result += rewrite_block([stmt], rule)
+            result += map(self._gather_guarded, rewrite_block([stmt], rule))
             stale |= changes
         return tuple(result)
 
-    def _gather(self, load: Load) -> Expr:
+    def _gather_guarded(self, stmt: Stmt) -> Stmt:
+        """Shared memory may not be read unasked, so these loads take their condition with them."""
+        if not isinstance(stmt, If) or any(loads(stmt.condition)) or not self._is_movable(stmt.condition):
+            return stmt
+        simple = (each for each in stmt.body if isinstance(each, Let | Store | Atomic))
+        certain = dict.fromkeys(load for each in simple for expr in expressions(each) for load in _certain_loads(expr))
+        gathered: dict[Expr, Expr] = {
+            load: self._gather(load, stmt.condition)
+            for load in certain
+            if load.buffer.scope == "shared" and load.buffer not in self.changed and self._is_movable(*load.indices)
+        }
+        return replace(stmt, body=rewrite_block(stmt.body, lambda node: gathered.get(node, node)))
+
+    def _gather(self, load: Load, condition: Expr = TRUE) -> Expr:
         """Loads each distinct element of the batch once, ahead of the arithmetic; returns what stands for the load."""
         context, buffer, used = self.context, load.buffer, variables(*load.indices)
         padding = [] if self._may_load_unasked(buffer) else self.iterations.exists()
         if buffer not in self.changed and self.iterations.loop.vars and self.place not in used:
             padding = [check for check in padding if variables(check) & used]
-        guard = all_of(padding)
+        guard = all_of([*padding, condition])
         slots = self._slots((guard, *load.indices))
         count = slots.count
         values = tile_buffer(f"{buffer.name}_in", [count], buffer.dtype, "local")
         if (
             count == self.iterations.batch
             and buffer not in self.changed
+            and condition == TRUE
             and (blocks := move_matrices(self.iterations, self.first, load, values))
         ):
             self.before += [Allocate(values), *blocks]
@@ -230,13 +256,16 @@ class _Batch:
 
     def _gather_stores(self, body: Block) -> Block:
         writers = Counter(stmt.buffer for stmt in walk(body) if isinstance(stmt, Store | Atomic))
+        parted = {buffer for buffer, count in writers.items() if 1 < count <= _MOST_PARTS and self._is_parted(buffer)}
 
         def visit(stmt: Stmt, guard: Expr, later: frozenset[Buffer]) -> Stmt:
             """`later` is what the rest of the iteration touches."""
             if isinstance(stmt, If) and not stmt.orelse and self._is_movable(stmt.condition):
                 inside = all_of([guard, stmt.condition])
                 return replace(stmt, body=each(stmt.body, inside, later))
-            if not isinstance(stmt, Store | Atomic) or stmt.buffer in later or writers[stmt.buffer] > 1:
+            if not isinstance(stmt, Store | Atomic):
+                return stmt
+            if stmt.buffer not in parted and (stmt.buffer in later or writers[stmt.buffer] > 1):
                 return stmt
             is_plain = isinstance(stmt, Store) or is_vector_addition(self.context, stmt)
             return self._scatter(stmt, guard) if is_plain and self._is_movable(*stmt.indices) else stmt
@@ -246,6 +275,20 @@ class _Batch:
             return tuple(visit(stmt, guard, touched) for stmt, touched in zip(block, after[::-1], strict=False))
 
         return each(body, all_of(self.iterations.exists()), frozenset())
+
+    def _is_parted(self, buffer: Buffer) -> bool:
+        """Whether an iteration only stores to the buffer, and each time to another element."""
+        effect, proves = effects(self.body), self.context.ranges.proves
+        stores = [stmt for stmt in find_all(self.body, Store) if stmt.buffer is buffer]
+        if buffer.scope != "global" or buffer in effect.reads | effect.updates:
+            return False
+        return all(self._is_movable(*store.indices) for store in stores) and all(
+            any(
+                a.dtype == b.dtype and proves(binary("!=", a, b))
+                for a, b in zip(first.indices, second.indices, strict=True)
+            )
+            for first, second in combinations(stores, 2)
+        )
 
     def _scatter(self, store: Store | Atomic, guard: Expr) -> Stmt:
         """Collects the batch's values in registers and writes them afterwards, where that allows wider stores."""

@@ -143,15 +143,19 @@ class _Placer:
         ranges, effect = self.context.ranges, effects([loop])
         stores = [stmt for stmt in walk(loop.body) if isinstance(stmt, Store) and stmt.buffer.scope == "global"]
         inner = inner_variables(loop.body)
-        regions = [region_of(loop, store.buffer, store.indices, ranges, inner) for store in stores]
-        return {
-            region.buffer
-            for region in regions
-            if region and region.buffer not in effect.reads | effect.updates
-            if sum(store.buffer is region.buffer for store in stores) == 1
-            if all(map(ranges.is_multiple, region.starts, region.extents))
-            and not self.uniformity.differs(*region.starts)
-        }
+
+        def is_tiled(store: Store) -> bool:
+            region = region_of(loop, store.buffer, store.indices, ranges, inner)
+            others = (other for other in stores if other.buffer is store.buffer and other is not store)
+            return (
+                region is not None
+                and all(are_apart(plane_of(store), plane_of(other)) for other in others)
+                and all(map(ranges.is_multiple, region.starts, region.extents))
+                and not self.uniformity.differs(*region.starts)
+            )
+
+        untiled = {store.buffer for store in stores if not is_tiled(store)}
+        return {store.buffer for store in stores} - untiled - effect.reads - effect.updates
 
     def overlap(self, first: Buffer, second: Buffer) -> bool:
         if first is second or "global" in (first.scope, second.scope):

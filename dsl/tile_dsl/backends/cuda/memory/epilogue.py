@@ -198,19 +198,26 @@ def _atom_of(region: Region, shape: tuple[int, int], corner: tuple[Expr, ...] | 
     return Region(region.buffer, region.element(corner) if corner else region.starts, extents)
 
 
+def atoms_of(context: Context, loop: StagedStore) -> int:
+    """How many each warp stores. It commits a group for each."""
+    shape = _atom_shape(loop.layout, context.threads, loop.staging.dtype)
+    assert shape is not None
+    return loop.layout.register_count * WARP // math.prod(shape)
+
+
 def lower_staged_store(context: Context, loop: StagedStore) -> Block:
     """Each warp works alone, through its own slots of the staging buffer in turn, so no barrier is needed."""
     staging, (row, column) = loop.staging, loop.vars
     shape = _atom_shape(loop.layout, context.threads, staging.dtype)
     assert shape is not None
     (rows, columns), registers = shape, math.prod(shape) // WARP
-    slots, atoms = staging.static_shape[0] // (context.threads // WARP * rows), loop.layout.register_count // registers
+    slots, atoms = staging.static_shape[0] // (context.threads // WARP * rows), atoms_of(context, loop)
     *others, store = loop.body
     assert isinstance(store, Store | Atomic)
     leads, sync = Call("elect", (), boolean), call("sync_warp", site(store, staging))
     # The slot must have been read; and the same swizzle atom of an earlier iteration, which may be the same place,
     # written.
-    waits = [call("tma_wait", template=(atoms - 1,))] if isinstance(store, Store) else []
+    waits = [call("tma_wait", template=(atoms - 1 + loop.groups_between,))] if isinstance(store, Store) else []
     waits.append(call("tma_wait_read", template=(slots - 1,)))
 
     def by_tma(top: Expr, atom: Region) -> Block:

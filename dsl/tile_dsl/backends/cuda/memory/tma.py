@@ -47,7 +47,7 @@ def obstacle(context: Context, region: Region, tile: Buffer, stores: bool) -> st
         return "its columns do not divide the channels, or its window is too large for TMA"
     if len(axes) > _MOST_AXES or _box_shape(region, SharedLayout.of(tile)) is None:
         return "the tile does not divide into TMA boxes"
-    unclamped = [s for s in region.starts if isinstance(region, Patches) or s.dtype != int64] + [region.starts[-1]]
+    unclamped = [s for s in region.starts if isinstance(region, Patches) or s.dtype != int64]
     if not all(_fits(context, coordinate) for coordinate in (*unclamped, *tensor.shape)):
         return "its coordinates may not fit 32 bits"
     if stores and not ranges.is_multiple(tensor.shape[-1], unit):  # a store is clipped only to whole 16 bytes
@@ -89,7 +89,9 @@ def _start(context: Context, region: Region, axis: int) -> Expr:
     """In 32 bits. A region that lies far outside the tensor moves to just outside it."""
     start = region.starts[axis]
     if not _fits(context, start):
-        start = binary("max", binary("min", start, cast(region.buffer.shape[axis], start.dtype)), -region.extents[axis])
+        unit = VECTOR_BYTES // region.buffer.dtype.bytes if axis == len(region.starts) - 1 else 1
+        end = (cast(region.buffer.shape[axis], start.dtype) + (unit - 1)) // unit * unit
+        start = binary("max", binary("min", start, end), -region.extents[axis])
     return cast(start, int32)
 
 

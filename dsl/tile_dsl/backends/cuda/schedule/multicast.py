@@ -12,7 +12,7 @@ from tile_dsl.backends.cuda.schedule.producer import acquires_of
 from tile_dsl.ir.dtypes import boolean, int64, uint64
 from tile_dsl.ir.expr import FALSE, TRUE, Call, Expr, Load, Var, all_of, as_expr, binary, cast, const, tile_buffer
 from tile_dsl.ir.stmt import Block, For, If, Let, Region
-from tile_dsl.ir.visit import expressions, find_all, subexpressions, substitute, walk
+from tile_dsl.ir.visit import expressions, find_all, loads, subexpressions, substitute, walk
 from tile_dsl.targets.cost import LEAST_MULTICAST_BLOCKS, LEAST_MULTICAST_BYTES, LEAST_MULTICAST_ITERATIONS
 
 _LEAST_STAGES = 3  # a stage is refilled later when both blocks must be done with it
@@ -72,6 +72,8 @@ def _pays(context: Context, steps: Block, sources: list[Region]) -> Expr:
         pitch = source.buffer.strides[source.axes[0]]
         straddles = binary("!=", pitch % (_LINE_BYTES // source.buffer.dtype.bytes), 0)
         same = all_of(binary("==", *(substitute(start, values) for values in first)) for start in source.starts)
-        gains = binary("or", gains, binary("and", straddles, if_known(same)))
+        # Tiles that memory places are uneven work, so neighbours drift apart and stop finding them in the cache.
+        drifts = const(bool(loads(*(substitute(start, first[0]) for start in source.starts))), boolean)
+        gains = binary("or", gains, binary("and", binary("or", straddles, drifts), if_known(same)))
     fills = binary("==", blocks % 2, 0), binary("<=", LEAST_MULTICAST_BLOCKS, blocks)
     return context.simplify(all_of([*fills, gains, if_known(binary("<=", LEAST_MULTICAST_ITERATIONS, iterations))]))

@@ -7,6 +7,7 @@ use and a `Release` after the last. No copy moves past another iteration's use, 
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from tile_dsl.backends.cuda.memory import tma
 from tile_dsl.backends.cuda.nodes import Acquire, Release, TmaPipeline
 from tile_dsl.ir.dtypes import int32, uint64
 from tile_dsl.ir.errors import Location
-from tile_dsl.ir.expr import Buffer, as_expr, const, negate, tile_buffer
+from tile_dsl.ir.expr import Buffer, as_expr, const, known_int, negate, tile_buffer
 from tile_dsl.ir.stmt import Block, Copy, For, If, Parallel, Stmt, Store, While
 from tile_dsl.ir.visit import child_blocks, expressions, leaves_loop, loads_of, map_blocks, transform, walk
 from tile_dsl.targets.architectures import MOST_THREADS, WARP
@@ -36,6 +37,7 @@ class _Fill:
     span: tuple[int, int]
     stages: int  # 0 outside a pipelined loop
     repeats: bool
+    runs: float  # at most
 
 
 def find_tma_pipelines(context: Context, body: Block) -> tuple[Block, Decisions]:
@@ -113,10 +115,19 @@ def _make_pipeline(context: Context, tiles: list[Buffer], fills: list[_Fill]) ->
     name = "_".join(tile.name for tile in tiles)
     asked, refilled = max(fill.stages for fill in fills), len(fills) > 1 or fills[0].repeats
     inner, outer = context.budget.inner_stages * (asked > 1), context.budget.outer_stages * refilled
-    stages = asked + inner if asked else 1 + outer
+    # A stage that is never filled could still cost a resident block.
+    stages = int(min(asked + inner, max(sum(fill.runs for fill in fills), min(asked, 2)))) if asked else 1 + outer
     stage, phase, oldest = (tile_buffer(f"{name}_{part}", [], int32, "local") for part in ("stage", "phase", "oldest"))
     full, empty = (tile_buffer(f"{name}_{part}", [stages], uint64, "shared") for part in ("full", "empty"))
     return TmaPipeline(tuple(tiles), stages, stage, phase, oldest, full, empty, refilled)
+
+
+def _iterations(stmt: Stmt) -> float:
+    if isinstance(stmt, For) and (start := known_int(stmt.start)) is not None:
+        stop, step = known_int(stmt.stop), known_int(as_expr(stmt.step))
+        if stop is not None and step:
+            return max(len(range(start, stop, step)), 1)
+    return math.inf if isinstance(stmt, For | While) else 1
 
 
 class _Finder:
@@ -132,7 +143,7 @@ class _Finder:
         self.reasons: dict[Buffer, str] = {}
 
     def fills(self) -> dict[Buffer, list[_Fill]]:
-        self._visit(self.body, frozenset(), stages=0, repeats=False, known=True)
+        self._visit(self.body, frozenset(), stages=0, repeats=False, runs=1, known=True)
         return {tile: fills for tile, fills in self.found.items() if tile not in self.reasons}
 
     def obstacles(self) -> dict[Location | None, str]:
@@ -157,7 +168,9 @@ class _Finder:
             return "where or whether it copies depends on values that the kernel computes on chip"
         return tma.obstacle(self.context, copy.source, copy.destination.buffer, stores=False)
 
-    def _visit(self, block: Block, held: frozenset[Buffer], stages: int, repeats: bool, known: bool) -> None:
+    def _visit(
+        self, block: Block, held: frozenset[Buffer], stages: int, repeats: bool, runs: float, known: bool
+    ) -> None:
         """`held` are the tiles that a copy in an enclosing block has filled."""
         touched, inside = [effects([stmt]).touched for stmt in block], held
         for position, stmt in enumerate(block):
@@ -173,15 +186,16 @@ class _Finder:
                     reason = "the tile is refilled under a condition or loop while an earlier copy is in use"
                 if reason:
                     self.reasons.setdefault(tile, reason)
-                self.found[tile].append(_Fill(stmt, block, position, (uses[0], uses[-1]), stages, repeats))
+                self.found[tile].append(_Fill(stmt, block, position, (uses[0], uses[-1]), stages, repeats, runs))
                 inside |= {tile}
             for buffer in own_effects(stmt).touched - inside:
                 self.reasons.setdefault(buffer, "the tile is also used where this copy may not have run just before")
             for child in child_blocks(stmt):
                 own_stages = stmt.stages if isinstance(stmt, For) else 0
-                loops = repeats or isinstance(stmt, For | While)
+                loops, inner = repeats or isinstance(stmt, For | While), runs * _iterations(stmt)
+                is_known = known and not self.unknown.diverges(stmt)
                 with self.context.inside(stmt):
-                    self._visit(child, inside, own_stages or stages, loops, known and not self.unknown.diverges(stmt))
+                    self._visit(child, inside, own_stages or stages, loops, inner, is_known)
 
     def _uses(self, block: Block, touched: list[frozenset[Buffer]], position: int) -> list[int]:
         """The positions that use what the copy at `position` loads; the copy's own if there are none."""

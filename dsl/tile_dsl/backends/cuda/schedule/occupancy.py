@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.memory.allocate import live_registers
@@ -81,18 +81,30 @@ def needs_of(context: Context, groups: Iterable[ThreadGroup]) -> list[tuple[int,
     return [(len(group.members) // WARPGROUP, live_registers(context, group.body)) for group in groups]
 
 
-def has_room_for_two(context: Context, body: Block) -> bool:
+def _can_start_two(context: Context, body: Block, threads: int) -> bool:
+    """One instruction must fit the registers that a block starts with, before any are traded."""
+    widest = max((min(stmt.sizes[1], 256) // 2 for stmt in find_all(body, Wgmma)), default=0)
+    fits = 2 * (context.shared_bytes + RESERVED_SHARED_BYTES) <= context.architecture.shared_bytes
+    return fits and widest > 0 and widest + _SCRATCH_REGISTERS <= _registers_each(threads, 2)
+
+
+def settle_occupancy(context: Context, body: Block) -> Occupancy:
+    """A warpgroup that is alone on its SM leaves it idle at each wait, so it trades registers to get a neighbour."""
+    fragments = live_registers(context, body) + context.operand_registers
+    occupancy, threads = plan_occupancy(context, fragments, context.shared_bytes), 2 * WARPGROUP
+    if _has_room_for_two(context, body):
+        return replace(occupancy, blocks=2)
+    if context.pipelines and occupancy.blocks == 1 and context.threads * context.consumers == WARPGROUP:
+        share = 2 * _registers_each(threads, 2) - _PRODUCER_REGISTERS
+        if fragments + _SCRATCH_REGISTERS <= share and _can_start_two(context, body, threads):
+            return Occupancy(threads, 2, (_PRODUCER_REGISTERS, share))
+    return occupancy
+
+
+def _has_room_for_two(context: Context, body: Block) -> bool:
     """Whether a second block of a hand-specialised kernel fits, once its groups have traded registers."""
     needs = needs_of(context, trading_groups(context, body))
-    if not needs or 2 * (context.shared_bytes + RESERVED_SHARED_BYTES) > context.architecture.shared_bytes:
-        return False
-    # One instruction must also fit the registers that the kernel starts with.
-    widest = max((min(stmt.sizes[1], 256) // 2 for stmt in find_all(body, Wgmma)), default=0)
-    shares = (
-        share_registers(needs, 2)
-        if widest and widest + _SCRATCH_REGISTERS <= _registers_each(context.threads, 2)
-        else None
-    )
+    shares = share_registers(needs, 2) if needs and _can_start_two(context, body, context.threads) else None
     return shares is not None and all(
         share >= need + 1.5 * _SCRATCH_REGISTERS for share, (_, need) in zip(shares, needs, strict=True)
     )
