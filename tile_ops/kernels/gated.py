@@ -5,7 +5,7 @@ import tile_dsl.language as T
 from tile_ops.kernels.activations import ACTIVATIONS, GRADIENTS
 from tile_ops.kernels.exponentials import FAST_MATH
 from tile_ops.kernels.tensors import strided
-from tile_ops.kernels.tiles import add_bias, rasterize
+from tile_ops.kernels.tiles import add_bias, rasterize, unswapped
 
 _GROUP_ROWS = 16
 _RANK_STEP = 16
@@ -61,21 +61,21 @@ def gated_gemm(
         x = T.alloc_shared((tile.m, tile.k), dtype)
         gate_weight = T.alloc_shared((tile.n, tile.k), dtype)
         up_weight = T.alloc_shared((tile.n, tile.k), dtype)
-        gate = T.alloc_fragment((tile.m, tile.n), T.float32)
-        up = T.alloc_fragment((tile.m, tile.n), T.float32)
+        sums = [T.alloc_fragment((tile.n, tile.m) if tile.swap else (tile.m, tile.n), T.float32) for _ in range(2)]
         rows, columns = T.ceildiv(M, tile.m), T.ceildiv(N, tile.n)
         for number in T.serial(worker, rows * columns, workers):
             row, column = rasterize(number, rows, _GROUP_ROWS, _GROUP_ROWS * columns)
             top = row * tile.m
             left = column * tile.n
-            T.clear(gate)
-            T.clear(up)
+            for total in sums:
+                T.clear(total)
             for iteration in T.Pipelined(T.ceildiv(K, tile.k), num_stages=tile.stages):
                 T.copy(X[top, iteration * tile.k], x)
                 T.copy(GateWeight[left, iteration * tile.k], gate_weight)
                 T.copy(UpWeight[left, iteration * tile.k], up_weight)
-                T.gemm(x, gate_weight, gate, transpose_B=True)
-                T.gemm(x, up_weight, up, transpose_B=True)
+                for weight, total in zip((gate_weight, up_weight), sums, strict=True):
+                    T.gemm(*(weight, x) if tile.swap else (x, weight), total, transpose_B=True)
+            gate, up = [unswapped(total, tile) for total in sums]
             _add_adapter(gate, GateLoraX, GateLoraB, top, left, tile)
             _add_adapter(up, UpLoraX, UpLoraB, top, left, tile)
             add_bias(gate, GateBias, left)

@@ -6,7 +6,7 @@ import tile_dsl
 import tile_dsl.language as T
 from tile_ops.kernels.rows import single
 from tile_ops.kernels.tensors import strided
-from tile_ops.kernels.tiles import SUM_ROWS, add_bias, add_residual, parts_at, rasterize, sum_parts
+from tile_ops.kernels.tiles import SUM_ROWS, add_bias, add_residual, parts_at, rasterize, sum_parts, unswapped
 
 _GROUP_ROWS = 16
 
@@ -116,12 +116,7 @@ def _tile_products(A, B, corner, first, last, tile, transposed):
                 T.gemm(b, a, accumulator, transpose_A=not transpose_b, transpose_B=not transpose_a)
             else:
                 T.gemm(a, b, accumulator, transpose_A=transpose_a, transpose_B=transpose_b)
-    if not tile.swap:
-        return accumulator
-    c = T.alloc_fragment((tile.m, tile.n), T.float32)
-    for i, j in T.Parallel(tile.m, tile.n):
-        c[i, j] = accumulator[j, i]
-    return c
+    return unswapped(accumulator, tile)
 
 
 @T.macro

@@ -37,6 +37,17 @@ def rasterize(number, rows, group_rows, group_tiles):
 
 
 @T.macro
+def unswapped(accumulator, tile):
+    """As `m` by `n`. The threads keep their elements, so nothing moves."""
+    if not tile.swap:
+        return accumulator
+    c = T.alloc_fragment((tile.m, tile.n), T.float32)
+    for i, j in T.Parallel(tile.m, tile.n):
+        c[i, j] = accumulator[j, i]
+    return c
+
+
+@T.macro
 def sum_parts(total, count, part):
     """Sums `part(number, i, j)` for `count` numbers, in order. Past the last one it must be 0."""
     T.clear(total)

@@ -6,7 +6,7 @@ from tile_ops.kernels.experts.gates import gated
 from tile_ops.kernels.experts.gemm import load_rows
 from tile_ops.kernels.experts.routing import segment, tile_count
 from tile_ops.kernels.quant.codes import TILE_COLUMNS, TILE_ROWS
-from tile_ops.kernels.quant.matmul import finished, lowering_of, tile_types, unpacking_mainloop
+from tile_ops.kernels.quant.matmul import filled_tables, finished, lowering_of, tile_types, unpacking_mainloop
 from tile_ops.kernels.rows import single
 from tile_ops.kernels.tensors import strided
 
@@ -26,12 +26,12 @@ def grouped_dequantizing_gemm(
     N: T.int32,
     E: T.int32,
     repeats: T.int32,
-    most: T.int32,
+    workers: T.int32,
     tile,
     unpacking,
     gate,
 ):
-    """As `grouped_gemm`, for at `most` so many tiles of slots. A gate's rows alternate with its up projection's."""
+    """As `grouped_gemm`, with tables that a block fills once. A gate's rows alternate with its up projection's."""
     M, K = T.dynamic("M, K")
     dtype, types, step = X.dtype, tile_types(unpacking), gate.parts if gate else 1
     X: strided("X", (M, K), dtype)
@@ -46,23 +46,25 @@ def grouped_dequantizing_gemm(
     Y = T.empty((S, N), dtype)
     width, lowering = tile.n // step, lowering_of(unpacking.format, dtype)
 
-    with T.Kernel(T.ceildiv(N, width), most, threads=tile.threads) as (column, row):
-        expert, top, end = segment(T.min(row, tile_count(Tiles, Index) - 1), Tiles, Index, E)
-        is_used = row < tile_count(Tiles, Index) and top < end
-        first = top if Tiles is not None else top // T.max(repeats, 1)
-        block = expert * T.ceildiv(step * N, TILE_ROWS) + column * (tile.n // TILE_ROWS)
-        sums = unpacking_mainloop(
-            lambda depth, x: load_rows(X, Tokens, first, depth, x),
-            (Codes, Scales, Zeros, Shifts),
-            block,
-            0,
-            T.if_then_else(is_used, T.ceildiv(Codes.shape[1] * TILE_COLUMNS, tile.k), 0),
-            tile,
-            unpacking,
-            dtype,
-        )
-        if is_used:
-            y = T.alloc_shared((tile.m, tile.n), dtype)
+    with T.Kernel(workers, threads=tile.threads) as worker:
+        tables, columns = filled_tables(unpacking, dtype), T.max(T.ceildiv(N, width), 1)
+        y = T.alloc_shared((tile.m, tile.n), dtype)
+        for number in T.serial(worker, tile_count(Tiles, Index) * columns, workers):
+            column = number % columns
+            expert, top, end = segment(number // columns, Tiles, Index, E)
+            first = top if Tiles is not None else top // T.max(repeats, 1)
+            block = expert * T.ceildiv(step * N, TILE_ROWS) + column * (tile.n // TILE_ROWS)
+            sums = unpacking_mainloop(
+                lambda depth, x, first=first: load_rows(X, Tokens, first, depth, x),
+                (Codes, Scales, Zeros, Shifts),
+                block,
+                0,
+                T.if_then_else(top < end, T.ceildiv(Codes.shape[1] * TILE_COLUMNS, tile.k), 0),
+                tile,
+                unpacking,
+                dtype,
+                tables,
+            )
             for n, m in T.Parallel(tile.n, tile.m):
                 total = finished(sums[n, m], lowering, Shifts, None, block * TILE_ROWS + n)
                 y[m, n] = total if Bias is None else total + single(Bias[expert, column * tile.n + n])

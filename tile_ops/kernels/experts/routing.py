@@ -12,7 +12,7 @@ from tile_ops.kernels.rows import single
 from tile_ops.kernels.tensors import strided
 
 _THREADS = 128
-_CLEARED_ROWS, _GATHERED_ROWS = 64, 8
+_CLEARED_ROWS, _SPREAD_COLUMNS = 64, 2048
 
 
 class Segment(NamedTuple):
@@ -25,7 +25,9 @@ class Segment(NamedTuple):
 
 def tile_count(Tiles, Index):
     """With no `Tiles`, nothing was sorted: each pair of `Index` is a tile, and its own slot."""
-    return Index.shape[0] * Index.shape[1] if Tiles is None else Tiles[Tiles.shape[0] - 1, 0]
+    if Tiles is None:
+        return Index.shape[0] * Index.shape[1]
+    return T.max(T.min(Tiles[Tiles.shape[0] - 1, 0], Tiles.shape[0]), 0)  # so that tiles' numbers surely fit 32 bits
 
 
 @T.macro
@@ -129,16 +131,18 @@ def route(Index, experts: T.int32, top_k: T.int32, most: T.int32, height: T.int3
     return Ends, Tiles, Pairs, Tokens, Slots
 
 
-@tile_dsl.jit(name="_gather_rows")
-def gather_rows(X, Tokens):
-    M, N, S = T.dynamic("M, N, S")
+@tile_dsl.jit(name="_spread_rows")
+def spread_rows(X, Slots):
+    """Copies each token's row to its slots. Going by tokens reads it only once."""
+    M, N, K = T.dynamic("M, N, K")
     X: strided("X", (M, N), X.dtype)
-    Tokens: T.Tensor((S,), T.int32)
-    Y = T.empty((S, N), X.dtype)
-    with T.Kernel(T.ceildiv(S, _GATHERED_ROWS), T.ceildiv(N, 512), threads=_THREADS) as (block, column):
-        for i, j in T.Parallel(_GATHERED_ROWS, 512):
-            slot, n = block * _GATHERED_ROWS + i, column * 512 + j
-            Y[slot, n] = X[Tokens[slot], n]
+    Slots: T.Tensor((M, K), T.int32)
+    Y = T.empty((M * K, N), X.dtype)
+    with T.Kernel(T.ceildiv(N, _SPREAD_COLUMNS), M, threads=_THREADS) as (column, token):
+        row = T.alloc_fragment((_SPREAD_COLUMNS,), X.dtype)
+        T.copy(X[token, column * _SPREAD_COLUMNS], row)
+        for k in T.serial(K):
+            T.copy(row, Y[Slots[token, k], column * _SPREAD_COLUMNS])
     return Y
 
 

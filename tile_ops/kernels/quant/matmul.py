@@ -89,26 +89,33 @@ def _stages_of(Codes, Zeros, tile, unpacking):
 
 
 @T.macro
-def mainloops(load, turns, split, iterations, tile, unpacking, dtype):
+def filled_tables(unpacking, dtype):
+    """For a format that has a table: that of each code's level, and that of each byte's two."""
+    table = T.alloc_shared((16,), dtype) if unpacking.format in TABLES else None
+    pairs = T.alloc_shared((256 * TABLE_COPIES,), T.uint32) if table is not None and unpacking.use_pairs else None
+    if table is not None:
+        fill_table(table, unpacking.format)
+    if pairs is not None:
+        fill_pairs(pairs, table)
+    return table, pairs
+
+
+@T.macro
+def mainloops(load, turns, split, iterations, tile, unpacking, dtype, tables=None):
     """For each weight, the transposed sum for its rows from `block` on, over the `iterations` of this `split`.
 
     A turn is some weights, that block, and a count: `iterations`, or 0 in all turns but one. A weight is its codes,
     scales, zeros and shifts. `load(column, x)` fills a shared tile with the activations from that column on.
     """
-    format, span, scale_dtype, slice_k, use_pairs, scale_accumulator = unpacking
+    format, span, scale_dtype, slice_k, _, scale_accumulator = unpacking
     depth, spans = tile.k // TILE_COLUMNS, TILE_COLUMNS // span
     x_columns = tile.k if tile.m <= FEW_TOKENS else slice_k
     x = T.alloc_shared((tile.m, x_columns), dtype)
     stages = [_stages_of(Codes, Zeros, tile, unpacking) for Codes, _, Zeros, _ in turns[0][0]]
-    table = T.alloc_shared((16,), dtype) if format in TABLES else None
-    pairs = T.alloc_shared((256 * TABLE_COPIES,), T.uint32) if format in TABLES and use_pairs else None
     w = T.alloc_fragment((tile.n, slice_k), dtype)
     accumulators = [T.alloc_fragment((tile.n, tile.m), T.float32) for _ in stages]
     unscaled = T.alloc_fragment((tile.n, tile.m), T.float32) if scale_accumulator else None
-    if table is not None:
-        fill_table(table, format)
-    if pairs is not None:
-        fill_pairs(pairs, table)
+    table, pairs = tables or filled_tables(unpacking, dtype)
     for accumulator in accumulators:
         T.clear(accumulator)
     for weights, block, count in turns:

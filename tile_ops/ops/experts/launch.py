@@ -24,6 +24,7 @@ Tensor = torch.Tensor
 
 _EPILOGUE_BYTES = 32 * 1024
 _TALL = 128  # rows of the largest tiles
+_MANY_PAIRS = 65536  # from which the widest blocks sort faster
 _FEW_PAIRS = 1024  # which one narrow tile of the sort takes in a few steps
 
 
@@ -90,14 +91,16 @@ def is_worth_sorting(index: Tensor, experts: int) -> bool:
 def route(index: Tensor, experts: int, height: int) -> Routing:
     slots = index.numel()
     scalars = experts, index.shape[1], table_rows(slots, experts), height
-    return Routing(*run(routing.route, (index.reshape(-1),), scalars, width=128 if slots <= _FEW_PAIRS else 4096))
+    is_long = slots >= _MANY_PAIRS and machine_of(index).has_producer
+    width = 128 if slots <= _FEW_PAIRS else 16384 if is_long else 4096
+    return Routing(*run(routing.route, (index.reshape(-1),), scalars, width=width))
 
 
-def in_order(x: Tensor, tokens: Tensor | None, height: int) -> tuple[Tensor, Tensor | None]:
+def in_order(x: Tensor, routed: Routing | None, height: int) -> tuple[Tensor, Tensor | None]:
     """Where matmuls are bound by their rate, each slot's row is copied first: only TMA's loads keep wgmma busy."""
-    if tokens is None or height < _TALL or not machine_of(x).has_wgmma:
-        return x, tokens
-    return run(routing.gather_rows, (x, tokens), ())[0], None
+    if routed is None or height < _TALL or not machine_of(x).has_wgmma:
+        return x, routed.tokens if routed else None
+    return run(routing.spread_rows, (x, routed.slots.view(len(x), -1)), ())[0], None
 
 
 def cut_into_tiles(ends: Tensor, slots: int, height: int) -> Rows:
@@ -122,7 +125,7 @@ def _tile(height: int, element_bytes: int, machine: Machine) -> Tile:
 
 
 def _blocks_per_sm(height: int) -> int:
-    return 2 if height == FEW_ROWS else 1
+    return 2 if height <= FEW_ROWS else 1
 
 
 def _workers(tiles: int, tile: Tile, machine: Machine) -> int:
@@ -169,7 +172,8 @@ def dequantizing_gemm(
     unpacking = tiling.unpacking_for(chosen, layout, x.dtype, shifts is not None, machine)
     tensors = x, stack.codes, stack.scales, stack.zeros, shifts, bias, tokens, rows.tiles, rows.choices
     count, width, _ = stack.shape
-    scalars = rows.slots, width // (gate.parts if gate else 1), count, rows.slots // len(x), rows.most_tiles(count)
+    workers = _workers(rows.most_tiles(count) * cdiv(width, chosen.tile_n), chosen.tile, machine)
+    scalars = rows.slots, width // (gate.parts if gate else 1), count, rows.slots // len(x), workers
     return run(quantized.grouped_dequantizing_gemm, tensors, scalars, tile=chosen.tile, unpacking=unpacking, gate=gate)
 
 
@@ -182,8 +186,7 @@ def mix(
     height = height_for(slots, count, x)
     routed = route(index, count, height) if keep or is_worth_sorting(index, count) else None
     rows = Rows(slots, height, routed.tiles) if routed else Rows(slots, height, None, index)
-    tokens, places = (routed.tokens, routed.slots) if routed else (None, None)
-    x, tokens = in_order(x, tokens, height)
+    (x, tokens), places = in_order(x, routed, height), routed.slots if routed else None
     hidden, *kept = multiply(x, up, up_bias, rows, tokens, gate, keep)
     del x
     result = combine(multiply(hidden, down, down_bias, rows)[0], index, places, shares, count)

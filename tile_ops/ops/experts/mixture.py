@@ -126,7 +126,7 @@ def _experts_backward(*given: Any) -> list[Tensor]:
     routed, wanted, gate = Routing(*given[7:12]), dict(zip(_TRAINED, given[12], strict=True)), Gate(*given[13:])
     count, tokens, ends = len(up_weight), routed.tokens, routed.ends
     rows = Rows(index.numel(), launch.height_for(index.numel(), count, x), routed.tiles)
-    given_rows, given_tokens = launch.in_order(gradient, tokens, rows.height)
+    given_rows, given_tokens = launch.in_order(gradient, routed, rows.height)
     (unweighted,) = launch.grouped_gemm(given_rows, down_weight.mT, None, rows, given_tokens)
     inner, weighted, of_shares = launch.gate_gradient(unweighted, projected, shares, routed, gate)
     inner, found = inner.view(projected.shape), {"shares": of_shares.view(shares.shape)}
@@ -139,7 +139,7 @@ def _experts_backward(*given: Any) -> list[Tensor]:
         found["x"] = launch.combine(by_slot, index, routed.slots, None, count)
         del by_slot
     if wanted["up_weight"]:
-        x_rows, x_tokens = launch.in_order(x, tokens, rows.height)
+        x_rows, x_tokens = launch.in_order(x, routed, rows.height)
         found["up_weight"] = launch.weight_gradient(up_weight, inner, x_rows, None, x_tokens, ends)
     if wanted["up_bias"]:
         found["up_bias"] = launch.bias_gradient(inner, ends)

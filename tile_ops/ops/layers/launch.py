@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tile_dsl import cdiv
+from tile_dsl import cdiv, next_power_of_2
 from tile_dsl.targets import Machine
 from tile_ops.kernels import gated
 from tile_ops.kernels.activations import ACTIVATIONS
@@ -18,7 +18,7 @@ from tile_ops.kernels.gemm import accumulating_gemm
 from tile_ops.kernels.tiles import Tile
 from tile_ops.ops import tuning
 from tile_ops.ops.compiling import Launch, compiled, kind, present, run
-from tile_ops.ops.gemm.candidates import cpu_tiling
+from tile_ops.ops.gemm.candidates import FEW_ROWS, cpu_tiling
 from tile_ops.ops.gemm.operators import matmul
 from tile_ops.ops.gemm.problem import Problem, Storage, Tiling
 from tile_ops.ops.layers.rows import as_rows
@@ -68,6 +68,8 @@ def _gated_tiling(m: int, n: int, element_bytes: int, machine: Machine) -> Tilin
         return Tiling(64, 64, 16, stages=2, threads=128)
     if machine.copies_operands:
         return Tiling(128 if m > 64 else 64, 64, 32, stages=2, threads=256)
+    if machine.has_producer and m <= 2 * FEW_ROWS:  # long runs of each row stream better than more stages
+        return Tiling(max(FEW_ROWS, next_power_of_2(m)), 64, 128, 3 if m <= FEW_ROWS else 2, 128, swap=True)
     is_deep = machine.has_wgmma or machine.has_tcgen05
     if m > 64 and 2 * cdiv(m, 128) * cdiv(n, 128) > machine.sms:
         return Tiling(128, 128, 64, 4, threads=256) if is_deep else Tiling(128, 128, 32, 3, threads=256)

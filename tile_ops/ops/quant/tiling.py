@@ -82,6 +82,7 @@ _CPU = tuple(Tiling(tokens, outputs, 128, stages=0, threads=128) for outputs in 
 _SPLITS = (1, 2, 4, 8)
 _BUSY_ENOUGH = 0.8
 _NARROWEST = 64
+_FEWEST_TOKENS = 16
 _LEAST_DEEP_ITERATIONS = 8
 _LEAST_DEPTH_PER_SPLIT = 512
 _INVARIANT_TOKENS, _CPU_INVARIANT_TOKENS = 64, 16
@@ -125,7 +126,10 @@ def for_weights(
         best = next(shape for shape in shapes if shape.tile_m >= tokens)
     elif m <= FEW_TOKENS and machine.has_wgmma and not machine.uses_triton:
         tokens = min(shape.tile_m for shape in shapes if shape.tile_m >= m)
-        best = _streaming(n, k, [shape for shape in shapes if shape.tile_m == tokens], splits, machine.sms)
+        fitting = [shape for shape in shapes if shape.tile_m == tokens]
+        if weights > 1 and tokens <= _FEWEST_TOKENS:  # each stage is as deep as two
+            fitting = [replace(fitting[0], stages=max(2, fitting[0].stages - 1))]
+        best = _streaming(n, k, fitting, splits, machine.sms)
     else:
         best = ranked()[0]
     return _override.tiling or tuning.choice(None if batch_invariant else key, lambda: [best, *ranked()]) or best
@@ -136,11 +140,13 @@ def fits_heads(tiling: Tiling, seam: int, head: int) -> bool:
 
 
 def for_segments(tokens: int, layout: Layout, machine: Machine) -> Tiling:
-    """Of experts that each have up to so many tokens in a tile. There are tiles enough, so narrow ones stream best."""
+    """Of experts that each have up to so many tokens in a tile. For a few, two blocks on an SM beat more stages."""
     shapes = [
         each for each in _shapes(layout.format, layout.span, layout.scale_dtype, machine) if each.tile_m >= tokens
     ]
-    return min(shapes, key=lambda shape: (shape.tile_m, abs(shape.tile_n - (64 if tokens < FEW_TOKENS else 128))))
+    width = 64 if tokens < FEW_TOKENS and not machine.has_producer else 128
+    best = min(shapes, key=lambda shape: (shape.tile_m, abs(shape.tile_n - width)))
+    return replace(best, stages=max(2, best.stages - 2)) if tokens < FEW_TOKENS and machine.has_producer else best
 
 
 def unpacking_for(chosen: Tiling, layout: Layout, dtype: torch.dtype, has_shifts: bool, machine: Machine) -> Unpacking:
