@@ -33,21 +33,22 @@ def sections(dtypes: Sequence[str]) -> list[Section]:
 
 def _measure(case: Case, device: str) -> Iterator[Row]:
     """A process has only one meaning for `tilelang`, so each compiler gets its own."""
-    row, results = Row(case.name, "ms"), []
+    row, alone, results = Row(case.name, "ms"), Row("its TileLang kernel, on the GPU", "ms"), []
     for name in (*RIVALS, OURS):
         with measuring.noting_failure(row, name):
-            ((gradients, milliseconds),) = Child(partial(_train, name, device), LIMIT)
+            ((gradients, *milliseconds),) = Child(partial(_train, name, device), LIMIT)
             results.append(gradients)
             for found, wanted in zip(gradients, results[0], strict=True):
                 check(found, wanted)
-            row.values[name] = milliseconds
-    yield row
+            row.values[name], alone.values[name] = milliseconds
+    yield from (row, alone)
 
 
-def _train(name: str, device: str) -> Iterator[tuple[list[Any], float]]:
+def _train(name: str, device: str) -> Iterator[tuple[list[Any], float, float]]:
     importlib.import_module("tile_dsl.as_tilelang" if name == OURS else name)
     rule = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
     kernels = importlib.import_module("fla.ops.common.backends.tilelang.chunk_bwd")
+    measuring.use_side_stream()
     torch.manual_seed(0)
     q, k, v, pull = (torch.randn(SHAPE, device=device).to(DTYPES["bf16"]) for _ in range(4))
     decay, beta = (torch.randn(SHAPE[:3], device=device) for _ in range(2))
@@ -69,4 +70,8 @@ def _train(name: str, device: str) -> Iterator[tuple[list[Any], float]]:
         gradients = [each[0, :256, 0].tolist() for each in step()]
     if not watched.called:
         raise AssertionError("fla ran no TileLang kernel: it needs an nvcc, and Hopper or FLA_TILELANG=1")
-    yield gradients, statistics.median(sample() for _ in range(_ROUNDS))
+    given, named = watched.call_args  # a step waits for the host, which hides the kernel's own time
+    with torch.no_grad():
+        replay = measuring.Replay(partial(kernels.chunk_bwd_dqkwg_tilelang, *given, **named), _STEPS)
+    microseconds = statistics.median(replay.microseconds() for _ in range(_ROUNDS))
+    yield gradients, statistics.median(sample() for _ in range(_ROUNDS)), microseconds / 1e3
