@@ -86,6 +86,23 @@ def test_a_launch_has_clusters_where_they_pay(sizes, is_paired):
     assert evaluate(result.kernels[0].paired, known) == is_paired
 
 
+@pytest.mark.parametrize(("depth", "is_paired"), [(4096, True), (2048, False)])
+def test_deep_tiles_that_memory_places_get_clusters(depth, is_paired):
+    @T.prim_func
+    def program(A: T.Tensor((4096, depth), T.float16), Tops: T.Tensor((264,), T.int32), C: T.Tensor((264, 128, 128))):
+        with T.Kernel(132, threads=256) as worker:
+            a, c = T.alloc_shared((128, 64), T.float16), T.alloc_fragment((128, 128), T.float32)
+            for number in T.serial(worker, 264, 132):
+                top = Tops[number]
+                T.clear(c)
+                for k in T.Pipelined(depth // 64, num_stages=4):
+                    T.copy(A[top, k * 64], a)
+                    T.gemm(a, a, c, transpose_B=True)
+                T.copy(c, C[number, :, :])
+
+    assert evaluate(lowered(program)[1].kernels[0].paired, {}) == is_paired
+
+
 @on_hopper
 @pytest.mark.parametrize("workers", [1, 2, 4])
 def test_blocks_that_fall_out_of_step_load_for_themselves(device, small_clusters, workers):

@@ -136,6 +136,7 @@ def test_quantised_experts_that_a_norm_follows():
 
 @pytest.mark.parametrize("targets", ["all-linear", ["gate_proj", "up_proj", "down_proj"]])
 def test_lora_reaches_the_shared_experts_beside_quantised_ones(targets):
+    pytest.importorskip("peft", minversion="0.22", reason="before that, these names mean only the routed experts")
     model = tile_ops.accelerate(built("deepseek_v3"), quantize="int4")
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets))
     trained = {

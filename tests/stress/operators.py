@@ -56,9 +56,9 @@ def layer(bench, function, full, small, dtype=torch.bfloat16):
     return Trial(with_gradients(bench, function, *inputs))
 
 
-def experts(bench, tokens, format=None):
+def experts(bench, tokens, format=None, hidden=1024):
     """Experts are chosen unevenly, and some choices are no expert's."""
-    tokens, hidden, width, count = bench.size((tokens, 1024, 384, 16), (min(tokens, 200), 72, 40, 3))
+    tokens, hidden, width, count = bench.size((tokens, hidden, 384, 16), (min(tokens, 200), 72, 40, 3))
     index = (torch.rand(tokens, 4, device=bench.device).square() * (count + 1)).long()
     x, shares = bench.integers(tokens, hidden, dtype=torch.bfloat16), bench.scales(tokens, 4)
     layer = Experts(count, hidden, width, bias=True, device=bench.device, dtype=torch.bfloat16).requires_grad_(False)
@@ -217,6 +217,7 @@ CASES = {
     **{f"block {m}": partial(block, rows=m) for m in (1, 16, 300, 4096)},
     **{f"block int4 {m}": partial(block, rows=m, format="int4") for m in (1, 16)},
     **{f"experts {m}": partial(experts, tokens=m) for m in (16, 256, 8192)},
+    "experts in clusters": partial(experts, tokens=4096, hidden=4096),
     **{f"experts int4 {m}": partial(experts, tokens=m, format="int4") for m in (1, 16, 256, 8192)},
     "cross_entropy bf16": partial(cross_entropy, dtype=torch.bfloat16),
     **{f"quant {format} {m}": partial(quantised, format=format, rows=m) for format in _LEVELS for m in (1, 64)},

@@ -126,8 +126,8 @@ def attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *rest: Any, **options: Any
 ) -> Any:
     """Means what transformers' "sdpa" does. Operands are (batch, heads, length, size); the result has length second."""
-    if SDPA_IGNORES_CAPS and chosen_attention(module) == "sdpa":
-        options.pop("softcap", None)
+    if SDPA_IGNORES_CAPS and "softcap" in options and chosen_attention(module) == "sdpa":
+        del options["softcap"]
     reason = reason_to_call_sdpa() or reason_not_to_attend(query, key, value)
     if not reason and isinstance(module, Attention) and not options.get("output_attentions"):
         return run_attention(module, query, key, value, attention_mask, *rest, **options), None

@@ -19,6 +19,7 @@ _LEAST_STAGES = 3  # a stage is refilled later when both blocks must be done wit
 _MOST_AXES = 4
 _RUN = 2  # with 1, each load would wait for a signal that waits for the load before it
 _LINE_BYTES = 128
+_LEAST_DRIFTING_DEPTH = 64  # iterations of a tile; at 32, pairs lose 2 to 4%
 _HEAVIEST_FORMULA = 2000  # nodes
 
 
@@ -53,7 +54,7 @@ def _pays(context: Context, steps: Block, sources: list[Region]) -> Expr:
     """`multicast_pays` as a formula of the call's sizes, judged by the first loads of the first two blocks."""
     (block,), (blocks,) = context.launch.blocks, context.launch.grid
     first: list[dict[Var, Expr]] = [{block: const(index, block.dtype)} for index in (0, 1)]
-    iterations = cast(as_expr(1), int64)
+    iterations = depth = cast(as_expr(1), int64)
     for stmt in walk(steps):
         if isinstance(stmt, Let | For):
             for values in first:
@@ -61,11 +62,13 @@ def _pays(context: Context, steps: Block, sources: list[Region]) -> Expr:
         if isinstance(stmt, For) and any(
             isinstance(inner, Acquire) and set(sources) <= set(inner.sources) for inner in walk(stmt.body)
         ):
-            iterations *= cast(substitute(0 - (stmt.start - stmt.stop) // stmt.step, first[0]), int64)
+            depth = cast(substitute(0 - (stmt.start - stmt.stop) // stmt.step, first[0]), int64)
+            iterations *= depth
 
-    def if_known(condition: Expr) -> Expr:
+    def if_known(condition: Expr, otherwise: Expr = TRUE) -> Expr:
         nodes = subexpressions(condition) if condition.weight <= _HEAVIEST_FORMULA else [Call("unknown", (), boolean)]
-        return TRUE if any(isinstance(node, Load | Call) or node.dtype.is_float for node in nodes) else condition
+        is_unknown = any(isinstance(node, Load | Call) or node.dtype.is_float for node in nodes)
+        return otherwise if is_unknown else condition
 
     gains: Expr = FALSE
     for source in sources:
@@ -73,7 +76,8 @@ def _pays(context: Context, steps: Block, sources: list[Region]) -> Expr:
         straddles = binary("!=", pitch % (_LINE_BYTES // source.buffer.dtype.bytes), 0)
         same = all_of(binary("==", *(substitute(start, values) for values in first)) for start in source.starts)
         # Tiles that memory places are uneven work, so neighbours drift apart and stop finding them in the cache.
-        drifts = const(bool(loads(*(substitute(start, first[0]) for start in source.starts))), boolean)
+        is_placed = loads(*(substitute(start, first[0]) for start in source.starts))
+        drifts = if_known(binary("<=", _LEAST_DRIFTING_DEPTH, depth), FALSE) if is_placed else FALSE
         gains = binary("or", gains, binary("and", binary("or", straddles, drifts), if_known(same)))
     fills = binary("==", blocks % 2, 0), binary("<=", LEAST_MULTICAST_BLOCKS, blocks)
     return context.simplify(all_of([*fills, gains, if_known(binary("<=", LEAST_MULTICAST_ITERATIONS, iterations))]))
