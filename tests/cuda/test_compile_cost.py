@@ -69,3 +69,19 @@ def calls_to_lower(body, size):
 def test_four_times_the_program_takes_about_four_times_the_work(body):
     calls_to_lower(body, 1)  # imports the back ends
     assert calls_to_lower(body, 12) < 7 * calls_to_lower(body, 3)
+
+
+@pytest.mark.parametrize(("side", "is_unrolled"), [(64, True), (65, False)])
+def test_a_padded_matmul_by_multiply_add_stays_a_loop(side, is_unrolled):
+    """Unrolled, its thousands of conditions take NVRTC minutes."""
+
+    @T.prim_func
+    def program(A: T.Tensor((side, 40)), C: T.Tensor((side, side))):
+        with T.Kernel(1, threads=128):
+            a, c = T.alloc_shared((side, 40)), T.alloc_fragment((side, side))
+            T.copy(A, a)
+            T.gemm(a, a, c, transpose_B=True, clear_accum=True)
+            T.copy(c, C)
+
+    source = tile_dsl.compile(program, target="cuda:sm_90a").get_kernel_source()
+    assert ("#pragma unroll for (int k = 0; k < 10;" in " ".join(source.split())) == is_unrolled

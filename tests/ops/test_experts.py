@@ -172,6 +172,18 @@ def test_quantised_experts(device, format, tokens):
         assert_near([layer(x, index, shares)], [wanted], 1e-2)
 
 
+@pytest.mark.parametrize(
+    ("card", "format", "dtype"), [("sm_90a", "nf4", torch.float16), ("sm_86", "int8", torch.float32)]
+)
+def test_tall_tiles_of_quantised_experts_fit_shared_memory(card, format, dtype, monkeypatch):
+    layer = tile_ops.accelerate(Experts(2, 64, 32, dtype=dtype), quantize=format, group_size=32)
+    given = torch.randn(130, 64, dtype=dtype), torch.tensor([[0, 1]]).repeat(130, 1), torch.rand(130, 2)
+    with torch.no_grad():
+        wanted = layer(*given).double()
+        monkeypatch.setenv("TILE_TARGET", f"emulator:{card}")
+        assert_near([layer(*given)], [wanted], 1e-2)
+
+
 def test_a_stack_is_saved_with_a_version():
     layer = tile_ops.accelerate(Experts(EXPERTS, HIDDEN, 40), quantize="int4")
     state, other = layer.state_dict(), tile_ops.accelerate(Experts(EXPERTS, HIDDEN, 40), quantize="int4")

@@ -168,7 +168,7 @@ def dequantizing_gemm(
     machine, layout = machine_of(x), parse_layout(stack.layout)
     machine = machine.for_tcgen05() if rows.height == _TALL and x.element_size() == 2 else machine
     shifts = stack.shifts if x.dtype == torch.float16 else None
-    chosen = tiling.for_segments(1 if rows.tiles is None else rows.height, layout, machine)
+    chosen = tiling.for_segments(1 if rows.tiles is None else rows.height, x.element_size(), layout, machine)
     unpacking = tiling.unpacking_for(chosen, layout, x.dtype, shifts is not None, machine)
     tensors = x, stack.codes, stack.scales, stack.zeros, shifts, bias, tokens, rows.tiles, rows.choices
     count, width, _ = stack.shape

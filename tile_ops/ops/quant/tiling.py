@@ -139,14 +139,17 @@ def fits_heads(tiling: Tiling, seam: int, head: int) -> bool:
     return seam % tiling.tile_n == 0 and tiling.tile_n % head == 0
 
 
-def for_segments(tokens: int, layout: Layout, machine: Machine) -> Tiling:
+def for_segments(tokens: int, element_bytes: int, layout: Layout, machine: Machine) -> Tiling:
     """Of experts that each have up to so many tokens in a tile. For a few, two blocks on an SM beat more stages."""
     shapes = [
         each for each in _shapes(layout.format, layout.span, layout.scale_dtype, machine) if each.tile_m >= tokens
     ]
     width = 64 if tokens < FEW_TOKENS and not machine.has_producer else 128
     best = min(shapes, key=lambda shape: (shape.tile_m, abs(shape.tile_n - width)))
-    return replace(best, stages=max(2, best.stages - 2)) if tokens < FEW_TOKENS and machine.has_producer else best
+    if machine.has_producer:  # which loads the next tile meanwhile, so that the result needs room of its own
+        return replace(best, stages=max(2, best.stages - (2 if tokens < FEW_TOKENS else 1)))
+    is_large = machine.gpu is not None and element_bytes == 4 and tokens >= FEW_TOKENS
+    return replace(best, stages=1) if is_large else best
 
 
 def unpacking_for(chosen: Tiling, layout: Layout, dtype: torch.dtype, has_shifts: bool, machine: Machine) -> Unpacking:

@@ -26,7 +26,7 @@ from tile_dsl.ir.stmt import Allocate, Block, Copy, Fill, Gemm, Parallel, Reduce
 from tile_dsl.ir.visit import walk
 
 _STEP = 4  # of K, that a matmul by multiply-add loads at a time
-_MOST_UNROLLED = 2048  # multiply-adds of a thread
+_MOST_UNROLLED, _MOST_UNROLLED_PADDED = 2048, 128  # multiply-adds of a thread
 
 
 def choose_matmuls(context: Context, body: Block) -> tuple[Block, Decisions]:
@@ -202,7 +202,9 @@ def _multiply_add(context: Context, gemm: Gemm) -> Block:
 
     # Within a vector of K, the assembler merges the loads of an operand whose rows run along it.
     width = math.gcd(depth, VECTOR_BYTES // gemm.a.buffer.dtype.bytes, _STEP)
-    unroll = rows * columns * depth <= _MOST_UNROLLED * context.threads
+    # In a padded layout each is under a condition, and thousands of those take NVRTC minutes.
+    each = register_tiled((rows, columns), context.threads, (gemm.transpose_a, not gemm.transpose_b)).register_count
+    unroll = each * depth <= (_MOST_UNROLLED if each * context.threads == rows * columns else _MOST_UNROLLED_PADDED)
     return context.loop(
         "k", depth // width, lambda k: context.loop("k", width, lambda lane: step(k * width + lane)), unroll
     )
