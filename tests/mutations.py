@@ -41,8 +41,27 @@ EXAMPLE = "tests/test_examples.py::test_example_matches_torch[emulator-{}]".form
 PIPELINES = "tests/faults/test_pipelines_and_barriers.py::test_{}".format
 BEFORE_HOPPER = "tests/faults/test_before_hopper.py::test_{}".format
 HAZARDS = "tests/cuda/test_schedule_hazards.py::test_{}".format
+EPILOGUES = "tests/cuda/test_epilogues.py::test_{}".format
 
 FAULTS = {
+    "stores_that_may_meet_change_places": Fault(
+        "backends/cuda/lower/loops.py",
+        'proves(binary("!=", a, b))',
+        "True",
+        EPILOGUES("two_stores_to_one_tensor_are_vectors_if_they_cannot_meet"),
+    ),
+    "store_overtakes_its_own_earlier_one": Fault(
+        "backends/cuda/memory/store_waits.py",
+        "sum(groups[position + 1 :])",
+        "sum(groups[position:])",
+        EPILOGUES("an_epilogue_waits_only_for_the_stores_that_it_overwrites"),
+    ),
+    "guarded_load_loses_its_condition": Fault(
+        "backends/cuda/lower/loops.py",
+        "self._gather(load, stmt.condition)",
+        "self._gather(load)",
+        EPILOGUES("a_guarded_load_reads_nothing_that_its_condition_excludes"),
+    ),
     "dropped_barrier": Fault(
         "backends/cuda/memory/barriers.py",
         "if conflict or fence or drain else None",

@@ -28,6 +28,26 @@ def test_a_short_loop_leaves_room_for_a_second_block(device):
     assert "load_vector<8>(&result_in" in source and "load(&result[" not in source
 
 
+@pytest.mark.parametrize("count", [3, 1021])
+def test_a_guarded_load_reads_nothing_that_its_condition_excludes(count, device):
+    @tile_dsl.jit
+    def padded(X, count: T.int32):
+        X: T.Tensor((1024,), T.float16)
+        Y = T.empty((2048,), T.float16)
+        with T.Kernel(1, threads=128):
+            x = T.alloc_shared((1024,), T.float16)
+            T.copy(X, x)
+            for i in T.Parallel(2048):
+                if i < count:
+                    Y[i] = x[i]
+                else:
+                    Y[i] = 1
+        return Y
+
+    x = integers(1024, device=device)
+    assert_exact(padded(x, count), torch.cat([x[:count], x.new_ones(2048 - count)]))
+
+
 def test_an_epilogue_waits_only_for_the_stores_that_it_overwrites(device):
     a, b = integers(4, 64, 16, device=device), integers(16, 128, device=device)
     results = short_loops.overwritten_results(a, b, 4)
