@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from tests.formulas import plain
 from tile_dsl.compat import dispatcher
 
-_HEADER = "import tile_dsl\nimport tile_dsl.language as T\nfrom tile_dsl import tile_range\n\n\n@tile_dsl.jit\n"
+HEADER = "import tile_dsl\nimport tile_dsl.language as T\nfrom tile_dsl import tile_range\n\n\n@tile_dsl.jit\n"
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2}
 
 
@@ -23,7 +23,7 @@ def _poisoned(device, sizes, strides, dtype):
 @patch.object(dispatcher, "direct_allocator", lambda device: partial(_poisoned, device))
 def check(case, file, device="cpu"):
     """Raises AssertionError if it is wrong. The source is saved as `file`."""
-    file.write_text(_HEADER + case.source)
+    file.write_text(HEADER + case.source)
     kernel, generator = runpy.run_path(str(file), run_name=file.stem)["formula"], torch.Generator().manual_seed(0)
     floats = {at: x for at, x in enumerate(case.arguments) if isinstance(x, torch.Tensor) and x.is_floating_point()}
     directions = {at: torch.randn(x.shape, generator=generator, dtype=torch.float64) for at, x in floats.items()}

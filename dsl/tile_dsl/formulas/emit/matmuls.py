@@ -49,7 +49,9 @@ class Matmuls(Loops):
         self.notes, self.slow = dict[str, None](), dict[str, None]()
 
     def consider_storing(self, node: Node, where: Where, axis: Axis) -> None:
-        if self._should_store(node, where):
+        """A copy is not copied again, or two readers that want other orders would take turns for ever."""
+        is_copy = isinstance(node, Load) and node.tensor.name in self.setting.copies
+        if not is_copy and self._should_store(node, where):
             along = [index for index in axis.indices if index in node.uses]
             raise NeedsRewrite(
                 {node: stored(node, None, along)}, "a vector is stored, so that its readers need only load it"

@@ -11,7 +11,7 @@ from tile_dsl.formulas.emit.block import INDENT
 from tile_dsl.formulas.emit.launches import Launch, write_launch
 from tile_dsl.formulas.emit.printer import Printer
 from tile_dsl.formulas.graph.formula import RESERVED, Formula, Store, spelled, unique
-from tile_dsl.formulas.graph.nodes import REAL, Node, Reduce, Tensor, canonical, is_static, walk
+from tile_dsl.formulas.graph.nodes import REAL, Load, Node, Reduce, Tensor, canonical, is_static, walk
 from tile_dsl.formulas.graph.overlap import relied_on
 from tile_dsl.formulas.graph.rewriting import replacing
 from tile_dsl.formulas.graph.sizes import Sizes
@@ -138,6 +138,7 @@ def _launches(
     while True:
         stores = scratch.with_marked_stored(stores)
         setting.stored |= scratch.made.keys()
+        setting.copies |= {made.store.target.name for value, made in scratch.made.items() if isinstance(value, Load)}
         groups = grouped(stores, setting)
         if tensor := overwritten(groups):
             stores = scratch.with_snapshot(stores, tensor)

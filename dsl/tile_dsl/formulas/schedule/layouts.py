@@ -29,6 +29,7 @@ class Setting:
     machine: Machine
     variant: int = 0
     stored: set[Node] = field(default_factory=set)  # what has been put in scratch, or cannot be, in canonical form
+    copies: set[str] = field(default_factory=set)  # the scratch that only holds another tensor's elements
 
     def width(self, function: Callable[[int], int | None], count: Node) -> int | None:
         """A tile's, to span `count`. None for a batch or a length, so that those compile nothing new."""
