@@ -1,4 +1,5 @@
 // The per-call work of a program. Python is called only to compile, and for what torch must do: allocate and copy.
+#include <bitset>
 #include <cstdlib>
 #include <list>
 #include <memory>
@@ -8,13 +9,15 @@
 
 namespace tile {
 
+using BuildKey = std::bitset<kMaxTensors + 2>;
+
 // The builds for one device under one value of TILE_TARGET, with the functions of a Python `Placement`.
 struct Placement {
   Device device;
   std::string target_override;
   py::object allocate, load, allows_tf32, needs_long_indices;
   bool counts_bytes;
-  std::unordered_map<uint64_t, std::shared_ptr<Build>> builds[2];  // without long indices, and with them
+  std::unordered_map<BuildKey, std::shared_ptr<Build>> builds[2];  // without long indices, and with them
   std::unordered_map<std::string, bool> long_indices;              // by `Call::magnitudes`
 };
 
@@ -81,8 +84,8 @@ class Launcher {
   const Build* build_for(Placement& placement, const Call& call) {
     const bool wide = call.is_wide(placement.counts_bytes);
     const bool tf32 = !placement.allows_tf32.is_none() && placement.allows_tf32().cast<bool>();
-    uint64_t key = uint64_t(wide) << 1 | tf32;
-    for (size_t t = 0; t < call.operands.size(); ++t) key = key << 1 | call.is_aligned(t);
+    BuildKey key(uint64_t(wide) << 1 | tf32);
+    for (size_t t = 0; t < call.operands.size(); ++t) key[t + 2] = call.is_aligned(t);
     const bool is_long = has_long_indices(placement, call);
     auto& builds = placement.builds[is_long];
     if (const auto found = builds.find(key); found != builds.end()) return found->second.get();

@@ -1,12 +1,15 @@
 // What a program asks of its arguments. `runtime/plan.py` writes the descriptions that are read here.
 #pragma once
+#include <algorithm>
+
 #include "launcher/formula.h"
 #include "launcher/torch_access.h"
 
 namespace tile {
 
 // Each tensor has one bit in the key of a build.
-constexpr int kMaxTensors = 62;
+constexpr int kMaxTensors = 254;
+constexpr int kMaxArguments = 62;  // tensors among them; an op has at most 64 parameters
 
 struct ScalarType {
   std::string name;
@@ -105,9 +108,12 @@ struct Signature {
         check(encoded["check"]) {
     for (py::handle index : encoded["outputs"]) outputs.push_back(index.cast<int>());
     for (py::handle grid : encoded["grids"]) grids.push_back(read_list<Formula>(grid));
+    const char* remedy = "stack tensors of one shape into one, or split the kernel";
+    const auto given = std::count_if(tensors.begin(), tensors.end(), [](const auto& each) { return each.is_input; });
+    if (given > kMaxArguments)
+      refuse(text(name, " takes ", given, " tensors; the limit is ", kMaxArguments), location, remedy);
     if (tensors.size() > kMaxTensors)
-      refuse(text(name, " uses ", tensors.size(), " tensors; the limit is ", kMaxTensors), location,
-             "stack tensors of one shape into one, or split the kernel");
+      refuse(text(name, " uses ", tensors.size(), " tensors; the limit is ", kMaxTensors), location, remedy);
   }
 };
 

@@ -205,3 +205,21 @@ swap: `X` and `Y` are both written, and can share memory
   pass separate tensors
 """,
     )
+
+
+def test_scratch_may_outnumber_the_bits_of_a_word(device):
+    @tile_dsl.jit
+    def relay(X, count: int):
+        X: T.Tensor((4,), T.float32)
+        Y, Stops = T.empty((4,), T.float32), [T.alloc_global((4,), T.float32) for _ in range(count)]
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(4):
+                for Before, After in zip([X, *Stops], [*Stops, Y], strict=True):
+                    After[i] = Before[i] + 1
+        return Y
+
+    x = torch.arange(5.0, device=device)
+    for given in (x[:4], x[1:]):
+        assert torch.equal(relay(given, 70), given + 71)
+    with pytest.raises(TileError, match="uses 255 tensors; the limit is 254"):
+        relay(x[:4], 253)
