@@ -1,6 +1,7 @@
 """Unaligned rows, rows that a table names, neighbours, and operands in the wrong order: right, and by the wide way."""
 
 import itertools
+import re
 from functools import partial
 
 import pytest
@@ -147,3 +148,29 @@ def test_a_neighbour_comes_by_shuffles_if_the_warp_holds_it(device, rows, column
     x = torch.randn(rows, columns, device=device)
     assert torch.equal(differences(x), x.view(rows, -1, 2).flip(2).flatten(1) - torch.nn.functional.pad(x, (1, -1)))
     assert bool(remarks_of(differences, x)) != is_in_one_warp
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "shift", "widest"),
+    [(torch.float32, 64, 0, 4), (torch.float16, 64, 0, 4), (torch.float32, 64, 2, 2), (torch.float32, 63, 0, 0)],
+)
+def test_additions_to_neighbours_are_one_instruction_where_aligned(device, dtype, width, shift, widest):
+    @tile_dsl.jit
+    def scatter(X, Rows, Y):
+        X: T.Tensor((8, 64), X.dtype)
+        Rows: T.Tensor((8,), T.int32)
+        Y: T.Tensor((5, width), X.dtype)
+        with T.Kernel(2, threads=64):
+            for i, j in T.Parallel(8, 16):
+                T.atomic_addx4(Y[Rows[i], j * 4 + shift], X[i, j * 4])
+            thread = T.get_thread_binding()
+            if thread < 16:
+                T.atomic_addx4(Y[4, thread * 4 + shift], X[0, thread * 4])
+
+    x, rows = integers(8, 64, device=device, dtype=dtype), torch.tensor([0, 3, 3, -1, 5, 1, 3, 2], device=device)
+    wanted = torch.zeros(7, 66, device=device, dtype=dtype)
+    wanted[:, shift : 64 + shift].index_add_(0, torch.cat([rows, rows.new_tensor([4])]) % 7, 2 * torch.cat([x, x[:1]]))
+    scatter(x, rows.int(), y := torch.zeros(5, width, device=device, dtype=dtype))
+    assert torch.equal(y, wanted[:5, :width])
+    found = re.findall(r"atomic_add_vector<(\d)>", source_of(scatter, x, rows.int(), y))
+    assert max(map(int, found), default=0) == widest

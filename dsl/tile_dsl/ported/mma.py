@@ -160,9 +160,10 @@ class TensorCoreIntrinEmitter:
         lane, warp_n, warp_m = self.extract_thread_binding(self.get_thread_binding())
         first_row = ((0 if pid_m is None else pid_m) * self.block_row_warps + warp_m) * self.warp_rows
         first_column = ((0 if pid_n is None else pid_n) * self.block_col_warps + warp_n) * self.warp_cols
-        counts = [as_expr(count) for count in (self.warp_rows, self.warp_cols, 4, 2)]
+        counts = [as_expr(count) for count in (self.warp_rows, self.warp_cols, 8)]
         with serial_nest(in_kernel("A warp's store"), counts, unroll=True) as indices:
-            i, j, pair, half = map(Value, indices)
+            i, j, number = map(Value, indices)
+            pair, half = divmod(number, 2)
             row, column = mma_store_index_map(lane, pair * 2)
             tile = first_row + i, first_column + j
             place = (
@@ -170,4 +171,4 @@ class TensorCoreIntrinEmitter:
                 if C_buf.ndim == 4
                 else (tile[0] * _SIDE + row, tile[1] * _SIDE + column + half)
             )
-            C_buf[place] = C_local_buf[(i * self.warp_cols + j) * self.local_size_out + pair * 2 + half]
+            C_buf[place] = C_local_buf[(i * self.warp_cols + j) * self.local_size_out + number]

@@ -22,11 +22,12 @@ from tile_dsl.ir.expr import FALSE, TRUE, Buffer, Expr, Var, as_expr, known_int,
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.simplify import simplify
 from tile_dsl.ir.stmt import Block, For, If, Launch, Program, Stmt
-from tile_dsl.ir.visit import map_blocks
+from tile_dsl.ir.visit import allocated, map_blocks
 from tile_dsl.targets.architectures import WARP, Architecture
 
 VECTOR_BYTES = 16
 _NAMED_BARRIERS = 16
+_MOST_REGISTER_BYTES = 4 * 255
 
 
 @dataclass(frozen=True)
@@ -172,6 +173,12 @@ class Context:
     def as_written(self) -> Uniformity:
         """Of the user's own variables."""
         return Uniformity(self.launch)
+
+    @cached_property
+    def local_arrays(self) -> frozenset[Buffer]:
+        """The user's own, that are small enough to be held in registers."""
+        arrays = (buffer for buffer in allocated(self.launch.body) if buffer.scope == "local" and buffer.size > 1)
+        return frozenset(buffer for buffer in arrays if buffer.size * buffer.dtype.bytes <= _MOST_REGISTER_BYTES)
 
     def uniformity(self, body: Block, sources: Iterable[Buffer] = ()) -> Uniformity:
         return Uniformity(replace(self.launch, body=body), sources)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import cast
 
 from tile_dsl.backends.cpp import identifier
@@ -35,7 +36,7 @@ from tile_dsl.backends.cuda.schedule.interior import peel_interior
 from tile_dsl.backends.cuda.schedule.lookahead import double_operands, prefetch_loads
 from tile_dsl.backends.cuda.schedule.multicast import find_multicast
 from tile_dsl.backends.cuda.schedule.multistage import find_tma_pipelines
-from tile_dsl.backends.cuda.schedule.occupancy import Occupancy, settle_occupancy
+from tile_dsl.backends.cuda.schedule.occupancy import Occupancy, may_double_threads, overflows, settle_occupancy
 from tile_dsl.backends.cuda.schedule.ping_pong import ping_pong
 from tile_dsl.backends.cuda.schedule.rotate import rotate_loops
 from tile_dsl.backends.cuda.schedule.thread_groups import separate_thread_groups
@@ -139,6 +140,21 @@ def _schedule_with(context: Context) -> Schedule:
 
 
 def schedule(program: Program, launch: Launch, target: Target, assumptions: Assumptions) -> Schedule:
+    """A block whose matmuls cannot keep their fragments in registers gets twice the threads, if it could not tell."""
+    result = _within_memory(program, launch, target, assumptions)
+    if not (overflows(result.context, result.body) and may_double_threads(launch)):
+        return result
+    with suppress(UnsupportedError):
+        doubled = _within_memory(program, replace(launch, threads=2 * launch.threads), target, assumptions)
+        if not overflows(doubled.context, doubled.body):
+            message = f"This block runs on {2 * launch.threads} threads: the registers of {launch.threads} would spill."
+            return replace(
+                doubled, context=doubled.context.knowing(Decisions(remarks=[Remark(message, launch.location)]))
+            )
+    return result
+
+
+def _within_memory(program: Program, launch: Launch, target: Target, assumptions: Assumptions) -> Schedule:
     architecture = architecture_named(target.architecture)
 
     def attempt(budget: SharedBudget) -> Schedule:

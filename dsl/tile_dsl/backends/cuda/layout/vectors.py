@@ -35,6 +35,24 @@ def is_vector_addition(context: Context, stmt: Stmt) -> bool:
     return context.architecture.has_vector_atomics and stmt.buffer.scope == "global" and is_float
 
 
+def adjacent_additions(context: Context, block: Block, at: int) -> int:
+    """How many statements from `at` on are such atomics on successive elements, and read nothing of their tensor."""
+    first, count = block[at], 0
+    if not isinstance(first, Atomic) or not first.indices:
+        return 0
+    for stmt in block[at:]:
+        if not (isinstance(stmt, Atomic) and stmt.buffer is first.buffer and is_vector_addition(context, stmt)):
+            break
+        last, start = stmt.indices[-1], first.indices[-1]
+        if stmt.indices[:-1] != first.indices[:-1] or last.dtype != start.dtype:
+            break
+        gap = Linear.of(last) - Linear.of(start)
+        if gap.terms or gap.constant != count or any(load.buffer is first.buffer for load in loads_of(stmt)):
+            break
+        count += 1
+    return count
+
+
 def can_realign_loads(context: Context, tensor: Buffer) -> bool:
     return context.has_dense_rows(tensor) and tensor not in context.changed and tensor.dtype.bytes <= 4
 
@@ -57,7 +75,8 @@ def preferred_vector(context: Context, loop: Parallel) -> tuple[int, int]:
         if buffer.scope == scope and indices and Linear.of(indices[-1]).terms.get(var) == 1
     ]
     if not candidates:
-        axis, width = len(loop.vars) - 1, 4
+        has_vectors = any(adjacent_additions(context, loop.body, at) > 1 for at in range(len(loop.body)))
+        axis, width = len(loop.vars) - 1, 1 if has_vectors else 4
     else:
         axis, first = candidates[0]
         sizes = [buffer.dtype.bytes for own, buffer in candidates if own == axis and buffer.scope == first.scope]

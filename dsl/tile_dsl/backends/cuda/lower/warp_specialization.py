@@ -10,6 +10,7 @@ from tile_dsl.analysis.effects import effects
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.layout.shuffles import Shuffled, lower_shuffled
 from tile_dsl.backends.cuda.lower import explicit
+from tile_dsl.backends.cuda.lower.additions import join_additions
 from tile_dsl.backends.cuda.lower.loops import lower_parallel
 from tile_dsl.backends.cuda.lower.producer import (
     HAS_PEER,
@@ -75,7 +76,7 @@ _BLOCK_BARRIER = 0
 
 def specialise_warps(context: Context, body: Block, occupancy: Occupancy, block_indices: Block) -> Block:
     """The whole kernel."""
-    consumers = _Consumers(context, body, occupancy.blocks).lower()
+    consumers = join_additions(context, _Consumers(context, body, occupancy.blocks).lower())
     thread = Call("thread_index", (), int32)
     warp = Call("uniform", (binary("quot", thread, WARP),), int32)
     needs_warp = contains(body, Wgmma, StagedStore, Acquire, ThreadGroup)
@@ -86,6 +87,7 @@ def specialise_warps(context: Context, body: Block, occupancy: Occupancy, block_
     )
     if not context.pipelines:
         if barriers := tuple(explicit.initialise_barriers(body)):
+            barriers = (*_prefetch_maps(context), *barriers)
             if context.architecture.has_tma:
                 barriers += (call("fence_proxy_async"),)
             ready = call("sync", _BLOCK_BARRIER, -(-context.threads // WARP) * WARP, site(context.launch))
@@ -113,15 +115,18 @@ def specialise_warps(context: Context, body: Block, occupancy: Occupancy, block_
     if occupancy.registers:
         producer = (call("shrink_registers", template=(occupancy.registers[0],)), *producer)
         consumers = (call("grow_registers", template=(occupancy.registers[1],)), *consumers)
-    prefetches = tuple(call("tma_prefetch_map", tensor_map) for tensor_map in context.tensor_maps.values())
     return (
         *flatten(context, start),
-        If(binary("==", own_thread, threads), (*prefetches, *initialise_pipelines(context))),
+        If(binary("==", own_thread, threads), (*_prefetch_maps(context), *initialise_pipelines(context))),
         call("sync", _BLOCK_BARRIER, occupancy.threads, site(context.launch)),
         *meet,
         *joins,
         If(produces, producer, consumers),
     )
+
+
+def _prefetch_maps(context: Context) -> Block:
+    return tuple(call("tma_prefetch_map", tensor_map) for tensor_map in context.tensor_maps.values())
 
 
 class _Consumers:

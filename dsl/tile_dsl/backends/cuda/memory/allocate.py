@@ -106,11 +106,13 @@ def allocate_shared(context: Context, body: Block) -> tuple[Block, Decisions]:
 
 
 def live_registers(context: Context, body: Block) -> int:
-    """The most 32-bit registers that fragments take at once."""
-    lives = {buffer: life for buffer, life in lifetimes(body).items() if buffer.scope == "fragment"}
+    """The most 32-bit registers that fragments, and the program's own local arrays, take at once."""
+    arrays = context.local_arrays
+    lives = {buffer: life for buffer, life in lifetimes(body).items() if buffer.scope == "fragment" or buffer in arrays}
 
     def words(buffer: Buffer) -> int:
-        return -(-context.layouts[buffer].register_count * buffer.dtype.bytes // 4)
+        count = buffer.size if buffer in arrays else context.layouts[buffer].register_count
+        return -(-count * buffer.dtype.bytes // 4)
 
     births = [(life.first, False, words(buffer)) for buffer, life in lives.items()]
     deaths = [(life.last, True, -words(buffer)) for buffer, life in lives.items()]

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from tile_dsl.analysis.thread_groups import has_signals
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.memory.allocate import live_registers
-from tile_dsl.backends.cuda.nodes import Wgmma, call
-from tile_dsl.ir.explicit import ThreadGroup
-from tile_dsl.ir.stmt import Block
-from tile_dsl.ir.visit import find_all
+from tile_dsl.backends.cuda.nodes import Mma, Wgmma, call
+from tile_dsl.ir.explicit import ThreadGroup, WarpOperation
+from tile_dsl.ir.stmt import Block, Launch
+from tile_dsl.ir.visit import contains, expressions, find_all, variables, walk
 from tile_dsl.targets.architectures import MOST_THREADS, REGISTER_FILE, RESERVED_SHARED_BYTES, WARP, WARPGROUP
 
 _MOST_REGISTERS = 255
@@ -47,6 +48,20 @@ def most_fragment_registers(threads: int) -> int:
     groups = threads // WARPGROUP
     most = _traded_registers(groups)[1] if 1 < groups < MOST_THREADS // WARPGROUP else _registers_each(threads, 1)
     return most - _SCRATCH_REGISTERS
+
+
+def overflows(context: Context, body: Block) -> bool:
+    """Whether the fragments of a block on tensor cores leave it no other register, so that it is sure to spill."""
+    most = most_fragment_registers(context.threads) + _SCRATCH_REGISTERS
+    return contains(body, Wgmma, Mma) and live_registers(context, body) >= most
+
+
+def may_double_threads(launch: Launch) -> bool:
+    """Whether nothing in the program depends on their number, and twice as many would have more registers."""
+    used = variables(*(expr for stmt in walk(launch.body) for expr in expressions(stmt)))
+    is_by_hand = contains(launch.body, ThreadGroup, WarpOperation) or has_signals(launch.body)
+    is_blind = launch.style == "tiles" and launch.thread not in used and not is_by_hand
+    return is_blind and launch.threads == WARPGROUP and not launch.has_block_barriers
 
 
 def share_registers(needs: list[tuple[int, int]], blocks: int) -> list[int] | None:
