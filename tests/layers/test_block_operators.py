@@ -9,7 +9,7 @@ import tile_ops
 from tile_dsl import TileError
 from tile_ops.nn import QuantLinear
 from tile_ops.ops import tiling
-from tile_ops.ops.layers import blocks_quantized, projections
+from tile_ops.ops.layers import blocks_quantized, projections, residual_norm
 from tile_ops.ops.quant import tiling as quant_tiling
 
 
@@ -140,3 +140,32 @@ def test_errors_name_the_argument():
     }.items():
         with pytest.raises(TileError, match=message):
             call()
+
+
+@pytest.mark.backends("emulator", "cuda")
+@pytest.mark.parametrize(
+    ("format", "rows", "width", "centre"), [(None, 1, 1096, False), (None, 5, 72, True), ("int4", 3, 200, False)]
+)
+def test_the_end_of_a_split_sum_applies_the_next_norm(device, monkeypatch, format, rows, width, centre):
+    x, residual = integers(1, rows, 1032, device=device), integers(1, rows, width, device=device)
+    norm = torch.randn(width, device=device), torch.randn(width, device=device).half() if centre else None
+    for name in ("_dense_apart", "_quantized_apart"):
+        monkeypatch.delattr(residual_norm, name)
+    if format:
+        layer = quantised(1032, width, device, format)
+        weight, bias = layer.dequantize(), layer.bias
+        with quant_tiling.forced(quant_tiling.Tiling(16, 64, 128, 2, 128, 2)):
+            total, normed = residual_norm.dequant_linear_add_norm(x, residual, *norm, 1e-3, centre, *layer._operands())
+    else:
+        weight, bias = integers(width, 1032, device=device), integers(width, device=device)
+        with tiling.forced(tiling.Tiling(16, 64, 64, 2, 128, splits=3)):
+            total, normed = residual_norm.linear_add_norm(x, residual, *norm, 1e-3, centre, weight, bias)
+    wanted = residual + F.linear(x.double(), weight.double(), bias.double())
+    assert_close(total.double(), wanted, rtol=2e-3 * bool(format), atol=0.06 * bool(format))
+    exact, scale = total.double(), norm[0].double()
+    wanted = (
+        F.layer_norm(exact, [width], scale, norm[1].double(), 1e-3)
+        if centre
+        else F.rms_norm(exact, [width], scale, 1e-3)
+    )
+    assert_close(normed, wanted.half())

@@ -49,7 +49,8 @@ def test_every_projection_norm_and_attention_runs_a_tile_operator(kind, device):
     with torch.no_grad(), counting_operators() as counts:
         model(**batch(device, "left"))
     wanted = {
-        "llama": {"linear": 1, "qkv_linear": 2, "linear_add": 4, "gated_linear": 2, "rms_norm": 5, "attention": 2},
+        "llama": {"linear": 1, "qkv_linear": 2, "linear_add": 2, "gated_linear": 2, "rms_norm": 3, "attention": 2}
+        | {"_linear_add_norm": 2},
         "gpt2": {"linear": 9, "layer_norm": 5, "attention": 2},
     }
     assert {name[6:]: count for name, count in counts.items() if name.startswith("tile::") and count} == wanted[kind]

@@ -32,12 +32,12 @@ def test_gemms_add_the_residuals_and_norms_their_gradients(kind, monkeypatch):
 
 
 @pytest.mark.parametrize("format", [None, "int4"])
-def test_a_decoding_step_calls_seven_operators_for_each_layer(format):
+def test_a_decoding_step_calls_six_operators_for_each_layer(format):
     (_, model), inputs = pair("llama"), batch()
     tile_ops.accelerate(model, quantize=format)
     with torch.no_grad(), counting_operators() as counts:
         found = model(**inputs).logits
-    assert sum(ours(counts).values()) == 2 * 7 + 2
+    assert sum(ours(counts).values()) == 2 * 6 + 2
     assert_near(found, tile_ops.restore(model)(**inputs).logits)
 
 
@@ -143,3 +143,33 @@ def test_a_block_of_ones_own(monkeypatch):
     assert_same_gradients(model, reference)
     assert counts["tile::linear_add"] == 2
     assert type(tile_ops.restore(model)) is Written
+
+
+class Twice(Written):
+    def forward(self, x):
+        x = x + self.first(x)
+        kept = x
+        x = self.norm(x)
+        x = self.second(x)
+        x = kept + x
+        other = x + self.third(x)  # the next norm is not of this sum
+        kept = x
+        x = self.norm(x)
+        x = self.first(x)
+        x = kept + x
+        return x * other
+
+
+@pytest.mark.parametrize("watched", [None, "norm", "first", "first.down"])
+def test_without_gradients_a_branch_applies_the_norm_of_its_sum(watched):
+    reference, x = Twice(), torch.randn(2, 3, 64)
+    nn.init.normal_(reference.norm.weight), nn.init.normal_(reference.norm.bias)
+    model = tile_ops.accelerate(copy.deepcopy(reference))
+    for each in (reference, model) if watched else ():
+        each.get_submodule(watched).register_forward_hook(lambda module, given, result: result + 1)
+    with torch.no_grad(), counting_operators() as counts:
+        assert_near(model(x), reference(x))
+    assert counts["tile::_linear_add_norm"] == (watched is None)
+    torch.compiler.reset()  # graphs have no guard on hooks
+    with torch.no_grad():
+        assert_near(torch.compile(model, fullgraph=True, backend="aot_eager")(x), reference(x))

@@ -34,7 +34,7 @@ def quantized_names(model):
     return [name for name, module in model.named_modules() if isinstance(module, QuantLinear)]
 
 
-@pytest.mark.parametrize(("kind", "wanted"), [("llama", [0, 2, 4, 2, 1]), ("gpt2", [8, 0, 0, 0, 1])])
+@pytest.mark.parametrize(("kind", "wanted"), [("llama", [0, 2, 2, 2, 1, 2]), ("gpt2", [8, 0, 0, 0, 1, 0])])
 def test_every_projection_but_the_head_is_quantised(kind, wanted, device):
     (reference, model), inputs = quantized_pair(kind, device), batch(device, "left")
     with torch.no_grad(), counting_operators() as counts:
@@ -42,6 +42,7 @@ def test_every_projection_but_the_head_is_quantised(kind, wanted, device):
     real = inputs["attention_mask"].bool()  # torch's own back ends disagree about a row that sees no key
     assert_near(found[real], reference(**inputs).logits[real], 1e-2 if device == "cuda" else 2e-5)
     names = "dequant_matmul", "_dequant_qkv_linear", "_dequant_linear_add", "dequant_gated_linear", "linear"
+    names += ("_dequant_linear_add_norm",)
     assert [counts[f"tile::{name}"] for name in names] == wanted
     assert model.lm_head.weight is model.get_input_embeddings().weight
     assert "output head" in tile_ops.report(model).replaced["lm_head"]

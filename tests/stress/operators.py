@@ -10,6 +10,7 @@ import tile_ops
 from tile_ops.nn import Experts, QuantLinear
 from tile_ops.ops import tiling
 from tile_ops.ops.layers.blocks_quantized import dequant_linear_add, dequant_qkv_linear
+from tile_ops.ops.layers.residual_norm import dequant_linear_add_norm, linear_add_norm
 from tile_ops.ops.quant import tiling as quant_tiling
 
 from .trials import Trial, with_gradients
@@ -141,19 +142,27 @@ def activations(bench, granularity):
 
 
 def block(bench, rows, format=None):
-    """Attention's projections with their rotation, and the last one with its residual."""
+    """Attention's projections with their rotation, and the last one with its residual and with a norm."""
     rows, width, shared = bench.size((rows, 4096, 1024), (min(rows, 136), 256, 128))
     x, *tables = (bench.integers(1, rows, size) for size in (width, 128, 128))
     weights = [bench.integers(outputs, width, most=1) for outputs in (width, shared, shared)]
+    norm = bench.integers(width), None, 1e-6, False
     if format is None:
         return Trial(
             lambda: (
+                *linear_add_norm(x, x, *norm, weights[0], None),
                 *tile_ops.qkv_linear(x, *weights, None, None, None, *tables),
                 tile_ops.linear_add(x, weights[0], None, x),
             )
         )
     parts = [part for weight in weights for part in QuantLinear.from_weight(weight, None, format)._operands()]
-    return Trial(lambda: (*dequant_qkv_linear(x, *tables, *parts), dequant_linear_add(x, x, *parts[:7])))
+    return Trial(
+        lambda: (
+            *dequant_qkv_linear(x, *tables, *parts),
+            dequant_linear_add(x, x, *parts[:7]),
+            *dequant_linear_add_norm(x, x, *norm, *parts[:7]),
+        )
+    )
 
 
 def scaled(bench, dtype, span, rows=4096, right=None, **options):

@@ -7,6 +7,7 @@ import torch
 import tile_ops
 from tile_ops.nn import QuantLinear, QuantStack
 from tile_ops.ops.layers.blocks_quantized import dequant_linear_add, dequant_qkv_linear
+from tile_ops.ops.layers.residual_norm import dequant_linear_add_norm, linear_add_norm
 
 
 def empty(*shape, dtype=torch.float16, trained=False):
@@ -123,6 +124,12 @@ def quantised_block(tokens):
     weights = [QuantLinear(4096, width, dtype=x.dtype)._operands() for width in (4096, 1024, 1024)]
     dequant_qkv_linear(x, *tables, *(part for weight in weights for part in weight))
     dequant_linear_add(x, x, *weights[0])
+    dequant_linear_add_norm(x, x, empty(4096), None, 1e-6, False, *weights[0])
+
+
+def projection_and_norm():
+    x = empty(1, 4096)
+    linear_add_norm(x, x, empty(4096), empty(4096), 1e-6, True, empty(4096, 4096), None)
 
 
 def cross_entropy(x, weight):
@@ -209,6 +216,7 @@ CASES = {
     "layers gate": partial(layer, torch.ops.tile.apply_gate, ROWS),
     "layers gate with adapters": partial(layer, gate_with_adapters, ROWS, ROWS, *ADAPTERS),
     "layers linear_add": partial(layer, tile_ops.linear_add, ROWS, (4096, 4096), FEATURES, ROWS),
+    "layers linear_add with a norm": projection_and_norm,
     "layers qkv_linear": partial(projections, 2048),
     "layers qkv_linear skinny": partial(projections, 1),
     "layers block int4 skinny": partial(quantised_block, 1),

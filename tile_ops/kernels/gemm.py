@@ -22,7 +22,7 @@ class Stream(NamedTuple):
     share: Any
 
 
-class _Corner(NamedTuple):
+class Corner(NamedTuple):
     """Where a tile starts."""
 
     top: Any
@@ -64,7 +64,7 @@ def gemm(A, B, shape, epilogue, tile, transposed, workers, stream=None):
                 first = T.if_then_else(turn < own, 0, T.max(begin - shared * stream.span, 0))
                 last = T.if_then_else(turn < own, last, T.min(end - shared * stream.span, last))
             corner = _locate(number, rows, columns, tile, is_batched)
-            mainloop = _dot_products if tile.lanes else _tile_products
+            mainloop = _dot_products if tile.lanes else tile_products
             c = mainloop(A, B, corner, first, last, tile, transposed)
             if tile.split_k and turn >= own:
                 T.copy(c, Parts[worker + shared, 0, 0])
@@ -101,7 +101,7 @@ def _turns(B, left, first, last, transposed):
 
 
 @T.macro
-def _tile_products(A, B, corner, first, last, tile, transposed):
+def tile_products(A, B, corner, first, last, tile, transposed):
     """The mainloop: the sum of these iterations, for one tile."""
     (top, left, matrix), (transpose_a, transpose_b) = corner, transposed
     a = T.alloc_shared((tile.k, tile.m) if transpose_a else (tile.m, tile.k), A.dtype)
@@ -148,7 +148,7 @@ def _locate(number, rows, columns, tile, is_batched):
     )
     top = row * tile.m
     left = column * tile.n
-    return _Corner(top, left, matrix)
+    return Corner(top, left, matrix)
 
 
 def _shape(tensor, batch, rows, columns, transposed):

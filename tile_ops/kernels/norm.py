@@ -84,6 +84,21 @@ def _weighted(value, Weight, column):
     return value if Weight is None else value * single(Weight[column])
 
 
+def _affine(value, Weight, Bias, column):
+    value = _weighted(value, Weight, column)
+    return value if Bias is None else value + single(Bias[column])
+
+
+@T.macro
+def store_normalised(x, Y, top, Weight, Bias, eps, centre):
+    """For whole rows that are in `x` already, with zeros after them."""
+    assert x.shape[1] >= Y.shape[1] and not _has_origin(Y, centre)
+    mean, rest, scale = [T.alloc_fragment(x.shape[:1], T.float32) for _ in range(3)]
+    _measure(Y, None, x, None, top, mean, rest, scale, eps, centre)
+    for i, j in T.Parallel(*x.shape):
+        Y[top + i, j] = _affine(_normal(x, mean, rest, scale, i, j, centre), Weight, Bias, j)
+
+
 @tile_dsl.jit(name="_norm_rows")
 def norm_rows(X, Residual, Weight, Bias, eps: T.float32, centre: bool, rows: int, width: int, threads: int):
     """Returns the norm of X + Residual and then, if there is a Residual, that sum."""
@@ -118,8 +133,7 @@ def norm_rows(X, Residual, Weight, Bias, eps: T.float32, centre: bool, rows: int
             if Residual is not None:
                 T.copy(x, Sum[top, left])
             for i, j in T.Parallel(rows, width):
-                y = _weighted(_normal(x, mean, rest, scale, i, j, centre), Weight, left + j)
-                Y[top + i, left + j] = y if Bias is None else y + single(Bias[left + j])
+                Y[top + i, left + j] = _affine(_normal(x, mean, rest, scale, i, j, centre), Weight, Bias, left + j)
     return results
 
 

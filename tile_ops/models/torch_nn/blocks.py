@@ -1,11 +1,11 @@
-"""Residual blocks. A branch's last GEMM adds the residual, and its first norm adds the residual's gradient."""
+"""Residual blocks. A branch's last GEMM adds the residual and may apply the next norm. A norm adds both gradients."""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from tile_ops.compat.torch_internals import (
 from tile_ops.models.rewriting import child_called, mentions, rewritten, statements
 from tile_ops.models.swapping import Swapped
 from tile_ops.models.torch_nn import layers
+from tile_ops.models.torch_nn.epilogues import BeforeNorm
 from tile_ops.nn.fallback import is_plain, is_plain_weight
 from tile_ops.ops.layers.norm import forked_norm
 
@@ -49,8 +50,16 @@ class Block(Swapped):
         """Whether `branch._tile_adding(residual, ...)` may stand for a call and an addition."""
         return _adds(branch) and is_unpacked == branch._tile_returns_tuple and is_plain(residual)
 
-    def _tile_forked(self, norm: Any, x: Any) -> tuple[Any, Any]:
-        """`norm(x)`, and `x` for the residual."""
+    def _tile_before(self, norm: Any, residual: Tensor) -> Any:
+        """What to give a branch whose sum with `residual` goes straight to `norm`."""
+        is_inferring = not (torch.is_grad_enabled() or torch.is_autocast_enabled(residual.device.type))
+        operands = _norm_operands(norm, residual) if is_inferring else None
+        return residual if operands is None else BeforeNorm(residual, operands)
+
+    def _tile_forked(self, norm: Any, x: Any, given: Any = None) -> tuple[Any, Any]:
+        """`norm(x)`, and `x` for the residual. `given` is from `_tile_before`."""
+        if isinstance(given, BeforeNorm) and given.normed is not None:
+            return given.normed, x
         pays = torch.is_grad_enabled() and is_plain(x) and x.requires_grad
         if pays and not torch.compiler.is_compiling():
             is_large = x.numel() >= _LEAST_FORKED
@@ -94,10 +103,13 @@ def _norm_operands(norm: Any, x: Tensor) -> tuple[Any, ...] | None:
 
 def _fuse_residuals(tree: ast.FunctionDef) -> tuple[str, ...]:
     body, branches, at = tree.body, [], 0
+    last: tuple[ast.stmt, str] | None = None  # the latest addition, and the name of its sum
     while at < len(body):
         if (found := _addition(body[at : at + 2])) and not any(type(n) is ast.NamedExpr for n in ast.walk(found[2])):
             count, target, call, residual = found
-            _fork(body, at, residual)
+            fork = _fork(body, at, residual)
+            if fork and last and at >= 3 and last == (body[at - 3], fork.args[1].id):
+                _hand_over(body[at - 3], fork)
             branch = ast.copy_location(ast.Name("_tile_branch", ast.Load()), call)  # a child is slow to look up
             method = ast.copy_location(ast.Attribute(branch, "_tile_adding", ast.Load()), call)
             given = ast.copy_location(ast.Name(residual, ast.Load()), call)
@@ -107,6 +119,7 @@ def _fuse_residuals(tree: ast.FunctionDef) -> tuple[str, ...]:
             text = f"if {test}: {target} CALL\nelse: OLD"
             body[at : at + count] = statements(text, body[at], BRANCH=call.func, OLD=body[at : at + count], **holes)
             branches.append(str(child_called(call)))
+            last = body[at], target.lstrip("(").replace(",", " ").split()[0]
         at += 1
     return tuple(branches)
 
@@ -131,8 +144,11 @@ def _addition(body: list[ast.stmt]) -> tuple[int, str, Any, str] | None:
     return None
 
 
-def _fork(body: list[ast.stmt], at: int, residual: str) -> None:
-    """For `residual = x`, then `x = self.norm(x)`, just before the addition at `at`, which must be its only use."""
+def _fork(body: list[ast.stmt], at: int, residual: str) -> Any:
+    """For `residual = x`, then `x = self.norm(x)`, just before the addition at `at`, which must be its only use.
+
+    It gives the new call, if there is one.
+    """
     match body[max(at - 2, 0) : at]:
         case [
             ast.Assign([ast.Name(kept)], ast.Name(x)),
@@ -141,3 +157,15 @@ def _fork(body: list[ast.stmt], at: int, residual: str) -> None:
             later = [(stmt, each) for stmt in body[at:] for each in mentions([stmt], residual)]
             if all(isinstance(stmt, ast.Assign) and stmt.targets == [each] for stmt, each in later[1:2]):
                 body[at - 1 : at] = statements(f"{normal}, {kept} = self._tile_forked(NORM, {x})", last, NORM=norm)
+                return cast(ast.Assign, body[at - 1]).value
+    return None
+
+
+def _hand_over(addition: Any, fork: ast.Call) -> None:
+    """Lets the branch of a fused addition work out the norm that follows it."""
+    call = addition.body[0].value
+    asking = statements(f"_tile_given = self._tile_before(NORM, {call.args[0].id})", addition, NORM=fork.args[0])
+    addition.body[:0] = asking
+    addition.orelse[:0] = statements("_tile_given = None", addition)
+    call.args[0] = ast.copy_location(ast.Name("_tile_given", ast.Load()), call)
+    fork.args.append(ast.copy_location(ast.Name("_tile_given", ast.Load()), fork))

@@ -16,6 +16,18 @@ from tile_ops.nn.quant_linear import QuantLinear
 from tile_ops.ops.layers.blocks_quantized import dequant_linear_add, dequant_qkv_linear
 from tile_ops.ops.layers.projections import qkv_linear_op
 from tile_ops.ops.layers.residual import linear_add_op
+from tile_ops.ops.layers.residual_norm import dequant_linear_add_norm, linear_add_norm
+
+
+class BeforeNorm:
+    """A residual whose sum goes straight to a norm. A GEMM that works that out too leaves it in `normed`."""
+
+    def __init__(self, residual: Tensor, operands: tuple[Any, ...]) -> None:
+        self.residual, self.operands = residual, operands
+        self.normed: Tensor | None = None
+
+    def __add__(self, other: Any) -> Any:
+        return self.residual + other
 
 
 def _bare_weight(layer: Any) -> Tensor | None:
@@ -38,12 +50,14 @@ def _can_add(residual: Tensor, x: Tensor, outputs: int) -> bool:
     return fits and residual.dtype in (torch.float32, x.dtype)
 
 
-def project_adding(layer: Any, x: Any, residual: Tensor | None) -> Any:
+def project_adding(layer: Any, x: Any, residual: Tensor | BeforeNorm | None) -> Any:
     """`residual + layer(x)`, or with no residual `layer(x)`."""
     if residual is None:
         return layer(x)
     if not is_plain(x):
         return residual + layer(x)
+    if isinstance(residual, BeforeNorm):
+        return _project_normalising(layer, x, residual)
     if (weight := _bare_weight(layer)) is not None and _can_add(residual, x := autocast_argument(x), weight.shape[0]):
         return linear_add_op(x, weight, bias_of(layer), residual)
     is_trained = torch.is_grad_enabled() and residual.requires_grad
@@ -54,6 +68,17 @@ def project_adding(layer: Any, x: Any, residual: Tensor | None) -> Any:
     ):
         return dequant_linear_add(x, residual, *layer._operands())
     return residual + layer(x)
+
+
+def _project_normalising(layer: Any, x: Tensor, given: BeforeNorm) -> Any:
+    residual, weight = given.residual, _bare_weight(layer)
+    if weight is not None and _can_add(residual, x, weight.shape[0]):
+        total, given.normed = linear_add_norm(x, residual, *given.operands, weight, bias_of(layer))
+    elif _is_bare_quantized(layer, x) and _can_add(residual, x, layer.out_features):
+        total, given.normed = dequant_linear_add_norm(x, residual, *given.operands, *layer._operands())
+    else:
+        total = residual + layer(x)
+    return total
 
 
 def project_together(layers: Sequence[Any], x: Any, tables: Any, shapes: Sequence[Any]) -> tuple[Any, bool]:

@@ -31,12 +31,12 @@ _MOST_ROWS = 16
 _NARROWEST = 64  # of the tiles, and so what the first two widths must be multiples of
 
 
-def _schema_of(prefix: str) -> str:
+def schema_of(prefix: str) -> str:
     kinds = "Tensor", "Tensor", "Tensor?", "Tensor?", "Tensor?", "str", "Tensor?"
     return ", ".join(f"{kind} {prefix}{name}" for kind, name in zip(kinds, Weight._fields, strict=True))
 
 
-def _shape(x: Tensor, weight: Weight) -> tuple[int, ...]:
+def result_shape(x: Tensor, weight: Weight) -> tuple[int, ...]:
     return check_dequant_matmul(x, Tiles(*weight[:5]), weight.layout, weight.bias)
 
 
@@ -46,13 +46,13 @@ def _added(x: Tensor, residual: Tensor, *weight: Any) -> Any:
 
 @custom_op(
     name="_dequant_linear_add",
-    schema=f"(Tensor x, Tensor residual, {_schema_of('')}) -> Tensor",
+    schema=f"(Tensor x, Tensor residual, {schema_of('')}) -> Tensor",
     reference=_added,
     reserved=True,
     replay=True,
 )
 def dequant_linear_add(x: Tensor, residual: Tensor, *weight: Any) -> Any:
-    check_residual("linear_add", x, residual, _shape(x, Weight(*weight)))
+    check_residual("linear_add", x, residual, result_shape(x, Weight(*weight)))
     if residual.dtype != x.dtype:
         return _added(x, residual, *weight).contiguous()
     return dequant_gemm(x, *Weight(*weight), False, as_rows(residual))
@@ -72,7 +72,7 @@ def _apart(x: Tensor, cos: Tensor | None, sin: Tensor | None, *given: Any) -> li
 
 @custom_op(
     name="_dequant_qkv_linear",
-    schema=f"(Tensor x, Tensor? cos, Tensor? sin, {', '.join(map(_schema_of, ('q_', 'k_', 'v_')))})"
+    schema=f"(Tensor x, Tensor? cos, Tensor? sin, {', '.join(map(schema_of, ('q_', 'k_', 'v_')))})"
     " -> (Tensor, Tensor, Tensor)",
     reference=_apart,
     reserved=True,
@@ -118,6 +118,6 @@ dequant_qkv_linear.fake(lambda x, *given: [x.new_empty(shape) for shape in _chec
 
 
 def _check(x: Tensor, cos: Tensor | None, sin: Tensor | None, *given: Any) -> list[tuple[int, ...]]:
-    shapes = [_shape(x, weight) for weight in _weights(given)]
+    shapes = [result_shape(x, weight) for weight in _weights(given)]
     check_tables("qkv_linear", x, [shape[-1] for shape in shapes], cos, sin)
     return shapes

@@ -29,7 +29,7 @@ Dtype = torch.dtype | None
 _THREADS_PER_PROCESSOR = 512  # of the backward kernel, whose threads take up to 128 registers
 
 
-def _check(op: str, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> None:
+def check_norm(op: str, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> None:
     check_input(op, x)
     check_beside(op, x, "residual", residual, x.shape, (x.dtype,))
     check_beside(op, x, "weight", weight, x.shape[-1:], DTYPES)
@@ -39,7 +39,7 @@ def _check(op: str, x: Tensor, residual: Tensor | None, weight: Tensor | None, b
 def _fake(
     op: str, x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None = None, bias: Tensor | None = None
 ) -> list[Tensor]:
-    _check(op, x, residual, weight, bias)
+    check_norm(op, x, residual, weight, bias)
     return [x.new_empty(x.shape) for term in (x, residual) if term is not None]
 
 
@@ -48,7 +48,7 @@ def _run(
 ) -> list[Tensor]:
     if x.numel() == 0:
         return _fake(op, x, weight, eps, residual, bias)
-    _check(op, x, residual, weight, bias)
+    check_norm(op, x, residual, weight, bias)
     launch = _kernel(x.shape[-1], x.dtype, residual is not None, dtype_of(weight), dtype_of(bias), centre)
     tensors = as_rows(x), None if residual is None else as_rows(residual), weight, bias
     return [result.resize_(x.shape) for result in launch(*[item for item in tensors if item is not None], eps)]
