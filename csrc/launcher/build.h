@@ -150,7 +150,7 @@ class PythonBuild : public Build {
     py::list sizes, strides, box;
     for (const Formula& size : argument.map->sizes) sizes.append(size(call.slots.data()));
     for (const Formula& stride : argument.map->strides) strides.append(stride(call.slots.data()));
-    for (uint32_t extent : argument.map->box) box.append(extent);
+    for (const Formula& extent : argument.map->box) box.append(extent(call.slots.data()));
     return py::make_tuple(address, view.element_bytes, sizes, strides, box);
   }
 

@@ -11,8 +11,7 @@ namespace tile {
 struct TensorMapPlan {
   static constexpr size_t kMaxAxes = 5;
   int dtype, swizzle;  // as the driver numbers them
-  std::vector<Formula> sizes, strides;
-  std::vector<uint32_t> box;
+  std::vector<Formula> sizes, strides, box;
   struct Window {
     int lower, upper;
     uint32_t stride;
@@ -23,8 +22,8 @@ struct TensorMapPlan {
       : dtype(encoded["dtype"].cast<int>()),
         swizzle(encoded["swizzle"].cast<int>()),
         sizes(read_list<Formula>(encoded["sizes"])),
-        strides(read_list<Formula>(encoded["strides"])) {
-    for (py::handle extent : encoded["box"]) box.push_back(extent.cast<uint32_t>());
+        strides(read_list<Formula>(encoded["strides"])),
+        box(read_list<Formula>(encoded["box"])) {
     if (encoded.contains("window")) {
       const py::object given = encoded["window"];
       window = {given["lower"].cast<int>(), given["upper"].cast<int>(), given["stride"].cast<uint32_t>()};
@@ -120,16 +119,18 @@ class ArgumentValues {
     uint64_t sizes[TensorMapPlan::kMaxAxes] = {}, strides[TensorMapPlan::kMaxAxes] = {};
     const uint32_t steps[TensorMapPlan::kMaxAxes] = {1, 1, 1, 1, 1};
     for (int axis = 0; axis < rank; ++axis) sizes[axis] = map.sizes[axis](call.slots.data());
+    uint32_t box[TensorMapPlan::kMaxAxes] = {};
+    for (int axis = 0; axis < rank; ++axis) box[axis] = map.box[axis](call.slots.data());
     for (int axis = 0; axis + 1 < rank; ++axis) strides[axis] = map.strides[axis](call.slots.data());
     void* const data = call.operands[argument.tensor].view.data;
     int status;
     if (const auto& window = map.window) {
       const int lower[] = {window->lower, window->lower}, upper[] = {window->upper, window->upper};
       const uint32_t pixel_steps[] = {1, window->stride, window->stride, 1};
-      status = encode.im2col(&cell.map, map.dtype, rank, data, sizes, strides, lower, upper, map.box[0], map.box[1],
+      status = encode.im2col(&cell.map, map.dtype, rank, data, sizes, strides, lower, upper, box[0], box[1],
                              pixel_steps, cuda::kNoInterleave, map.swizzle, cuda::kPromote128Bytes, cuda::kFillZeros);
     } else {
-      status = encode.tiled(&cell.map, map.dtype, rank, data, sizes, strides, map.box.data(), steps,
+      status = encode.tiled(&cell.map, map.dtype, rank, data, sizes, strides, box, steps,
                             cuda::kNoInterleave, map.swizzle, cuda::kPromote128Bytes, cuda::kFillZeros);
     }
     if (status == 0) return;
@@ -139,7 +140,7 @@ class ArgumentValues {
     };
     refuse(text(signature.name, ": `", parameter.name, "` cannot be described to the copy engine (error ", status,
                 "): sizes ", shown(sizes, rank), ", byte strides ", shown(strides, rank - 1), ", box ",
-                shown(map.box.data(), rank)),
+                shown(box, rank)),
            parameter.location, "keep each axis below 2**32 elements");
   }
 

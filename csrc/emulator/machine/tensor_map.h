@@ -33,15 +33,18 @@ struct Box {
   bool is_watched;  // its tensor may be written, or has gaps
 
   u32 row_bytes() const { return map.box[0] * map.element_bytes; }
-  u64 bytes() const { return u64(row_bytes()) * map.box[1] * map.box[2] * map.box[3] * map.box[4]; }
+  u64 rows() const { return u64(map.box[1]) * map.box[2] * map.box[3] * map.box[4]; }
+  u64 bytes() const { return row_bytes() * rows(); }
+  // In shared memory. As measured on an H100, a row that is narrower than its swizzle leaves the rest alone.
+  u32 pitch() const { return std::max<u32>(row_bytes(), map.swizzle_span); }
 
   // Calls visit(offset in shared memory, address in the tensor, bytes inside the tensor) for each 16-byte chunk.
   template <class Visit>
   void for_each_chunk(Visit visit) const {
     const i64 first = i64(origin[0]) * map.element_bytes, limit = map.sizes[0] * map.element_bytes;
-    const u32 row_size = row_bytes(), end = offset + bytes();
+    const u32 row_size = row_bytes(), end = offset + pitch() * rows();
     int step[5] = {};
-    for (u32 row = offset; row < end; row += row_size) {
+    for (u32 row = offset; row < end; row += pitch()) {
       bool inside = true;
       u64 address = u64(map.base) + first;
       for (int axis = 1; axis < map.rank; ++axis) {

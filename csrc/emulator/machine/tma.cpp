@@ -14,17 +14,13 @@ Box make_box(Block& block, const void* shared, const TensorMap& map, int rank, c
   if (box.map.tag != MapFields::valid || box.map.rank + (box.map.window_stride ? 2 : 0) != rank)
     block.fail({text("thread %d issues a TMA copy of rank %d with no tensor map of that rank", thread, rank),
                 report_this, site});
-  if (box.map.swizzle_span > 16 && box.row_bytes() != box.map.swizzle_span)
-    block.fail({text("thread %d issues a TMA copy whose rows have %u bytes, less than its swizzle's %d", thread,
-                     box.row_bytes(), box.map.swizzle_span),
-                report_this, site});
   if (i64(coordinates[0]) * box.map.element_bytes % 16)
     block.fail(
         {text("misaligned access: thread %d starts a TMA copy at element %d of a row, not a multiple of 16 bytes",
               thread, coordinates[0]),
          report_this, site});
   std::copy_n(coordinates, rank, box.origin);
-  const u32 bytes = std::min<u64>(box.bytes(), 1 << 30);
+  const u32 bytes = std::min<u64>(box.pitch() * box.rows(), 1 << 30);
   box.offset = locate(block, shared, bytes, 128, "a TMA box", site);
   u64 span = box.map.element_bytes;
   for (int axis = 0; axis < box.map.rank; ++axis) span += (box.map.sizes[axis] - 1) * box.map.strides[axis];

@@ -66,6 +66,7 @@ class TensorMapArgument:
 
     `strides` are in bytes and leave out the innermost axis. `swizzle` is 0, 32, 64 or 128 bytes.
     With a `window` it is an im2col map of an NHWC tensor, whose `box` is (channels, pixels, 1, 1).
+    `short` is an axis of the box, and a lesser length that each call gives it.
     """
 
     tensor: int
@@ -75,6 +76,7 @@ class TensorMapArgument:
     box: tuple[int, ...]
     swizzle: int
     window: Window | None = None
+    short: tuple[int, Expr] | None = None
 
 
 Argument = PointerArgument | ScalarArgument | TensorMapArgument

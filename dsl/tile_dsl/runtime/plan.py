@@ -123,12 +123,15 @@ class PlanEncoder:
             value = argument.value
             formula = ["slot", self._slots[value]] if isinstance(value, Var) else self._formula(value)
             return {"value": formula, "type": _scalar_type(value.dtype)}
+        box: list[Formula] = list(argument.box)
+        if argument.short:
+            box[argument.short[0]] = self._formula(argument.short[1])
         description = {
             "dtype": _MAP_TYPES.get(argument.dtype, _MAP_UNSIGNED[argument.dtype.bits]),
             "swizzle": _MAP_SWIZZLES[argument.swizzle],
             "sizes": self._formulas(argument.sizes),
             "strides": self._formulas(argument.strides),
-            "box": list(argument.box),
+            "box": box,
         }
         if argument.window:
             description["window"] = argument.window._asdict()

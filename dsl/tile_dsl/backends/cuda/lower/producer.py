@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.layout.shared import SharedLayout
+from tile_dsl.backends.cuda.lower.edges import Edge, find_edges
 from tile_dsl.backends.cuda.memory import tma
 from tile_dsl.backends.cuda.memory.addressing import stage_offset
 from tile_dsl.backends.cuda.nodes import Acquire, Multicast, TmaPipeline, address, call, site
@@ -82,11 +83,13 @@ def advance(pipeline: TmaPipeline) -> Block:
 
 def lower_producer(context: Context, body: Block) -> Block:
     steps = acquires_of(body)
-    result = _Producer(context, None).block(steps)
+    edges = find_edges(context, body, steps)
+    result = _Producer(context, None, edges).block(steps)
     if context.multicast:
-        paired = _Producer(context, context.multicast)
+        paired = _Producer(context, context.multicast, edges)
         result = (If(HAS_PEER, paired.start() + paired.block(renamed(steps, context.ranges)), result),)
-    return *cursors(context, ("stage", "phase")), *result
+    streaks = (new for edge in edges.values() for new in (Allocate(edge.streak), Store(edge.streak, (), as_expr(0))))
+    return *cursors(context, ("stage", "phase")), *streaks, *result
 
 
 class _Producer:
@@ -95,8 +98,8 @@ class _Producer:
     Both then have the same stage at hand, and agree on whether they want the same tiles in it.
     """
 
-    def __init__(self, context: Context, multicast: Multicast | None) -> None:
-        self.context, self.multicast = context, multicast
+    def __init__(self, context: Context, multicast: Multicast | None, edges: dict[Buffer, Edge]) -> None:
+        self.context, self.multicast, self.edges = context, multicast, edges
         self.in_step = tile_buffer("in_step", [], boolean, "local")
         self.shared_loads = tile_buffer("shared_loads", [], int32, "local")  # counted through two phases of the ring
         self.peer: dict[Var, Expr] = {}
@@ -164,32 +167,44 @@ class _Producer:
         stage, where = Load(pipeline.stage, ()), site(acquire, pipeline.buffers[0])
         full, sources = address(pipeline.full, stage), dict(zip(pipeline.buffers, acquire.sources, strict=True))
 
-        def issue(function: str, tiles: Iterable[Buffer]) -> Iterator[Stmt]:
-            for tile in tiles:
-                for box in tma.boxes(context, sources[tile], SharedLayout.of(tile)):
-                    target = address(tile, stage_offset(context, tile) + box.offset)
-                    yield call(function, target, box.tensor_map, full, site(acquire, tile), *box.coordinates)
+        multicast = self.multicast if self.multicast and self.multicast.pipeline is pipeline else None
+        is_shared = {tile: Var(f"shares_{tile.name}", boolean) for tile in (multicast.tiles if multicast else ())}
+        is_short: dict[Buffer, Var] = {}
 
-        yield from advance(pipeline)
-        if pipeline.refilled:
-            yield call("mbarrier_wait", address(pipeline.empty, stage), binary("^", Load(pipeline.phase, ()), 1), where)
-        yield call("mbarrier_arrive_expect", full, sum(tile.size * tile.dtype.bytes for tile in sources), where)
-        if not self.multicast or self.multicast.pipeline is not pipeline:
-            yield from issue("tma_load", sources)
-            return
-        ring, count = self.multicast.ready.size, Load(self.shared_loads, ())
-        is_shared = {tile: Var(f"shares_{tile.name}", boolean) for tile in self.multicast.tiles}
+        def issue(function: str, tile: Buffer) -> Block:
+            def load(box: tma.Box) -> Stmt:
+                target = address(tile, stage_offset(context, tile) + box.offset)
+                return call(function, target, box.tensor_map, full, site(acquire, tile), *box.coordinates)
+
+            whole = tuple(map(load, tma.boxes(context, sources[tile], SharedLayout.of(tile))))
+            if tile not in is_short:
+                return whole
+            return (If(is_short[tile], tuple(self.edges[tile].loads(context, sources[tile], load)), whole),)
+
         for tile, var in is_shared.items():
             same = (binary("==", s, substitute(s, self.peer)) for s in sources[tile].starts if self._differs(s))
             yield Let(var, all_of([Load(self.in_step, ()), *same]))
+        expected = as_expr(sum(tile.size * tile.dtype.bytes for tile in sources))
+        for tile, edge in ((tile, self.edges[tile]) for tile in sources if tile in self.edges):
+            is_short[tile], counting = edge.count(context, sources[tile], is_shared.get(tile, FALSE))
+            expected -= select(is_short[tile], edge.missing_bytes, as_expr(0))
+            yield from counting
+        yield from advance(pipeline)
+        if pipeline.refilled:
+            yield call("mbarrier_wait", address(pipeline.empty, stage), binary("^", Load(pipeline.phase, ()), 1), where)
+        yield call("mbarrier_arrive_expect", full, expected, where)
+        if multicast is None:
+            yield from (stmt for tile in sources for stmt in issue("tma_load", tile))
+            return
+        ring, count = multicast.ready.size, Load(self.shared_loads, ())
         slot = cast(cast(count, uint32) % ring, int32)
-        ready, phase = address(self.multicast.ready, slot), cast(binary("<=", ring, count), int32)
-        turn = cast(cast(slot, uint32) // self.multicast.run, int32)
+        ready, phase = address(multicast.ready, slot), cast(binary("<=", ring, count), int32)
+        turn = cast(cast(slot, uint32) // multicast.run, int32)
         leads = binary("==", binary("&", binary("^", turn, Call("block_x", (), int32)), 1), 0)
         shares = negate(all_of(map(negate, is_shared.values())))
         yield If(binary("and", shares, negate(leads)), (call("mbarrier_arrive_at_peer", ready, where),))
         for tile in sources:
-            yield from context.when(negate(is_shared.get(tile, FALSE)), issue("tma_load", [tile]))
-        multicasts = (If(var, tuple(issue("tma_multicast", [tile]))) for tile, var in is_shared.items())
+            yield from context.when(negate(is_shared.get(tile, FALSE)), issue("tma_load", tile))
+        multicasts = (If(var, issue("tma_multicast", tile)) for tile, var in is_shared.items())
         counted = Store(self.shared_loads, (), select(binary("==", count, 2 * ring - 1), as_expr(0), count + 1))
         yield If(shares, (If(leads, (call("mbarrier_wait", ready, phase, where), *multicasts)), counted))

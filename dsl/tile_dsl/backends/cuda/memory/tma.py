@@ -22,8 +22,8 @@ class Box:
 
     tensor_map: Var
     offset: Expr
-    row: Expr | int
-    column: Expr | int
+    row: int
+    column: int
     coordinates: tuple[Expr, ...]
 
 
@@ -55,10 +55,16 @@ def obstacle(context: Context, region: Region, tile: Buffer, stores: bool) -> st
     return None
 
 
-def boxes(context: Context, region: Region, layout: SharedLayout) -> list[Box]:
-    """The instructions for a copy that has no `obstacle`."""
+def box_shape(region: Region, layout: SharedLayout) -> tuple[int, ...]:
+    """For a copy that has no `obstacle`."""
     shape = _box_shape(region, layout)
     assert shape is not None
+    return shape
+
+
+def boxes(context: Context, region: Region, layout: SharedLayout, short: tuple[int, Expr] | None = None) -> list[Box]:
+    """The instructions for a copy that has no `obstacle`. `short` is an axis, and the length that they are cut to."""
+    shape = box_shape(region, layout)
     tensor, axes = region.buffer, _described_axes(context, region)[::-1]
     description = TensorMapArgument(
         context.program.tensors.index(tensor),
@@ -67,10 +73,11 @@ def boxes(context: Context, region: Region, layout: SharedLayout) -> list[Box]:
         strides=tuple(cast(tensor.strides[axis], int64) * tensor.dtype.bytes for axis in axes[1:]),
         box=tuple(shape[axis] for axis in axes),
         swizzle=layout.swizzle,
+        short=short and (axes.index(short[0]), short[1]),
     )
     if isinstance(region, Patches):
         return _im2col_boxes(context, region, layout, description)
-    tensor_map = context.tensor_maps.setdefault(description, Var(f"{tensor.name}_map"))
+    tensor_map = context.tensor_maps.setdefault(description, Var(f"{tensor.name}_{'edge_map' if short else 'map'}"))
     row_axis = region.axes[0] if region.axes else 0
     result = []
     for column in range(0, region.extents[-1], shape[-1]):
@@ -110,11 +117,12 @@ def _im2col_boxes(context: Context, patches: Patches, layout: SharedLayout, tile
     window = Window(-patches.padding, patches.padding - (patches.kernel - 1) * patches.dilation, patches.stride)
     tensor_map = context.tensor_maps.setdefault(replace(tiled, window=window), Var(f"{patches.buffer.name}_map"))
     result = []
-    for column in map(as_expr, range(0, patches.extents[-1], tiled.box[0])):
-        for row in map(as_expr, range(0, layout.rows, tiled.box[1])):
-            corner, down, right = patches.window((row, column))
+    for column in range(0, patches.extents[-1], tiled.box[0]):
+        for row in range(0, layout.rows, tiled.box[1]):
+            place = as_expr(row), as_expr(column)
+            corner, down, right = patches.window(place)
             coordinates = (context.simplify(cast(index, int32)) for index in (*corner[::-1], right, down))
-            result.append(Box(tensor_map, layout.place(row, column), row, column, tuple(coordinates)))
+            result.append(Box(tensor_map, layout.place(*place), row, column, tuple(coordinates)))
     return result
 
 
