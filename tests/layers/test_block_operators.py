@@ -9,7 +9,8 @@ import tile_ops
 from tile_dsl import TileError
 from tile_ops.nn import QuantLinear
 from tile_ops.ops import tiling
-from tile_ops.ops.layers import blocks_quantized, projections, residual_norm
+from tile_ops.ops.layers import blocks_quantized, gated_mlp, projections, residual_norm
+from tile_ops.ops.machine import machine_of
 from tile_ops.ops.quant import tiling as quant_tiling
 
 
@@ -169,3 +170,18 @@ def test_the_end_of_a_split_sum_applies_the_next_norm(device, monkeypatch, forma
         else F.rms_norm(exact, [width], scale, 1e-3)
     )
     assert_close(normed, wanted.half())
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_whole_gated_mlp_and_its_gradients(device, adds, monkeypatch):
+    shapes = [(2, 35, 40), (136, 40), (136, 40), (136,), None, (24, 136), (24,), (2, 35, 24) if adds else None]
+    given = [shape and integers(*shape, device=device) * (torch.rand(shape, device=device) < 0.3) for shape in shapes]
+
+    def plain(x, gate, up, gate_bias, _, down, down_bias, residual):
+        result = F.linear(F.linear(x, gate, gate_bias).relu() * F.linear(x, up), down, down_bias)
+        return result + residual if adds else result
+
+    if machine_of(given[0]).has_producer:
+        monkeypatch.delattr(gated_mlp, "gated_gradient")
+    with tiling.forced(tiling.Tiling(128, 128, 64, 2, 256)):
+        assert_exact(lambda *each: gated_mlp.gated_mlp_op(*each[:5], "relu", *each[5:]), plain, given, len(given))

@@ -28,7 +28,7 @@ def test_gemms_add_the_residuals_and_norms_their_gradients(kind, monkeypatch):
         loss = train(model, inputs)
     assert_near(loss, train(reference, inputs))
     assert_same_gradients(model, reference)
-    assert (counts["tile::linear_add"], counts["_Forked"]) == (4, 4)
+    assert (counts["tile::linear_add"], counts["tile::_gated_mlp"], counts["_Forked"]) == (2, 2, 4)
 
 
 @pytest.mark.parametrize("format", [None, "int4"])

@@ -38,9 +38,7 @@ def test_a_training_step_is_one_graph(kind, case, device):
     (wanted.loss + found.loss).backward()
     assert_same_gradients(model, reference)
     fused = (
-        {"tile.qkv_linear.default", "tile.linear_add.default", "tile.gated_linear.default"}
-        if kind == "llama"
-        else set()
+        {"tile.qkv_linear.default", "tile.linear_add.default", "tile._gated_mlp.default"} if kind == "llama" else set()
     )
     assert {"tile.attention.default", "tile.linear_cross_entropy", *fused} <= set(names)
 

@@ -61,7 +61,7 @@ def test_fsdp_keeps_its_class_and_the_fusions(first):
     with counting_matmuls() as widths:
         output.loss.backward()
     assert VOCABULARY not in widths
-    assert (counts["tile::gated_linear"], counts["tile::linear_cross_entropy"], counts["tile::linear_add"]) == (2, 1, 4)
+    assert (counts["tile::_gated_mlp"], counts["tile::linear_cross_entropy"], counts["tile::linear_add"]) == (2, 1, 2)
     for found, wanted in zip(model.parameters(), reference.parameters(), strict=True):
         assert_near(found.grad.full_tensor(), wanted.grad, 1e-4)
     with pytest.raises(TileError, match="were not stored"):

@@ -10,6 +10,7 @@ import tile_ops
 from tile_ops.nn import Experts, QuantLinear
 from tile_ops.ops import tiling
 from tile_ops.ops.layers.blocks_quantized import dequant_linear_add, dequant_qkv_linear
+from tile_ops.ops.layers.gated_mlp import gated_mlp_op
 from tile_ops.ops.layers.residual_norm import dequant_linear_add_norm, linear_add_norm
 from tile_ops.ops.quant import tiling as quant_tiling
 
@@ -221,6 +222,12 @@ CASES = {
     ),
     "merged gate": partial(layer, function=torch.ops.tile.apply_gate, full=_ROWS[0][:1], small=_ROWS[1][:1]),
     "merged gate lora": partial(with_adapter, function=torch.ops.tile.apply_gate, projects=False),
+    "gated MLP": partial(
+        layer,
+        function=lambda x, gate, up, down: gated_mlp_op(x, gate, up, None, None, "silu", down, None, x),
+        full=[(4000, 1024), *[(4040, 1024)] * 2, (1024, 4040)],
+        small=[*[(136, 72)] * 3, (72, 136)],
+    ),
     "merged_gated_linear lora": partial(with_adapter, function=torch.ops.tile.merged_gated_linear, projects=True),
     "rotary": rotary,
     **{f"block {m}": partial(block, rows=m) for m in (1, 16, 300, 4096)},

@@ -7,6 +7,7 @@ import torch
 import tile_ops
 from tile_ops.nn import QuantLinear, QuantStack
 from tile_ops.ops.layers.blocks_quantized import dequant_linear_add, dequant_qkv_linear
+from tile_ops.ops.layers.gated_mlp import gated_mlp_op
 from tile_ops.ops.layers.residual_norm import dequant_linear_add_norm, linear_add_norm
 
 
@@ -212,6 +213,9 @@ CASES = {
     "layers softmax long": partial(layer, tile_ops.softmax, (64, 131072)),
     "layers rotary": partial(layer, rotary, (1, 2048, 32, 128)),
     "layers gated_linear": partial(layer, tile_ops.gated_linear, ROWS, (4096, 4096), (4096, 4096)),
+    "layers gated MLP": partial(
+        layer, lambda x, w: gated_mlp_op(x, w, w, None, None, "silu", w, None, x), ROWS, (4096, 4096)
+    ),
     "layers gated_linear with adapters": partial(layer, with_adapters, ROWS, (4096, 4096), (4096, 4096), *ADAPTERS),
     "layers gate": partial(layer, torch.ops.tile.apply_gate, ROWS),
     "layers gate with adapters": partial(layer, gate_with_adapters, ROWS, ROWS, *ADAPTERS),

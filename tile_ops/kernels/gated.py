@@ -4,6 +4,7 @@ import tile_dsl
 import tile_dsl.language as T
 from tile_ops.kernels.activations import ACTIVATIONS, GRADIENTS
 from tile_ops.kernels.exponentials import FAST_MATH
+from tile_ops.kernels.rows import single
 from tile_ops.kernels.tensors import strided
 from tile_ops.kernels.tiles import add_bias, rasterize, unswapped
 
@@ -97,6 +98,46 @@ def gated_gemm_gradient(Gradient, Gate, Up, activation: str):
     for i, j in T.tile_grid(*Gate.shape):
         GradGate[i, j] = GRADIENTS[function](Gradient[i, j] * Up[i, j], Gate[i, j])
         GradUp[i, j] = Gradient[i, j] * function(Gate[i, j])
+    return GradGate, GradUp
+
+
+@tile_dsl.jit(name="_gate_gradient_gemm", pass_configs=FAST_MATH)
+def gate_gradient_gemm(Gradient, DownWeight, Gate, Up, workers: T.int32, tile, activation):
+    """The same, from the gradient of the down projection.
+
+    Gate and Up follow that through its stages, a slice at a time, and so arrive while the last matmuls run.
+    """
+    M, N, K = T.dynamic("M, N, K")
+    dtype = Gradient.dtype
+    Gradient: T.Tensor((M, K), dtype)
+    DownWeight: T.Tensor((K, N), dtype)
+    Gate: T.Tensor((M, N), dtype)
+    Up: T.Tensor((M, N), dtype)
+    GradGate, GradUp = T.empty((M, N), dtype), T.empty((M, N), dtype)
+    with T.Kernel(workers, threads=tile.threads) as worker:
+        staged, weight = T.alloc_shared((tile.m, tile.k), dtype), T.alloc_shared((tile.k, tile.n), dtype)
+        total = T.alloc_fragment((tile.m, tile.n), T.float32)
+        of_gate, of_up = T.alloc_fragment(staged.shape, dtype), T.alloc_fragment(staged.shape, dtype)
+        rows, columns = T.ceildiv(M, tile.m), T.ceildiv(N, tile.n)
+        for number in T.serial(worker, rows * columns, workers):
+            row, column = rasterize(number, rows, _GROUP_ROWS, _GROUP_ROWS * columns)
+            top = row * tile.m
+            T.clear(total)
+            for iteration in T.Pipelined(T.ceildiv(K, tile.k), num_stages=tile.stages):
+                T.copy(Gradient[top, iteration * tile.k], staged)
+                T.copy(DownWeight[iteration * tile.k, column * tile.n], weight)
+                T.gemm(staged, weight, total)
+            for part in T.unroll(tile.n // tile.k):
+                left = column * tile.n + part * tile.k
+                T.copy(Gate[top, left], staged)
+                T.copy(staged, of_gate)
+                T.copy(Up[top, left], staged)
+                for i, j in T.Parallel(*staged.shape):
+                    gate, gradient = single(of_gate[i, j]), total[i, part * tile.k + j]
+                    of_gate[i, j] = GRADIENTS[activation](gradient * single(staged[i, j]), gate)
+                    of_up[i, j] = gradient * activation(gate)
+                T.copy(of_gate, GradGate[top, left])
+                T.copy(of_up, GradUp[top, left])
     return GradGate, GradUp
 
 

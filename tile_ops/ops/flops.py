@@ -76,9 +76,12 @@ _FORMULAS: dict[Callable[..., int], str] = {
     _matmul: "matmul matmul_relu scaled_mm linear linear_add dequant_matmul _dequant_linear_add grouped_linear",
     _projections: "qkv_linear _dequant_qkv_linear",
     lambda x, *rest, out_shape: _matmul(x, out_shape=out_shape[0]): "_linear_with_preactivation _linear_add_norm "
-    "_dequant_linear_add_norm",
+    "_dequant_linear_add_norm _gate_gradients",
     _gated: "gated_linear merged_gated_linear dequant_gated_linear _gated_linear_with_factors "
     "_merged_gated_linear_with_factors",
+    lambda x, gate_weight, *rest, out_shape: (
+        2 * gate_weight[0] * (2 * math.prod(x) + math.prod(out_shape))
+    ): "_gated_mlp",
     _sum_of_matmuls: "_sum_of_matmuls _gated_linear_input_gradient",
     _attention: "attention _attention_with_remainder attention_with_cache",
     _attention_backward: "_attention_backward",

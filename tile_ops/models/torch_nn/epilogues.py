@@ -81,6 +81,14 @@ def _project_normalising(layer: Any, x: Tensor, given: BeforeNorm) -> Any:
     return total
 
 
+def down_operands(layer: Any, x: Tensor | None, residual: Any) -> tuple[Any, ...] | None:
+    """The last arguments of `gated_mlp_op` on `x`, or None if the down projection or the addition must stand apart."""
+    weight = _bare_weight(layer)
+    if weight is None or not (x is None or residual is None or _can_add(residual, autocast_argument(x), len(weight))):
+        return None
+    return weight, bias_of(layer), residual
+
+
 def project_together(layers: Sequence[Any], x: Any, tables: Any, shapes: Sequence[Any]) -> tuple[Any, bool]:
     """The results of three layers, or None if they must be called; and whether the first two are rotated.
 

@@ -7,19 +7,21 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from tile_ops.compat.imports import after_import
 from tile_ops.compat.patches import Bindings, is_rebound, library_bindings
-from tile_ops.compat.torch_internals import bias_of, is_called_plainly, stored_parameter
+from tile_ops.compat.torch_internals import bias_of, is_called_plainly
 from tile_ops.models.patterns import ACTIVATIONS, require
 from tile_ops.models.swapping import Rewritten, Status, Swapped
-from tile_ops.models.torch_nn.epilogues import project_adding
+from tile_ops.models.torch_nn.epilogues import down_operands, project_adding
 from tile_ops.models.torch_nn.gated_forms import gated_form as gated_form
 from tile_ops.models.torch_nn.layers import dense_weight
 from tile_ops.nn.fallback import reason_to_fall_back
 from tile_ops.nn.gated_mlp import Projection, gate_with, operator_for, read_projections
 from tile_ops.ops.gemm.operators import linear_op
+from tile_ops.ops.layers.gated_mlp import gated_mlp_op
 
 # By module and class, so that transformers need not be imported: the kernels' name, and what it calls in `F`.
 _ACTIVATION_CLASSES: dict[str, dict[str, tuple[str, ...]]] = {
@@ -115,10 +117,18 @@ class GatedMLP(_Branch):
         projections = self._tile_projections(x) if activation and isinstance(x, Tensor) else []
         if activation is None or not projections:
             return _added(residual, self._tile_original.forward(self, x))
+        if torch.is_grad_enabled() and (whole := self._tile_whole(projections, activation, x, residual)):
+            return gated_mlp_op(x, *whole)
         x = gate_with(projections, x, activation, form.gate_first)
         for name in form.rest[:-1]:
             x = getattr(self, name)(x)
         return project_adding(getattr(self, form.rest[-1]), x, residual) if form.rest else _added(residual, x)
+
+    def _tile_whole(self, found: list[Projection], activation: str, x: Tensor | None, residual: Any) -> tuple[Any, ...]:
+        """The arguments of `gated_mlp_op` after `x`. Empty unless the module is three dense projections and no more."""
+        gating = _dense_operands(found, activation) if len(self._tile_form.rest) == 1 else None
+        down = gating and down_operands(self._tile_last(), x, residual)
+        return (*gating, *down) if gating and down else ()
 
     def _tile_last(self) -> Any:
         return next(iter(steps_of(self, self._tile_form.rest[-1:])), None)
@@ -139,13 +149,12 @@ class GatedMLP(_Branch):
                 return []
         return found
 
-    def _tile_operands(self, x: Tensor | None) -> tuple[Any, ...] | None:
-        """The arguments after `x`, if the module runs `gated_linear` with no adapter."""
-        activation, found = activation_of(self._tile_activation()), self._tile_projections(x)
-        if not (activation and found) or operator_for(found) != "gated_linear" or any(each.adapter for each in found):
+    def _tile_operands(self) -> tuple[Any, ...] | None:
+        """The arguments after `x` of `gated_mlp_op`, or else of `gated_linear` with no adapter, if either trains it."""
+        activation, found = activation_of(self._tile_activation()), self._tile_projections(None)
+        if not (activation and found):
             return None
-        gate, up = found
-        return gate.weight, up.weight, *(stored_parameter(each.base, "bias") for each in found), activation
+        return self._tile_whole(found, activation, None, None) or _dense_operands(found, activation)
 
     def _tile_pairs(self) -> list[tuple[Any, Any]]:
         """The projections that are fused now, with their activations."""
@@ -157,6 +166,13 @@ class GatedMLP(_Branch):
             return Status(False, _UNGATED)
         found = self._tile_projections(None)
         return Status(True, f"tile.{operator_for(found)}{', with LoRA' * any(each.adapter for each in found)}")
+
+
+def _dense_operands(found: list[Projection], activation: str) -> tuple[Any, ...] | None:
+    if operator_for(found) != "gated_linear" or any(each.adapter for each in found):
+        return None
+    gate, up = found
+    return gate.weight, up.weight, bias_of(gate.base), bias_of(up.base), activation
 
 
 class Chain(_Branch):

@@ -25,6 +25,7 @@ from tile_ops.nn import QuantLinear, QuantStack
 from tile_ops.ops import layers as ops
 from tile_ops.ops.attention.operators import attention
 from tile_ops.ops.gemm.operators import linear
+from tile_ops.ops.layers.gated_mlp import gated_mlp_op
 
 _NORMS = layers.LayerNorm, layers.RMSNorm, layers.WrittenRMSNorm
 
@@ -91,9 +92,16 @@ def _call_layers(model: nn.Module, rows: Tensor, fuses_loss: bool) -> None:
         elif isinstance(module, Attention) and module._tile_is_chosen() and (joined := module._tile_joined()):
             epilogues |= dict.fromkeys(joined)
             _call_joined(module, joined, rows)
-        elif isinstance(module, fusing.GatedMLP) and (operands := module._tile_operands(None)):
+        elif isinstance(module, fusing.GatedMLP) and (operands := module._tile_operands()):
             epilogues |= {layer: None for layer, _ in module._tile_pairs()}
-            _call(ops.gated_linear, _input(rows, operands[0].shape[1]), *map(like, operands[:4]), operands[4])
+            gating = _input(rows, operands[0].shape[1]), *map(like, operands[:4]), operands[4]
+            if operands[5:]:
+                epilogues[down := module._tile_last()] = None
+                residual = _input(rows, len(operands[5])) if down in adding else None
+                adding.discard(down)
+                _call(gated_mlp_op, *gating, *map(like, operands[5:7]), residual)
+            else:
+                _call(ops.gated_linear, *gating)
         elif isinstance(module, fusing.Chain):
             epilogues |= {layer: fusing.kind_of(step) for layer, step in module._tile_pairs()}
         elif isinstance(module, QuantLinear) and not isinstance(module, QuantStack):

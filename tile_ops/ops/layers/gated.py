@@ -48,7 +48,7 @@ def gated_linear_op(
 
 @gated_linear_op.forward
 def _forward(needs_grad: set[str], **arguments: Any) -> tuple[Tensor, dict[str, Tensor]]:
-    result, gate, up = _gated_linear_with_factors(*arguments.values())
+    result, gate, up = gated_linear_with_factors(*arguments.values())
     return result, {"gate": gate, "up": up}
 
 
@@ -70,6 +70,13 @@ def _gradients(
     grad_gate, grad_up = _gated_linear_backward(gradient, gate, up, activation)
     found = adapter_gradients("gate_", grad_gate, gate_lora_x, gate_lora_b, needs_grad)
     found |= adapter_gradients("up_", grad_up, up_lora_x, up_lora_b, needs_grad)
+    return found | projection_gradients(grad_gate, grad_up, x, gate_weight, up_weight, needs_grad)
+
+
+def projection_gradients(
+    grad_gate: Tensor, grad_up: Tensor, x: Tensor, gate_weight: Tensor, up_weight: Tensor, needs_grad: set[str]
+) -> dict[str, Tensor]:
+    found = {}
     if "x" in needs_grad:
         found["x"] = _gated_linear_input_gradient(grad_gate, grad_up, gate_weight, up_weight)
     for name, grad in (("gate", as_rows(grad_gate)), ("up", as_rows(grad_up))):
@@ -81,12 +88,13 @@ def _gradients(
 
 
 @custom_op(
+    name="_gated_linear_with_factors",
     schema="(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor? gate_bias, Tensor? up_bias, str activation,"
     f" {ADAPTERS}) -> (Tensor, Tensor, Tensor)",
     reserved=True,
     replay=True,
 )
-def _gated_linear_with_factors(*given: Any) -> tuple[Tensor, ...]:
+def gated_linear_with_factors(*given: Any) -> tuple[Tensor, ...]:
     return gated_gemm(_check(*given), given, True)
 
 
@@ -104,7 +112,7 @@ def _gated_linear_input_gradient(grad_gate: Tensor, grad_up: Tensor, gate_weight
 
 
 gated_linear_op.fake(lambda x, *rest: x.new_empty(_check(x, *rest)))
-_gated_linear_with_factors.fake(lambda x, *rest: [x.new_empty(_check(x, *rest)) for _ in range(3)])
+gated_linear_with_factors.fake(lambda x, *rest: [x.new_empty(_check(x, *rest)) for _ in range(3)])
 _gated_linear_backward.fake(lambda _, gate, *rest: (gate.new_empty(gate.shape), gate.new_empty(gate.shape)))
 _gated_linear_input_gradient.fake(lambda grad, _, weight, __: grad.new_empty(*grad.shape[:-1], weight.shape[1]))
 

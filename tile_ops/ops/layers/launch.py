@@ -20,7 +20,7 @@ from tile_ops.ops import tuning
 from tile_ops.ops.compiling import Launch, compiled, kind, present, run
 from tile_ops.ops.gemm.candidates import FEW_ROWS, cpu_tiling
 from tile_ops.ops.gemm.operators import matmul
-from tile_ops.ops.gemm.problem import Problem, Storage, Tiling
+from tile_ops.ops.gemm.problem import VECTOR_BYTES, Problem, Storage, Tiling
 from tile_ops.ops.layers.rows import as_rows
 from tile_ops.ops.machine import fewest_workers, machine_of
 from tile_ops.ops.tiling import choose_unsplit
@@ -58,6 +58,33 @@ def _all_as_rows(tensors: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
 def gated_gradient(gradient: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, ...]:
     results = gated.gated_gemm_gradient(as_rows(gradient), as_rows(gate), as_rows(up), activation)
     return tuple(result.resize_(gate.shape) for result in results)
+
+
+def gate_gradient_gemm(gradient: Tensor, weight: Tensor, gate: Tensor, up: Tensor, activation: str) -> list[Tensor]:
+    """`gated_gradient` of `gradient @ weight` in one launch; or nothing, where two are better."""
+    tensors = as_rows(gradient), weight, as_rows(gate), as_rows(up)
+    if not all(each.numel() and each.is_contiguous() and each.data_ptr() % VECTOR_BYTES == 0 for each in tensors):
+        return []
+    tiling = _gate_gradient_tiling(*tensors[2].shape, len(weight), gate.element_size(), machine_of(gate))
+    if tiling is None:
+        return []
+    results = run(
+        gated.gate_gradient_gemm, tensors, (tiling.workers,), tile=tiling.tile, activation=ACTIVATIONS[activation]
+    )
+    return [result.resize_(gate.shape) for result in results]
+
+
+@lru_cache(maxsize=256)
+def _gate_gradient_tiling(m: int, n: int, k: int, element_bytes: int, machine: Machine) -> Tiling | None:
+    """Only a producer loads ahead for an epilogue, whose arithmetic needs two warpgroups."""
+    if not machine.has_producer or element_bytes != 2 or n % 8 or k % 8:
+        return None
+    tiling = choose_unsplit(Problem(1, m, n, k, element_bytes), machine)
+    is_suited = (tiling.tile_m, tiling.threads) == (128, 256) and tiling.tile_n % tiling.tile_k == 0
+    return tiling if is_suited and not tiling.swap and tiling.splits == 1 else None
+
+
+tuning.on_change(_gate_gradient_tiling.cache_clear)
 
 
 def _gated_tiling(m: int, n: int, element_bytes: int, machine: Machine) -> Tiling:
