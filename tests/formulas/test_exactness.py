@@ -139,3 +139,48 @@ def test_a_compiled_gradient_is_as_fresh_and_as_checked_as_an_eager_one(device, 
     with pytest.raises(tile_dsl.TileError, match="needs 6 elements"):
         compiled = torch.compile(lambda a, b: matmul(a, b), backend="aot_eager", dynamic=True, fullgraph=True)
         compiled(x.new_ones(3, 6).requires_grad_(), x.new_ones(5, 4))
+
+
+def test_a_term_that_no_sum_takes_passes_no_infinity_back(device):
+    @tile_dsl.jit
+    def spread(X, Edges, Degree):
+        Y = T.empty(X.shape, X.dtype)
+        for i, d in tile_grid(*X.shape):
+            Y[i, d] = sum(X[j, d] / Degree[j] for j in tile_range(len(X)) if Edges[i, j])
+        return Y
+
+    edges = torch.ones(9, 9, dtype=torch.bool, device=device)
+    edges[3] = edges[:, 3] = False
+    x, degree = torch.ones(9, 4, device=device, requires_grad=True), edges.sum(1).float().requires_grad_()
+    of_x, of_degree = torch.autograd.grad(spread(x, edges, degree).sum(), (x, degree))
+    assert torch.equal(of_x, edges[0, :, None].float().expand(9, 4)) and torch.equal(of_degree, edges[0] * -0.5)
+
+
+def test_a_masked_keys_value_may_be_anything(device):
+    @tile_dsl.jit
+    def attend(Q, K, V, Keep):
+        B, L, D = Q.shape
+        Out = T.empty(Q.shape, Q.dtype)
+        for b, i, e in tile_grid(B, L, D):
+            scores = [sum(Q[b, i, d] * K[b, j, d] for d in tile_range(D)) for j in tile_range(L)]
+            top = max(scores[j] for j in tile_range(L) if Keep[b, j])
+            total = sum(T.exp(scores[j] - top) for j in tile_range(L) if Keep[b, j])
+            Out[b, i, e] = sum(T.exp(scores[j] - top) * V[b, j, e] for j in tile_range(L) if Keep[b, j]) / total
+        return Out
+
+    (q, k, v), keep = torch.randn(3, 1, 20, 16, device=device), torch.arange(20, device=device) != 5
+    v[0, 5] = math.nan
+    torch.testing.assert_close(attend(q, k, v, keep[None]), (q @ k[:, keep].mT).softmax(-1) @ v[:, keep])
+
+
+def test_a_matmul_through_a_codebook(device):
+    @tile_dsl.jit
+    def looked_up(X, Codes, Book):
+        Y = T.empty((len(X), len(Codes)), X.dtype)
+        for i, j in tile_grid(*Y.shape):
+            Y[i, j] = sum(X[i, k] * Book[Codes[j, k]] for k in tile_range(X.shape[1]))
+        return Y
+
+    x, book = torch.randn(19, 44, device=device), torch.randn(4, device=device)
+    codes = torch.randint(4, (21, 44), device=device)
+    torch.testing.assert_close(looked_up(x, codes, book), x @ book[codes].T)

@@ -153,3 +153,52 @@ def test_a_maximum_over_merged_rows_neither_divides_nor_tracks_padding(monkeypat
     for width in (64, 32000):
         source = tops.get_kernel_source(torch.empty(4, 100, width, device="meta"))
         assert "_padding" not in source and "floor_" not in source
+
+
+@pytest.mark.backends("cpu", "emulator", "cuda")
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_int8_is_multiplied_exactly_on_tensor_cores(device, is_transposed):
+    @tile_dsl.jit
+    def scaled(X, W, Scale):
+        Y = T.empty((len(X), len(W)), T.float64)
+        for i, j in tile_grid(*Y.shape):
+            Y[i, j] = sum(X[i, k] * W[j, k] for k in tile_range(X.shape[1]) if k != 3) * Scale[j]
+        return Y
+
+    x, w = (torch.randint(-128, 128, (rows, 1104), dtype=torch.int8, device=device) for rows in (70, 48))
+    x[0], w[0], scale = 127, 127, torch.arange(1, 49, device=device)
+    w = w.T.contiguous().T if is_transposed else w
+    kept = torch.arange(1104, device=device) != 3
+    assert torch.equal(scaled(x, w, scale), x.double() * kept @ w.double().T * scale)
+    assert "T.gemm" in scaled.get_tile_source()
+
+
+def test_each_term_of_a_mean_loss_gets_a_block(device):
+    @tile_dsl.jit
+    def mean_loss(X, Targets):
+        Loss, rows = T.empty((), X.dtype), tile_range(len(X))
+
+        def loss(i):
+            top = max(X[i])
+            return top + T.log(sum(T.exp(x - top) for x in X[i])) - X[i, Targets[i]]
+
+        Loss[()] = sum(loss(i) for i in rows if Targets[i] >= 0) / sum(Targets[i] >= 0 for i in rows)
+        return Loss
+
+    x, targets = torch.randn(4, 600, device=device), torch.tensor([5, -100, 599, 0], device=device)
+    torch.testing.assert_close(mean_loss(x, targets), F.cross_entropy(x, targets))
+    assert "# Terms, in tiles of" in mean_loss.get_tile_source()
+
+
+def test_short_rows_are_summed_together(device):
+    @tile_dsl.jit
+    def channel_sums(X):
+        N, C, H, W = X.shape
+        Y = T.empty((C,), X.dtype)
+        for c in tile_range(C):
+            Y[c] = sum(X[n, c, y, x] for n, y, x in tile_grid(N, H, W))
+        return Y
+
+    x = torch.randint(-4, 5, (2, 3, 19, 21), device=device).float()
+    assert torch.equal(channel_sums(x), x.sum((0, 2, 3)))
+    assert "H * W" in channel_sums.get_tile_source()

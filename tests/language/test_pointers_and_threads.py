@@ -104,3 +104,15 @@ def test_random_floats_have_their_distributions_and_are_independent(backend):
     torch.testing.assert_close(y.mean(1), y.new_tensor([0.5, 0.5, 0]), atol=0.05, rtol=0)
     torch.testing.assert_close(y.var(1), y.new_tensor([1 / 12, 1 / 12, 1]), atol=0, rtol=0.08)
     assert y[1].unique().numel() == 4096 and (y.corrcoef() - torch.eye(3)).abs().max() < 0.06
+
+
+def test_an_atomic_at_a_long_subscript_does_not_read_its_place(device):
+    @tile_dsl.jit
+    def count(n: T.int32, Y):
+        Y: T.Tensor((7, 7, 7), T.int32)
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(64):
+                T.atomic_add(Y[tuple(sum((i + k) % n for k in list(range(m, m + 15))) % 7 for m in list(range(3)))], 1)
+
+    count(5, y := torch.zeros(7, 7, 7, dtype=torch.int32, device=device))
+    assert y[2, 2, 2] == y.sum() == 64

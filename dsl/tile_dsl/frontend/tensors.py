@@ -322,6 +322,8 @@ class Slice(LanewiseOperators, _NoArithmetic):
 class Element(Value):
     """`buffer[indices]`: a value, and for copies and atomics also a place."""
 
+    _may_be_place = True
+
     def __init__(self, tensor: Tensor, point: tuple[Value, ...]) -> None:
         super().__init__(tensor.load(point))
         self.tensor, self.point = tensor, point

@@ -139,15 +139,21 @@ def _operator(op: str, swap: bool = False) -> Callable[[Value, Any], Value]:
     return method
 
 
+_UNNAMED = -1  # the epoch of a long expression that gets its name when it is first used
+
+
 class Value:
     """A scalar known only at run time. It keeps the value that it had when it was made, whatever is stored later."""
 
     __array_ufunc__ = None  # so that numpy scalars defer to the reflected operators
+    _may_be_place = False  # as of an atomic, which must not load it
 
     def __init__(self, expr: Expr, guard: Expr = TRUE) -> None:
         """It is only ever used where `guard` holds."""
         builder = active()
-        if expr.weight > limits.INLINE_NODES and builder is not None and builder.can_bind:
+        is_long = expr.weight > limits.INLINE_NODES and builder is not None and builder.can_bind
+        waits = is_long and self._may_be_place and builder is not None and builder.open_launch is not None
+        if builder is not None and is_long and not waits:
             expr = builder.let("part", expr)
         if expr.weight > limits.EXPRESSION_NODES:
             raise beyond_limit(
@@ -160,7 +166,7 @@ class Value:
         if builder is not None and builder.open_launch is not None and not isinstance(expr, Const):
             self._frame, self._position = builder.frame, len(builder.frame.statements)
             if reads := loads(expr):
-                self._epoch, self._location = builder.epoch, reads[0].location
+                self._epoch, self._location = _UNNAMED if waits else builder.epoch, reads[0].location
 
     def use(self) -> Expr:
         """The expression to use here and now. If memory may have changed, it is bound back where it was made."""
@@ -172,7 +178,7 @@ class Value:
                     "Carry it out in a variable made by T.alloc_var, or in a buffer.",
                 )
             if self._epoch is not None and self._epoch != builder.epoch:
-                var = Var("earlier", self._expr.dtype)
+                var = Var("part" if self._epoch == _UNNAMED else "earlier", self._expr.dtype)
                 binding = Let(
                     var, select(self._guard, self._expr, const(0, var.dtype)), location=self._location or here()
                 )

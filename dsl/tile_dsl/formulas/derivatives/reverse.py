@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from tile_dsl.formulas.derivatives.activity import active_nodes
 from tile_dsl.formulas.derivatives.rules import slopes
-from tile_dsl.formulas.graph.arithmetic import all_of, any_of, load, multiply, where
+from tile_dsl.formulas.graph.arithmetic import all_of, any_of, factors, load, multiply, product, where
 from tile_dsl.formulas.graph.formula import Formula, Store, filling, live, unique
 from tile_dsl.formulas.graph.nodes import FALSE, Index, Load, Node, Tensor, conjuncts, const, in_order, new_tensor, walk
-from tile_dsl.formulas.graph.reductions import reduction
+from tile_dsl.formulas.graph.reductions import is_populated, reduction, scaled
 from tile_dsl.formulas.graph.rewriting import replacing, total
 from tile_dsl.ir.dtypes import float32
 
@@ -25,19 +25,27 @@ class Adjoint(NamedTuple):
 
     guard: Node
     value: Node
+    may_be_empty: bool = False  # a sum, whose conditions may leave no term
+
+    def passed_on(self, test: Node, slope: Node) -> Adjoint:
+        parts = list(factors(slope))
+        late = [part for part in parts if self.may_be_empty and part.reads_memory and part.free <= self.value.free]
+        rest = product(part for part in parts if part not in late) if late else slope
+        return Adjoint(all_of(self.guard, test), multiply(scaled(self.value, late, False), rest), self.may_be_empty)
 
     def summed_over(self, indices: Collection[Index]) -> Adjoint:
         inner = [part for part in conjuncts(self.guard) if not part.free.isdisjoint(indices)]
         outer = all_of(*(part for part in conjuncts(self.guard) if part not in inner))
-        return Adjoint(outer, reduction("sum", in_order(indices, [self.value]), all_of(*inner), self.value))
+        summed, condition = in_order(indices, [self.value]), all_of(*inner)
+        may_be_empty = self.may_be_empty or not is_populated(summed, condition)
+        return Adjoint(outer, reduction("sum", summed, condition, self.value), may_be_empty)
 
 
 def _joined(parts: list[Adjoint]) -> Adjoint:
     guard = any_of(*(part.guard for part in parts))
     owns = (all_of(*set(conjuncts(part.guard)) - set(conjuncts(guard))) for part in parts)
-    return Adjoint(
-        guard, total((where(own, part.value, 0.0) for own, part in zip(owns, parts, strict=True)), const(0.0))
-    )
+    value = total((where(own, part.value, 0.0) for own, part in zip(owns, parts, strict=True)), const(0.0))
+    return Adjoint(guard, value, all(part.may_be_empty for part in parts))
 
 
 def backward(formula: Formula, wanted: Collection[str], seeded: Collection[int], saved: Mapping[Node, Load]) -> Formula:
@@ -117,7 +125,8 @@ class _Sweep:
         for node in reversed(list(walk([store.value for store in waiting], self.active.__contains__))):
             if node not in self.adjoints:
                 continue
-            guard, value = _joined(self.adjoints.pop(node))
+            adjoint = _joined(self.adjoints.pop(node))
+            guard, value, _ = adjoint
             if isinstance(node, Load):
                 own, subscripts = self._own_gradient(node.tensor), tuple(map(self.known, node.subscripts))
                 indices = in_order(node.free, [node])
@@ -126,7 +135,7 @@ class _Sweep:
                 continue
             own_indices = node.free.union(*(child.free for child in node.children))
             for operand, test, slope in slopes(node, self.known):
-                if operand in self.active and (inside := all_of(guard, test)) is not FALSE:
-                    passed = Adjoint(inside, multiply(value, slope))
+                if operand in self.active and all_of(guard, test) is not FALSE:
+                    passed = adjoint.passed_on(test, slope)
                     self.adjoints[operand].append(passed.summed_over(own_indices - operand.free))
         waiting.clear()

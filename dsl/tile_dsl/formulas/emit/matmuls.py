@@ -16,6 +16,7 @@ from tile_dsl.formulas.graph.arithmetic import (
     is_expensive,
     product,
     stored,
+    zero,
 )
 from tile_dsl.formulas.graph.formula import storing
 from tile_dsl.formulas.graph.nodes import (
@@ -106,27 +107,38 @@ class Matmuls(Loops):
         ):
             self.slow["a matmul is in float32, since neither factor is a 16-bit tensor"] = None
         wanted = (total.axes[0], summed), (summed, total.axes[1])
-        self._consider_operands(node, pair, wanted, dtype, where)
+        if dtype.is_float:
+            self._consider_operands(node, pair, wanted, dtype, where)
         self.reduce_all(pair[0].parts, where, wanted[0])
         yield
-        left = self._operand(pair[0], wanted[0], summed, dtype, where, "fragment", is_masked)
+        left = self._operand(pair, wanted[0], summed, dtype, where, "fragment", is_masked)
         self._rescale(total, rescaling)  # as late as can be, since it waits for the matmul before
-        right = self._operand(pair[1], wanted[1], summed, dtype, where, "shared", is_masked)
+        right = self._operand((pair[1], pair[0]), wanted[1], summed, dtype, where, "shared", is_masked)
         yield
         options = ", transpose_A=True" * (left.axes != wanted[0]) + ", transpose_B=True" * (right.axes != wanted[1])
         tiles = ", ".join(map(self.mention, (left, right, total)))
         self.write(f"T.gemm({tiles}{options}{', clear_accum=True' * is_single})")
 
     def _operand(
-        self, side: Side, axes: Axes, summed: Axis, dtype: DType, where: Where, memory: str, is_masked: bool
+        self,
+        pair: tuple[Side, Side],
+        axes: Axes,
+        summed: Axis,
+        dtype: DType,
+        where: Where,
+        memory: str,
+        is_masked: bool,
     ) -> Tile:
+        """Of the first of the `pair`."""
+        side, other = pair
         if side.raw and side.raw.tensor.dtype is dtype and self.axes_of(side.raw, where, axes) == axes:
             tile = self.staged(side.raw, where, axes, summed, side.tests)
             if set(tile.steps) == {1}:
                 return tile
         is_padding_zero = is_masked and any(node.op == "held" for node in walk(side.parts))
-        mask = all_of(*side.tests, *[summed.inside] * (not is_padding_zero))
-        value = only_where(mask, product(side.parts), const(0.0))
+        tests = [test for test in side.tests if not (is_padding_zero and test in other.tests)]
+        mask = all_of(*tests, *[summed.inside] * (not is_padding_zero))
+        value = only_where(mask, side.raw or product(side.parts), zero(dtype))
         key = self.key(value, where), axes, dtype, memory
         if not isinstance(found := self.known.get(key), Tile):
             self.known[key] = found = self.fill(value, where, axes, dtype, memory)

@@ -30,8 +30,10 @@ from tile_dsl.formulas.graph.nodes import (
     Index,
     Node,
     Reduce,
+    closed,
     conjuncts,
     const,
+    elementwise,
     loads_in,
     new_index,
     walk,
@@ -53,6 +55,7 @@ from tile_dsl.formulas.schedule.tiles import LEAST_SPLIT, width_up_to
 
 _STREAMING_BLOCKS = 4  # for each SM, that keep memory busy with no pipeline
 _WORDS = {"sum": "a sum", "max": "a maximum", "min": "a minimum"}
+_SHORT_ROW = 512
 _SPLIT_STEP = 256  # terms, of which each part of a reduction has a multiple
 
 
@@ -159,6 +162,7 @@ class Reductions(Matmuls):
         tiled = one_axis(candidates, sorted(tests, key=lambda test: test.order), nodes, self.setting)
         if not tiled:
             return (), 0, False, False
+        tiled = self._with_outer(tiled, candidates, group)
         is_chain = any(inner_matmuls(m.node, axis.indices) for m in group for axis in m.axes)
         count, is_plain = count_of(tiled), not any(index.is_ragged or index.block_size for index in tiled)
         if is_chain:
@@ -172,6 +176,22 @@ class Reductions(Matmuls):
         longest = 4096 if any(member.follows for member in group) else 2048  # each step of a maximum crosses warps
         span = spanned.size if spanned else ask(width_up_to(room), count) if is_plain and tiles.spans else None
         return tiled, span or tiles.size(tiled, min(room, longest)), span is not None and is_plain, False
+
+    def _with_outer(self, tiled: tuple[Index, ...], candidates: list[Index], group: list[_Member]) -> tuple[Index, ...]:
+        """A short row would leave most lanes idle, so it is merged with the axes before it in memory."""
+        nodes = [member.node for member in group]
+        if not self.setting.machine.gpu or self.stages_loads or any(len(member.axes) > 1 for member in group):
+            return tiled
+        tested = {index for node in nodes for index in node.opened.condition.free}
+        plain = [i for i in candidates if i not in tested and not (i.is_ragged or i.block_size or i.parents)]
+        places = {each.subscripts for each in loads_in(nodes) if not each.uses.isdisjoint(tiled)}
+        while set(tiled) < set(plain) and {place[-len(tiled) :] for place in places} == {tiled}:
+            before = {place[-len(tiled) - 1 :][0] for place in places}
+            outer = next((index for index in plain if {index} == before and index not in tiled), None)
+            if outer is None or not self.setting.sizes.holds(compare("<=", count_of(tiled), _SHORT_ROW)):
+                break
+            tiled = outer, *tiled
+        return tiled
 
     def _reduce(self, group: list[_Member], outer: Where) -> None:
         indices = group[0].node.opened.indices
@@ -291,19 +311,16 @@ class Reductions(Matmuls):
             self.assign(rescale := self.new_tile("rescale", previous.axes, previous.dtype), factor, where)
             rescales[rate] = rescale
         body, terms = replacing(values.get)(member.node.opened.body), values[top.opened.body]
-        own = [
-            part for part in factors(body) if not part.uses.isdisjoint(top.uses & terms.uses - _batch(member, where))
-        ]
+        rows = top.uses - _batch(member, where)
+        own = [part for part in factors(body) if not part.uses.isdisjoint(rows & terms.uses)]
         falls = is_positive(product(list(factors(negative(rate) if top.op == "max" else rate))))
         is_zero = (
             len(own) == 1 and own[0].op in ("exp", "exp2") and falls and terms in walk(own)
         )  # where the terms are masked
         is_zero &= member.is_matmul or own == [body]
-        hidden = (
-            {test for test in conjuncts(top.opened.condition) if not test.uses.isdisjoint(top.uses)}
-            if is_zero
-            else set()
-        )
+        # A test of no row also masks a matmul's other operand, whose hidden values may be anything.
+        shown = rows if member.is_matmul else top.uses
+        hidden = {test for test in conjuncts(top.opened.condition) if is_zero and not test.uses.isdisjoint(shown)}
         return body, [test for test in masks if test not in hidden], is_zero
 
     def _consider_splitting(self, group: list[_Member], tiled: tuple[Index, ...], is_single: bool) -> None:
@@ -311,13 +328,10 @@ class Reductions(Matmuls):
         machine, indices = self.setting.machine, group[0].node.opened.indices
         tested = {index for member in group for index in member.node.opened.condition.free}
         free = [index for index in indices if index not in tested and not index.is_ragged and index.start is ZERO]
-        if (
-            not machine.gpu
-            or self.partials
-            or is_single
-            or not free
-            or any(scope.is_summing for scope in self.scope.chain())
-        ):
+        if not machine.gpu or self.partials or any(scope.is_summing for scope in self.scope.chain()):
+            return
+        self._consider_storing_terms([member.node for member in group])
+        if is_single or not free:
             return
         if any(storing(m.node, "", REAL) is None or any(i.is_ragged for i in m.node.free) for m in group):
             return
@@ -331,6 +345,20 @@ class Reductions(Matmuls):
             )
             reason = "a reduction is split among blocks, since its result has too few tiles to fill the GPU"
             raise NeedsRewrite(in_parts([member.node for member in group], free[0], parts, step), reason)
+
+    def _consider_storing_terms(self, nodes: list[Reduce]) -> None:
+        """Terms that each reduce a row of their own, as those of a mean loss do, get a block each."""
+        changes: dict[Node, Node] = {}
+        for node in () if self.stages_loads else nodes:
+            indices, condition, body = node.opened
+            inner = [each for each in elementwise([body]) if isinstance(each, Reduce) and each.uses & {*indices}]
+            if inner and body.dtype is REAL and self._can_store(body):
+                longest = integers.extreme("greatest", *(count_of(each.opened.indices) for each in inner))
+                is_few = compare("<=", self.blocks, self.setting.machine.sms)
+                if self.setting.sizes.holds(all_of(is_few, compare("<=", _SHORT_ROW, longest))):
+                    changes[node] = closed(node.op, indices, condition, stored(body), node.initial)
+        if changes:
+            raise NeedsRewrite(changes, "a reduction's terms are stored, since each takes a block to work out")
 
     def _note(self, group: list[_Member], size: int, spans: bool, is_bounded: bool) -> None:
         kinds = ["a matmul" if m.is_matmul else _WORDS[m.node.op] for m in group]

@@ -89,7 +89,7 @@ def _sum(indices: Sequence[Index], condition: Node, body: Node, parts: list[Node
         return where(integers.at_least_zero(integers.minus(count, 1)), multiply(body, count), zero(body.dtype))
     if outer and body.dtype is REAL and not is_const(body, 1):
         inner = reduction("sum", indices, condition, product(varying))
-        return _scaled(inner, outer, is_populated(indices, condition))
+        return scaled(inner, outer, is_populated(indices, condition))
     if body.op in ("add", "sub") and all(_contracts(side, own) for side in body.args):
         left, right = (reduction("sum", indices, condition, side) for side in body.args)
         return add(left, right if body.op == "add" else negative(right))
@@ -112,7 +112,7 @@ def _sum(indices: Sequence[Index], condition: Node, body: Node, parts: list[Node
     left_over = all_of(*(part for part in conjuncts(condition) if part not in tests))
     if tests:  # where the inner sum is empty, the other factors may be anything
         return closed(
-            "sum", [index for index in indices if index not in deep], left_over, _scaled(inner, rest, False), const(0.0)
+            "sum", [index for index in indices if index not in deep], left_over, scaled(inner, rest, False), const(0.0)
         )
     return reduction("sum", [index for index in indices if index not in deep], left_over, product([inner, *rest]))
 
@@ -135,7 +135,7 @@ def _contracts(term: Node, indices: set[Index]) -> bool:
     return not any(part.uses == term.uses for part in factors(term, indices))
 
 
-def _scaled(total: Node, parts: Iterable[Node], has_terms: bool) -> Node:
+def scaled(total: Node, parts: Iterable[Node], has_terms: bool) -> Node:
     """An empty sum is 0 even if the factor that left it is infinite, as 1 / total then is."""
     for part in sorted(parts, key=lambda part: part.op == "div"):
         is_quotient = part.op == "div" and is_const(part.args[0], 1)

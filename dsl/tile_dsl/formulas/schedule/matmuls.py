@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tile_dsl.formulas.graph.arithmetic import factors
 from tile_dsl.formulas.graph.formula import Formula
 from tile_dsl.formulas.graph.nodes import REAL, Index, Load, Node, Reduce, conjuncts, elementwise, walk
-from tile_dsl.ir.dtypes import DType, bfloat16, float16, float32, float64
+from tile_dsl.ir.dtypes import DType, bfloat16, float16, float32, float64, int8, int32
 
 
 class Side(NamedTuple):
@@ -26,9 +26,7 @@ class Side(NamedTuple):
 
 def sides(body: Node, condition: Node, rows: Collection[Index], columns: Collection[Index]) -> tuple[Side, Side] | None:
     """A factor of neither goes to the side that is computed anyway. A test of neither masks both."""
-    if body.dtype is not REAL:
-        return None
-    parts, tests = list(factors(body)), conjuncts(condition)
+    parts, tests = list(factors(body) if body.dtype is REAL else bytes_multiplied(body)), conjuncts(condition)
     if any(not node.uses.isdisjoint(rows) and not node.uses.isdisjoint(columns) for node in (*parts, *tests)):
         return None
     left, right = ([part for part in parts if not part.uses.isdisjoint(own)] for own in (rows, columns))
@@ -39,6 +37,12 @@ def sides(body: Node, condition: Node, rows: Collection[Index], columns: Collect
     (right if is_raw == [True, False] else left).extend(neither)
     first, second = (tuple(test for test in tests if test.uses.isdisjoint(other)) for other in (columns, rows))
     return Side(tuple(left), first), Side(tuple(right), second)
+
+
+def bytes_multiplied(body: Node) -> tuple[Node, ...]:
+    """The two int8 loads whose product it is, which tensor cores sum as int32 just as a loop would; or nothing."""
+    are_bytes = all(isinstance(arg, Load) and arg.tensor.dtype is int8 for arg in body.args)
+    return body.args if body.op == "*" and body.dtype is int32 and len(body.args) == 2 and are_bytes else ()
 
 
 def sides_of(node: Node, rows: Collection[Index], columns: Collection[Index]) -> tuple[Side, Side] | None:
@@ -76,6 +80,8 @@ def operand_type(pair: tuple[Side, Side], formula: Formula) -> DType:
 
     Two computed factors are rounded only where all is bfloat16, which has the range of float32.
     """
+    if pair[0].parts[0].dtype is not REAL:
+        return int8
     tensors = [side.raw.tensor for side in pair if side.raw and side.raw.tensor.dtype.is_float]
     claims = [tensor.dtype for tensor in tensors if tensor.name in formula.given or tensor.dtype.is_narrow_float]
     wide = {dtype for dtype in claims if dtype.bits > 8}

@@ -144,7 +144,8 @@ def _as_whole_tensor(value: Node, name: str, dtype: DType) -> tuple[Store, tuple
     places = {
         (tuple(integers.extreme("greatest", size, 0) for size in each.tensor.shape), each.subscripts) for each in loads
     }
-    if len(places) != 1 or any(isinstance(node, Index | Reduce) for node in leaves):
+    is_own_copy = isinstance(value, Load) and value.tensor.dtype is dtype  # it would be asked for again, for ever
+    if len(places) != 1 or is_own_copy or any(isinstance(node, Index | Reduce) for node in leaves):
         return None
     ((shape, subscripts),) = places
     at_zero = replacing({each: zero(each.dtype) for each in loads}.get)(value)

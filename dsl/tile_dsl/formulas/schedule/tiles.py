@@ -73,7 +73,7 @@ def most_registers(machine: Machine, layout: Layout) -> int:
     """For a thread's tiles, beside its operands and addresses."""
     if layout.kind not in ("matmul", "chain"):
         return 128
-    is_fast = layout.operands.bits == 16 and not machine.copies_operands
+    is_fast = layout.operands.bits <= 16 and not machine.copies_operands
     return (192 if machine.has_producer else 128) if is_fast else 64 * 32 // max(layout.operands.bits, 32)
 
 
@@ -105,7 +105,7 @@ def _on_cpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
 
 
 def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterator[Tiles]:
-    sizes, depth = setting.sizes, 64 if layout.operands.bits == 16 else 16
+    sizes, depth = setting.sizes, 1024 // layout.operands.bits if layout.operands.bits <= 16 else 16
     span = setting.width(span_for, count_of(layout.columns)) if layout.is_inner and layout.kind != "rows" else None
     if layout.kind == "chain" or span:
         first = _LONG_CHAINS if not span else _NARROW_CHAINS if span <= 64 else ()
