@@ -9,7 +9,7 @@ import tile_ops
 from tile_dsl import TileError
 from tile_ops.nn import QuantLinear
 from tile_ops.ops import tiling
-from tile_ops.ops.layers import blocks_quantized, gated_mlp, projections, residual_norm
+from tile_ops.ops.layers import blocks_quantized, gated_mlp, launch, projections, residual_norm
 from tile_ops.ops.machine import machine_of
 from tile_ops.ops.quant import tiling as quant_tiling
 
@@ -183,5 +183,5 @@ def test_a_whole_gated_mlp_and_its_gradients(device, adds, monkeypatch):
 
     if machine_of(given[0]).has_producer:
         monkeypatch.delattr(gated_mlp, "gated_gradient")
-    with tiling.forced(tiling.Tiling(128, 128, 64, 2, 256)):
-        assert_exact(lambda *each: gated_mlp.gated_mlp_op(*each[:5], "relu", *each[5:]), plain, given, len(given))
+        monkeypatch.setattr(launch, "_gate_gradient_tiling", lambda *_: tiling.Tiling(128, 128, 64, 2, 256, workers=1))
+    assert_exact(lambda *each: gated_mlp.gated_mlp_op(*each[:5], "relu", *each[5:]), plain, given, len(given))

@@ -86,6 +86,20 @@ def choose_unsplit(problem: Problem, machine: Machine) -> Tiling:
     return _staffed(problem, _override.tiling or next(plain), machine)
 
 
+def choose_split(problem: Problem, machine: Machine) -> Tiling | None:
+    """For one row of tiles that are all cut alike, where a second launch is needed anyway."""
+    offered = [_override.tiling] if _override.tiling else [tiling for _, tiling in _ranked(problem, machine)]
+    split = (_staffed(problem, each, machine) for each in offered if each.splits > 1 and each.tile_m >= problem.m)
+    return next((each for each in split if problem.tiles(each) * each.splits <= each.workers), None)
+
+
+def with_own_tile(problem: Problem, tiling: Tiling, machine: Machine, spared_bytes: int) -> Tiling | None:
+    """For a kernel that needs this tile, if that costs less than the copy of so many bytes that the kernel spares."""
+    staffed = _staffed(problem, tiling, machine)
+    rival = _ranked(problem, machine)[0][0] + repacking_cycles(spared_bytes, machine)
+    return staffed if cycles(problem, staffed, machine) < rival else None
+
+
 def choose_joint(problem: Problem, widths: Sequence[int], machine: Machine) -> Tiling | None:
     """For one launch over several weights. None if a launch for each would be faster, as where only thin tiles fit."""
     ranked = _ranked(problem, machine) if machine.has_producer else []

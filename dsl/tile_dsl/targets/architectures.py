@@ -24,7 +24,7 @@ _OCP_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 # These rank tilings, and promise no times. Only Hopper's were fitted, to an H200.
 _MMA = Rates(1024, 32, 10, iteration_delay=60, block_delay=2000, launch_delay=4000, exposed=0.1)
 _WGMMA = Rates(2048, 56, 18, iteration_delay=30, block_delay=600, launch_delay=4000, exposed=0.1)
-_PRODUCER = Rates(2350, 68, 24, 128, 6, 310, 2900, exposed=0.37, contention=0.25, port_bytes=112)
+_PRODUCER = Rates(2350, 58.5, 24, 128, 39, 180, 2200, exposed=0.47, contention=0.06, port_bytes=168)
 _TCGEN05 = _WGMMA._replace(multiplies=4096, block_delay=2000)
 _FMA = Rates(64, 16, 10, iteration_delay=200, block_delay=600, launch_delay=4000, exposed=0.1)
 _UNPACKING = Rates(2600, 56, 14, operations=33, launch_delay=740)

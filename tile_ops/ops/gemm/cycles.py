@@ -9,23 +9,27 @@ from tile_dsl.targets import Machine, Rates, Work, launch_cost, multicast_pays
 from tile_ops.ops.gemm.problem import LINE_BYTES, Problem, Storage, Tiling
 from tile_ops.ops.machine import CPU_RATES
 
-# Fitted to an H200, together with its rates, on matmuls drawn as for `python -m bench sweep` with other seeds.
-_STRADDLING = {16: 1.65, 32: 1.2, 64: 1.2}  # what a row costs TMA if it starts at only this multiple of bytes
-_PADDING = 4.0  # what a row past the edge does
-_MULTICAST = 0.6  # and a row that two blocks share
-_CLUSTER_CYCLES = 1540
-_ALONE_CYCLES = 240  # a block that fills an SM cannot start under the end of the previous launch
-_STORING, _STORING_PARTS = 2.9, 3.2  # over the time to load as many bytes
-_NARROW_STORES = 1.2, 0.4  # what rows of a quarter and of half a line add to that, which no second consumer hides
+# Fitted to an H100, together with its rates, on models' matmuls and on those that `bench sweep` draws from other seeds.
+_STRADDLING = {16: 1.83, 32: 1.4, 64: 1.4}  # what a row costs TMA if it starts at only this multiple of bytes
+_PADDING = 3.25  # what a row past the edge does, until every stage holds its zeros
+_MULTICAST = 0.54  # and a row that two blocks share
+_CLUSTER_CYCLES = 3400
+_ALONE_CYCLES = 170  # a block that fills an SM cannot start under the end of the previous launch
+_STORING, _STORING_PARTS = 2.4, 3.3  # over the time to load as many bytes
+_NARROW_STORES = 0.8, 0.5  # what rows of a quarter and of half a line add to that, which no second consumer hides
 _LONG_EPILOGUE = 2.0
-_HIDDEN_EPILOGUE = 0.15  # the share that alternating consumers do not hide
+_HIDDEN_EPILOGUE = 0.1  # the share that alternating consumers do not hide
 _POWER_BOUND_CYCLES = (
     150_000  # of multiplying, after which power sets the clock, and idle SMs lend theirs to the others
 )
 _POWER_LENT = 0.7
+_SWAPPED = 1.09  # its multiplies, over those of a tile that is not
 _CACHED_BYTES = 24 * 2**20
+# Of larger operands, the share of loads that go to memory: in later waves, and where tiles are cut at unlike places.
+_REREAD, _UNEVEN_REREAD = 0.05, 0.63
+_SPLIT_STRADDLING = 1.32  # parts far apart do not share the lines of B that its rows straddle
 _MEMORY_CYCLES = 2000  # from a stage's release to its next use, when all SMs stream from memory
-_SUMMED_BYTES = 1280  # in a cycle, by the launch that adds the parts
+_SUMMED_BYTES = 960  # in a cycle, by the launch that adds the parts
 _HELD_OPERAND_CYCLES = 480  # for a line of K, where an operand of TF32 goes through registers
 _TURNED_OPERAND = 1.5  # where the other is transposed in shared memory too
 _FMA_ALONG_K = 1.045  # for each operand whose rows run along K
@@ -91,9 +95,10 @@ def _with_producer(problem: Problem, tiling: Tiling, rates: Rates, machine: Mach
         summed = (tiles - stream.whole) * (stream.span / stream.share + parts - 1) * results * 4
         startup = rates.launch_delay + summed / _SUMMED_BYTES
 
+    filling = min(1, tiling.stages * (whole + parts) / iterations)
     loads = [
-        _loaded_bytes(problem.a, problem.m, tiling.tile_m, tiling.tile_k, size),
-        _loaded_bytes(problem.b, problem.n, tiling.tile_n, tiling.tile_k, size),
+        _loaded_bytes(problem.a, problem.m, tiling.tile_m, tiling.tile_k, size, filling),
+        _loaded_bytes(problem.b, problem.n, tiling.tile_n, tiling.tile_k, size, filling),
     ]
     shared = int(problem.m > tiling.tile_m)  # neighbours lie in one column, if there are several rows
     tile_bytes = (tiling.tile_m, tiling.tile_n)[shared] * tiling.tile_k * size
@@ -108,9 +113,6 @@ def _with_producer(problem: Problem, tiling: Tiling, rates: Rates, machine: Mach
     narrow = _NARROW_STORES[0] if tiling.swap else _NARROW_STORES[1] if tiling.tile_n % 64 else 0
     stored = (epilogues + narrow * whole) * size * _STORING
     resident = resident_blocks(problem, tiling, machine)
-    operands = problem.batch * (problem.m + problem.n) * problem.k * size
-    drawn = blocks * tiling.shared_bytes(size) / _MEMORY_CYCLES  # by the stages in flight
-    starved = max(1, rates.memory_bytes * machine.sms / drawn) if operands > _CACHED_BYTES else 1
     work = Work(
         blocks,
         resident,
@@ -120,7 +122,7 @@ def _with_producer(problem: Problem, tiling: Tiling, rates: Rates, machine: Mach
         stored_bytes=results
         * (stored * (_LONG_EPILOGUE if problem.has_long_epilogue else 1) + parts * 4 * _STORING_PARTS),
         stall_cycles=(epilogues + parts) * rates.block_delay,
-        memory_bytes=operands * starved,
+        memory_bytes=_memory_bytes(problem, tiling, rates.memory_bytes * machine.sms, whole, parts),
         startup_cycles=startup - rates.block_delay + _ALONE_CYCLES * (resident == 1),
     )
     cost = launch_cost(work, rates, machine.sms)
@@ -128,13 +130,30 @@ def _with_producer(problem: Problem, tiling: Tiling, rates: Rates, machine: Mach
     return cost.cycles * math.pow(min(busy, 1), _POWER_LENT)
 
 
-def _loaded_bytes(storage: Storage, extent: int, width: int, depth: int, size: int) -> float:
-    """For one iteration, counted in bytes of whole lines. Half of a row's cost does not depend on its length."""
+def _memory_bytes(problem: Problem, tiling: Tiling, bandwidth: float, whole: int, parts: int) -> float:
+    """Or as many as would take as long. Each block has so many `whole` tiles, and `parts` of others."""
+    total: float = problem.batch * (problem.m + problem.n) * problem.k * problem.element_bytes
+    if total <= _CACHED_BYTES:
+        return total
+    drawn = tiling.workers * tiling.shared_bytes(problem.element_bytes) / _MEMORY_CYCLES  # by the stages in flight
+    total *= max(1, bandwidth / drawn)
+    if parts and not problem.b.is_k_major and problem.b.alignment < LINE_BYTES:
+        total *= _SPLIT_STRADDLING
+    tiles, is_uneven = problem.tiles(tiling), parts > 1 and problem.m > tiling.tile_m
+    again = _REREAD * tiles * (whole > 1) + _UNEVEN_REREAD * (tiles % tiling.workers) * is_uneven
+    return total + again * (tiling.tile_m + tiling.tile_n) * problem.k * problem.element_bytes
+
+
+def _loaded_bytes(storage: Storage, extent: int, width: int, depth: int, size: int, filling: float) -> float:
+    """For one iteration, counted in bytes of whole lines. Most of a row's cost does not depend on its length.
+
+    `filling` is the share of iterations that load the padding too.
+    """
     row_bytes = math.gcd((depth if storage.is_k_major else width) * size, LINE_BYTES)
-    lines = width * depth * size / row_bytes * (row_bytes + LINE_BYTES) / 2
+    lines = width * depth * size / row_bytes * (row_bytes + 2 * LINE_BYTES) / 3
     padding = -extent % width / (extent + -extent % width)
     straddling = _STRADDLING.get(storage.alignment, _STRADDLING[16]) if storage.alignment < row_bytes else 1
-    return lines * straddling * (1 + (_PADDING - 1) * padding)
+    return lines * straddling * (1 + (_PADDING - 1) * padding * filling)
 
 
 def _multiplies(problem: Problem, tiling: Tiling, rates: Rates) -> float:
@@ -146,7 +165,8 @@ def _multiplies(problem: Problem, tiling: Tiling, rates: Rates) -> float:
         order: float = _FMA_ALONG_K ** (problem.a.is_k_major + problem.b.is_k_major)
         return rows * columns * tiling.tile_k * loading * order * rates.multiplies / (1.2 * rates.operations)
     depth = tiling.tile_k * problem.element_bytes / 2
-    count = rows * max(columns, columns / 2 + 32) * depth  # a narrow wgmma waits for shared memory
+    count = rows * max(columns, columns / 2 + 26) * depth  # a narrow wgmma waits for shared memory
+    count *= _SWAPPED if tiling.swap and problem.element_bytes == 2 else 1
     held, read = (problem.b, problem.a) if tiling.swap else (problem.a, problem.b)
     if problem.element_bytes == 2 or (held.is_k_major and read.is_k_major):
         return count

@@ -23,11 +23,12 @@ from tile_ops.ops.gemm.operators import matmul
 from tile_ops.ops.gemm.problem import VECTOR_BYTES, Problem, Storage, Tiling
 from tile_ops.ops.layers.rows import as_rows
 from tile_ops.ops.machine import fewest_workers, machine_of
-from tile_ops.ops.tiling import choose_unsplit
+from tile_ops.ops.tiling import choose_unsplit, with_own_tile
 
 Tensor = torch.Tensor
 
 _ELEMENTWISE_TILE, _ADAPTED_TILE = Tile(8, 256, 0, stages=0, threads=128), Tile(64, 64, 0, stages=2, threads=128)
+_GATE_GRADIENT_TILING = Tiling(128, 256, 64, stages=4, threads=256)
 
 
 def gated_gemm(shape: tuple[int, ...], given: Sequence[Any], keep: bool) -> tuple[Tensor, ...]:
@@ -79,12 +80,7 @@ def _gate_gradient_tiling(m: int, n: int, k: int, element_bytes: int, machine: M
     """Only a producer loads ahead for an epilogue, whose arithmetic needs two warpgroups."""
     if not machine.has_producer or element_bytes != 2 or n % 8 or k % 8:
         return None
-    tiling = choose_unsplit(Problem(1, m, n, k, element_bytes), machine)
-    is_suited = (tiling.tile_m, tiling.threads) == (128, 256) and tiling.tile_n % tiling.tile_k == 0
-    return tiling if is_suited and not tiling.swap and tiling.splits == 1 else None
-
-
-tuning.on_change(_gate_gradient_tiling.cache_clear)
+    return with_own_tile(Problem(1, m, n, k, element_bytes), _GATE_GRADIENT_TILING, machine, m * n * element_bytes)
 
 
 def _gated_tiling(m: int, n: int, element_bytes: int, machine: Machine) -> Tiling:

@@ -96,9 +96,8 @@ def _dense_plan(m: int, n: int, k: int, kinds: tuple[Any, ...], centre: bool, ma
     storage = Storage(True, math.gcd(2 * k, LINE_BYTES))
     if machine.gpu is None or not storage.is_aligned:
         return None
-    problem = Problem(1, m, n, k, 2, storage, storage, has_long_epilogue=True)
-    chosen = tiling.choose(problem, machine)
-    if chosen.splits == 1 or chosen.tile_m < m or problem.tiles(chosen) * chosen.splits > chosen.workers:
+    problem = Problem(1, m, n, k, 2, storage, storage)
+    if (chosen := tiling.choose_split(problem, machine)) is None:
         return None
     splits = cdiv(problem.iterations(chosen), problem.stream(chosen).share)
     return _compiled(normalising_gemm, kinds, n, centre, tile=chosen.tile), splits
