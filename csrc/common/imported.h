@@ -31,6 +31,14 @@ using ::tile_uint64_t;
 #define uint64_t tile_uint64_t
 #define __device__
 #define __forceinline__ inline
+// CUDA's arithmetic that has one value wherever it runs, or an error that the exact result is within.
+inline float __fdividef(float x, float y) { return x / y; }
+inline float __frcp_rn(float x) { return 1.0f / x; }
+inline float __fadd_rn(float x, float y) { return x + y; }
+inline float __fmul_rn(float x, float y) { return x * y; }
+inline float __fmaf_rn(float x, float y, float z) { return fmaf(x, y, z); }
+inline int __popc(unsigned int x) { return __builtin_popcount(x); }
+inline int __ffs(int x) { return __builtin_ffs(x); }
 #endif
 
 #define TL_DEVICE __device__ __forceinline__

@@ -240,7 +240,7 @@ T.copy(X[0:n, :], X[1 : n + 1, :])  # may overlap
 
 S = T.alloc_shared((n,))  # must be a constant
 
-S = T.alloc_shared((0, 4))  # must be at least 1
+S = T.alloc_shared((-1, 4))  # must be at least 0
 
 a, b, c = T.alloc_shared((16, 32)), T.alloc_shared((16, 32)), T.alloc_fragment((16, 16))
 T.gemm(a, b, c)  # transpose_B=True

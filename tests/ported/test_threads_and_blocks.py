@@ -242,3 +242,80 @@ def test_a_barrier_in_every_thread_group_is_the_blocks(device, backend, waits_fi
     for _ in range(200 if device == "cuda" else 1):
         x = torch.randint(1000, (64,), dtype=torch.int32, device=device)
         assert (published(x, waits_first) == x.sum()).all()
+
+
+@NOT_TRITON
+@pytest.mark.parametrize(
+    ("name", "dtype", "depth"),
+    [("fp16", "float16", 16), ("bf16", "bfloat16", 8), ("tf32", "float32", 8), ("int8", "int8", 16)],
+)
+def test_one_mma_instruction(device, name, dtype, depth):
+    per_word, sums = 32 // T.dtype(dtype).bits, "int32" if name == "int8" else "float32"
+    words = depth // per_word // 4
+
+    @tile_dsl.jit
+    def kernel(A: T.Tensor((16, depth), dtype), B: T.Tensor((depth, 8), dtype)):
+        C = T.empty((16, 8), sums)
+        with T.Kernel(1, threads=32):
+            group, place = divmod(T.get_thread_binding(), 4)
+            a, b, c = T.alloc_local(2 * words * per_word, dtype), T.alloc_local(16, dtype), T.alloc_local(8, sums)
+            for word, i in T.grid(words, per_word):
+                k = (word * 4 + place) * per_word + i
+                b[8 + word * per_word + i] = B[k, group]
+                for half in range(2):
+                    a[(2 * word + half) * per_word + i] = A[group + 8 * half, k]
+            T.fill(c, 1)
+            T.ptx_mma(
+                sums, f"m16n8k{depth}", "row", "col", name, name, sums, a.data, 0, b.data, 8, c.data, 4, T.bool(False)
+            )
+            for i in range(4):
+                C[group + i // 2 * 8, 2 * place + i % 2] = c[4 + i]
+        return C
+
+    a, b = (torch.randint(-4, 5, shape).to(getattr(torch, dtype)) for shape in ((16, depth), (depth, 8)))
+    assert torch.equal(kernel(a.to(device), b.to(device)).cpu().float(), a.float() @ b.float() + 1)
+
+
+@NOT_TRITON
+def test_each_half_of_a_block_meets_at_a_barrier_of_its_own(device):
+    @tile_dsl.jit
+    def kernel(X: T.Tensor((256,), T.int32)):
+        Y = T.empty((256,), T.int32)
+        with T.Kernel(1, threads=256):
+            tile, thread = T.alloc_shared((256,), T.int32), T.get_thread_binding()
+            tile[thread] = X[thread]
+            T.sync_threads(thread // 128 + 1, 128)
+            Y[thread] = tile[thread ^ 127]
+        return Y
+
+    x = torch.arange(256, dtype=torch.int32, device=device)
+    for _ in range(200 if x.is_cuda else 1):
+        assert torch.equal(kernel(x), x ^ 127)
+
+
+@pytest.mark.parametrize("only_scales", [False, True])
+def test_a_configuration_leaves_from_a_macro_and_has_an_empty_tile(device, only_scales):
+    @T.macro
+    def scale(X, Scales):
+        codes, top = T.alloc_fragment((32, 8), T.float4_e2m1fn), T.alloc_fragment((32,), T.float32)
+        T.copy(X, codes)
+        T.reduce_absmax(codes, top, dim=1)
+        for i in T.Parallel(32):
+            Scales[i] = top[i] / float(T.max_value(T.float4_e2m1fn) * 0.5)
+        if only_scales:
+            T.thread_return()
+
+    @tile_dsl.jit
+    def kernel(X: T.Tensor((32, 8), T.float32), Y: T.Tensor((32, 8), T.float32)):
+        Scales = T.empty((32,), T.float32)
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((0 if only_scales else 32, 8), T.float32)
+            scale(X, Scales)
+            T.copy(X, tile)
+            T.copy(tile, Y)
+        return Scales
+
+    x = torch.tensor([-6, -3, -1.5, 0, 0.5, 1, 2, 4], device=device)[torch.randint(8, (32, 8))]
+    y = torch.zeros_like(x)
+    torch.testing.assert_close(kernel(x, y), x.abs().amax(1) / 3)
+    assert torch.equal(y, x * (not only_scales))

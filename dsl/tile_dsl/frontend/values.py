@@ -54,6 +54,7 @@ from tile_dsl.ir.expr import (
     cast,
     const,
     is_plain_constant,
+    known_float,
     known_int,
     negate,
     select,
@@ -278,8 +279,8 @@ class Value:
         return known
 
     def __float__(self) -> float:
-        if isinstance(self._expr, Const):
-            return float(self._expr.value)
+        if (known := known_float(self._expr)) is not None:
+            return known
         raise self.not_constant("Python needs a plain number", "Use T.cast, and the math functions of T.")
 
     def not_constant(self, need: str, remedy: str) -> TileError:

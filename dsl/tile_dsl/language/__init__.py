@@ -243,6 +243,7 @@ from tile_dsl.language.threads.scalars import (
     reinterpret,
 )
 from tile_dsl.language.threads.streams import rng_init, rng_rand, rng_rand_float
+from tile_dsl.language.threads.tensor_cores import ptx_mma
 from tile_dsl.language.threads.vectors import (
     Broadcast,
     Ramp,
@@ -403,7 +404,8 @@ __all__ = [
     "match_any_sync", "match_buffer", "max", "max2", "max_value", "mbarrier_arrive", "mbarrier_arrive_expect_tx",
     "mbarrier_expect_tx", "mbarrier_wait_parity", "meta_class", "min", "min2", "min_value", "mul2",
     "named_barrier_arrive", "nearbyint", "no_set_max_nreg", "parallel", "pdl_sync", "pdl_trigger", "philox", "popcount",
-    "pow", "prim_func", "print", "ptr", "ptx_commit_group", "ptx_cp_async", "ptx_wait_group", "rand", "reads", "reduce",
+    "pow", "prim_func", "print", "ptr", "ptx_commit_group", "ptx_cp_async", "ptx_mma", "ptx_wait_group", "rand",
+    "reads", "reduce",
     "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min",
     "reduce_sum", "reducer_init", "reducer_update", "reinterpret", "reshape", "rng_init", "rng_rand", "rng_rand_float",
     "round", "rsqrt", "sblock", "scan", "serial", "set_max_nreg", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor",

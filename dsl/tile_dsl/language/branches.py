@@ -12,6 +12,7 @@ from tile_dsl.frontend.source import refuse
 from tile_dsl.frontend.values import truth
 from tile_dsl.ir import stmt as ir
 from tile_dsl.ir.stmt import no_effects
+from tile_dsl.language.launch import KernelLeft
 
 _FORM = "Write `with T.If(condition):`, and in it only `with T.Then():` and perhaps `with T.Else():`."
 
@@ -69,7 +70,9 @@ def Else() -> AbstractContextManager[None]:
 
 def thread_return() -> None:
     """Skips the rest of the `T.Kernel` block. Only `if` statements may lie between the two."""
-    # Where that holds, the rewriter has replaced the call.
+    # In the block's own text the rewriter has replaced the call, so this one is in a macro or a loop.
+    if not in_kernel("T.thread_return").frame.is_control_flow:
+        raise KernelLeft
     raise refuse(
         "T.thread_return must be written in the T.Kernel block itself, inside nothing but `if` statements.",
         "Leave a loop with `break`, and put what follows under an `if`.",

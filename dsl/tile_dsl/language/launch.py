@@ -17,6 +17,10 @@ from tile_dsl.language.threads.extern import import_source
 from tile_dsl.targets.architectures import WARP
 
 
+class KernelLeft(BaseException):
+    """Ends the tracing of a `T.Kernel` block, from a place that every thread reaches."""
+
+
 class Kernel:
     """`with T.Kernel(x, y, threads=128) as (bx, by):` runs its body once for each block of the grid."""
 
@@ -52,12 +56,13 @@ class Kernel:
         import_source(self._prelude)
         return Value(blocks[0]) if len(blocks) == 1 else [Value(block) for block in blocks]
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
-        if error_type is None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> bool:
+        if error_type in (None, KernelLeft):
             builder = current()
             launch = replace(builder.launch("T.Kernel").launch, body=builder.close())
             builder.open_launch = None
             builder.emit(launch)
+        return error_type is KernelLeft
 
     def _cluster_shape(self, builder: Builder, grid: tuple[Expr, ...]) -> tuple[int, ...]:
         given = self._cluster if isinstance(self._cluster, list | tuple) else (self._cluster,)

@@ -165,20 +165,36 @@ def allocate(name: str, shape: Sequence[Any], dtype: Any, scope: Scope) -> Trace
     return kind.tensor(buffer, builder.frame)
 
 
-def alloc_shared(shape: Any, dtype: Any = "float32", scope: str | None = None) -> TracedTensor:
+class _Empty:
+    """A buffer of no elements, which programs allocate for a configuration that does not use it."""
+
+    description = "a buffer of no elements"
+
+    def __getitem__(self, *_: Any) -> Any:
+        raise refuse("This buffer has no elements.", "Each of its sizes must be at least 1.")
+
+    __setitem__ = __getitem__
+
+
+def _allocate_any(name: str, shape: Any, dtype: Any, scope: Scope) -> Any:
+    sizes = [constant(size, f"The size of a {SCOPE_NOUNS[scope]}", least=0) for size in as_shape(shape)]
+    return allocate(name, sizes, dtype, scope) if all(sizes) else _Empty()
+
+
+def alloc_shared(shape: Any, dtype: Any = "float32", scope: str | None = None) -> Any:
     """An uninitialised tile in the block's shared memory. `scope` is a hint, and is ignored."""
-    return allocate("tile", as_shape(shape), dtype, "shared")
+    return _allocate_any("tile", shape, dtype, "shared")
 
 
-def alloc_fragment(shape: Any, dtype: Any = "float32", scope: str | None = None) -> TracedTensor:
+def alloc_fragment(shape: Any, dtype: Any = "float32", scope: str | None = None) -> Any:
     """An uninitialised tile that is spread over the registers of the block's threads; a local if `scope` is "local"."""
     kind: Scope = "local" if scope == "local" else "fragment"
-    return allocate(kind, as_shape(shape), dtype, kind)
+    return _allocate_any(kind, shape, dtype, kind)
 
 
-def alloc_local(shape: Any, dtype: Any = "float32", scope: str | None = None) -> TracedTensor:
+def alloc_local(shape: Any, dtype: Any = "float32", scope: str | None = None) -> Any:
     """An uninitialised array of which each thread has its own."""
-    return allocate("local", as_shape(shape), dtype, "local")
+    return _allocate_any("local", shape, dtype, "local")
 
 
 def alloc_buffer(shape: Any, dtype: Any = "float32", *, scope: str = "global", annotations: Any = None) -> TracedTensor:

@@ -8,7 +8,7 @@ _BLACKWELL = """alloc_tmem deallocate_tmem
     clc_try_cancel clc_try_cancel_multicast clc_is_canceled clc_get_first_ctaid_x clc_get_first_ctaid_y
     clc_get_first_ctaid_z"""
 _RAW_INSTRUCTIONS = """alloc_descriptor alloc_wgmma_desc create_tma_descriptor increase_descriptor_offset
-    initialize_wgmma_descriptor tma_load copy_cluster ptx_arrive_cluster_barrier ptx_ldmatrix ptx_mma ptx_mma_sp
+    initialize_wgmma_descriptor tma_load copy_cluster ptx_arrive_cluster_barrier ptx_ldmatrix ptx_mma_sp
     ptx_wgmma_sp_rs ptx_wgmma_sp_ss wgmma_mma tcgen05_mma ptx_wgmma_rs ptx_wgmma_ss
     ptx_cp_async_bulk mma_fill mma_store"""
 _COMPILER_INTERNALS = """CUDASourceCodeKernel call_intrin call_packed launch_thread env_thread decl_buffer

@@ -11,20 +11,16 @@ from tile_dsl.frontend.loops import serial_nest
 from tile_dsl.frontend.source import beyond_limit, refuse
 from tile_dsl.frontend.tensors import Element, as_slice
 from tile_dsl.frontend.values import ScalarType, Value
-from tile_dsl.ir.explicit import WarpMatmul
 from tile_dsl.ir.expr import as_expr
-from tile_dsl.ir.stmt import Region
 from tile_dsl.language.launch import flat_thread
-from tile_dsl.language.memory import alloc_local
-from tile_dsl.language.threads.warp_specialization import outside_parallel
+from tile_dsl.language.threads.tensor_cores import SUMMED_IN, multiply_add
 from tile_dsl.language.tiles.layouts import Layout
 from tile_dsl.language.tiles.sparse import sparsity
 from tile_dsl.targets.architectures import WARP
 
 _SIDE = 16  # of the tiles that a warp's part is cut into
-_SUMMED_IN = {"float16": "float32", "bfloat16": "float32", "float32": "float32", "int8": "int32", "uint8": "int32"}
 
-GROUP_CONFIG = {ScalarType(name): sparsity(name) for name in (*_SUMMED_IN, "float8_e4m3", "float8_e5m2")}
+GROUP_CONFIG = {ScalarType(name): sparsity(name) for name in (*SUMMED_IN, "float8_e4m3", "float8_e5m2")}
 
 
 def get_e_replicate_factor(a_dtype: Any) -> int:
@@ -74,7 +70,7 @@ class TensorCoreIntrinEmitter:
 
     def __post_init__(self) -> None:
         self.dtype = ScalarType(ScalarType(self.a_dtype).as_torch())
-        if self.dtype not in _SUMMED_IN or ScalarType(self.a_dtype) != ScalarType(self.b_dtype):
+        if self.dtype not in SUMMED_IN or ScalarType(self.a_dtype) != ScalarType(self.b_dtype):
             raise beyond_limit(f"A warp cannot multiply {self.a_dtype} by {self.b_dtype} by hand.", "Use T.gemm.")
         if self.warp_row_tiles % _SIDE or self.warp_col_tiles % _SIDE:
             raise refuse(f"A warp's rows and columns come in multiples of {_SIDE}.", "Round them up, or use T.gemm.")
@@ -137,23 +133,10 @@ class TensorCoreIntrinEmitter:
         self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any, inst_m_idx: Any, inst_n_idx: Any, k_inner: Any = 0
     ) -> None:
         """One 16 by 16 tile of the result."""
-        builder, size = outside_parallel("A warp's matmul"), self.local_size_a
-        if any(buffer.buffer.scope != "local" for buffer in (A_local_buf, B_local_buf, C_local_buf)):
-            raise beyond_limit("A warp's matmul by hand takes local buffers.", "Use T.gemm on fragments.")
-
-        def part(buffer: Any, first: Any, count: int, dtype: Any) -> Any:
-            registers = alloc_local(count, dtype)
-            registers[:] = buffer[first : first + count]
-            return registers
-
-        a = part(A_local_buf, inst_m_idx * size, size, self.dtype)
+        size, tile = self.local_size_a, inst_m_idx * self.warp_cols + inst_n_idx
         for half in range(2):
-            first = (inst_m_idx * self.warp_cols + inst_n_idx) * self.local_size_out + half * 4
-            b = part(B_local_buf, inst_n_idx * size + half * size // 2, size // 2, self.dtype)
-            sums = part(C_local_buf, first, 4, _SUMMED_IN[self.dtype])
-            d, left, right = (Region.whole(each.buffer) for each in (sums, a, b))
-            builder.emit(WarpMatmul("A warp's matmul", (d, left, right), (sums.buffer,), None))
-            C_local_buf[first : first + 4] = sums[:]
+            a, b = (A_local_buf, inst_m_idx * size), (B_local_buf, inst_n_idx * size + half * size // 2)
+            multiply_add(self.dtype, a, b, (C_local_buf, tile * self.local_size_out + half * 4))
 
     def stmatrix(self, C_local_buf: Any, C_buf: Any, pid_m: Any = None, pid_n: Any = None) -> None:
         """To a matrix, or to an array of 16 by 16 tiles. `pid_m` and `pid_n` say which block of a tensor."""

@@ -49,6 +49,12 @@ def value_type(format: str) -> DType:
     return float32 if format.startswith("float") else int32
 
 
+def limit_of(format: str, greatest: bool) -> Value:
+    """The greatest or least finite value, as a constant."""
+    value = const(LIMITS[format][greatest], value_type(format))
+    return Rounded(value, format) if value.dtype.is_float else Value(value)
+
+
 def passed_type(dtype: Any) -> DType:
     """Of a scalar parameter. A coded one is passed as its value, and rounded in the kernel."""
     format = find_format(dtype)

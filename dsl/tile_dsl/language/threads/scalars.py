@@ -13,7 +13,7 @@ import torch
 from tile_dsl.frontend.arms import short_circuiting
 from tile_dsl.frontend.control import logical_not
 from tile_dsl.frontend.elements.conversions import reinterpreted
-from tile_dsl.frontend.elements.formats import LIMITS
+from tile_dsl.frontend.elements.formats import limit_of
 from tile_dsl.frontend.elements.vectors import lanewise
 from tile_dsl.frontend.scalar_types import find_format, split_lanes, to_dtype, torch_dtype
 from tile_dsl.frontend.source import refuse
@@ -175,7 +175,7 @@ def infinity(dtype: Any) -> Any:
 def max_value(dtype: Any) -> Any:
     """The greatest finite value of a type."""
     if format := find_format(dtype):
-        return cast(LIMITS[format][1], format)
+        return limit_of(format, greatest=True)
     kind = to_dtype(dtype)
     return Value(const(torch.finfo(torch_dtype(kind)).max if kind.is_float else kind.limits[1], kind))
 
@@ -183,6 +183,6 @@ def max_value(dtype: Any) -> Any:
 def min_value(dtype: Any) -> Any:
     """The least finite value of a type."""
     if format := find_format(dtype):
-        return cast(LIMITS[format][0], format)
+        return limit_of(format, greatest=False)
     kind = to_dtype(dtype)
     return Value(const(torch.finfo(torch_dtype(kind)).min if kind.is_float else kind.limits[0], kind))

@@ -12,7 +12,7 @@ from tile_dsl.frontend.boxes import Box, paired
 from tile_dsl.frontend.builder import Builder, in_kernel
 from tile_dsl.frontend.loops import guarded, serial_loop, serial_nest
 from tile_dsl.frontend.source import beyond_limit, here, refuse
-from tile_dsl.frontend.values import constant, describe, integer, truth
+from tile_dsl.frontend.values import Value, constant, describe, integer, truth
 from tile_dsl.ir.dtypes import int32, uint64
 from tile_dsl.ir.explicit import (
     NAMED_BARRIERS,
@@ -39,11 +39,12 @@ from tile_dsl.ir.expr import (
     const,
     is_between,
     is_plain_constant,
+    known_int,
     select,
     tile_buffer,
     unravelled,
 )
-from tile_dsl.ir.stmt import Barrier, If, Store
+from tile_dsl.ir.stmt import Assert, Barrier, If, Store
 from tile_dsl.language.threads.extern import Pointer
 from tile_dsl.language.tiles.copies import copy
 from tile_dsl.language.tiles.matmuls import GemmWarpPolicy, gemm
@@ -137,15 +138,15 @@ def barrier_wait(mbarrier: Barriers, parity: Any) -> None:
     builder.emit(Await(*_entry(mbarrier, "T.barrier_wait"), binary("&", cast(integer(parity, "A parity"), int32), 1)))
 
 
-def sync_threads(barrier_id: int | None = None, arrive_count: int | None = None) -> None:
+def sync_threads(barrier_id: Any = None, arrive_count: int | None = None) -> None:
     """Waits for this block or thread group; with `barrier_id`, for `arrive_count` threads of any group."""
     if barrier_id is None and arrive_count is None:
         in_kernel("T.sync_threads").emit(Barrier())
     else:
-        _meet("T.sync_threads", barrier_id or 0, arrive_count, waits=True)
+        _meet("T.sync_threads", 0 if barrier_id is None else barrier_id, arrive_count, waits=True)
 
 
-def named_barrier_arrive(barrier_id: int, thread_count: int) -> None:
+def named_barrier_arrive(barrier_id: Any, thread_count: int) -> None:
     """Counts towards `T.sync_threads(barrier_id, thread_count)`, and goes on without waiting."""
     _meet("T.named_barrier_arrive", barrier_id, thread_count, waits=False)
 
@@ -153,6 +154,13 @@ def named_barrier_arrive(barrier_id: int, thread_count: int) -> None:
 def _meet(what: str, number: Any, count: Any, waits: bool) -> None:
     builder = outside_parallel(what)
     threads = builder.launch(what).launch.threads
+    if isinstance(number, Value) and known_int(chosen := integer(number, "`barrier_id`")) is None:
+        builder.emit(Assert(is_between(chosen, 0, NAMED_BARRIERS), "there is no such barrier"))
+        for candidate in range(NAMED_BARRIERS):
+            if not builder.ranges.proves(binary("!=", chosen, candidate)):
+                with guarded(builder, binary("==", chosen, candidate)):
+                    _meet(what, candidate, count, waits)
+        return
     number = constant(number, "`barrier_id`", least=0)
     count = threads if count is None else constant(count, "The number of threads", least=1)
     if number >= NAMED_BARRIERS or count > threads or (count % _WARP and count != threads):

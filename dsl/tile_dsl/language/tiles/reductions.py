@@ -10,9 +10,10 @@ from typing import Any, cast
 
 from tile_dsl.frontend.boxes import Box, static_region
 from tile_dsl.frontend.builder import in_kernel
+from tile_dsl.frontend.elements.formats import value_type
 from tile_dsl.frontend.loops import parallel_loop, serial_nest
 from tile_dsl.frontend.source import here, refuse
-from tile_dsl.frontend.tensors import as_slice
+from tile_dsl.frontend.tensors import Tensor, as_slice
 from tile_dsl.frontend.values import Value, converted, truth
 from tile_dsl.ir.dtypes import DType, boolean, float32, int64
 from tile_dsl.ir.expr import Expr, Load, as_expr, binary, const
@@ -96,6 +97,9 @@ def _reduce_bits(name: str, buffer: Any, out: Any, dim: Any, clear: Any) -> None
 
 def _reduce(op: ReduceOp, src: Any, out: Any, dim: Any, clear: Any) -> None:
     builder = in_kernel("A reduction")
+    if isinstance(src, Tensor) and src.format and src.buffer.scope != "global":
+        coded, src = src, allocate("values", src.shape, value_type(src.format), src.buffer.scope)
+        copy(coded, src)
     if _is_local(src):
         _reduce_in_thread(partial(_folded, op), src, out, dim, clear, op.startswith("abs"))
         return
