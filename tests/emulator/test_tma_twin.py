@@ -119,7 +119,7 @@ def test_adding_in_a_type_that_tma_lacks_is_reported(device):
         ("load_box", 16, 0, (0, 0), 8064, "TMA box of 256 bytes at byte 8064 of shared memory, which has 8192"),
         ("load_box", 16, 0, (0, 0), 0, "a TMA load issued by thread 0 overlaps an mbarrier"),
         ("load_box", 16, 0, (0, 2), 128, "at element 2 of a row, not a multiple of 16 bytes"),
-        ("load_box", 16, 128, (0, 0), 1024, "rows have 64 bytes, less than its swizzle's 128"),
+        ("load_box", 16, 128, (0, 0), 1024, "uses byte 1088, which was never written"),  # rows keep their pitch
         ("store_box", 16, 0, (-1, 0), 128, "starts a TMA store at coordinate -1"),
         ("store_box", 13, 0, (0, 0), 128, "writes 12 bytes past the end of a row"),
     ],

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tile_dsl.analysis.thread_groups import has_signals
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.memory.allocate import live_registers
-from tile_dsl.backends.cuda.nodes import Mma, Wgmma, call
+from tile_dsl.backends.cuda.nodes import Wgmma, call
 from tile_dsl.ir.explicit import ThreadGroup, WarpOperation
 from tile_dsl.ir.stmt import Block, Launch
 from tile_dsl.ir.visit import contains, expressions, find_all, variables, walk
@@ -51,9 +51,9 @@ def most_fragment_registers(threads: int) -> int:
 
 
 def overflows(context: Context, body: Block) -> bool:
-    """Whether the fragments of a block on tensor cores leave it no other register, so that it is sure to spill."""
+    """Whether the fragments leave no other register. With wgmma, which takes them whole, that is sure to spill."""
     most = most_fragment_registers(context.threads) + _SCRATCH_REGISTERS
-    return contains(body, Wgmma, Mma) and live_registers(context, body) >= most
+    return contains(body, Wgmma) and live_registers(context, body) >= most
 
 
 def may_double_threads(launch: Launch) -> bool:
