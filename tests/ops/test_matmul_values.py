@@ -1,6 +1,7 @@
 """The shipped products against torch, on every back end. Small integers make the comparisons exact."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 import tile_ops
 from tile_ops.ops import tiling
+from tile_ops.ops.gemm import candidates
 
 # One tiling that every back end can run keeps the number of compiles down where tile choice is not the subject.
 SMALL = tiling.Tiling(tile_m=64, tile_n=64, tile_k=32, stages=2, threads=128)
@@ -161,6 +163,16 @@ def test_blocks_share_the_last_wave_in_any_proportion(device, splits, workers):
 def test_unaligned_operands_are_streamed_or_repacked(device, m, n, k, layout):
     a, b = integers(m, k, device=device), integers(k, n, device=device)
     assert_matmul(*(x.T.contiguous().T if letter == "T" else x for x, letter in zip((a, b), layout, strict=True)))
+
+
+@pytest.mark.backends("emulator", "cuda")
+@pytest.mark.parametrize(("m", "n", "k", "layout"), [(21, 77, 1301, "NT"), (40, 131, 701, "TN"), (93, 71, 301, "NN")])
+def test_dozens_of_rows_stream_a_large_unaligned_weight(device, monkeypatch, m, n, k, layout):
+    monkeypatch.setattr(candidates, "_REPACKED_IN_CACHE_BYTES", 0)
+    a, b = integers(m, k, device=device), integers(k, n, device=device)
+    with mock.patch.object(candidates, "_spread", wraps=candidates._spread) as streamed:
+        assert_matmul(*(x.T.contiguous().T if to == "T" else x for x, to in zip((a, b), layout, strict=True)))
+    assert streamed.called
 
 
 @pytest.mark.backends("cuda")

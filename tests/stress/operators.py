@@ -204,7 +204,7 @@ CASES = {
         for name in ("128x128", "two consumers", "stream-k")
     },
     "matmul clusters in a row": partial(matmul, shape=(128, 16000, 1000), forced=_TILINGS["128x128"]),
-    **{f"matmul unaligned {m}": partial(matmul, shape=(m, 8191, 2049)) for m in (1, 12)},
+    **{f"matmul unaligned {m}": partial(matmul, shape=(m, 8191, 2049)) for m in (1, 12, 29, 90)},
     **{f"matmul tf32 {layout}": partial(single, layout=layout) for layout in ("NT", "NN", "TN")},
     **{f"linear {m}x{n}": partial(skinny_linear, rows=m, outputs=n) for m, n in [(1, 14336), (16, 2048), (48, 8192)]},
     "linear relu": partial(

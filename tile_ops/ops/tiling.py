@@ -40,8 +40,10 @@ forced = _override.forced
 def repacked(problem: Problem, machine: Machine) -> tuple[Storage | None, Storage | None]:
     """For each operand, how it should lie in scratch; None to read it where it is."""
     gpu = machine.gpu
-    if gpu is None or problem.k == 0 or for_few_rows(problem, machine):
+    if gpu is None or problem.k == 0:
         return None, None
+    if for_few_rows(problem, machine):
+        return (None if problem.a.is_aligned or problem.m <= FEW_ROWS else Storage(True)), None
     needs = [not problem.a.is_aligned, not problem.b.is_aligned and problem.m > FEW_ROWS]
 
     def choices(storage: Storage, extent: int, is_needed: bool) -> Iterator[Storage | None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache
 
-from tile_dsl import next_power_of_2
+from tile_dsl import cdiv, next_power_of_2
 from tile_dsl.targets import Architecture, Machine
 from tile_ops.ops.gemm.problem import LINE_BYTES, Problem, Tiling
 
@@ -34,6 +34,8 @@ _SWAPPED_TILES = (
     *((m, 128, 1, 128, 5) for m in (32, 16, 8)),
 )
 _REALIGNING = Tiling(16, 64, 128, stages=2, threads=128, swap=True)  # three blocks hide each other's shifting
+_MOST_REALIGNING_ROWS = 96  # of which three still fit
+_REPACKED_IN_CACHE_BYTES = 16 * 2**20
 _MMA_TILES = (  # rows, columns, depth, stages, threads
     (128, 256, 64, 3, 256),
     (128, 256, 32, 4, 256),
@@ -128,8 +130,10 @@ def _amd_tiles(gpu: Architecture) -> list[Tiling]:
 
 def for_few_rows(problem: Problem, machine: Machine) -> Tiling | None:
     """The tiling that streams B once, where TMA and tensor cores cannot take it as it is."""
-    if machine.gpu is None or machine.uses_triton or problem.m > FEW_ROWS:
+    if machine.gpu is None or machine.uses_triton:
         return None
+    if problem.m > FEW_ROWS:
+        return _taller_realigning(problem, machine)
     is_k_major, is_exact = problem.b.is_k_major, problem.element_bytes == 4 and not problem.allows_tf32
     if problem.b.is_aligned and not is_exact:
         return None
@@ -141,6 +145,17 @@ def for_few_rows(problem: Problem, machine: Machine) -> Tiling | None:
     if problem.element_bytes == 2 and machine.has_producer:
         return _spread(problem, _REALIGNING, 3 * machine.sms, 3 * machine.sms)
     return None
+
+
+def _taller_realigning(problem: Problem, machine: Machine) -> Tiling | None:
+    """Repacking a B that outgrows L2 would triple the traffic to memory, which bounds so few rows."""
+    is_large = problem.batch * problem.n * problem.k * 2 >= _REPACKED_IN_CACHE_BYTES
+    is_suited = machine.has_producer and problem.element_bytes == 2 and problem.m <= _MOST_REALIGNING_ROWS
+    if problem.b.is_aligned or not (is_large and is_suited):
+        return None
+    rows = cdiv(problem.m, FEW_ROWS) * FEW_ROWS
+    tiling = replace(_REALIGNING, tile_m=rows) if rows <= 32 else replace(_REALIGNING, tile_m=rows, tile_k=64, stages=3)
+    return _spread(problem, tiling, 3 * machine.sms, 3 * machine.sms)
 
 
 def _dot_products(problem: Problem, rows: int, sms: int) -> Tiling:
