@@ -236,3 +236,25 @@ def test_an_unused_tensor_is_named():
 
     with pytest.raises(tile_dsl.TileError, match="Nothing uses `Unused` as a tensor"):
         double(torch.ones(3), torch.ones(3))
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_equal_gradients_are_made_once_and_accumulate_apart(compiles):
+    @tile_dsl.jit
+    def squared_sum(X, Residual, Other):
+        Y = T.empty(X.shape, X.dtype)
+        for i in T.tile_range(len(X)):
+            Y[i] = (X[i] + Residual[i] - Other[i]) ** 2
+        return Y
+
+    inputs = [torch.randn(9, requires_grad=True) for _ in range(3)]
+    first, second, _ = torch.autograd.grad(squared_sum(*inputs).sum(), inputs)
+    assert first.data_ptr() == second.data_ptr()
+    longer = torch.randn(11, requires_grad=True)
+    _, padded = torch.autograd.grad(squared_sum(inputs[0], longer, inputs[2]).sum(), (inputs[0], longer))
+    assert padded.shape == (11,) and not padded[9:].any()
+    call = torch.compile(lambda *given: squared_sum(*given), backend="aot_eager") if compiles else squared_sum
+    for _ in range(2):
+        call(*inputs).sum().backward()
+    expected = 4 * (inputs[0] + inputs[1] - inputs[2])
+    torch.testing.assert_close([each.grad for each in inputs], [expected, expected, -expected])

@@ -81,7 +81,14 @@ class _Sweep:
         outputs = tuple(self._own_gradient(tensor) for tensor in formula.inputs if tensor.name in self.wanted)
         parameters = *formula.parameters, *dict.fromkeys(each.tensor for each in self.saved.values()), *seeds.values()
         stores = live([*formula.stores, *self.stores], outputs)
-        return replace(formula, name=f"{formula.name}_backward", parameters=parameters, stores=stores, outputs=outputs)
+        name, recipes = f"{formula.name}_backward", list(map(self._recipe, outputs))
+        twins = tuple(map(recipes.index, recipes))
+        return replace(formula, name=name, parameters=parameters, stores=stores, outputs=outputs, twins=twins)
+
+    def _recipe(self, gradient: Tensor) -> object:
+        """It is the same for gradients that the same steps make from zeros, as those of the terms of a sum."""
+        steps = [(each.kind, each.roots) for each in self.stores if each.target.name == gradient.name]
+        return (gradient.dtype, *steps) if steps else gradient.name
 
     def _like(self, tensor: Tensor, origin: str) -> Tensor:
         name = unique(f"grad_{tensor.name}", self.taken)

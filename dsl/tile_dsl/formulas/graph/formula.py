@@ -112,7 +112,7 @@ class Formula:
     """`outputs` and `written` are the last states of new tensors, and of inputs.
 
     `given` names the user's own tensors. `windows` are the lengths of filters that slide, and `names` what the user
-    calls sizes.
+    calls sizes. For each output of a backward pass, `twins` has the first one that equals it if their shapes do.
     """
 
     name: str
@@ -125,6 +125,7 @@ class Formula:
     windows: frozenset[Node] = frozenset()
     names: Mapping[Node, str] = field(default_factory=dict)
     location: Location | None = None
+    twins: tuple[int, ...] = ()
 
     @property
     def inputs(self) -> list[Tensor]:

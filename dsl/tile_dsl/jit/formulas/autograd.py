@@ -55,7 +55,7 @@ class _Recorded(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
         call, *tensors = inputs
         derivation, wanted = call.derivation, call.saved_for
-        ctx.call = call
+        ctx.call, ctx.shapes = call, [None if tensor is None else tensor.shape for tensor in tensors]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(each for at, each in enumerate(output) if at not in derivation.floats or at in call.constant)
@@ -79,10 +79,15 @@ class _Recorded(torch.autograd.Function):
         if not seeded:
             return (None,) * (1 + len(needs))
         is_final = not torch.is_grad_enabled() and dispatcher.dual_level() < 0
-        derived = call.derivation.derived("backward", wanted, seeded, call.saved_for if is_final else ())
+        saved_for = call.saved_for if is_final else ()
+        twins = call.derivation.derived("backward", wanted, seeded, saved_for).formula.twins
+        pairs = zip(wanted, (wanted[twin] for twin in twins), strict=True)
+        sources = {at: twin if at == twin or ctx.shapes[at] == ctx.shapes[twin] else at for at, twin in pairs}
+        made = tuple(at for at in wanted if sources[at] == at)
+        derived = call.derivation.derived("backward", made, seeded, saved_for)
         tensors = [*(saved if is_final else saved[: len(needs)]), *(grads[at] for at in seeded)]
-        found = dict(zip(wanted, _derivatives(derived, call.run, tensors), strict=True))
-        return None, *(found.get(at) for at in range(len(needs)))
+        found = dict(zip(made, _derivatives(derived, call.run, tensors), strict=True))
+        return None, *(found[sources[at]] if at in sources else None for at in range(len(needs)))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
