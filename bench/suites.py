@@ -99,8 +99,11 @@ def _run(file: Path, recorder: _Recorder, arguments: argparse.Namespace) -> None
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         options = ["--tb=no", "-p", "no:cacheprovider", "--rootdir", ".", "-m", arguments.mark, str(file)]
-        if pytest.main(options, plugins=[recorder]) == pytest.ExitCode.USAGE_ERROR:
-            recorder.note_all(file, "Its conftest.py cannot be imported.")
+        try:
+            if pytest.main(options, plugins=[recorder]) == pytest.ExitCode.USAGE_ERROR:
+                recorder.note_all(file, "Its conftest.py cannot be imported.")
+        except Exception as error:  # a plugin's, before any test is known
+            recorder.note_all(file, summary(error))
         yield None
 
     with suppress(ChildFailed):  # the tests that are left stand as failed
