@@ -319,3 +319,29 @@ def test_a_configuration_leaves_from_a_macro_and_has_an_empty_tile(device, only_
     y = torch.zeros_like(x)
     torch.testing.assert_close(kernel(x, y), x.abs().amax(1) / 3)
     assert torch.equal(y, x * (not only_scales))
+
+
+@pytest.mark.parametrize("op", ["sum", "max"])
+def test_a_reducer_that_a_serial_loop_indexes_needs_no_atomics(device, op):
+    @tile_dsl.jit
+    def kernel(X: T.Tensor((3, 8, 200), T.int32)):
+        Rows, Planes = T.empty((3, 8), T.int32), T.empty((3,), T.int32)
+        with T.Kernel(1, threads=64):
+            rows, planes = T.alloc_reducer((3, 8), T.int32, op), T.alloc_reducer(3, T.int32, op)
+            T.reducer_init(rows)
+            T.reducer_init(planes)
+            for step in T.serial(5):
+                for plane in T.serial(3):
+                    for i, j in T.Parallel(8, 40):
+                        T.reducer_update(rows[plane, i], X[plane, i, step * 40 + j])
+                        if i != 2:
+                            T.reducer_update(planes[2 - plane], X[plane, i, step * 40 + j])
+            T.finalize_reducer(rows, Rows)
+            T.finalize_reducer(planes, Planes)
+        return Rows, Planes
+
+    x, fold = torch.randint(-999, 99, (3, 8, 200), dtype=torch.int32), torch.sum if op == "sum" else torch.amax
+    rows, planes = kernel(x.to(device))
+    assert rows.tolist() == fold(x, 2).tolist()
+    assert planes.tolist() == fold(x[:, torch.arange(8) != 2], (1, 2)).flip(0).tolist()
+    assert "atomic" not in tile_dsl.compile(kernel.get_tir(x), target="cuda:sm_90a").get_kernel_source()

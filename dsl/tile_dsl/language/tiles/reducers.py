@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tile_dsl.analysis.effects import own_effects
+from tile_dsl.analysis.folds import as_fold
 from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.frontend.arguments import as_shape
 from tile_dsl.frontend.builder import in_kernel
@@ -34,7 +35,7 @@ from tile_dsl.ir.stmt import (
     iteration_count,
     no_effects,
 )
-from tile_dsl.ir.visit import expressions, loads, map_blocks, rewrite, transform
+from tile_dsl.ir.visit import expressions, inner_variables, loads, map_blocks, rewrite, transform, variables
 from tile_dsl.language.memory import allocate
 from tile_dsl.language.tiles.copies import copy, fill
 from tile_dsl.transforms.elementwise import index_variables
@@ -158,17 +159,25 @@ class _Expansion:
             partial = self._tile(tuple(map(as_int, loop.extents)))
             self.partials[partial] = folded
             return Store(partial, loop.vars, from_(Load(partial, loop.vars, store.location)), location=store.location)
+        if isinstance(loop, Parallel) and self._is_one_reduction(loop, store):
+            return store
         self.partials[self.shared] = []
         return Atomic(
             UPDATES[_OPERATORS[self.op]], self.shared, store.indices, from_(self.identity), location=store.location
         )
 
+    def _can_reduce(self, loop: Parallel) -> bool:
+        return self.op in _TILE_REDUCTIONS and 0 < (iteration_count(loop) or 0) <= _MOST_PARTIALS * self.launch.threads
+
+    def _is_one_reduction(self, loop: Parallel, store: Store) -> bool:
+        """Whether its other indices are set outside the loop. `r[g] += v` is then reduced as the loop ends."""
+        others = [index for index in store.indices if index not in loop.vars]
+        is_set = variables(*others).isdisjoint(inner_variables([loop])) and not loads(*others)
+        return self._can_reduce(loop) and is_set and not self.uniformity.differs(*others) and bool(as_fold(store))
+
     def _folded_axes(self, loop: Parallel, store: Store) -> list[int] | None:
         """The loop's axes that the update ignores, if the others are those of the reducer, in order."""
-        if (
-            self.op not in _TILE_REDUCTIONS
-            or not 0 < (iteration_count(loop) or 0) <= _MOST_PARTIALS * self.launch.threads
-        ):
+        if not self._can_reduce(loop):
             return None
         axes = list(zip(loop.vars, map(known_int, loop.extents), strict=True))
         used = [(index, size) for index, size in zip(store.indices, self.buffer.static_shape, strict=True) if size > 1]
