@@ -14,6 +14,7 @@ from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.analysis.subscripts import Plane, are_apart, plane_of
 from tile_dsl.backends.cuda.context import Context
 from tile_dsl.backends.cuda.memory.allocate import shared_bytes
+from tile_dsl.backends.cuda.memory.stacked import box_of
 from tile_dsl.backends.cuda.nodes import (
     Acquire,
     BulkStore,
@@ -29,7 +30,6 @@ from tile_dsl.ir.explicit import Arrive, AsyncCopy, Await, AwaitCopies, NamedBar
 from tile_dsl.ir.expr import Buffer
 from tile_dsl.ir.stmt import Atomic, AtomicOp, Barrier, Block, Effects, For, If, Parallel, Stmt, Store, While
 from tile_dsl.ir.visit import child_blocks, inner_variables, leaves_loop, map_blocks, regions_of, walk
-from tile_dsl.transforms.tidy import region_of
 
 # "staged": a staging buffer, which orders its own uses. "sent": a tensor that TMA is writing, which a barrier alone
 # does not wait for. "unfenced": written by ordinary stores since the last proxy fence. "engine": used by TMA or wgmma.
@@ -145,7 +145,7 @@ class _Placer:
         inner = inner_variables(loop.body)
 
         def is_tiled(store: Store) -> bool:
-            region = region_of(loop, store.buffer, store.indices, ranges, inner)
+            region = box_of(loop, store.buffer, store.indices, ranges, inner)
             others = (other for other in stores if other.buffer is store.buffer and other is not store)
             return (
                 region is not None

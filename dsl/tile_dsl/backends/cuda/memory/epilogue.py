@@ -16,6 +16,7 @@ from tile_dsl.backends.cuda.layout.shared import SharedLayout
 from tile_dsl.backends.cuda.lower.loops import lower_iterations
 from tile_dsl.backends.cuda.memory import tma
 from tile_dsl.backends.cuda.memory.addressing import element_address, stage_offset
+from tile_dsl.backends.cuda.memory.stacked import box_of, part_of
 from tile_dsl.backends.cuda.mma.wgmma import Split
 from tile_dsl.backends.cuda.nodes import BulkStore, LaidOut, Mma, StagedStore, address, call, site
 from tile_dsl.ir.dtypes import DType, boolean
@@ -24,7 +25,6 @@ from tile_dsl.ir.stmt import Allocate, Atomic, Block, Copy, If, Let, Region, Stm
 from tile_dsl.ir.visit import find_all, inner_variables, loads, loads_of, transform, variables, walk
 from tile_dsl.targets.architectures import WARP
 from tile_dsl.transforms.masks import Origins, holds_throughout
-from tile_dsl.transforms.tidy import region_of
 
 _WARP_ROWS = 16
 _SMALLEST_BULK_BYTES = 2048  # below this, plain stores are done before TMA has started
@@ -151,10 +151,11 @@ def find_staged_stores(context: Context, body: Block) -> tuple[Block, Decisions]
         shape = _atom_shape(loop.layout, context.threads, dtype)
         if shape is None or whole is None or uniformity.differs(whole):
             return loop
-        region = region_of(loop, store.buffer, store.indices, context.ranges, inner)
+        region = box_of(loop, store.buffer, store.indices, context.ranges, inner)
         if region is None or uniformity.differs(*region.starts) or loads(whole) or variables(whole) & inner:
             return loop
-        atom = _atom_of(region, shape)
+        if (atom := part_of(region, shape, region.starts)) is None:
+            return loop
         if reason := tma.obstacle(context, atom, tile_buffer("swizzle atom", shape, dtype, "shared"), stores=True):
             decided.remark(f"{store.buffer.name} is written without TMA: {reason}.", store.location)
             is_along_rows = context.has_dense_rows(store.buffer) and region.extents[-1] > 1
@@ -190,12 +191,6 @@ def _starts_inside(context: Context, atom: Region) -> Expr:
 def _where_possible(context: Context, condition: Expr, by_tma: Stmt, plainly: Stmt) -> Block:
     # The fence orders the plain stores before those that TMA may make to the same place in a later iteration.
     return context.when(condition, [by_tma], [plainly, call("fence_proxy_async_global")])
-
-
-def _atom_of(region: Region, shape: tuple[int, int], corner: tuple[Expr, ...] | None = None) -> Region:
-    sizes = dict(zip(region.axes, shape, strict=True))
-    extents = tuple(sizes.get(axis, 1) for axis in range(len(region.extents)))
-    return Region(region.buffer, region.element(corner) if corner else region.starts, extents)
 
 
 def atoms_of(context: Context, loop: StagedStore) -> int:
@@ -253,7 +248,9 @@ def lower_staged_store(context: Context, loop: StagedStore) -> Block:
         top = (context.warp * slots + number % slots) * rows
         gather = Store(staging, (top + row % rows, column % columns), store.value, location=store.location)
         iterations = ByLayout(context, replace(loop, body=(*others, gather)), registers)
-        atom = _atom_of(loop.destination, shape, loop.layout.element(context.warp * WARP, number * registers))
+        corner = loop.layout.element(context.warp * WARP, number * registers)
+        atom = part_of(loop.destination, shape, loop.destination.element(corner))
+        assert atom
         gathered = lower_iterations(iterations, number * registers)
         return *context.when(leads, waits), sync, *gathered, *(by_tma if loop.by_tma else by_lanes)(top, atom)
 

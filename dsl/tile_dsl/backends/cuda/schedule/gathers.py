@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from tile_dsl.backends.cuda.memory.stacked import box_of, with_limits
 from tile_dsl.ir.dtypes import int64
 from tile_dsl.ir.expr import TRUE, Const, Expr, Load, Select, Var, as_expr, cast, select
 from tile_dsl.ir.linear import Linear
@@ -29,14 +30,10 @@ class Rows(Region):
 
 def as_gather(loop: Stmt, ranges: Ranges) -> Stmt:
     """A copy of `Rows` if `loop` is one, or else `loop`."""
-    if not isinstance(loop, Parallel) or len(loop.vars) != 2 or not (found := _masked_load(loop.body)):
+    if not isinstance(loop, Parallel) or not (found := _filling(loop)):
         return loop
     (store, load, wanted), (row, column) = found, loop.vars
     tile, tensor = store.buffer, load.buffer
-    if (tile.scope, tensor.scope, store.indices, tile.shape) != ("shared", "global", loop.vars, loop.extents):
-        return loop
-    if len(load.indices) < 2 or min(tile.static_shape) == 1:
-        return loop
     first, *others, last = load.indices
     along = Linear.of(last)
     start = along.without(column).expr(last.dtype)
@@ -46,6 +43,28 @@ def as_gather(loop: Stmt, ranges: Ranges) -> Stmt:
         first = select(wanted, cast(first, int64), cast(as_expr(-1), int64))
     extents = tile.static_shape[0], *[1] * len(others), tile.static_shape[1]
     return Copy(Rows(tensor, (first, *others, start), extents, row=row), Region.whole(tile), location=store.location)
+
+
+def as_box(loop: Stmt, ranges: Ranges) -> Copy | None:
+    """If the rows are a box, which may be stacked, and masked at its ends."""
+    if not isinstance(loop, Parallel) or not (found := _filling(loop)):
+        return None
+    store, load, wanted = found
+    source = box_of(loop, load.buffer, load.indices, ranges)
+    if source and wanted != TRUE:
+        source = with_limits(source, load.indices, wanted, loop, ranges)
+    return Copy(source, Region.whole(store.buffer), location=store.location) if source else None
+
+
+def _filling(loop: Parallel) -> tuple[Store, Load, Expr] | None:
+    """If it fills a whole shared matrix from a tensor."""
+    if len(loop.vars) != 2 or not (found := _masked_load(loop.body)):
+        return None
+    store, load, _ = found
+    tile, tensor = store.buffer, load.buffer
+    if (tile.scope, tensor.scope, store.indices, tile.shape) != ("shared", "global", loop.vars, loop.extents):
+        return None
+    return found if len(load.indices) > 1 and min(tile.static_shape) > 1 else None
 
 
 def _masked_load(body: Block) -> tuple[Store, Load, Expr] | None:

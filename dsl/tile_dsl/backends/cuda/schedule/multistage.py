@@ -16,6 +16,7 @@ from tile_dsl.analysis.effects import effects, own_effects
 from tile_dsl.backends.cuda.context import Context, Decisions
 from tile_dsl.backends.cuda.memory import tma
 from tile_dsl.backends.cuda.nodes import Acquire, Release, TmaPipeline
+from tile_dsl.backends.cuda.schedule.gathers import as_box
 from tile_dsl.ir.dtypes import int32, uint64
 from tile_dsl.ir.errors import Location
 from tile_dsl.ir.expr import Buffer, as_expr, const, known_int, negate, tile_buffer
@@ -43,7 +44,8 @@ class _Fill:
 def find_tma_pipelines(context: Context, body: Block) -> tuple[Block, Decisions]:
     if not any(isinstance(stmt, For) and stmt.stages for stmt in walk(body)):
         return body, Decisions()
-    unmasked = transform(body, lambda stmt: _unmask(context, stmt) if is_load(stmt) else stmt)
+    boxed = transform(body, lambda stmt: _boxed(context, stmt))
+    unmasked = transform(boxed, lambda stmt: _unmask(context, stmt) if is_load(stmt) else stmt)
     finder = _Finder(context, unmasked)
     fills, decided = finder.fills(), Decisions(tma_obstacles=finder.obstacles())
     if not any(fill.stages for tile_fills in fills.values() for fill in tile_fills):
@@ -93,6 +95,11 @@ def _group(fills: dict[Buffer, list[_Fill]]) -> list[list[Buffer]]:
 
 def is_load(stmt: Stmt) -> bool:
     return type(stmt) is Copy and (stmt.source.buffer.scope, stmt.destination.buffer.scope) == ("global", "shared")
+
+
+def _boxed(context: Context, stmt: Stmt) -> Stmt:
+    copy = as_box(stmt, context.ranges)
+    return copy if copy and not tma.obstacle(context, copy.source, copy.destination.buffer, stores=False) else stmt
 
 
 def _unmask(context: Context, copy: Stmt) -> Iterator[Stmt]:
