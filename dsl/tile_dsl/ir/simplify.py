@@ -74,7 +74,7 @@ def _divide(value: Linear, divisor: int, dtype: DType, ranges: Ranges) -> tuple[
         if low >= 0 and high < unit:
             quotient, remainder = _divide(coarse, divisor // unit, dtype, ranges)
             return whole + quotient, remainder * unit + fine
-    if not ranges.is_exact(rest.expr(dtype)):
+    if not (is_exact := ranges.is_exact(rest.expr(dtype))):
         whole, rest = Linear({}), value
     inner, by = rest.expr(dtype), const(divisor, dtype)
     top, bottom = _division(True, inner, by, ranges), _division(False, inner, by, ranges)
@@ -83,7 +83,12 @@ def _divide(value: Linear, divisor: int, dtype: DType, ranges: Ranges) -> tuple[
             top = _division(True, inner.left, const(first * divisor, dtype), ranges)
         elif inner.op in REMAINDERS and first % divisor == 0:
             bottom = _division(False, inner.left, by, ranges)
-    return whole + Linear.of(top), Linear({}) if ranges.is_multiple(inner, divisor) else Linear.of(bottom)
+    if ranges.is_multiple(inner, divisor):
+        return whole + Linear.of(top), Linear({})
+    varying = Linear(rest.terms).expr(dtype) if is_exact and rest.constant else None
+    if varying is not None and ranges.is_multiple(varying, divisor) and ranges.is_exact(varying):
+        return whole + Linear.of(top), Linear({}, rest.constant)
+    return whole + Linear.of(top), Linear.of(bottom)
 
 
 def _recombine(linear: Linear) -> Linear:

@@ -46,7 +46,9 @@ class Field:
         elif isinstance(word, Binary) and word.op in ("//", "quot") and (by := known_int(word.right) or 0) > 0:
             word, shift = (word, shift) if by & (by - 1) else (word.left, as_expr(by.bit_length() - 1))
         low, high = context.ranges.bounds(shift)
-        return Field(word, shift, mask) if low >= 0 and high + mask.bit_length() <= 32 else None
+        return (
+            Field(_without_casts(context, word), shift, mask) if low >= 0 and high + mask.bit_length() <= 32 else None
+        )
 
     def is_followed_by(self, context: Context, other: Field, distance: int) -> bool:
         """Whether `other` is as wide, and `distance` bits further up the same word."""

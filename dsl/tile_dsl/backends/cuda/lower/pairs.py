@@ -85,10 +85,30 @@ def pair(context: Context, first: Expr, second: Expr) -> Expr:
                 return Call("pair_widened", (_bits_of_both(context, first.value, second.value),), uint32, types)
             if (integers := _Integers.of(context, first, second)) and (result := _converted(context, integers, dtype)):
                 return result
+            if (low := _as_product(context, first)) and (high := _as_product(context, second)):
+                return pair(context, low, high)
             return _call("pair_rounded", dtype, _widened(context, first.value), _widened(context, second.value))
         if word := _adjacent_bits(context, first, second):
             return _by_byte(context, word) or word
     return _call("pair_of", dtype, first, second)
+
+
+def _as_product(context: Context, rounded: Cast) -> Expr | None:
+    """A float32 product of a small integer and a 16-bit float is exact, so it rounds just as their 16-bit product."""
+    dtype, product = rounded.dtype, rounded.value
+    if not (isinstance(product, Binary) and product.op == "*" and product.dtype == float32):
+        return None
+    match [each.value if isinstance(each, Cast) else None for each in product.operands]:
+        case [Expr() as left, Expr() as right]:
+            integer, scale = (right, left) if left.dtype == dtype else (left, right)
+            most = 2 ** (_FORMATS[dtype].mantissa + 1)
+            if (
+                scale.dtype == dtype
+                and integer.dtype.is_integer
+                and max(map(abs, context.ranges.bounds(integer))) <= most
+            ):
+                return binary("*", cast(integer, dtype), scale)
+    return None
 
 
 def _adjacent_bits(context: Context, first: Expr, second: Expr) -> Expr | None:
@@ -178,11 +198,26 @@ def _by_magic_number(context: Context, integers: _Integers, dtype: DType) -> Exp
     bits = form.power(form.mantissa - offset)
     if field:
         biased: Expr = Call("mask_and_set", (*field.in_both_halves(context, offset), bits), uint32)
+    elif spread := _spread(context, integers):
+        biased = Call("mask_and_set", (*spread, bits), uint32)
     else:
         first, second = (cast(part, uint32) for part in integers.own)
         biased = binary("|", binary("|", first, binary("<<", second, const(16, uint32))), bits)
     bias = _twice(context, binary(">>", magic, offset) - integers.shared.expr(), dtype)
     return _call("pair_subtract", dtype, biased, bias)
+
+
+def _spread(context: Context, integers: _Integers) -> tuple[Expr, Expr] | None:
+    """For neighbouring fields of one byte: a word that has each at the start of a half, and their mask."""
+    low = Field.of(context, integers.own[0])
+    if not low or low.word.dtype != uint8 or not integers.greatest <= low.mask <= 255:
+        return None
+    width, second = low.mask.bit_length(), integers.own[1]
+    high = Field.of(context, second) or Field.masked(context, second, low.mask)  # a byte's last field needs no mask
+    if not (high and low.is_followed_by(context, high, width)):
+        return None
+    word = context.simplify(binary(">>", cast(low.word, uint32), cast(low.shift, uint32)))
+    return word * const(1 + 2 ** (16 - width), uint32), const(low.mask * 0x10001, uint32)
 
 
 def _by_subnormals(context: Context, integers: _Integers, exponent: int, dtype: DType) -> Expr | None:
