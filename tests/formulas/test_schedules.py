@@ -1,5 +1,6 @@
 """Each rule that only a GPU's schedule has is applied, and leaves values and gradients as they were."""
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -45,6 +46,19 @@ def decaying(Q, K, V, Gate):
         for d in tile_range(D):
             Out[i, h, d] = sum(T.exp(score(j) - top) * V[j, h, d] for j in tile_range(i + 1)) / total
     return Out
+
+
+@tile_dsl.jit
+def padded_conv(X, W):
+    (B, height, width, C), F = X.shape, len(W)
+    Y = T.empty((B, height, width, F), X.dtype)
+    for b, y, x, f in tile_grid(*Y.shape):
+        Y[b, y, x, f] = sum(X[b, y + 2 * r - 2, x + s - 1, c] * W[f, r, s, c] for r, s, c in tile_grid(3, 3, C))
+    return Y
+
+
+def torch_image_conv(x, w, **options):
+    return F.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), **options).permute(0, 2, 3, 1)
 
 
 def torch_halves(x):
@@ -115,6 +129,34 @@ CASES = {
         [(1, 2, 210, 32), *[(1, 1, 210, 32)] * 2],
         "threads=384",
         "atomic",
+    ),
+    "many tiles, an odd number in each head": (
+        formulas.causal_attention,
+        torch_attention,
+        [(3, 5, 400, 16)] * 3,
+        "T.log2(",
+        "atomic",
+    ),
+    "boxes of pixels": (
+        formulas.conv_relu,
+        lambda x, w, _: torch_image_conv(x, w).relu(),
+        [(3, 13, 16, 72), (40, 3, 3, 72), numpy.int64(1)],
+        "i % 16",
+        "atomic",
+    ),
+    "boxes past an image's edges": (
+        padded_conv,
+        lambda x, w: torch_image_conv(x, w, padding=(2, 1), dilation=(2, 1)),
+        [(5, 7, 7, 32), (24, 3, 3, 32)],
+        "i // 8 % 8",
+        "atomic",
+    ),
+    "rows that TMA cannot read": (
+        formulas.swiglu,
+        lambda x, gate, up: F.silu(x @ gate.T) * (x @ up.T),
+        [(100, 259), *[(104, 259)] * 2],
+        "T.copy(packed_Gate[",
+        "T.copy(Gate[",
     ),
 }
 

@@ -13,14 +13,20 @@ from tile_dsl import compile_ahead
 from tile_dsl.runtime.precompilation import precompiling
 from tile_dsl.targets.selection import device_type, parse_target
 
-from . import attention, operators, programs
+from . import attention, formulas, operators, programs
 from .fuzzed import fuzzed
 from .trials import Bench, faults_of
 
 
 def all_cases(seeds):
     """Those that take longest to compile come early."""
-    return programs.CASES | attention.CASES | operators.CASES | {f"fuzz {n}": partial(fuzzed, seed=n) for n in seeds}
+    return (
+        programs.CASES
+        | attention.CASES
+        | operators.CASES
+        | formulas.CASES
+        | {f"fuzz {n}": partial(fuzzed, seed=n) for n in seeds}
+    )
 
 
 def stress(case, options):

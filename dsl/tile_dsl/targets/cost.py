@@ -10,6 +10,12 @@ from typing import NamedTuple
 LEAST_MULTICAST_BYTES = 12 * 1024
 LEAST_MULTICAST_ITERATIONS = 12
 LEAST_MULTICAST_BLOCKS = 80
+MULTICAST_COST = 0.54  # of a row that two blocks share
+
+
+def straddling_cost(alignment: int) -> float:
+    """Of a row of a cache line's length to TMA, if it starts at only this multiple of bytes. Fitted to an H100."""
+    return 1.83 if alignment < 32 else 1.4 if alignment < 128 else 1
 
 
 def multicast_pays(tile_bytes: int, iterations: int, blocks: int) -> bool:

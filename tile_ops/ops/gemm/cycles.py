@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 
 from tile_dsl import cdiv
-from tile_dsl.targets import Machine, Rates, Work, launch_cost, multicast_pays
+from tile_dsl.targets import MULTICAST_COST, Machine, Rates, Work, launch_cost, multicast_pays, straddling_cost
 from tile_ops.ops.gemm.problem import LINE_BYTES, Problem, Storage, Tiling
 from tile_ops.ops.machine import CPU_RATES
 
 # Fitted to an H100, together with its rates, on models' matmuls and on those that `bench sweep` draws from other seeds.
-_STRADDLING = {16: 1.83, 32: 1.4, 64: 1.4}  # what a row costs TMA if it starts at only this multiple of bytes
-_PADDING = 3.25  # what a row past the edge does, until every stage holds its zeros
-_MULTICAST = 0.54  # and a row that two blocks share
+_PADDING = 3.25  # what a row past the edge costs TMA, until every stage holds its zeros
 _CLUSTER_CYCLES = 3400
 _ALONE_CYCLES = 170  # a block that fills an SM cannot start under the end of the previous launch
 _STORING, _STORING_PARTS = 2.4, 3.3  # over the time to load as many bytes
@@ -104,7 +102,7 @@ def _with_producer(problem: Problem, tiling: Tiling, rates: Rates, machine: Mach
     tile_bytes = (tiling.tile_m, tiling.tile_n)[shared] * tiling.tile_k * size
     straddles = (problem.a, problem.b)[shared].alignment < LINE_BYTES
     if size == 2 and whole and straddles and multicast_pays(tile_bytes, iterations, blocks):
-        loads[shared] *= _MULTICAST
+        loads[shared] *= MULTICAST_COST
         startup += _CLUSTER_CYCLES
 
     rows = tiling.tile_n if tiling.swap else tiling.tile_m
@@ -152,7 +150,7 @@ def _loaded_bytes(storage: Storage, extent: int, width: int, depth: int, size: i
     row_bytes = math.gcd((depth if storage.is_k_major else width) * size, LINE_BYTES)
     lines = width * depth * size / row_bytes * (row_bytes + 2 * LINE_BYTES) / 3
     padding = -extent % width / (extent + -extent % width)
-    straddling = _STRADDLING.get(storage.alignment, _STRADDLING[16]) if storage.alignment < row_bytes else 1
+    straddling = straddling_cost(storage.alignment) if storage.alignment < row_bytes else 1
     return lines * straddling * (1 + (_PADDING - 1) * padding * filling)
 
 

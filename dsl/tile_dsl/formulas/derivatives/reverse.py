@@ -12,9 +12,22 @@ from typing import NamedTuple
 
 from tile_dsl.formulas.derivatives.activity import active_nodes
 from tile_dsl.formulas.derivatives.rules import slopes
-from tile_dsl.formulas.graph.arithmetic import all_of, any_of, factors, load, multiply, product, where
+from tile_dsl.formulas.graph.arithmetic import all_of, any_of, factors, function, load, multiply, product, where
 from tile_dsl.formulas.graph.formula import Formula, Store, filling, live, unique
-from tile_dsl.formulas.graph.nodes import FALSE, Index, Load, Node, Tensor, conjuncts, const, in_order, new_tensor, walk
+from tile_dsl.formulas.graph.nodes import (
+    FALSE,
+    Index,
+    Load,
+    Node,
+    Reduce,
+    Tensor,
+    conjuncts,
+    const,
+    in_order,
+    is_const,
+    new_tensor,
+    walk,
+)
 from tile_dsl.formulas.graph.reductions import is_populated, reduction, scaled
 from tile_dsl.formulas.graph.rewriting import replacing, total
 from tile_dsl.ir.dtypes import float32
@@ -48,6 +61,10 @@ def _joined(parts: list[Adjoint]) -> Adjoint:
     return Adjoint(guard, value, all(part.may_be_empty for part in parts))
 
 
+def _sums_weights(node: Node) -> bool:
+    return isinstance(node, Reduce) and node.op == "sum" and node.opened.body.op == "exp" and is_const(node.initial, 0)
+
+
 def backward(formula: Formula, wanted: Collection[str], seeded: Collection[int], saved: Mapping[Node, Load]) -> Formula:
     """Gives the gradients of the `wanted` inputs, from those of the outputs at the positions `seeded`.
 
@@ -59,7 +76,9 @@ def backward(formula: Formula, wanted: Collection[str], seeded: Collection[int],
 class _Sweep:
     def __init__(self, formula: Formula, wanted: Collection[str], saved: Mapping[Node, Load]) -> None:
         self.formula = replace(formula, stores=tuple(store.canonical() for store in formula.stores))
-        self.wanted, self.saved, self.known = wanted, saved, replacing(saved.get)
+        self.wanted, self.saved = wanted, saved
+        # A load would not show that it is no less than 0.
+        self.known = replacing({n: function("abs", x) if _sums_weights(n) else x for n, x in saved.items()}.get)
         self.active = active_nodes(self.formula, wanted)
         self.taken = formula.tensor_names | {each.tensor.name for each in saved.values()}
         self.stores: list[Store] = []

@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.formula import unique
-from tile_dsl.formulas.graph.nodes import TRUE, ZERO, Index, Node, make, scalar
+from tile_dsl.formulas.graph.nodes import TRUE, ZERO, Index, Node, const, make, scalar
 from tile_dsl.ir.dtypes import DType, boolean, int32
 
 INDENT = "    "
@@ -36,21 +36,47 @@ class Scope:
 
 @dataclass(eq=False)
 class Axis:
-    """A tile of `size` values from `origin`, or with a size of 0 that one value. Several indices count as one."""
+    """A tile of `size` values from `origin`, or with a size of 0 that one value. Several indices count as one.
+
+    With `sides` they do not: the tile is a box of them, whose first element is `corner`.
+    """
 
     indices: tuple[Index, ...]
     size: int
     origin: Node
     scope: Scope
     spans: bool = False
+    sides: tuple[int, ...] = ()
+    corner: tuple[Node, ...] = ()
+    pads_first: bool = False  # the first tile may start below 0
 
     @property
     def end(self) -> Node:
         return self.indices[0].stop if len(self.indices) == 1 else integers.times(*map(integers.extent, self.indices))
 
     def value_of(self, index: Index, lane: Node) -> Node:
+        if self.sides:
+            at = self.indices.index(index)
+            digit = integers.floordiv(lane, math.prod(self.sides[at + 1 :]))
+            is_first = math.prod(self.sides[at:]) == self.size
+            step = ZERO if self.sides[at] == 1 else digit if is_first else integers.mod(digit, self.sides[at])
+            return integers.plus(self.corner[at], step)
         flat = integers.plus(self.origin, lane)
         return flat if len(self.indices) == 1 else digit_of(flat, self.indices, index)
+
+    @property
+    def overhanging(self) -> tuple[Index, ...]:
+        """The indices whose ends its padding lies past."""
+        pairs = zip(self.indices, self.sides, strict=False)
+        ragged = tuple(index for index, side in pairs if integers.mod(index.stop, side) is not ZERO)
+        return ragged if self.sides else self.indices[:1]
+
+    def ends(self, lane: Node) -> list[tuple[Node, Node]]:
+        """A lane is `inside` where the first of each pair is below the second."""
+        if self.sides:
+            return [(self.value_of(index, lane), index.stop) for index in self.overhanging]
+        place = integers.plus(self.origin, lane)
+        return [(const(-1), place)] * self.pads_first + [(place, self.end)]
 
     @property
     def inside(self) -> Node:
@@ -58,6 +84,7 @@ class Axis:
         count = integers.times(*map(integers.extent, self.indices))
         may_be_empty = self.spans and count.op != "const"
         is_full = not self.size or (integers.mod(count, self.size) is ZERO and not may_be_empty)
+        is_full = not self.overhanging if self.sides else is_full
         return TRUE if is_full else make(Node, "inside", self.indices[:1], boolean)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tile_dsl.formulas.emit.block import INDENT, Axis, Block, Scope, Tile, Where
-from tile_dsl.formulas.emit.printer import ATOM, Printer, Text, is_worth_a_name
+from tile_dsl.formulas.emit.printer import AND, ATOM, COMPARISON, Printer, Text, is_worth_a_name
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import all_of, bounds_of, is_expensive
 from tile_dsl.formulas.graph.formula import unique
@@ -42,10 +42,13 @@ def only_where(condition: Node, value: Node, filler: Node) -> Node:
 
 def is_padded(tensor: Tensor, subscripts: Sequence[Node], axis: Axis) -> bool:
     """Whether the lanes past the axis's end lie outside the tensor, where loads give 0 and stores are dropped."""
-    first = axis.indices[0]
-    return axis.inside is TRUE or any(
-        s is first and first.stop in _either_way(size) for s, size in zip(subscripts, tensor.shape, strict=True)
-    )
+    places, unit = list(zip(subscripts, tensor.shape, strict=True)), tensor.label.padded_to
+
+    def ends_with(index: Index) -> bool:
+        is_zero = unit and places[-1] == (index, integers.times(integers.ceildiv(index.stop, unit), unit))
+        return bool(is_zero) or any(s is index and index.stop in _either_way(size) for s, size in places)
+
+    return axis.inside is TRUE or all(map(ends_with, axis.overhanging))
 
 
 def _either_way(size: Node) -> set[Node]:
@@ -230,7 +233,8 @@ class Elements(Block):
                 return special(value) or text.spelled(value)
             if node.op == "inside":
                 axis = where[next(iter(node.uses))]
-                return f"{text(integers.plus(axis.origin, lane(axis)))} < {text(axis.end)}", 3
+                tests = [f"{text(place)} < {text(end)}" for place, end in axis.ends(lane(axis))]
+                return " and ".join(tests), AND if tests[1:] else COMPARISON
             found = (local or {}).get(node) or self.lookup(node, where)
             if isinstance(found, Tile):
                 return text.widened(self.element(found, order), found.dtype, node)
@@ -281,7 +285,11 @@ class Elements(Block):
                 subscript, step = index, subscript.args[1].label
             line = integers.coefficient(subscript, index)
             is_whole = step == 1 or (
-                step > 1 and own[0].size % step == 0 and own[0].size > step and index.start is ZERO
+                step > 1
+                and own[0].size % step == 0
+                and own[0].size > step
+                and index.start is ZERO
+                and not own[0].pads_first
             )
             if own[1:] or merged or not line or line[0].label != 1 or not is_whole or own[0].size == 1:
                 return None

@@ -15,9 +15,11 @@ from tile_dsl.formulas.emit.reductions import Reductions
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import all_of, stored
 from tile_dsl.formulas.graph.formula import Store, segment_of
-from tile_dsl.formulas.graph.nodes import ONE, TRUE, ZERO, Index, Node, Reduce, conjuncts, const, loads_in, walk
+from tile_dsl.formulas.graph.nodes import TRUE, ZERO, Index, Node, Reduce, conjuncts, const, is_static, loads_in, walk
+from tile_dsl.formulas.schedule.boxes import is_box, sides_for
 from tile_dsl.formulas.schedule.layouts import Layout, Setting, choose_layout, count_of, outer_reductions, untiled_in
 from tile_dsl.formulas.schedule.matmuls import addends
+from tile_dsl.formulas.schedule.preparing import with_totals_in_exponents
 from tile_dsl.formulas.schedule.scratch import NeedsRewrite
 from tile_dsl.formulas.schedule.tiles import (
     Tiles,
@@ -31,6 +33,8 @@ from tile_dsl.formulas.schedule.tiles import (
 _EPILOGUE_BYTES = 32 * 1024  # of shared memory, which the compiler wants for staging results
 _LANES = 8  # blocks that share a range whose length only memory tells
 _GROUP_ROWS = 16
+_WARPGROUP_ROWS = 64
+_FEW_WAVES = 6
 
 
 class Launch(NamedTuple):
@@ -41,6 +45,10 @@ class Launch(NamedTuple):
 
 def write_launch(stores: Sequence[Store], setting: Setting, taken: set[str], names: Mapping[Node, str]) -> Launch:
     layout = choose_layout([store for store in stores if store.kind != "partial"], setting)
+    if layout.kind == "chain" and layout.is_inner and layout.operands.bits == 16:
+        changes: dict[Node, Node] = {node: with_totals_in_exponents(node) for node in outer_reductions(stores)}
+        if any(new is not node for node, new in changes.items()):
+            raise NeedsRewrite(changes, "weights are divided by their total within the exponent")
     for tiles in candidates(stores, layout, setting):
         writer = _Writer(stores, layout, setting, tiles, taken, names)
         launch, fits = writer.launch()
@@ -112,6 +120,12 @@ class _Writer(Reductions):
             self._store_totals(store, parts, where)
         return self._finished(header, [size for _, size in shape])
 
+    def sides(self, indices: tuple[Index, ...], size: int) -> tuple[int, ...]:
+        sums = [node for node in outer_reductions(self.stores) if node.opened.body.uses.issuperset(indices)]
+        if not (self.stages_loads and self.machine.has_producer and size.bit_count() == 1 and is_box(indices, sums)):
+            return ()
+        return self.setting.sizes.ask(sides_for(size), *(index.stop for index in indices))
+
     def _order(self, where: Where) -> Axes:
         return tuple(where[axis[0]] for axis in (self.layout.rows, self.layout.columns) if axis and axis[0] in where)
 
@@ -164,9 +178,9 @@ class _Writer(Reductions):
         names = [self.variable(self.stem_of(indices) + "_tile" * (size > 0)) for indices, size in axes]
         self.blocks = integers.times(*counts)
         grid = list(zip(counts, (name.label for name in names), strict=True))
-        is_plain = (
-            self.layout.kind == "matmul" and not self.layout.is_inner and not any(i[0].is_ragged for i, _ in axes)
-        )
+        is_even = not any(indices[0].is_ragged for indices, _ in axes)
+        is_plain = self.layout.kind == "matmul" and not self.layout.is_inner and is_even
+        slope = self._slope(self.layout.rows[-1]) if self.layout.rows else 0
         if is_plain and self.machine.has_producer:
             worker, workers = (
                 self.name("worker"),
@@ -177,6 +191,8 @@ class _Writer(Reductions):
             stack.enter_context(self.loop(tile.label, domain, iterator="T.Persistent"))
             self._rasterise(tile, grid[-2], [*grid[:-2], grid[-1]])
             header = f"with T.Kernel({workers}, threads={self.sizes.threads}) as {worker}:"
+        elif is_even and slope and self._is_alone_on_its_sm():
+            header = self._balanced(grid, stack)
         elif self.partials:
             self.worker, workers = self.variable("worker"), self.host(self.partials[0].target.shape[0])
             turns = integers.ceildiv(integers.minus(self.blocks, self.worker), self.partials[0].target.shape[0])
@@ -199,10 +215,63 @@ class _Writer(Reductions):
                     self.variable("turn"),
                 )
                 stack.enter_context(self.loop(name.label, bounds))
-            elif indices == self.layout.rows and self._grows_along(indices[-1]):
+            elif indices == self.layout.rows and slope > 0:
                 name = integers.minus(integers.minus(count, 1), name)  # the longest go first
-            self._bind(self.scope, indices, size, integers.plus(base, integers.times(name, size or 1)), where)
+                if self._pads_first(indices, size):
+                    spare = integers.floordiv(
+                        integers.minus(integers.times(count, size), indices[0].stop), _WARPGROUP_ROWS
+                    )
+                    start = integers.minus(integers.times(name, size), integers.times(spare, _WARPGROUP_ROWS))
+                    self._bind(self.scope, indices, size, start, where).pads_first = True
+                    continue
+            self._bind_tile(self.scope, indices, size, base, name, where)
         return header
+
+    def _is_alone_on_its_sm(self) -> bool:
+        """Then nothing hides the start and the end of a block, unless it is persistent."""
+        return self.layout.kind == "chain" and self.machine.has_producer and self.sizes.threads >= 256
+
+    def _pads_first(self, indices: tuple[Index, ...], size: int) -> bool:
+        """Whether whole warpgroups of padding go to the first tile, whose loop is the shortest.
+
+        Lengths are often powers of two, which fill the other tiles.
+        """
+        is_simple = len(indices) == 1 and indices[0].start is ZERO and is_static(indices[0].stop)
+        return is_simple and self._is_alone_on_its_sm() and size % _WARPGROUP_ROWS == 0 and size.bit_count() > 1
+
+    def _balanced(self, grid: list[tuple[Node, str]], stack: ExitStack) -> str:
+        """Deals out tiles whose loops get shorter along the rows. Each layer, such as a head, has a full set of them.
+
+        Few tiles go longest first, to and fro over the blocks. Many would not find their layer in the cache that way,
+        so they go layer by layer, in pairs of a long and a short one.
+        """
+        (count, name), sms = grid[-1], self.machine.sms
+        worker, turn, tiles, layers, few, item, place, lane = map(
+            self.name, ("worker", "turn", "tiles", "layers", "is_few", "item", "place", "lane")
+        )
+        layer, items = self.variable("layer"), f"{tiles} * {layers}"
+        waves, left = f"{items} // {sms}", f"{items} - 2 * {worker}"
+        self.write(
+            f"{tiles} = T.max({self.host(count)}, 1)",
+            f"{layers} = T.max({self.host(integers.times(*(each for each, _ in grid[:-1])))}, 1)",
+            f"{few} = {items} <= {_FEW_WAVES * sms}",
+            f"{lane} = T.if_then_else({waves} % 2 == 0, {worker}, {sms - 1} - {worker})",
+        )
+        singles = f"T.ceildiv({items} - {lane}, {sms})"
+        pairs = f"T.ceildiv({left}, {2 * sms}) + T.ceildiv({left} - 1, {2 * sms})"
+        stack.enter_context(self.loop(turn, f"T.if_then_else({few}, {singles}, {pairs})"))
+        single = f"{turn} * {sms} + T.if_then_else({turn} % 2 == 0, {worker}, {sms - 1} - {worker})"
+        paired = f"T.if_then_else({place} % 2 == 0, {place} // 2, {tiles} - 1 - {place} // 2)"
+        self.write(
+            f"{item} = T.if_then_else({few}, {single}, ({turn} // 2 * {sms} + {worker}) * 2 + {turn} % 2)",
+            f"{layer.label} = T.if_then_else({few}, {item} % {layers}, {item} // {tiles})",
+            # Every second layer runs backwards, so that two middle tiles make a pair.
+            f"{place} = T.if_then_else({layer.label} % 2 == 0, {item} % {tiles}, {tiles} - 1 - {item} % {tiles})",
+            f"{name} = T.max(T.min(T.if_then_else({few}, {item} // {layers}, {paired}), {tiles} - 1), 0)",
+        )
+        self._unravel(layer, grid[-2::-1])
+        workers = self.host(integers.extreme("least", self.blocks, sms))
+        return f"with T.Kernel({workers}, threads={self.sizes.threads}) as {worker}:"
 
     def _rasterise(self, tile: Node, rows: tuple[Node, str], others: list[tuple[Node, str]]) -> None:
         """Down groups of rows. `T.Persistent` would pad the last group, whose gaps can cost a further wave."""
@@ -234,17 +303,18 @@ class _Writer(Reductions):
 
     def _count(self, indices: tuple[Index, ...], size: int) -> Node:
         if not indices[0].is_ragged:
-            return integers.ceildiv(count_of(indices), size or 1)
+            return self.tile_count(indices, size) or integers.ceildiv(count_of(indices), size or 1)
         if (most := integers.static_bound(integers.extent(indices[0]), True)) is None:
             return const(_LANES)
         if segments := segment_of(indices[0]):  # enough for twice the mean length
             most = integers.extreme("least", most, integers.ceildiv(integers.times(most, 2), count_of([segments])))
         return integers.extreme("greatest", integers.ceildiv(most, size or 1), 1)
 
-    def _grows_along(self, index: Index) -> bool:
+    def _slope(self, index: Index) -> int:
+        """1 if the loops grow along the index, as under a causal mask; -1 if they shrink; or 0."""
         tests = (test for node in outer_reductions(self.stores) for test in conjuncts(node.opened.condition))
         steps = {line[0] for test in tests if test.op == ">=0" and (line := integers.coefficient(test.args[0], index))}
-        return steps - {ZERO} == {ONE}
+        return next((slope for slope in (1, -1) if steps - {ZERO} == {const(slope)}), 0)
 
     def _store(self, stores: Sequence[Store], where: Where) -> None:
         if not stores:

@@ -32,6 +32,17 @@ def _line(gap: Node, index: Index) -> tuple[Node, Node, Node]:
 
 
 class Loops(Elements):
+    def sides(self, indices: tuple[Index, ...], size: int) -> tuple[int, ...]:
+        """Of the boxes in which these indices are tiled, if they are."""
+        raise NotImplementedError
+
+    def tile_count(self, indices: tuple[Index, ...], size: int) -> Node | None:
+        """If they are tiled in boxes."""
+        counts = [
+            integers.ceildiv(integers.extent(i), n) for i, n in zip(indices, self.sides(indices, size), strict=False)
+        ]
+        return integers.times(*counts) if counts else None
+
     def stem_of(self, indices: Sequence[Index]) -> str:
         stops = (arm for arm in integers.arms("least", indices[-1].stop) if arm in self.names)
         name = self.names.get(next(stops, ZERO), "") if len(indices) == 1 else ""
@@ -87,6 +98,22 @@ class Loops(Elements):
         where |= dict.fromkeys(indices, axis)
         return axis
 
+    def _bind_tile(
+        self, scope: Scope, indices: tuple[Index, ...], size: int, base: Node, number: Node, where: dict[Index, Axis]
+    ) -> Axis:
+        if not (sides := self.sides(indices, size)):
+            return self._bind(scope, indices, size, integers.plus(base, integers.times(number, size or 1)), where)
+        corner = list[Node]()
+        for index, side in reversed(list(zip(indices, sides, strict=True))):
+            count = integers.extreme("greatest", integers.ceildiv(index.stop, side), 1)
+            place = integers.times(number if index is indices[0] else integers.mod(number, count), side)
+            corner.insert(0, self.variable(self.stem_of([index]) + "_start"))
+            self.write(f"{corner[0].label} = {self.printer(where, ())(place)}")
+            number = integers.floordiv(number, count)
+        scope.axes.append(axis := Axis(indices, size, ZERO, scope, sides=sides, corner=tuple(corner)))
+        where |= dict.fromkeys(indices, axis)
+        return axis
+
     @contextmanager
     def summing(
         self, indices: Sequence[Index], tiled: tuple[Index, ...], size: int, spans: bool, tests: set[Node], outer: Where
@@ -94,7 +121,10 @@ class Loops(Elements):
         """Gives where the indices stand inside, the axis of `tiled`, and the tests that need no mask."""
         where = {index: axis for index, axis in outer.items() if index not in indices}
         serial, implied, axis = [index for index in indices if index not in tiled], set[Node](), None
-        is_free = not any(index.is_ragged or any(index in test.uses for test in tests) for index in serial)
+        # A window's tap is hidden from few whole boxes.
+        boxed = {index for index, axis in where.items() if axis.sides}
+        bounding = [test for test in tests if test.uses.isdisjoint(boxed)]
+        is_free = not any(index.is_ragged or any(index in test.uses for test in bounding) for index in serial)
         is_flat = bool(tiled) and not spans and is_free and all(index.parents.isdisjoint(serial) for index in tiled)
         with ExitStack() as stack:
             for index in () if is_flat else serial:
@@ -109,7 +139,10 @@ class Loops(Elements):
                 if len(tiled) == 1:
                     base, (start, stop, found) = tiled[0].start, self.limits(tiled[0], tests, where, size)
                     first, last, implied = integers.minus(start, base), integers.minus(stop, base), implied | found
-                first, last = integers.floordiv(first, size), integers.ceildiv(last, size)
+                first, last = (
+                    integers.floordiv(first, size),
+                    self.tile_count(tiled, size) or integers.ceildiv(last, size),
+                )
                 counter = step = self.variable("step")
                 if is_flat and serial:  # one pipeline runs through them all
                     count = integers.extreme("greatest", integers.minus(last, first), 0)
@@ -119,5 +152,5 @@ class Loops(Elements):
                 scope = stack.enter_context(self.loop(counter.label, self._bounds(first, last, where), True))
                 for index in serial if is_flat else ():
                     self._bind(scope, (index,), 0, digit_of(turn, serial, index), where)
-                axis = self._bind(scope, tiled, size, integers.plus(base, integers.times(step, size)), where)
+                axis = self._bind_tile(scope, tiled, size, base, step, where)
             yield where, axis, implied

@@ -11,7 +11,7 @@ from tile_dsl.ir.dtypes import DType, boolean, float32, int64
 
 Text = tuple[str, int]  # and how tightly it binds
 
-_OR, _AND, _NOT, _COMPARISON, _BITS, _SUM, _PRODUCT, _SIGN, ATOM = range(9)
+_OR, AND, _NOT, COMPARISON, _BITS, _SUM, _PRODUCT, _SIGN, ATOM = range(9)
 _INFIX = {
     **{
         "add": ("+", _SUM),
@@ -22,8 +22,8 @@ _INFIX = {
     },
     **{op: (op, _PRODUCT) for op in ("//", "%")},
     **{op: (op, _BITS) for op in ("&", "|", "^", "<<", ">>")},
-    **{op: (op, _COMPARISON) for op in ("<", "<=", "==")},
-    **{"and": ("and", _AND), "or": ("or", _OR)},
+    **{op: (op, COMPARISON) for op in ("<", "<=", "==")},
+    **{"and": ("and", AND), "or": ("or", _OR)},
 }
 _CALLS = {"where": "if_then_else", "least": "min", "greatest": "max", "fmin": "min", "fmax": "max"}
 
@@ -67,9 +67,9 @@ class Printer:
             case "+" | "*":
                 return self._polynomial(node)
             case ">=0" | "==0":
-                return self._comparison(op, args[0]), _COMPARISON
+                return self._comparison(op, args[0]), COMPARISON
             case "not":
-                return f"not {self(args[0], _COMPARISON + 1)}", _NOT
+                return f"not {self(args[0], COMPARISON + 1)}", _NOT
             case "neg":
                 return f"-{self(args[0], ATOM)}", _SIGN
             case "real":

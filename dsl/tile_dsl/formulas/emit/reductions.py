@@ -159,7 +159,8 @@ class Reductions(Matmuls):
             self.setting.width,
         )
         candidates = [] if group[0].is_serial else [index for index in indices if index not in self.untiled]
-        tiled = one_axis(candidates, sorted(tests, key=lambda test: test.order), nodes, self.setting)
+        is_matmul = all(member.is_matmul for member in group)
+        tiled = one_axis(candidates, sorted(tests, key=lambda test: test.order), nodes, self.setting, is_matmul)
         if not tiled:
             return (), 0, False, False
         tiled = self._with_outer(tiled, candidates, group)

@@ -21,6 +21,7 @@ from tile_dsl.formulas.schedule.column_sums import with_column_sums
 from tile_dsl.formulas.schedule.grouping import grouped, overwritten
 from tile_dsl.formulas.schedule.layouts import Setting
 from tile_dsl.formulas.schedule.ownership import with_owners
+from tile_dsl.formulas.schedule.repacking import with_operands_repacked
 from tile_dsl.formulas.schedule.scratch import NeedsRewrite, Scratch
 from tile_dsl.formulas.schedule.sharing import with_shared_marked
 from tile_dsl.ir.dtypes import float32, float64
@@ -68,6 +69,8 @@ def write_source(
     approximate = machine.gpu is not None and _tolerates_fast_math(formula)
     formula = preparing.with_reductions_settled(preparing.with_zeros_filled(formula), approximate)
     formula = preparing.with_outside_as_data(formula)
+    if machine.has_producer:
+        formula = with_operands_repacked(Setting(formula, sizes, machine), scratch, strides)
     stores, launches, reasons = _launches(Setting(formula, sizes, machine, variant), scratch, names)
     formula = replace(formula, stores=tuple(stores))
     text = Printer(float64 if formula.is_wide else float32, names)

@@ -103,6 +103,7 @@ class Version(NamedTuple):
     name: str
     number: int
     origin: Literal["input", "empty", "zeros", "store"]
+    padded_to: int = 0  # its rows are another tensor's, and then zeros up to a multiple of this
 
 
 class Tensor(Node):
@@ -123,7 +124,8 @@ class Tensor(Node):
         return self.label.origin
 
     def following(self, step: int = 1) -> Tensor:
-        return make(Tensor, "tensor", self.args, self.dtype, Version(self.name, self.label.number + step, "store"))
+        version = self.label._replace(number=self.label.number + step, origin="store")
+        return make(Tensor, "tensor", self.args, self.dtype, version)
 
 
 def new_tensor(name: str, shape: Iterable[Node], dtype: DType, origin: Literal["input", "empty", "zeros"]) -> Tensor:

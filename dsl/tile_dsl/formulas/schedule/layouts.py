@@ -11,6 +11,7 @@ from tile_dsl.formulas.graph.arithmetic import compare
 from tile_dsl.formulas.graph.formula import Formula, Store, segment_of
 from tile_dsl.formulas.graph.nodes import Index, Node, Reduce, conjuncts, elementwise, is_static, loads_in, walk
 from tile_dsl.formulas.graph.sizes import Sizes
+from tile_dsl.formulas.schedule.boxes import is_box
 from tile_dsl.formulas.schedule.matmuls import Side, inner_matmuls, operand_type, sides_of
 from tile_dsl.ir.dtypes import DType, float32
 from tile_dsl.targets.machines import Machine
@@ -87,7 +88,7 @@ def _is_long(length: int) -> bool:
 
 
 def one_axis(
-    candidates: Sequence[Index], tests: Sequence[Node], roots: Sequence[Node], setting: Setting
+    candidates: Sequence[Index], tests: Sequence[Node], roots: Sequence[Node], setting: Setting, is_matmul: bool = False
 ) -> tuple[Index, ...]:
     """The indices that make one axis of a tile: a single one where that wastes little, since then tiles are boxes."""
     uneven = [index for index in candidates if index.is_ragged or not is_static(integers.extent(index))]
@@ -98,6 +99,8 @@ def one_axis(
     if bounded and (bounded != list(candidates[: len(bounded)]) or len(bounded) == len(candidates)):
         return (bounded[-1],)
     rest = [index for index in candidates if index not in bounded]
+    if is_matmul and setting.machine.has_producer and is_box(rest, roots):
+        return tuple(rest)
     lasts = {each.subscripts[-1] for each in loads_in(roots) if len(each.uses) > 1}
     for index in reversed(rest):
         if index in lasts and setting.sizes.ask(_is_long, integers.extent(index)):
@@ -209,7 +212,7 @@ def _as_matmul(node: Reduce, indices: Sequence[Index], reductions: Sequence[Redu
         pair = pair[::-1]
     tests = conjuncts(node.opened.condition)
     own = (_same_side(indices, Side(a.parts, ()), Side(b.parts, ())) for a, b in (pair, pair[::-1]))
-    rows, columns = (one_axis(each, tests, [node], setting) for each in own)
+    rows, columns = (one_axis(each, tests, [node], setting, is_matmul=True) for each in own)
     if not rows or not columns or not (pair := sides_of(node, rows, columns)):
         return None
     shared = [n for n in walk(reductions) if isinstance(n, Reduce) and n.uses.isdisjoint(columns) and n.uses & {*rows}]

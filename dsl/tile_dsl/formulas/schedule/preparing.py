@@ -12,6 +12,7 @@ from typing import Any
 
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import (
+    add,
     bounds_of,
     compare,
     factors,
@@ -286,6 +287,27 @@ def _in_base_two(node: Node) -> Node:
     if rest.op == "sub" and is_matmul((first := _scale_of(rest.args[0]))[1]):
         return function("exp2", subtract(multiply(first[1], multiply(first[0], scale)), multiply(rest.args[1], scale)))
     return function("exp2", multiply(rest, scale))
+
+
+def with_totals_in_exponents(node: Node) -> Node:
+    """`2**(x - m) / total` is `2**(x - (m + log2(total)))`, which spares each element of a tile a product.
+
+    The new shift is rounded no worse than `m` was in `_in_base_two`.
+    """
+
+    def rule(each: Node) -> Node:
+        parts = list(factors(each)) if each.op in ("mul", "div") else []
+        for weight, ratio in itertools.permutations(parts, 2):
+            if weight.op != "exp2" or weight.args[0].op != "sub" or ratio.op != "div" or ratio.args[1].op != "abs":
+                continue
+            (score, shift), total = weight.args[0].args, ratio.args[1]
+            if is_matmul(_scale_of(score)[1]) and total.uses <= shift.uses < score.uses:
+                parts.remove(weight)
+                parts.remove(ratio)
+                return product([function("exp2", subtract(score, add(shift, function("log2", total)))), *parts])
+        return each
+
+    return replacing(lambda _: None, rule)(node)
 
 
 def _scale_of(node: Node, along: Collection[Index] = ()) -> tuple[Node, Node]:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.formula import Store
-from tile_dsl.formulas.graph.nodes import Index, Reduce, walk
+from tile_dsl.formulas.graph.nodes import ZERO, Index, Reduce, walk
 from tile_dsl.formulas.schedule.layouts import Layout, Setting, count_of, outer_reductions, short_width, span_for
 from tile_dsl.formulas.schedule.matmuls import addends, sides_of
-from tile_dsl.targets.cost import Work, launch_cost
+from tile_dsl.targets.cost import MULTICAST_COST, Work, launch_cost, multicast_pays, straddling_cost
 from tile_dsl.targets.machines import Machine
 
 _MATMULS = (
@@ -23,17 +24,16 @@ _MATMULS = (
     (64, 16, 128),
     (16, 64, 128),
 )
-_HOPPER_MATMULS = (_MATMULS[0], (128, 192, 256), *_MATMULS[1:])
+_HOPPER_MATMULS = (_MATMULS[0], (256, 128, 256), (192, 192, 384), (128, 192, 256), *_MATMULS[1:])
 _CHAINS = ((128, 128, 256), (128, 64, 256), (64, 64, 128), (64, 32, 128), (64, 32, 256), (32, 32, 128), (16, 16, 128))
 # On Hopper. With narrow heads the work between the matmuls is the greater part, and a third warpgroup hides more of it.
-_NARROW_CHAINS = ((192, 128, 384), (128, 128, 256), (128, 96, 256))
+_NARROW_CHAINS = ((192, 128, 384), (192, 96, 384), (128, 128, 256), (128, 96, 256))
 _LONG_CHAINS = ((128, 256, 256),)  # where the only matmul is the inner one
 _FULL_STAGE = 320  # rows and columns together, of a tile that needs no deeper steps
 LEAST_SPLIT = 2048  # terms of a reduction that several blocks may share
 _FEWEST_ELEMENTS = 2048  # of a block that keeps its rows in registers
 _LONGEST_ROW = 2**14  # that a block keeps in registers
 SUMMED_ELEMENTS = 8192  # for an SM, of rows whose columns are summed as well
-_WINDOW_ELEMENTS = 128  # for each thread
 _STREAMED = 4096  # elements of a tile that only passes through
 
 
@@ -79,7 +79,7 @@ def most_registers(machine: Machine, layout: Layout) -> int:
 
 def most_with_operands(threads: int) -> int:
     """Three warpgroups have fewer registers each."""
-    return 224 if threads <= 256 else 136
+    return 224 if threads <= 256 else 152
 
 
 def summing_blocks(width: int) -> int:
@@ -116,16 +116,22 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
         held = [node for node in nodes if node.uses & {*layout.rows} and node.uses & {*layout.columns}]
         matmuls = [node for node in held if sides_of(node, layout.rows, layout.columns)]
         joined = addends([root for store in stores for root in store.roots])
-        room = min(128, most_registers(setting.machine, layout)) // len([node for node in held if node not in joined])
+        count, room = (
+            len([node for node in held if node not in joined]),
+            min(128, most_registers(setting.machine, layout)),
+        )
         offered = _HOPPER_MATMULS if setting.machine.has_producer else _MATMULS
-        shapes = tuple(shape for shape in offered if shape[0] * shape[1] <= room * shape[2]) or _MATMULS[-1:]
+        shapes = tuple(shape for shape in offered if _has_room(shape, count, room)) or _MATMULS[-1:]
         others = [
             index for index in max((s.indices for s in stores), key=len) if index not in layout.rows + layout.columns
         ]
         batch = count_of([index for index in others if not any(index in row.parents for row in layout.rows)])
         summed = count_of(matmuls[0].opened.indices)
         fastest = partial(_fastest, shapes, setting.machine, layout.operands.bytes)
-        best = sizes.ask(fastest, batch, count_of(layout.rows), count_of(layout.columns), summed)
+        pair = sides_of(matmuls[0], layout.rows, layout.columns)
+        assert pair
+        pitches = (side.raw.tensor.shape[-1] if side.raw else ZERO for side in pair)
+        best = sizes.ask(fastest, batch, count_of(layout.rows), count_of(layout.columns), summed, *pitches)
         rest = [shape for shape in shapes if shape != best]
         rest.sort(key=lambda shape: shape[0] * shape[1] > best[0] * best[1])
         deeper = depth * max(1, 1 << (_FULL_STAGE // (best[0] + best[1])).bit_length() >> 1)
@@ -150,7 +156,8 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
         yield Tiles(1, 256, 256)  # where each column has a sum of its own
     elif layout.rows and _reuses_loads(stores, layout, setting):  # each thread uses what it loaded for many rows
         columns = setting.width(width_up_to(256), count_of(layout.columns)) or 256
-        yield Tiles(_WINDOW_ELEMENTS * 32 // columns, columns, threads=32, slides=columns == 256)
+        slides = columns == 256  # with 8 columns for each thread, registers would leave room for too few loads
+        yield Tiles(_STREAMED // columns, columns, threads=64 if slides else 32, slides=slides)
     else:
         most = 1024 if layout.kind == "pointwise" and not _crosses(stores, layout) else 64 if layout.rows else 128
         if layout.rows and not setting.formula.lengths.isdisjoint(walk([count_of(layout.columns)])):
@@ -162,6 +169,11 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
         columns = setting.width(width_up_to(most), count_of(layout.columns)) or most
         rows = min(_STREAMED // columns, short_width(layout.rows, setting) or _STREAMED)
         yield Tiles(rows, columns, 256 if rows * columns == _STREAMED else 128) if layout.rows else Tiles(1, columns)
+
+
+def _has_room(shape: tuple[int, int, int], accumulators: int, registers: int) -> bool:
+    rows, columns, threads = shape
+    return accumulators * rows * columns <= threads * (registers if threads <= 256 else min(registers, 96))
 
 
 def _reuses_loads(stores: Sequence[Store], layout: Layout, setting: Setting) -> bool:
@@ -183,8 +195,16 @@ def _crosses(stores: Sequence[Store], layout: Layout) -> bool:
 
 
 def _fastest(
-    shapes: Sequence[tuple[int, int, int]], machine: Machine, size: int, batch: int, m: int, n: int, k: int
+    shapes: Sequence[tuple[int, int, int]],
+    machine: Machine,
+    size: int,
+    batch: int,
+    m: int,
+    n: int,
+    k: int,
+    *pitches: int,
 ) -> tuple[int, int, int]:
+    """`pitches` are the lengths of the operands' rows in memory."""
     assert machine.gpu
     rates = (
         machine.gpu.fma_rates
@@ -198,11 +218,15 @@ def _fastest(
         rows, columns, _ = shape
         tiles = max(batch * -(-m // rows) * -(-n // columns), 1)
         parts = max(machine.sms // tiles, 1) if k >= LEAST_SPLIT else 1
+        left, right = (straddling_cost(math.gcd(pitch * size, 128)) if machine.has_producer else 1 for pitch in pitches)
+        iterations = tiles * k // 64 // machine.sms
+        if right > 1 and m > rows and multicast_pays(columns * 64 * size, iterations, min(tiles, machine.sms)):
+            right *= MULTICAST_COST
         work = Work(
             tiles * parts,
             iterations=k / parts / 64,
             multiplies=max(rows, 64) * max(columns, columns / 2 + 32) * k / parts,
-            loaded_bytes=(rows + columns) * k / parts * size,
+            loaded_bytes=(rows * left + columns * right) * k / parts * size,
             stored_bytes=rows * columns * (size if parts == 1 else 3 * 4),
             memory_bytes=batch * (m + n) * k * size,
             startup_cycles=rates.launch_delay * (parts > 1),
