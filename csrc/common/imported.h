@@ -32,12 +32,20 @@ using ::tile_uint64_t;
 #define __device__
 #define __forceinline__ inline
 // CUDA's arithmetic that has one value wherever it runs, or an error that the exact result is within.
+// As templates, they yield to a source's own definitions for the host.
+template <int = 0>
 inline float __fdividef(float x, float y) { return x / y; }
+template <int = 0>
 inline float __frcp_rn(float x) { return 1.0f / x; }
+template <int = 0>
 inline float __fadd_rn(float x, float y) { return x + y; }
+template <int = 0>
 inline float __fmul_rn(float x, float y) { return x * y; }
+template <int = 0>
 inline float __fmaf_rn(float x, float y, float z) { return fmaf(x, y, z); }
+template <int = 0>
 inline int __popc(unsigned int x) { return __builtin_popcount(x); }
+template <int = 0>
 inline int __ffs(int x) { return __builtin_ffs(x); }
 #endif
 

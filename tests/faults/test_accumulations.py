@@ -272,6 +272,16 @@ def test_a_wider_term_is_added_before_it_is_rounded(dtype, device):
     assert torch.equal(result, (start + x).to(dtype))
 
 
+@pytest.mark.parametrize("memory", [None, "alloc_shared", "alloc_fragment"])
+def test_a_wider_factor_multiplies_before_it_is_rounded(memory, device):
+    start, x = torch.tensor([2.0**15, 2.0**-14, 3, 0]).half(), torch.tensor([2.0**-30, 2.0**20, 2, 5] + [2.0] * 4)
+    body = "for i in T.Parallel(8):\n    R[K[i]] *= X[i]"
+    if memory:
+        body = f"r = T.{memory}((4,), T.float16)\nT.copy(R, r)\n{body.replace('R[', 'r[')}\nT.copy(r, R)"
+    result = run(body, device, K=torch.tensor([0, 1, 2, 3, 2, 2, 2, 1]), X=x, R=start)
+    assert result.tolist() == [2.0**-15, 128, 48, 0]
+
+
 def test_a_guarded_maximum_leaves_other_elements_alone(device):
     body = "for i, j in T.Parallel(2, 8):\n    if i < 1:\n        R[i] = T.max(R[i], X[j])"
     result = run(body, device, X=torch.arange(8.0), R=torch.full((2,), math.nan))

@@ -252,6 +252,30 @@ def test_a_variable_is_read_from_a_container_as_from_a_name(device):
     assert kernel(torch.arange(8, dtype=torch.int32, device=device)).tolist() == [0, 2, 1, 11, 6, 0, 9]
 
 
+def test_a_copy_of_a_container_keeps_its_values(device):
+    @tile_dsl.jit
+    def kernel(A: T.Tensor((4,), T.int32)):
+        Out = T.empty((7,), T.int32)
+        with T.Kernel(1, threads=1):
+            pair = list(T.alloc_var(T.int32, init=1) for _ in range(1))  # noqa: C400
+            pair = [*pair, T.alloc_var(T.int32, init=1)]
+            state, alias = {"sum": T.alloc_var(T.int32, init=5)}, pair
+            sliced = pair[:]
+            starred = [*pair]
+            named = state.copy()
+            for k in range(4):
+                old = list(pair)
+                pair[0] = old[1]
+                pair[1] = old[0] + old[1]
+                state["sum"] += A[k]
+            sliced[0] = 7
+            for at, value in enumerate([*alias, sliced[0], sliced[1], starred[1], named["sum"], state["sum"]]):
+                Out[at] = value
+        return Out
+
+    assert kernel(torch.arange(4, dtype=torch.int32, device=device)).tolist() == [5, 8, 7, 1, 1, 5, 11]
+
+
 def test_a_hash_of_an_index_wraps(device):
     @tile_dsl.jit
     def kernel(Y: T.Tensor((T.dynamic("N"), 3), T.int32)):

@@ -283,6 +283,18 @@ def test_a_load_outside_a_tensor_of_codes_is_padding(device):
     assert run(body, device, X=torch.tensor([0xAB, 0xCD], dtype=torch.uint8), Y=torch.zeros(1)).item() == -1
 
 
+def test_a_long_integer_rounds_to_nearest_once(device):
+    tie = 2**60 + 2**52
+    body = "for i in T.Parallel(5):\n    Y[i] = T.cast(X[i], T.bfloat16, round='rn')"
+    found = run(body, device, X=torch.tensor([tie + 1, tie, -tie - 1, -tie + 1, 259]), Y=torch.zeros(5))
+    assert found.tolist() == [2**60 + 2**53, 2**60, -(2**60) - 2**53, -(2**60), 260]
+
+
+def test_python_reads_a_narrow_constant_as_it_is_rounded(device):
+    body = "Y[0], Y[1] = float(T.float16(2048.0) + T.float16(1.0)), float(T.bfloat16(0.1))"
+    assert run(body, device, Y=torch.zeros(2)).tolist() == [2048, torch.tensor(0.1).bfloat16().item()]
+
+
 def test_casts_to_scales_and_e5m2_take_their_keywords(device):
     lines = [f"Y[{n}, i] = T.cast(X[i], T.float8_e8m0fnu, round={mode!r})" for n, mode in enumerate(("rn", "rz", "rp"))]
     body = "for i in T.Parallel(4):\n    " + "\n    ".join([*lines, "Y[3, i] = T.cast(X[i], T.float8_e5m2, sat=True)"])

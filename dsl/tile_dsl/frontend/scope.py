@@ -83,6 +83,12 @@ class Scope:
     def _snapshot(self, value: Any) -> Any:
         return value if self._is_new_variable(value) else self.item(value)
 
+    def copied(self, items: Any) -> Any:
+        """A copy of a container holds the values that its variables have now."""
+        if type(items) is dict:
+            return {key: self._snapshot(item) for key, item in items.items()}
+        return type(items)(map(self._snapshot, items)) if type(items) in (list, tuple) else items
+
     def item(self, value: Any) -> Any:
         return value.read() if isinstance(value, Reference) else value
 

@@ -54,7 +54,6 @@ from tile_dsl.ir.expr import (
     cast,
     const,
     is_plain_constant,
-    known_float,
     known_int,
     negate,
     select,
@@ -279,7 +278,7 @@ class Value:
         return known
 
     def __float__(self) -> float:
-        if (known := known_float(self._expr)) is not None:
+        if (known := _known_float(self._expr)) is not None:
             return known
         raise self.not_constant("Python needs a plain number", "Use T.cast, and the math functions of T.")
 
@@ -326,6 +325,25 @@ class Provisional(Value):
         bound = Provisional(expr, self.in_type, self.whole_if, (self,))
         bound.shift = self.shift
         return bound
+
+
+def _known_float(expr: Expr) -> float | None:
+    """The value of a constant, or of sums and products of constants. Only a narrow type rounds it."""
+    if isinstance(expr, Const):
+        value = float(expr.value)
+    elif isinstance(expr, Binary) and expr.op in ("+", "-", "*") and expr.dtype.is_float:
+        left, right = _known_float(expr.left), _known_float(expr.right)
+        if left is None or right is None:
+            return None
+        value = float(INTEGER_OPERATIONS[expr.op](left, right))
+    else:
+        return None
+    if not (expr.dtype.is_narrow_float and math.isfinite(value)):
+        return value
+    kind = torch.finfo(torch_dtype(expr.dtype))
+    unit = max(math.ldexp(0.5, math.frexp(value)[1]), kind.tiny) * kind.eps
+    nearest = math.copysign(round(value / unit) * unit, value)
+    return nearest if abs(nearest) <= kind.max else math.copysign(math.inf, value) if expr.dtype.bits == 16 else None
 
 
 def is_literal(value: Any) -> bool:

@@ -331,17 +331,6 @@ def known_int(expr: Expr) -> int | None:
     return int(expr.value) if isinstance(expr, Const) and not expr.dtype.is_float else None
 
 
-def known_float(expr: Expr) -> float | None:
-    """The value of a constant, or of sums and products of constants, as Python computes it."""
-    if isinstance(expr, Const):
-        return float(expr.value)
-    if isinstance(expr, Binary) and expr.op in ("+", "-", "*") and expr.dtype.is_float:
-        left, right = known_float(expr.left), known_float(expr.right)
-        if left is not None and right is not None:
-            return float(INTEGER_OPERATIONS[expr.op](left, right))
-    return None
-
-
 def as_int(expr: Expr) -> int:
     value = known_int(expr)
     assert value is not None, f"not an integer constant: {expr}"

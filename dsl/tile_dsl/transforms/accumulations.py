@@ -15,7 +15,7 @@ from tile_dsl.analysis.effects import effects
 from tile_dsl.analysis.folds import Fold, as_fold
 from tile_dsl.analysis.subscripts import Subscripts
 from tile_dsl.analysis.uniformity import Uniformity
-from tile_dsl.ir.dtypes import GREATEST_HALF, DType, boolean, float16, float32, int64
+from tile_dsl.ir.dtypes import BY_NAME, GREATEST_HALF, DType, boolean, float16, float32, int64
 from tile_dsl.ir.explicit import ThreadGroup
 from tile_dsl.ir.expr import (
     TRUE,
@@ -42,6 +42,7 @@ from tile_dsl.ir.stmt import (
     Atomic,
     AtomicOp,
     Block,
+    Break,
     If,
     Launch,
     Let,
@@ -51,6 +52,7 @@ from tile_dsl.ir.stmt import (
     Region,
     Stmt,
     Store,
+    While,
     iteration_count,
 )
 from tile_dsl.ir.visit import (
@@ -207,6 +209,8 @@ def _as_atomic(stmt: Stmt) -> Stmt:
     dtype = stmt.buffer.dtype
     if stmt.op == "add" and dtype.is_float and stmt.value.dtype.is_float and stmt.value.dtype.bits > dtype.bits:
         return _rounded_once(stmt)
+    if _is_wider_factor(stmt) and stmt.buffer.scope != "fragment":
+        return _by_exchange(stmt)
     if not _truncates(stmt):
         return update(_narrowed(stmt, dtype))
     # The sum is cut towards 0: down by the term's floor, then up again if it is a negative fraction.
@@ -247,6 +251,34 @@ def _rounded_once(add: Atomic) -> Stmt:
     return If(TRUE, steps, location=where)
 
 
+def _is_wider_factor(update: Atomic) -> bool:
+    """The product may be in range though the factor is not."""
+    dtype = update.buffer.dtype
+    return (
+        update.op == "mul" and dtype.is_float and update.value.dtype.is_float and update.value.dtype.bits > dtype.bits
+    )
+
+
+def _by_exchange(update: Atomic) -> Stmt:
+    """Guesses the element, and exchanges it for the result until the guess was right."""
+    dtype, where = update.buffer.dtype, update.location
+    guess, term, old = (
+        tile_buffer("guess", [], dtype, "local", where),
+        Var("term", update.value.dtype),
+        Var("old", dtype),
+    )
+    guessed = Load(guess, ())
+    result = cast(updated(update.op, cast(guessed, term.dtype), term), dtype)
+    bits = (Call("reinterpret", (each,), BY_NAME[f"uint{dtype.bits}"]) for each in (old, guessed))
+    attempt = (
+        Atomic("exchange", update.buffer, update.indices, result, old, expected=guessed, location=where),
+        If(binary("==", *bits), (Break(location=where),), location=where),
+        Store(guess, (), old, location=where),
+    )
+    start = Let(term, update.value, location=where), Allocate(guess), Store(guess, (), const(0, dtype), location=where)
+    return If(TRUE, (*start, While(TRUE, attempt, location=where)), location=where)
+
+
 def _truncates(update: Atomic) -> bool:
     return update.buffer.dtype.is_integer and update.value.dtype.is_float
 
@@ -284,6 +316,9 @@ class _Loop:
         tangled = {buffer for buffer in ops if ops.count(buffer) > 1 or buffer in effect.reads | effect.writes}
         by_memory = {key[0] for key in groups if key[0] in tangled and self.subscripts.reads_memory(*key[2])}
         by_memory |= {key[0] for key, updates in groups.items() if any(map(_truncates, updates))}  # order matters
+        by_memory |= {
+            k[0] for k, updates in groups.items() if k[0].scope == "fragment" and any(map(_is_wider_factor, updates))
+        }
         if by_memory:
             return (self._in_order(by_memory),)
         before: list[Stmt] = []
@@ -318,7 +353,14 @@ class _Loop:
         apart = set.intersection(*(_told_apart(loop, each, self.subscripts, self.uniformity) for each in buffers))
         axes = list(zip(loop.vars, loop.extents, strict=True))
         outer, inner = ([axis for axis in axes if (axis[0] in apart) == wanted] for wanted in (True, False))
-        nest = serially(_over(inner, transform(loop.body, _as_atomic), loop))
+
+        def lowered(stmt: Stmt) -> Stmt:
+            is_own = isinstance(stmt, _Accumulate) and stmt.buffer.scope == "fragment" and stmt.buffer in buffers
+            return (
+                as_store(stmt) if isinstance(stmt, Atomic) and is_own and _is_wider_factor(stmt) else _as_atomic(stmt)
+            )
+
+        nest = serially(_over(inner, transform(loop.body, lowered), loop))
         return _over(outer, nest, loop) if outer else once(*nest)
 
     def _folded_axes(self, buffer: Buffer, op: AtomicOp, indices: tuple[Expr, ...]) -> list[int]:

@@ -91,6 +91,22 @@ def _calls(node: ast.AST, name: str) -> bool:
     return isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == name
 
 
+def _makes_a_copy(node: ast.expr, target: str | None) -> bool:
+    """Whether it may be a new container of another's items. One that only extends `target` is no copy."""
+    if any(isinstance(each, ast.Name) and each.id == target for each in ast.walk(node)):
+        return False
+    match node:
+        case ast.Subscript(slice=ast.Slice()):
+            return True
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return any(isinstance(item, ast.Starred) for item in items)
+        case ast.Dict(keys=keys):
+            return None in keys
+        case ast.BinOp(op=ast.Add()):
+            return _makes_a_copy(node.left, target) or _makes_a_copy(node.right, target)
+    return any(_calls(node, name) for name in ("list", "tuple", "dict", "copy"))
+
+
 def _thread_returns_as_returns(block: list[ast.stmt]) -> list[ast.stmt]:
     for branch in block:
         if isinstance(branch, ast.If):
@@ -259,7 +275,9 @@ class _Rewriter(Reads):
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
         if len(node.targets) == 1:
-            return [_begin(), *self.assignment(node.targets[0], self.visit(node.value))]
+            is_copy = _makes_a_copy(node.value, root_name(node.targets[0]))
+            value = call(SCOPE, "copied", self.visit(node.value)) if is_copy else self.visit(node.value)
+            return [_begin(), *self.assignment(node.targets[0], value)]
         name = self.temporary()
         first = assigning(name, self.visit(node.value))
         return [_begin(), first, *(new for target in node.targets for new in self.assignment(target, load(name)))]

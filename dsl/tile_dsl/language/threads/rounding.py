@@ -63,6 +63,10 @@ def _rounded(name: str, mode: str, *values: Any) -> Value:
 
 def _to_odd(value: Expr) -> Value:
     """A wide number reaches a narrow float by way of float32, as in torch. An odd last bit there keeps it off a tie."""
+    if value.dtype.is_integer and value.dtype.bits == 64:  # float64 would round it first
+        whole = Value(named("whole", value))
+        odd = (whole >> 11 | whole.dtype((whole & 2047) != 0)) << 11
+        value = choose(abs(Value(cast(whole.use(), float64))) < 2.0**53, whole, odd).use()
     exact, single, bits = Value(named("exact", cast(value, float64))), ScalarType("float32"), ScalarType("uint32")
     cut = Value(named("cut", directed_cast(exact, single, "rz").use()))
     return Value(reinterpreted(reinterpreted(cut, bits) | bits(cut != exact), single).use())
