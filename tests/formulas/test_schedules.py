@@ -116,12 +116,12 @@ CASES = {
     ),
     "a window's factor": (formulas.causal_conv, torch_conv, [(2, 37, 24), (24, 4), 24], "# Terms, in", "0 < l_start"),
     "a shared window": (formulas.causal_conv, torch_conv, [(2, 37, 264), (264, 4), 264], "x[i + 3, j]", "atomic"),
-    "a scatter in a matmul": (
+    "a scatter and a gather in one operand": (
         formulas.token_log_probs,
         torch_log_probs,
         [(70, 32), (300, 32), torch.arange(70) % 9 * 37],
         "== ",
-        "atomic",
+        "operand =",
     ),
     "grouped narrow heads": (
         formulas.causal_attention,

@@ -23,7 +23,7 @@ from tile_dsl.formulas.schedule.layouts import Setting
 from tile_dsl.formulas.schedule.ownership import with_owners
 from tile_dsl.formulas.schedule.repacking import with_operands_repacked
 from tile_dsl.formulas.schedule.scratch import NeedsRewrite, Scratch
-from tile_dsl.formulas.schedule.sharing import with_shared_marked
+from tile_dsl.formulas.schedule.sharing import with_gathers_joined, with_shared_marked
 from tile_dsl.ir.dtypes import float32, float64
 from tile_dsl.ir.errors import Remark
 from tile_dsl.targets.machines import Machine
@@ -64,7 +64,7 @@ def write_source(
     taken = {*RESERVED, *formula.tensor_names, *names.values(), *(str(item.label) for item in formula.parameters)}
     scratch = Scratch(float64 if formula.is_wide else float32, taken)
     formula = replace(formula, stores=tuple(scratch.with_marked_stored(with_shared_marked(formula))))
-    formula = with_owners(formula, sizes, is_deterministic)
+    formula = with_gathers_joined(with_owners(formula, sizes, is_deterministic))
     taken |= formula.tensor_names
     approximate = machine.gpu is not None and _tolerates_fast_math(formula)
     formula = preparing.with_reductions_settled(preparing.with_zeros_filled(formula), approximate)

@@ -11,18 +11,22 @@ from tile_dsl.formulas.graph.formula import Formula, Store, storing
 from tile_dsl.formulas.graph.nodes import (
     REAL,
     TRUE,
+    ZERO,
     Index,
     Load,
     Node,
     Reduce,
     canonical,
+    canonical_names,
     elementwise,
+    fresh_names,
+    in_order,
     loads_in,
     renamed,
     walk,
 )
 from tile_dsl.formulas.graph.reductions import is_matmul, reduction
-from tile_dsl.formulas.graph.rewriting import replacing
+from tile_dsl.formulas.graph.rewriting import replacing, substituting
 from tile_dsl.formulas.graph.sizes import Sizes
 from tile_dsl.ir.dtypes import bfloat16
 
@@ -110,3 +114,56 @@ def _joined(whole: Store, scatter: Store, sizes: Sizes) -> Node | None:
             theirs[at] = stored(part, operand.tensor.dtype if operand.tensor.dtype is bfloat16 else None)
     one_hot = where(all_of(test, compare("==", place, owner)), product(own), 0.0)
     return reduction("sum", indices, TRUE, product([add(product([*scales, *theirs]), one_hot), operand]))
+
+
+def with_gathers_joined(formula: Formula) -> Formula:
+    """Adding `c[m] * W[target[m], k]` to a matmul by W is the mirror image of such a scatter.
+
+    Where both give one operand, as in a cross entropy's two gradients, it is stored whole, and neither computes it.
+    """
+    stores = [store.canonical() for store in formula.stores]
+    sums = [node for node in walk(root for store in stores for root in store.roots) if node.op == "add"]
+    operands = {node: _spelling(node) for node in sums if any(part.op == "stored" for part in factors(node.args[0]))}
+    changes: dict[Node, Node] = {}
+    for node in sums if operands else ():
+        for pair in (node.args, node.args[::-1]):
+            if found := _with_gather(*pair):
+                index, operand, other = found
+                if twin := next((each for each, key in operands.items() if key is _spelling(operand)), None):
+                    names = dict(zip(*(in_order(each.free, [each]) for each in (twin, operand)), strict=True))
+                    changes[twin] = whole = _stored_whole(twin)
+                    changes[node] = reduction("sum", [index], TRUE, product([*renamed([whole], names), other]))
+    return replace(formula, stores=tuple(s.rewritten(replacing(changes.get)) for s in stores)) if changes else formula
+
+
+def _spelling(node: Node) -> Node:
+    """As `canonical`, but an equation is also turned round to suit its new indices."""
+    return substituting(canonical_names(in_order(node.free, [node])))(node)
+
+
+def _stored_whole(operand: Node) -> Node:
+    return stored(replacing(lambda node: node.args[0] if node.op == "stored" else None)(operand), bfloat16)
+
+
+def _with_gather(scaled: Node, gathered: Node) -> tuple[Index, Node, Load] | None:
+    """The summed index and the two operands of the matmul that equals the sum of the two."""
+    scales, own = list(factors(scaled)), list(factors(gathered))
+    node = next((part for part in scales if is_matmul(part)), None)
+    if not isinstance(node, Reduce) or len(node.bound) != 1 or node.opened.condition is not TRUE:
+        return None
+    (index,), _, body = node.opened_with(fresh_names(node.bound))
+    scales.remove(node)
+    match sorted(factors(body), key=lambda part: isinstance(part, Load)):
+        case [terms, Load() as other] if other.tensor.dtype is bfloat16 and index in other.subscripts:
+            axis, columns = other.subscripts.index(index), other.uses - {index}
+        case _:
+            return None
+    row = next((part for part in own if isinstance(part, Load) and part.tensor is other.tensor), None)
+    if row is None or index.args != (ZERO, other.tensor.shape[axis]):  # so a target outside adds nothing either way
+        return None
+    place = row.subscripts[axis]
+    own.remove(row)
+    if substituting({index: place})(other) is not row or any(x.uses & columns for x in (*scales, *own, terms, place)):
+        return None
+    one_hot = where(compare("==", place, index), product(own), 0.0)
+    return index, add(product([*scales, stored(terms, bfloat16)]), one_hot), other
