@@ -1,5 +1,7 @@
 """Each rule that only a GPU's schedule has is applied, and leaves values and gradients as they were."""
 
+import re
+
 import numpy
 import pytest
 import torch
@@ -180,6 +182,32 @@ def test_a_rule_keeps_values_and_gradients(name, device):
     if device == "cpu" or torch.cuda.get_device_capability()[0] == 9:
         source = formula.get_tile_source()
         assert present in source and absent not in source
+
+
+def test_a_mean_loss_needs_no_atomics_and_its_ignored_rows_reach_nothing(device):
+    @tile_dsl.jit
+    def mean_loss(X, Head, Targets):
+        Loss, rows, words = T.empty((), T.float32), tile_range(len(X)), tile_range(len(Head))
+
+        def loss(i):
+            def logit(v):
+                return sum(X[i, k] * Head[v, k] for k in tile_range(X.shape[1]))
+
+            top = max(logit(v) for v in words)
+            return top + T.log(sum(T.exp(logit(v) - top) for v in words)) - logit(Targets[i])
+
+        Loss[()] = sum(loss(i) for i in rows if Targets[i] != -100) / sum(Targets[i] != -100 for i in rows)
+        return Loss
+
+    x, head = (torch.randn(rows, 32, device=device).bfloat16() for rows in (70, 300))
+    targets = torch.where(torch.arange(70) % 3 == 0, -100, torch.arange(70) % 9 * 37).to(device)
+    wide = [each.double().requires_grad_() for each in (x, head)]
+    expected = torch.autograd.grad(F.cross_entropy(wide[0] @ wide[1].T, targets), wide)
+    x[::3] = torch.nan
+    found = torch.autograd.grad(mean_loss(x.requires_grad_(), head.requires_grad_(), targets), (x, head))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() <= 0.01 * theirs.norm()
+    assert not re.search("atomic|operand =", mean_loss.get_tile_source())
 
 
 def test_a_maximum_over_merged_rows_neither_divides_nor_tracks_padding(monkeypatch):

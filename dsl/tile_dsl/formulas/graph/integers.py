@@ -236,7 +236,12 @@ def equals_zero(node: Node) -> Node:
         return FALSE
     if TRUE in (below, above):
         return below if above is TRUE else above
-    return make(Node, "==0", (min(node, times(node, -1), key=lambda each: each.order),), boolean)
+
+    def rank(gap: Node) -> tuple[list[int], object]:
+        """What is loaded comes out positive, so that the equation keeps its spelling when its indices are renamed."""
+        return sorted(-c for atoms, c in terms(gap).items() if any(atom.reads_memory for atom in atoms)), gap.order
+
+    return make(Node, "==0", (min(node, times(node, -1), key=rank),), boolean)
 
 
 def coefficient(node: Node, index: Index) -> tuple[Node, Node] | None:

@@ -6,7 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tile_dsl.formulas.graph import integers
-from tile_dsl.formulas.graph.arithmetic import add, all_of, compare, factors, is_expensive, product, stored, where
+from tile_dsl.formulas.graph.arithmetic import (
+    add,
+    all_of,
+    compare,
+    factors,
+    is_expensive,
+    masked,
+    product,
+    reciprocal,
+    stored,
+    where,
+)
 from tile_dsl.formulas.graph.formula import Formula, Store, storing
 from tile_dsl.formulas.graph.nodes import (
     REAL,
@@ -17,10 +28,10 @@ from tile_dsl.formulas.graph.nodes import (
     Node,
     Reduce,
     canonical,
-    canonical_names,
+    conjuncts,
+    const,
     elementwise,
     fresh_names,
-    in_order,
     loads_in,
     renamed,
     walk,
@@ -28,6 +39,7 @@ from tile_dsl.formulas.graph.nodes import (
 from tile_dsl.formulas.graph.reductions import is_matmul, reduction
 from tile_dsl.formulas.graph.rewriting import replacing, substituting
 from tile_dsl.formulas.graph.sizes import Sizes
+from tile_dsl.formulas.schedule.layouts import outer_reductions
 from tile_dsl.ir.dtypes import bfloat16
 
 _MOST_OPERAND_ELEMENTS = 2**33
@@ -78,9 +90,16 @@ def with_scatters_joined(run: Sequence[Store], sizes: Sizes) -> list[Store]:
     return stores
 
 
+def _unguarded(node: Node) -> tuple[Node, ...]:
+    if node.op not in ("mul0", "div0") or node.args[1].free:
+        return (node,)
+    return node.args if node.op == "mul0" else (node.args[0], reciprocal(node.args[1]))
+
+
 def _joined(whole: Store, scatter: Store, sizes: Sizes) -> Node | None:
-    scales = [part for part in factors(whole.value) if part.op == "const"]
-    sums = [part for part in factors(whole.value) if part not in scales]
+    # A scale that has left a sum with no terms goes back in.
+    parts = [each for part in factors(whole.value) for arg in _unguarded(part) for each in factors(arg)]
+    scales, sums = [part for part in parts if not part.free], [part for part in parts if part.free]
     if not whole.covers or len(sums) != 1 or not isinstance(node := sums[0], Reduce) or not is_matmul(node):
         return None
     (indices, condition, body), pairs = node.opened, list(zip(scatter.subscripts, whole.subscripts, strict=True))
@@ -92,13 +111,12 @@ def _joined(whole: Store, scatter: Store, sizes: Sizes) -> Node | None:
         for own, theirs in (*kept, *zip(summed, indices, strict=False))
         if isinstance(own, Index) and isinstance(theirs, Index) and own.args == theirs.args
     }
-    if (
-        condition is not TRUE
-        or len(summed) != len(indices)
-        or not len(names) == len(scatter.indices) == len(kept) + len(indices)
-    ):
+    if len(summed) != len(indices) or not len(names) == len(scatter.indices) == len(kept) + len(indices):
         return None
     value, test, place = renamed((scatter.value, scatter.condition, place), names)
+    if not set(conjuncts(condition)) <= set(conjuncts(test)):
+        return None
+    test = all_of(*(each for each in conjuncts(test) if each not in conjuncts(condition)))
     own, theirs, columns = list(factors(value)), list(factors(body)), {index for _, index in kept}
     shared = [part for part in theirs if not part.uses.isdisjoint(columns)]
     if len(shared) != 1 or not isinstance(operand := shared[0], Load) or operand not in own or owner in operand.uses:
@@ -113,7 +131,7 @@ def _joined(whole: Store, scatter: Store, sizes: Sizes) -> Node | None:
                 return None
             theirs[at] = stored(part, operand.tensor.dtype if operand.tensor.dtype is bfloat16 else None)
     one_hot = where(all_of(test, compare("==", place, owner)), product(own), 0.0)
-    return reduction("sum", indices, TRUE, product([add(product([*scales, *theirs]), one_hot), operand]))
+    return reduction("sum", indices, condition, product([add(product([*scales, *theirs]), one_hot), operand]))
 
 
 def with_gathers_joined(formula: Formula) -> Formula:
@@ -121,28 +139,37 @@ def with_gathers_joined(formula: Formula) -> Formula:
 
     Where both give one operand, as in a cross entropy's two gradients, it is stored whole, and neither computes it.
     """
-    stores = [store.canonical() for store in formula.stores]
-    sums = [node for node in walk(root for store in stores for root in store.roots) if node.op == "add"]
-    operands = {node: _spelling(node) for node in sums if any(part.op == "stored" for part in factors(node.args[0]))}
-    changes: dict[Node, Node] = {}
-    for node in sums if operands else ():
-        for pair in (node.args, node.args[::-1]):
-            if found := _with_gather(*pair):
-                index, operand, other = found
-                if twin := next((each for each, key in operands.items() if key is _spelling(operand)), None):
-                    names = dict(zip(*(in_order(each.free, [each]) for each in (twin, operand)), strict=True))
-                    changes[twin] = whole = _stored_whole(twin)
-                    changes[node] = reduction("sum", [index], TRUE, product([*renamed([whole], names), other]))
+    stores, changes = [store.canonical() for store in formula.stores], dict[Node, Node]()
+    scattered = {
+        canonical(part)[0]: (node, part)
+        for node in outer_reductions(stores)
+        for part in factors(node.opened.body)
+        if node.op == "sum" and part.op == "add" and any(each.op == "stored" for each in factors(part.args[0]))
+    }
+    for at, store in enumerate(stores if scattered else ()):
+        shown, value = masked(store.value, const(0.0))
+        for node in (node for node in elementwise([value]) if node.op == "add"):
+            found = _with_gather(*node.args) or _with_gather(*node.args[::-1])
+            if found is None or canonical(found[1])[0] not in scattered:
+                continue
+            (index, operand, other), (matmul, twin) = found, scattered[canonical(found[1])[0]]
+            indices, condition, body = matmul.opened
+            names = dict(zip(canonical(twin)[1], canonical(operand)[1], strict=True))
+            if not set(conjuncts(*renamed([condition], names))) <= set(conjuncts(shown)):
+                continue
+            # Rows that a condition hides from both are stored as zeros, so that no mainloop masks them.
+            whole = stored(where(condition, _unmarked(twin), 0.0), bfloat16)
+            rest = [part for part in factors(body) if part is not twin]
+            rest = rest if condition is TRUE else [stored(where(condition, product(rest), 0.0), bfloat16)]
+            joined = reduction("sum", [index], TRUE, product([*renamed([whole], names), other]))
+            stores[at] = store.rewritten(replacing({node: joined}.get))
+            changes[matmul] = reduction("sum", indices, TRUE, product([whole, *rest]))
+            break
     return replace(formula, stores=tuple(s.rewritten(replacing(changes.get)) for s in stores)) if changes else formula
 
 
-def _spelling(node: Node) -> Node:
-    """As `canonical`, but an equation is also turned round to suit its new indices."""
-    return substituting(canonical_names(in_order(node.free, [node])))(node)
-
-
-def _stored_whole(operand: Node) -> Node:
-    return stored(replacing(lambda node: node.args[0] if node.op == "stored" else None)(operand), bfloat16)
+def _unmarked(value: Node) -> Node:
+    return replacing(lambda node: node.args[0] if node.op == "stored" else None)(value)
 
 
 def _with_gather(scaled: Node, gathered: Node) -> tuple[Index, Node, Load] | None:
