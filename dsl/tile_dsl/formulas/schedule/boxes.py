@@ -14,8 +14,8 @@ from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.nodes import ONE, ZERO, Index, Node, is_static, loads_in
 
 _MOST_AXES = 5  # of a tensor map
-# Within this many times the fewest tiles, the box with the longest rows wins. So few sizes get a build of their own.
-_NEARLY = 1.1
+# Within this many times the fewest tiles, the box with the longest rows wins.
+_NEARLY = 1.03
 
 
 def is_box(indices: Sequence[Index], roots: Sequence[Node]) -> bool:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tile_dsl.formulas.graph.arithmetic import factors
+from tile_dsl.formulas.graph.arithmetic import all_of, compare, factors
 from tile_dsl.formulas.graph.formula import Store
 from tile_dsl.formulas.graph.nodes import Load, Node, Reduce, Tensor, elementwise, loads_in, walk
-from tile_dsl.formulas.schedule.layouts import Setting, choose_layout, outer_reductions
+from tile_dsl.formulas.schedule.layouts import Setting, choose_layout, count_of, outer_reductions
+
+_LARGE = 1024
 
 
 def grouped(stores: Sequence[Store], setting: Setting) -> list[list[Store]]:
@@ -64,10 +66,22 @@ def _gains(store: Store, group: Sequence[Store], setting: Setting) -> bool:
     widest = max(group, key=lambda other: len(other.indices))
     own, theirs = _work([store]), _work(group)
     is_shared = bool(own & theirs)
+    if is_shared and all(isinstance(each, Load) for each in own & theirs) and _is_large_matmul(store, setting):
+        return False
     if set(store.indices) == set(widest.indices):
         is_plain = [not work for work in (own, theirs)]
         is_shared |= all(is_plain) or (any(is_plain) and any({*store.loads} & {*s.loads} for s in group))
     return is_shared and _runs_each_once([*group, store], setting)
+
+
+def _is_large_matmul(store: Store, setting: Setting) -> bool:
+    """Its own wide tile then loads no more than narrower ones that share an operand, and runs faster."""
+    layout = choose_layout([store], setting)
+    if not setting.machine.gpu or layout.kind != "matmul" or layout.is_inner:
+        return False
+    return setting.sizes.holds(
+        all_of(*(compare("<=", _LARGE, count_of(axis)) for axis in (layout.rows, layout.columns)))
+    )
 
 
 def _runs_each_once(stores: Sequence[Store], setting: Setting) -> bool:
