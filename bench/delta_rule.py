@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib
-import statistics
+import multiprocessing
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
+from multiprocessing.synchronize import Semaphore
 from typing import Any
 from unittest import mock
 
@@ -23,7 +25,7 @@ RIVALS = ("tilelang",)
 LIMIT = 600  # seconds: fla tunes its Triton kernels
 SHAPE = 4, 4096, 16, 128
 
-_ROUNDS, _STEPS = 9, 10
+_ROUNDS, _STEPS = 31, 10
 
 
 def sections(dtypes: Sequence[str]) -> list[Section]:
@@ -32,19 +34,32 @@ def sections(dtypes: Sequence[str]) -> list[Section]:
 
 
 def _measure(case: Case, device: str) -> Iterator[Row]:
-    """A process has only one meaning for `tilelang`, so each compiler gets its own."""
-    row, alone, results = Row(case.name, "ms"), Row("its TileLang kernel, on the GPU", "ms"), []
-    for name in (*RIVALS, OURS):
-        with measuring.noting_failure(row, name):
-            ((gradients, *milliseconds),) = Child(partial(_train, name, device), LIMIT)
-            results.append(gradients)
-            for found, wanted in zip(gradients, results[0], strict=True):
-                check(found, wanted)
-            row.values[name], alone.values[name] = milliseconds
-    yield from (row, alone)
+    """A process has only one meaning for `tilelang`, so each compiler gets its own. They take turns to be timed."""
+    rows = [Row(name, "ms") for name in (case.name, "the same in a CUDA graph", "its TileLang kernel, on the GPU")]
+    samplers: dict[str, Callable[[], float]] = {}
+    results = []
+    with ExitStack() as stack:
+        for name in (*RIVALS, OURS):
+            with measuring.noting_failure(rows[0], name):
+                turn = multiprocessing.get_context("fork").Semaphore(0)
+                child = Child(partial(_train, name, device, turn), LIMIT)
+                stack.callback(child.stop)
+                results.append(next(messages := iter(child)))
+                for found, wanted in zip(results[-1], results[0], strict=True):
+                    check(found, wanted)
+                samplers[name] = partial(_in_turn, turn, messages)
+        for row in rows:
+            row.values = measuring.interleave(samplers, _ROUNDS)
+            yield row
 
 
-def _train(name: str, device: str) -> Iterator[tuple[list[Any], float, float]]:
+def _in_turn(turn: Semaphore, messages: Iterator[float]) -> float:
+    turn.release()
+    return next(messages)
+
+
+def _train(name: str, device: str, turn: Semaphore) -> Iterator[Any]:
+    """Gives some gradients, and then a time in each turn: `_ROUNDS` of them for each row."""
     importlib.import_module("tile_dsl.as_tilelang" if name == OURS else name)
     rule = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
     kernels = importlib.import_module("fla.ops.common.backends.tilelang.chunk_bwd")
@@ -70,8 +85,12 @@ def _train(name: str, device: str) -> Iterator[tuple[list[Any], float, float]]:
         gradients = [each[0, :256, 0].tolist() for each in step()]
     if not watched.called:
         raise AssertionError("fla ran no TileLang kernel: it needs an nvcc, and Hopper or FLA_TILELANG=1")
-    given, named = watched.call_args  # a step waits for the host, which hides the kernel's own time
+    given, named = watched.call_args
     with torch.no_grad():
-        replay = measuring.Replay(partial(kernels.chunk_bwd_dqkwg_tilelang, *given, **named), _STEPS)
-    microseconds = statistics.median(replay.microseconds() for _ in range(_ROUNDS))
-    yield gradients, statistics.median(sample() for _ in range(_ROUNDS)), microseconds / 1e3
+        kernel = measuring.Replay(partial(kernels.chunk_bwd_dqkwg_tilelang, *given, **named), _STEPS)
+    whole = measuring.Replay(step, 2)  # an eager step can wait for the host, which hides the kernels' own time
+    yield gradients
+    for timer in (sample, lambda: whole.microseconds() / 1e3, lambda: kernel.microseconds() / 1e3):
+        for _ in range(_ROUNDS):
+            turn.acquire(timeout=LIMIT)
+            yield timer()
