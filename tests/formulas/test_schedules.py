@@ -59,6 +59,38 @@ def padded_conv(X, W):
     return Y
 
 
+@tile_dsl.jit
+def channels_first_conv(X, W):
+    Y = T.empty((len(X), len(W), *X.shape[2:]), X.dtype)
+    for b, f, y, x in tile_grid(*Y.shape):
+        total = sum(X[b, c, y + r - 1, x + s - 1] * W[f, c, r, s] for c, r, s in tile_grid(*W.shape[1:]))
+        Y[b, f, y, x] = total * T.sigmoid(total)
+    return Y
+
+
+@tile_dsl.jit
+def windowed(Q, K, V):
+    H, L, D = Q.shape
+    Out = T.empty(Q.shape, Q.dtype)
+    for h, i in tile_grid(H, L):
+        for d in tile_range(D):
+            keys = tile_range(max(i - 69, 0), i + 1)
+            Out[h, i, d] = sum(
+                T.sigmoid(sum(Q[h, i, c] * K[h, j, c] for c in tile_range(D))) * V[h, j, d] for j in keys
+            )
+    return Out
+
+
+@tile_dsl.jit
+def grouped_queries(Q, K, V):
+    (L, G, D), S = Q.shape, len(K)
+    Out = T.empty(Q.shape, Q.dtype)
+    for i, g, d in tile_grid(L, G, D):
+        keys = tile_range(i + S - L + 1)
+        Out[i, g, d] = sum(T.sigmoid(sum(Q[i, g, c] * K[j, c] for c in tile_range(D))) * V[j, d] for j in keys)
+    return Out
+
+
 def torch_image_conv(x, w, **options):
     return F.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), **options).permute(0, 2, 3, 1)
 
@@ -152,6 +184,27 @@ CASES = {
         [(5, 7, 7, 32), (24, 3, 3, 32)],
         "i // 8 % 8",
         "atomic",
+    ),
+    "channels that come first": (
+        channels_first_conv,
+        lambda x, w: F.silu(F.conv2d(x, w, padding=1)),
+        [(2, 32, 9, 14), (40, 32, 3, 3)],
+        "= packed_X[",
+        "atomic",
+    ),
+    "equal tiles in persistent blocks": (
+        windowed,
+        lambda q, k, v: (q @ k.mT).sigmoid().tril().triu(-69) @ v,
+        [(5, 400, 16)] * 3,
+        "in T.serial(worker, ",
+        "atomic",
+    ),
+    "queries, not their few heads, as rows": (
+        grouped_queries,
+        lambda q, k, v: ((q.transpose(0, 1) @ k.T).sigmoid().tril(30) @ v).transpose(0, 1),
+        [(100, 3, 16), *[(130, 16)] * 2],
+        "Q[l_start : ",
+        "g_start",
     ),
     "rows that TMA cannot read": (
         formulas.swiglu,

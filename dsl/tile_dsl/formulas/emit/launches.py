@@ -124,7 +124,8 @@ class _Writer(Reductions):
         sums = [node for node in outer_reductions(self.stores) if node.opened.body.uses.issuperset(indices)]
         if not (self.stages_loads and self.machine.has_producer and size.bit_count() == 1 and is_box(indices, sums)):
             return ()
-        return self.setting.sizes.ask(sides_for(size), *(index.stop for index in indices))
+        is_stored_along = any(indices[-1] in store.subscripts[-1].uses for store in self.stores if store.subscripts)
+        return self.setting.sizes.ask(sides_for(size, is_stored_along), *(index.stop for index in indices))
 
     def _order(self, where: Where) -> Axes:
         return tuple(where[axis[0]] for axis in (self.layout.rows, self.layout.columns) if axis and axis[0] in where)
@@ -180,7 +181,7 @@ class _Writer(Reductions):
         grid = list(zip(counts, (name.label for name in names), strict=True))
         is_even = not any(indices[0].is_ragged for indices, _ in axes)
         is_plain = self.layout.kind == "matmul" and not self.layout.is_inner and is_even
-        slope = self._slope(self.layout.rows[-1]) if self.layout.rows else 0
+        slope = self._slope(self.layout.rows[0]) if self.layout.rows else 0
         if is_plain and self.machine.has_producer:
             worker, workers = (
                 self.name("worker"),
@@ -193,6 +194,12 @@ class _Writer(Reductions):
             header = f"with T.Kernel({workers}, threads={self.sizes.threads}) as {worker}:"
         elif is_even and slope and self._is_alone_on_its_sm():
             header = self._balanced(grid, stack)
+        elif is_even and self.layout.is_inner and self._is_alone_on_its_sm() and not self._has_ranges_from_memory():
+            worker, tile = self.name("worker"), self.variable("tile")
+            stack.enter_context(self.loop(tile.label, f"{worker}, {self.host(self.blocks)}, {self.machine.sms}"))
+            self._unravel(tile, grid[::-1])
+            workers = self.host(integers.extreme("least", self.blocks, self.machine.sms))
+            header = f"with T.Kernel({workers}, threads={self.sizes.threads}) as {worker}:"
         elif self.partials:
             self.worker, workers = self.variable("worker"), self.host(self.partials[0].target.shape[0])
             turns = integers.ceildiv(integers.minus(self.blocks, self.worker), self.partials[0].target.shape[0])
@@ -230,6 +237,12 @@ class _Writer(Reductions):
     def _is_alone_on_its_sm(self) -> bool:
         """Then nothing hides the start and the end of a block, unless it is persistent."""
         return self.layout.kind == "chain" and self.machine.has_producer and self.sizes.threads >= 256
+
+    def _has_ranges_from_memory(self) -> bool:
+        """Their tiles take unknown times, which the GPU's own dealing of blocks evens out."""
+        sums = [node.opened for node in outer_reductions(self.stores)]
+        tests = [test for each in sums for test in conjuncts(each.condition) if test.op == ">=0"]
+        return any(x.reads_memory for x in (*tests, *(end for each in sums for i in each.indices for end in i.args)))
 
     def _pads_first(self, indices: tuple[Index, ...], size: int) -> bool:
         """Whether whole warpgroups of padding go to the first tile, whose loop is the shortest.

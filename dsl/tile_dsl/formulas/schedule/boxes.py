@@ -16,6 +16,7 @@ from tile_dsl.formulas.graph.nodes import ONE, ZERO, Index, Node, is_static, loa
 _MOST_AXES = 5  # of a tensor map
 # Within this many times the fewest tiles, the box with the longest rows wins.
 _NEARLY = 1.03
+_NEARLY_IF_STORED = 1.35  # where results lie along those rows
 
 
 def is_box(indices: Sequence[Index], roots: Sequence[Node]) -> bool:
@@ -36,15 +37,15 @@ def is_box(indices: Sequence[Index], roots: Sequence[Node]) -> bool:
 
 
 @cache
-def sides_for(size: int) -> partial[tuple[int, ...]]:
+def sides_for(size: int, is_stored_along: bool) -> partial[tuple[int, ...]]:
     """One object for each size, which is a power of two, so that a question is asked once."""
-    return partial(_sides, size)
+    return partial(_sides, size, _NEARLY_IF_STORED if is_stored_along else _NEARLY)
 
 
 @cache
-def _sides(size: int, *extents: int) -> tuple[int, ...]:
+def _sides(size: int, nearly: float, *extents: int) -> tuple[int, ...]:
     powers = [1 << power for power in range(size.bit_length())]
     boxes = [box for box in itertools.product(powers, repeat=len(extents)) if math.prod(box) == size]
     tiles = {box: math.prod(-(-max(n, 0) // side) for n, side in zip(extents, box, strict=True)) for box in boxes}
     fewest = min(tiles.values())
-    return max((box for box in boxes if tiles[box] <= _NEARLY * fewest), key=lambda box: box[::-1])
+    return max((box for box in boxes if tiles[box] <= nearly * fewest), key=lambda box: box[::-1])

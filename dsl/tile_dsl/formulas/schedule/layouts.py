@@ -79,6 +79,11 @@ def _fills_tiles(length: int) -> bool:
     return length >= _WELL_FILLED * (length + -length % _LEAST_TILE)
 
 
+def _is_better_tile(length: int, other: int) -> bool:
+    """As queries are, beside the few heads that share their keys."""
+    return other < min(length, _WELL_FILLED * _LEAST_TILE)
+
+
 def _if_wide(length: int) -> int | None:
     return _WIDE_ROW if length >= _WIDE_ROW else None
 
@@ -99,6 +104,8 @@ def one_axis(
     if bounded and (bounded != list(candidates[: len(bounded)]) or len(bounded) == len(candidates)):
         return (bounded[-1],)
     rest = [index for index in candidates if index not in bounded]
+    if is_matmul and bounded and setting.sizes.ask(_is_better_tile, count_of(bounded[-1:]), count_of(rest)):
+        return (bounded[-1],)
     if is_matmul and setting.machine.has_producer and is_box(rest, roots):
         return tuple(rest)
     lasts = {each.subscripts[-1] for each in loads_in(roots) if len(each.uses) > 1}
