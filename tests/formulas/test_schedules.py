@@ -91,6 +91,16 @@ def grouped_queries(Q, K, V):
     return Out
 
 
+@tile_dsl.jit
+def batched_linear(X, W, Bias):
+    Y = T.empty((*X.shape[:2], len(W)), X.dtype)
+    for b, t, n in tile_grid(*Y.shape):
+        Y[b, t, n] = sum(X[b, t, k] * W[n, k] for k in tile_range(X.shape[2])) + (
+            Bias[n] if Bias.ndim == 1 else Bias[t, n]
+        )
+    return Y
+
+
 def torch_image_conv(x, w, **options):
     return F.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), **options).permute(0, 2, 3, 1)
 
@@ -205,6 +215,14 @@ CASES = {
         [(100, 3, 16), *[(130, 16)] * 2],
         "Q[l_start : ",
         "g_start",
+    ),
+    "a batch and a length as one": (batched_linear, F.linear, [(3, 37, 32), (24, 32), 24], "T.reshape(X", "atomic"),
+    "a length that is also used alone": (
+        batched_linear,
+        lambda x, w, bias: x @ w.T + bias,
+        [(3, 37, 32), (24, 32), (37, 24)],
+        "T.gemm",
+        "T.reshape(Y",
     ),
     "rows that TMA cannot read": (
         formulas.swiglu,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from tile_dsl.formulas.graph.sizes import Sizes
 from tile_dsl.formulas.schedule import preparing
 from tile_dsl.formulas.schedule.chunks import in_chunks
 from tile_dsl.formulas.schedule.column_sums import with_column_sums
+from tile_dsl.formulas.schedule.flattening import with_axes_flattened
 from tile_dsl.formulas.schedule.grouping import grouped, overwritten
 from tile_dsl.formulas.schedule.layouts import Setting
 from tile_dsl.formulas.schedule.ownership import with_owners
@@ -63,6 +64,8 @@ def write_source(
     names = _size_names(formula)
     taken = {*RESERVED, *formula.tensor_names, *names.values(), *(str(item.label) for item in formula.parameters)}
     scratch = Scratch(float64 if formula.is_wide else float32, taken)
+    formula, views = with_axes_flattened(formula, scratch, strides) if machine.gpu else (formula, {})
+    views = {name: each for name, each in views.items() if each in formula.inputs or name in _names(formula.outputs)}
     formula = replace(formula, stores=tuple(scratch.with_marked_stored(with_shared_marked(formula))))
     formula = with_gathers_joined(with_owners(formula, sizes, is_deterministic))
     taken |= formula.tensor_names
@@ -76,7 +79,7 @@ def write_source(
     text = Printer(float64 if formula.is_wide else float32, names)
     limits = dict.fromkeys(test for store in stores for test in relied_on(store, sizes))
     nodes = set(walk(root for store in stores for root in store.roots))
-    touched = {tensor.name for tensor in formula.reads} | {tensor.name for tensor in formula.written}
+    touched = _names(views.get(tensor.name, tensor) for tensor in (*formula.reads, *formula.written))
     positions = [
         at
         for at, item in enumerate(formula.parameters)
@@ -84,8 +87,10 @@ def write_source(
     ]
     parameters = [formula.parameters[at] for at in positions]
     inputs = [item for item in parameters if isinstance(item, Tensor)]
-    made = {tensor.name: tensor for tensor in (*(store.target for store in stores), *formula.outputs)}
-    made = {name: tensor for name, tensor in made.items() if name not in {each.name for each in inputs}}
+    seen = {each.name: each for each in (*formula.reads, *(s.target for s in stores)) if each.name in views}
+    outputs = [views.get(tensor.name, tensor) for tensor in formula.outputs]
+    made = {tensor.name: tensor for tensor in (*(store.target for store in stores), *outputs)}
+    made = {name: tensor for name, tensor in made.items() if name not in {*_names(inputs), *views}}
     needed = [node for node in walk([*nodes, *inputs, *made.values()]) if node.op == "size"]
     bare = list(dict.fromkeys(size for tensor in inputs for size in tensor.shape if size.op == "size"))
     passed = sorted(set(needed) - set(bare), key=lambda size: size.label)
@@ -105,11 +110,12 @@ def write_source(
         )
         body.append(f"{tensor.name}: T.{kind}, T.{tensor.dtype})")
     body += [f"assert {text(test)}" for test in limits]
-    results = [tensor.name for tensor in formula.outputs]
+    results = [tensor.name for tensor in outputs]
     for name in (*results, *(name for name in made if name not in results)):
         body.append(
             f"{name} = T.{'empty' if name in results else 'alloc_global'}({shape(made[name])}, T.{made[name].dtype})"
         )
+    body += [f"{name} = T.reshape({views[name].name}, {shape(seen[name])})" for name in sorted(seen)]
     notes = [*reasons]
     for launch in launches:
         notes.append(f"{launch.notes[0]}: {'; '.join(launch.notes[1:])}" if launch.notes[1:] else launch.notes[0])
@@ -131,6 +137,10 @@ def write_source(
         tuple(notes),
         tuple(remarks),
     )
+
+
+def _names(tensors: Iterable[Tensor]) -> set[str]:
+    return {tensor.name for tensor in tensors}
 
 
 def _launches(
