@@ -1,6 +1,7 @@
 """Each rule that only a GPU's schedule has is applied, and leaves values and gradients as they were."""
 
 import re
+from unittest import mock
 
 import numpy
 import pytest
@@ -11,6 +12,7 @@ import tile_dsl
 import tile_dsl.language as T
 from examples import formulas
 from tile_dsl import tile_grid, tile_range
+from tile_dsl.runtime.compilation import Compiler
 
 pytestmark = pytest.mark.backends("emulator", "cuda")
 
@@ -343,3 +345,19 @@ def test_short_rows_are_summed_together(device):
     x = torch.randint(-4, 5, (2, 3, 19, 21), device=device).float()
     assert torch.equal(channel_sums(x), x.sum((0, 2, 3)))
     assert "H * W" in channel_sums.get_tile_source()
+
+
+@pytest.mark.backends("emulator")
+@pytest.mark.parametrize(("side", "is_aligned"), [(8, True), (5, False)])
+def test_a_flat_view_of_an_image_keeps_its_alignment(device, side, is_aligned):
+    @tile_dsl.jit
+    def pointwise(X, W):
+        Y = T.empty((len(X), len(W), *X.shape[2:]), X.dtype)
+        for b, f, y, x in tile_grid(*Y.shape):
+            Y[b, f, y, x] = sum(X[b, c, y, x] * W[f, c] for c in tile_range(X.shape[1]))
+        return Y
+
+    x, w = (torch.randint(-3, 4, shape, device=device).half() for shape in ((2, 32, 9, side), (72, 32)))
+    with mock.patch.object(Compiler, "compile", autospec=True, side_effect=Compiler.compile) as built:
+        assert torch.equal(pointwise(x, w).float(), torch.einsum("bcyx,fc->bfyx", x.float(), w.float()))
+    assert all(built.call_args.args[2].aligned) == is_aligned

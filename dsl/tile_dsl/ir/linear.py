@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 from tile_dsl.ir.dtypes import DType, int32, int64
-from tile_dsl.ir.expr import Binary, Call, Expr, binary, const, known_int
+from tile_dsl.ir.expr import Binary, Call, Cast, Expr, binary, const, known_int
 
 INDEX_DTYPES = (int32, int64)
 
@@ -83,3 +84,16 @@ class Linear:
         for atom, factor in sorted(self.terms.items(), key=lambda term: term[1] < 0):
             result = binary("+" if factor > 0 else "-", result, atom * const(abs(factor), dtype))
         return binary("+" if constant >= 0 else "-", result, const(abs(constant), dtype))
+
+
+def factored(*sizes: Expr) -> tuple[int, Counter[Expr]]:
+    """Their product as a constant times run-time factors, so that two spellings of it can be compared."""
+    constant, factors, pending = 1, Counter[Expr](), list(sizes)
+    for size in pending:
+        if (known := known_int(size)) is not None:
+            constant *= known
+        elif (isinstance(size, Binary) and size.op == "*") or isinstance(size, Cast):
+            pending += size.operands
+        else:
+            factors[size] += 1
+    return constant, factors

@@ -16,6 +16,7 @@ from tile_dsl.compat import dispatcher
 from tile_dsl.ir.dtypes import float32
 from tile_dsl.ir.errors import TileError
 from tile_dsl.ir.expr import as_int, known_int
+from tile_dsl.ir.linear import factored
 from tile_dsl.ir.ranges import Ranges
 from tile_dsl.ir.stmt import Gemm, Program
 from tile_dsl.ir.visit import walk
@@ -130,9 +131,9 @@ def _with_views(program: Program, seen: Assumptions) -> Assumptions:
             aligned.append(not strides and tensor.dtype.bytes * as_int(tensor.strides[0]) == 16)
             wide = True
             continue
-        promised = base.strides[:-1] if tensor.dtype.bits == base.dtype.bits else ()
+        promised = list(map(factored, base.strides[:-1])) if tensor.dtype.bits == base.dtype.bits else []
         unit = 16 // tensor.dtype.bytes
-        fits = all(stride in promised or Ranges().is_multiple(stride, unit) for stride in strides)
+        fits = all(factored(stride) in promised or Ranges().is_multiple(stride, unit) for stride in strides)
         aligned.append(seen.aligned[program.operands.index(base)] and fits and 0 not in sizes)
         wide |= tensor.dtype.bits < base.dtype.bits and (None in sizes or tensor.size >= 2**31)
     return replace(seen, aligned=tuple(aligned), wide=wide or seen.long_indices)

@@ -18,7 +18,8 @@ from tile_dsl.frontend.views.placements import Placement, is_contiguous, offset_
 from tile_dsl.ir.dtypes import DType, int64
 from tile_dsl.ir.errors import ProgramError
 from tile_dsl.ir.explicit import ExternalCall
-from tile_dsl.ir.expr import Binary, Buffer, Cast, Expr, Load, Var, as_expr, cast, known_int, product, tile_buffer
+from tile_dsl.ir.expr import Buffer, Expr, Load, Var, as_expr, cast, known_int, product, tile_buffer
+from tile_dsl.ir.linear import factored
 from tile_dsl.ir.simplify import simplify
 from tile_dsl.ir.stmt import (
     Allocate,
@@ -54,16 +55,7 @@ class Address:
 
 
 def bit_count(buffer: Buffer) -> tuple[int, Counter[Expr]]:
-    """The size as a constant times run-time factors, so that two spellings of it can be compared."""
-    constant, factors, pending = buffer.dtype.bits, Counter[Expr](), list(buffer.shape)
-    for size in pending:
-        if (known := known_int(size)) is not None:
-            constant *= known
-        elif (isinstance(size, Binary) and size.op == "*") or isinstance(size, Cast):
-            pending += size.operands
-        else:
-            factors[size] += 1
-    return constant, factors
+    return factored(as_expr(buffer.dtype.bits), *buffer.shape)
 
 
 def resolve_aliases(builder: Builder, program: Program) -> Program:
