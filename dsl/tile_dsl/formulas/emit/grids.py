@@ -36,30 +36,25 @@ class Grids(Reductions):
         is_plain = self.layout.kind == "matmul" and not self.layout.is_inner and is_even
         slope = self._slope(self.layout.rows[0]) if self.layout.rows else 0
         if is_plain and self.machine.has_producer:
-            worker, workers = (
-                self.name("worker"),
-                self.host(integers.extreme("least", self.blocks, self.machine.sms)),
-            )
-            tile = self.variable("tile")
-            domain = f"[{self.host(self.blocks)}], {workers}, {worker}"
+            worker, tile = self.name("worker"), self.variable("tile")
+            domain = f"[{self.host(self.blocks)}], {self._workers()}, {worker}"
             stack.enter_context(self.loop(tile.label, domain, iterator="T.Persistent"))
             self._rasterise(tile, grid[-2], [*grid[:-2], grid[-1]])
-            header = f"with T.Kernel({workers}, threads={self.sizes.threads}) as {worker}:"
+            header = self._persistent(self._workers(), worker)
         elif is_even and slope and self._is_alone_on_its_sm():
             header = self._balanced(grid, stack)
         elif is_even and self.layout.is_inner and self._is_alone_on_its_sm() and not self._has_ranges_from_memory():
             worker, tile = self.name("worker"), self.variable("tile")
             stack.enter_context(self.loop(tile.label, f"{worker}, {self.host(self.blocks)}, {self.machine.sms}"))
             self._unravel(tile, grid[::-1])
-            workers = self.host(integers.extreme("least", self.blocks, self.machine.sms))
-            header = f"with T.Kernel({workers}, threads={self.sizes.threads}) as {worker}:"
+            header = self._persistent(self._workers(), worker)
         elif self.partials:
             self.worker, workers = self.variable("worker"), self.host(self.partials[0].target.shape[0])
             turns = integers.ceildiv(integers.minus(self.blocks, self.worker), self.partials[0].target.shape[0])
             turn = self.name("turn")
             stack.enter_context(self.loop(turn, self.host(turns), loads_ahead=True))
             self.write(f"{grid[0][1]} = {self.worker.label} + {turn} * {workers}")
-            header = f"with T.Kernel({workers}, threads={self.sizes.threads}) as {self.worker.label}:"
+            header = self._persistent(workers, self.worker.label)
         else:
             header = self._kernel(grid[::-1])
             self.write(*["T.use_swizzle(8)"] * (is_plain and self.machine.gpu is not None))
@@ -86,6 +81,12 @@ class Grids(Reductions):
                     continue
             self._bind_tile(self.scope, indices, size, base, name, where)
         return header
+
+    def _workers(self) -> str:
+        return self.host(integers.extreme("least", self.blocks, self.machine.sms))
+
+    def _persistent(self, workers: str, worker: str) -> str:
+        return f"with T.Kernel({workers}, threads={self.sizes.threads}) as {worker}:"
 
     def _is_alone_on_its_sm(self) -> bool:
         """Then nothing hides the start and the end of a block, unless it is persistent."""
@@ -136,8 +137,7 @@ class Grids(Reductions):
             f"{name} = T.max(T.min(T.if_then_else({few}, {item} // {layers}, {paired}), {tiles} - 1), 0)",
         )
         self._unravel(layer, grid[-2::-1])
-        workers = self.host(integers.extreme("least", self.blocks, sms))
-        return f"with T.Kernel({workers}, threads={self.sizes.threads}) as {worker}:"
+        return self._persistent(self._workers(), worker)
 
     def _rasterise(self, tile: Node, rows: tuple[Node, str], others: list[tuple[Node, str]]) -> None:
         """Down groups of rows. `T.Persistent` would pad the last group, whose gaps can cost a further wave."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.nodes import ONE, ZERO, Index, Node, is_static, loads_in
@@ -42,7 +42,7 @@ def sides_for(size: int, is_stored_along: bool) -> partial[tuple[int, ...]]:
     return partial(_sides, size, _NEARLY_IF_STORED if is_stored_along else _NEARLY)
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _sides(size: int, nearly: float, *extents: int) -> tuple[int, ...]:
     powers = [1 << power for power in range(size.bit_length())]
     boxes = [box for box in itertools.product(powers, repeat=len(extents)) if math.prod(box) == size]

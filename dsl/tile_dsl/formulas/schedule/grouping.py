@@ -76,8 +76,8 @@ def _gains(store: Store, group: Sequence[Store], setting: Setting) -> bool:
 
 def _is_large_matmul(store: Store, setting: Setting) -> bool:
     """Its own wide tile then loads no more than narrower ones that share an operand, and runs faster."""
-    layout = choose_layout([store], setting)
-    if not setting.machine.gpu or layout.kind != "matmul" or layout.is_inner:
+    layout = choose_layout([store], setting) if setting.machine.gpu else None
+    if layout is None or layout.kind != "matmul" or layout.is_inner:
         return False
     return setting.sizes.holds(
         all_of(*(compare("<=", _LARGE, count_of(axis)) for axis in (layout.rows, layout.columns)))
