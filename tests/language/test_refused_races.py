@@ -460,3 +460,19 @@ def test_an_assertion_on_sizes_can_keep_iterations_apart():
     assert y.tolist() == list(range(8)) * 4
     with pytest.raises(tile_dsl.TileError, match="Several iterations"):
         run_cell(source.format(2**20))["kernel"](y, 8)
+
+
+def test_a_ratio_of_sizes_is_not_taken_for_zero():
+    kernel = run_cell("""
+        @tile_dsl.jit
+        def kernel(X, Y):
+            G, H = T.dynamic("G, H")
+            X: T.Tensor((G,), T.int32)
+            Y: T.Tensor((H,), T.int32)
+            with T.Kernel(1):
+                for i in T.Parallel(4):
+                    Y[i * (H // G)] = X[i]
+    """)["kernel"]
+    y = torch.zeros(8, dtype=torch.int32)
+    kernel(torch.arange(1, 5, dtype=torch.int32), y)
+    assert y.tolist() == [1, 0, 2, 0, 3, 0, 4, 0]

@@ -19,15 +19,16 @@ import numpy as np
 from tile_dsl.analysis.sampling import MIXER, Access, Facts, Loop, Path, Sample, accesses, children, extremes
 from tile_dsl.analysis.uniformity import Uniformity
 from tile_dsl.ir.errors import ProgramError, TileError
-from tile_dsl.ir.evaluate import NotEvaluable
+from tile_dsl.ir.evaluate import NotEvaluable, known_value
 from tile_dsl.ir.explicit import Signal, SyncWarp, ThreadGroup
-from tile_dsl.ir.expr import Buffer, Const, Expr, Var
+from tile_dsl.ir.expr import Binary, Buffer, Const, Expr, Var
 from tile_dsl.ir.linear import Linear
 from tile_dsl.ir.stmt import Block, Launch, Parallel, Store
-from tile_dsl.ir.visit import contains, expressions, inner_variables, loads, variables
+from tile_dsl.ir.visit import contains, expressions, inner_variables, loads, subexpressions, variables
 
 _POINTS = 1 << 16
 _INNER_ITERATIONS = 8
+_LARGE = 1009
 
 
 def check_races(launch: Launch, facts: Facts, uniformity: Uniformity) -> None:
@@ -87,6 +88,20 @@ class _Lanes(Sample):
         self.is_loop = isinstance(block[0], Parallel)
         self.inner = inner_variables(block)
         self.unknowns = 0
+        self.evaluated: list[Expr] = []
+
+    def value(self, expr: Expr) -> Any:
+        self.evaluated.append(expr)
+        return super().value(expr)
+
+    def _has_empty_groups(self) -> bool:
+        """Whether the stand-ins make a ratio of sizes 0, as no call would with `heads // groups`."""
+        for node in [node for expr in self.evaluated for node in subexpressions(expr)]:
+            if isinstance(node, Binary) and node.op in ("//", "quot") and not isinstance(node.right, Const):
+                top, bottom = (known_value(each, self) for each in node.operands)
+                if all(each is not None and np.size(each) == 1 for each in (top, bottom)) and _LARGE < top < bottom:
+                    return True
+        return False
 
     def _compute(self, var: Var) -> Any:
         if self.thread_group and var is self.uniformity.thread:
@@ -106,7 +121,7 @@ class _Lanes(Sample):
         if var in self.inner or var in self.uniformity.varying or var.dtype.bits < 32:
             raise NotEvaluable
         self.unknowns += 1
-        return 1009 + 2048 * self.unknowns
+        return _LARGE + 2048 * self.unknowns
 
     def check(self) -> None:
         by_buffer: dict[Buffer, list[Access]] = defaultdict(list)
@@ -163,7 +178,7 @@ class _Lanes(Sample):
             clashes = (places[slot] == touch.addresses) & ((first[slot] != touch.lanes) | (last[slot] != touch.lanes))
             if touch.access.value is not None:
                 clashes &= is_mixed[slot]
-            if clashes.any():
+            if clashes.any() and not self._has_empty_groups():
                 raise self._error(touch, int(touch.addresses[clashes][0]))
 
     def _touches(self, access: Access) -> _Touches:
