@@ -127,7 +127,7 @@ def _ops() -> Any:
     return importlib.import_module("tile_ops")
 
 
-def _normal(device: str, *shape: int, std: float = 1.0) -> Tensor:
+def normal(device: str, *shape: int, std: float = 1.0) -> Tensor:
     return torch.empty(shape, dtype=_DTYPE, device=device).normal_(std=std)
 
 
@@ -142,7 +142,7 @@ def _compiled(function: Function) -> Function:
     return lambda *inputs, **options: compiled()(*inputs, **options)
 
 
-def _torch_rivals(function: Function) -> dict[str, Function]:
+def torch_rivals(function: Function) -> dict[str, Function]:
     return {"torch": function, "compiled": _compiled(function)}
 
 
@@ -161,8 +161,8 @@ def _matmul(sizes: tuple[int, ...], device: str) -> Problem:
         return a @ b
 
     rows, columns, depth = sizes
-    inputs = _normal(device, rows, depth), _normal(device, depth, columns, std=depth**-0.5)
-    candidates = {OURS: jit(matmul), "shipped": shipped_operators().matmul, **_torch_rivals(theirs)}
+    inputs = normal(device, rows, depth), normal(device, depth, columns, std=depth**-0.5)
+    candidates = {OURS: jit(matmul), "shipped": shipped_operators().matmul, **torch_rivals(theirs)}
     return Problem(inputs, theirs, candidates)
 
 
@@ -171,8 +171,8 @@ def _swiglu(sizes: tuple[int, ...], device: str) -> Problem:
         return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
     m, n, k = sizes
-    inputs = _normal(device, m, k), *(_normal(device, n, k, std=k**-0.5) for _ in range(2))
-    candidates = {OURS: _examples().swiglu, "shipped": shipped_operators().gated_linear, **_torch_rivals(theirs)}
+    inputs = normal(device, m, k), *(normal(device, n, k, std=k**-0.5) for _ in range(2))
+    candidates = {OURS: _examples().swiglu, "shipped": shipped_operators().gated_linear, **torch_rivals(theirs)}
     return Problem(inputs, theirs, candidates)
 
 
@@ -182,24 +182,24 @@ def _add_layer_norm(sizes: tuple[int, ...], device: str) -> Problem:
         return F.layer_norm(total, weight.shape, weight, bias, 1e-5), total
 
     formula = _examples().add_layer_norm
-    inputs = [_normal(device, *shape) for shape in (sizes, sizes, sizes[1:], sizes[1:])]
+    inputs = [normal(device, *shape) for shape in (sizes, sizes, sizes[1:], sizes[1:])]
     candidates: dict[str, Function] = {
         OURS: lambda *inputs: formula(*inputs, 1e-5),
         "shipped": shipped_operators().add_layer_norm,
-        **_torch_rivals(theirs),
+        **torch_rivals(theirs),
         "copy": lambda x, residual, *_: (x.clone(), residual.clone()),
     }
     return Problem(inputs, theirs, candidates, own_references={"copy": lambda *inputs: inputs[:2]})
 
 
-def _flex(visible: Function, length: int, device: str) -> Function:
+def flex_with(visible: Function, length: int, device: str, heads: int | None = None) -> Function:
     """FlexAttention with a mask that is made once. On the CPU it runs uncompiled, and has no backward pass."""
 
     @cache
     def made() -> Function:
         from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-        mask = create_block_mask(visible, None, None, length, length, device)
+        mask = create_block_mask(visible, None, heads, length, length, device)
         attend: Function = flex_attention
         return partial(_compiled(attend) if device == "cuda" else attend, block_mask=mask)
 
@@ -216,9 +216,9 @@ def _causal_attention(sizes: tuple[int, ...], device: str) -> Problem:
         OURS: _examples().causal_attention,
         "shipped": partial(_ops().scaled_dot_product_attention, is_causal=True),
         **({"torch/cudnn": partial(sdpa, SDPBackend.CUDNN_ATTENTION)} if device == "cuda" else {"torch": reference}),
-        "flex": _flex(lambda b, h, i, j: i >= j, sizes[2], device),
+        "flex": flex_with(lambda b, h, i, j: i >= j, sizes[2], device),
     }
-    inputs = [_normal(device, *sizes) for _ in range(3)]
+    inputs = [normal(device, *sizes) for _ in range(3)]
     return Problem(inputs, reference, candidates, forward_only=["flex"] if device == "cpu" else [])
 
 
@@ -255,7 +255,7 @@ def _packed_sink_attention(sizes: tuple[int, ...], device: str) -> Problem:
     def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
         return (out * torch.sigmoid(lse - sinks[:, None])[..., None]).to(out.dtype)[0].transpose(0, 1)
 
-    attend = _flex(lambda b, h, i, j: (i >= j) & (i - j < window) & (document[i] == document[j]), tokens, device)
+    attend = flex_with(lambda b, h, i, j: (i >= j) & (i - j < window) & (document[i] == document[j]), tokens, device)
     finish = _compiled(add_sinks)
 
     def flex(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Any:
@@ -266,7 +266,7 @@ def _packed_sink_attention(sizes: tuple[int, ...], device: str) -> Problem:
 
     formula = _examples().packed_sink_attention
     return Problem(
-        [*(_normal(device, tokens, heads, dim) for _ in range(3)), _normal(device, heads) + 3],
+        [*(normal(device, tokens, heads, dim) for _ in range(3)), normal(device, heads) + 3],
         theirs,
         {
             OURS: lambda *inputs: formula(*inputs, starts, window, cap),
@@ -289,9 +289,9 @@ def _token_log_probs(sizes: tuple[int, ...], device: str) -> Problem:
     candidates: dict[str, Function] = {
         OURS: _examples().token_log_probs,
         "shipped": lambda *inputs: -shipped_operators().linear_cross_entropy(*inputs, reduction="none"),
-        **_torch_rivals(theirs),
+        **torch_rivals(theirs),
     }
-    inputs = _normal(device, m, k), _normal(device, vocabulary, k, std=k**-0.5), target
+    inputs = normal(device, m, k), normal(device, vocabulary, k, std=k**-0.5), target
     return Problem(inputs, theirs, candidates, tolerance=2e-3)  # most of the norm is the same in every row
 
 
@@ -316,12 +316,12 @@ def _routed_linear(sizes: tuple[int, ...], device: str) -> Problem:
         return scattered(torch._grouped_mm(x.index_select(0, token), w.mT, offs=ends), share)
 
     formula = _examples().routed_linear
-    inputs = _normal(device, slots // chosen, k), _normal(device, experts, n, k, std=k**-0.5), _normal(device, slots)
+    inputs = normal(device, slots // chosen, k), normal(device, experts, n, k, std=k**-0.5), normal(device, slots)
 
     def routed(kernel: Function) -> Function:
         return lambda x, w, share: kernel(x, w, token, share, starts)
 
-    return Problem(inputs, reference, {OURS: routed(formula), **_torch_rivals(theirs)}, with_helion=routed)
+    return Problem(inputs, reference, {OURS: routed(formula), **torch_rivals(theirs)}, with_helion=routed)
 
 
 def _causal_conv(sizes: tuple[int, ...], device: str) -> Problem:
@@ -330,8 +330,8 @@ def _causal_conv(sizes: tuple[int, ...], device: str) -> Problem:
     def theirs(x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
         return F.silu(F.conv1d(F.pad(x.mT, (taps - 1, 0)), w.flip(1)[:, None], bias, groups=channels)).mT
 
-    inputs = _normal(device, *sizes), _normal(device, channels, taps, std=0.5), _normal(device, channels)
-    candidates = {OURS: _examples().causal_conv, **_torch_rivals(theirs), "copy": lambda x, *_: x.clone()}
+    inputs = normal(device, *sizes), normal(device, channels, taps, std=0.5), normal(device, channels)
+    candidates = {OURS: _examples().causal_conv, **torch_rivals(theirs), "copy": lambda x, *_: x.clone()}
     return Problem(inputs, theirs, candidates, own_references={"copy": lambda x, *_: x})
 
 
@@ -344,8 +344,8 @@ def _conv_relu(sizes: tuple[int, ...], device: str) -> Problem:
         return torch.cudnn_convolution_relu(*operands, None, (1, 1), (0, 0), (1, 1), 1).permute(0, 2, 3, 1)
 
     formula, channels = _examples().conv_relu, sizes[-1]
-    inputs = _normal(device, *sizes), _normal(device, channels, 3, 3, channels, std=(9 * channels) ** -0.5)
-    candidates = {OURS: lambda x, w: formula(x, w, 1), **_torch_rivals(theirs)}
+    inputs = normal(device, *sizes), normal(device, channels, 3, 3, channels, std=(9 * channels) ** -0.5)
+    candidates = {OURS: lambda x, w: formula(x, w, 1), **torch_rivals(theirs)}
     if device == "cuda":
         candidates["torch/fused"] = fused
     return Problem(inputs, theirs, candidates, forward_only=["torch/fused"])
@@ -356,7 +356,7 @@ def _int4_linear(sizes: tuple[int, ...], device: str) -> Problem:
     (m, n, k), group = sizes, 128
     copies = min(-(-_ROTATED_BYTES // (n * k // 2)), 8)
     codes = torch.randint(256, (n, k // 2), dtype=torch.uint8, device=device)
-    scales = _normal(device, n, k // group, std=k**-0.5).abs()
+    scales = normal(device, n, k // group, std=k**-0.5).abs()
     dense = (torch.stack([codes & 15, codes >> 4], -1).flatten(1).to(_DTYPE) - 8) * scales.repeat_interleave(group, 1)
     packed, weights = [(codes.clone(), scales.clone()) for _ in range(copies)], [dense.clone() for _ in range(copies)]
 
@@ -377,7 +377,7 @@ def _int4_linear(sizes: tuple[int, ...], device: str) -> Problem:
     }
     requantised: dict[str, Function] = {"shipped": lambda x: [F.linear(x, layers()[0].dequantize())] * copies}
     return Problem(
-        [_normal(device, m, k)],
+        [normal(device, m, k)],
         theirs,
         candidates,
         list(candidates),
@@ -394,5 +394,5 @@ def _paper(name: str, scale: float, sizes: tuple[int, ...], device: str) -> Prob
     def reference(*inputs: Tensor) -> Any:
         return paper.reference(*(x.float() if x.is_floating_point() else x for x in inputs))
 
-    candidates = {OURS: paper.formula, **_torch_rivals(paper.reference)}
+    candidates = {OURS: paper.formula, **torch_rivals(paper.reference)}
     return Problem(paper.make_inputs(scale, _DTYPE, device), reference, candidates, rival_tolerance=0.3)

@@ -26,6 +26,7 @@ import torch
 from bench import helion_rival, measuring, report
 from bench.cases import OURS, Goal, Row, family
 from bench.formula_cases import PAPERS, Function, Problem, Workload, paper_workloads, workloads
+from bench.formula_tables import table_workloads
 from bench.processes import Child, ChildFailed
 
 Tensor = torch.Tensor
@@ -304,7 +305,7 @@ def _started(batch: Sequence[Workload], stages: Stages, seconds: float) -> Itera
 def tune_helion(batch: Sequence[Workload], device: str, arguments: argparse.Namespace) -> dict[str, Row]:
     """For each case, the configuration to race and what failed. If a search fails, the guess stands in for it."""
     seconds = 0 if arguments.check or device == "cpu" else arguments.helion_seconds
-    examples, tunings = [each for each in batch if each.formula not in PAPERS], {}
+    examples, tunings = [each for each in batch if each.forward_goals], {}
     with _started(examples, partial(_tune, device, seconds), arguments.limit) as workers:
         for worker in workers:
             worker.finish_stage()
@@ -361,9 +362,11 @@ def run(batch: Sequence[Workload], device: str, arguments: argparse.Namespace) -
 
 def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench formulas", description=__doc__)
-    names = [*dict.fromkeys(each.formula for each in workloads()), *PAPERS]
+    names = [*dict.fromkeys(each.formula for each in (*workloads(), *table_workloads())), *PAPERS]
     parser.add_argument("--only", nargs="+", choices=names, metavar="NAME", help=f"among {', '.join(names)}")
-    parser.add_argument("--papers", action="store_true", help="the formulas of examples/formulas_from_papers.py")
+    sets = parser.add_mutually_exclusive_group()
+    sets.add_argument("--tables", action="store_true", help="the formulas of examples/formulas_with_tables.py")
+    sets.add_argument("--papers", action="store_true", help="the formulas of examples/formulas_from_papers.py")
     parser.add_argument(
         "--rivals", nargs="*", choices=RIVALS, default=RIVALS, help="`compiled`, `flex` and `helion` start slowly"
     )
@@ -401,11 +404,14 @@ def main(words: Sequence[str], describe_machine: Callable[[], Iterable[dict[str,
     if device == "cpu" and not arguments.tiny:
         print("These sizes need a GPU. Use --tiny to rehearse without one.")
         return 1
-    examples, papers = workloads(arguments.tiny, arguments.seed), paper_workloads(arguments.tiny)
-    chosen = papers if arguments.papers else examples
+    sets = {
+        "formulas": workloads(arguments.tiny, arguments.seed),
+        "papers": paper_workloads(arguments.tiny),
+        "tables": table_workloads(arguments.tiny),
+    }
+    chosen = sets[stem := "papers" if arguments.papers else "tables" if arguments.tables else "formulas"]
     if arguments.only:
-        chosen = [each for each in (*examples, *papers) if each.formula in arguments.only]
-    stem = "papers" if arguments.papers else "formulas"
+        chosen = [each for own in sets.values() for each in own if each.formula in arguments.only]
     path = arguments.out / (f"{stem}_first_call.json" if arguments.first_call else f"{stem}.json")
     if not arguments.first_call:
         print("In brackets: how many times better ours is.", flush=True)

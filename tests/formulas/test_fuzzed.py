@@ -18,7 +18,9 @@ def test_a_fuzzed_formula_means_its_python(seed, device, tmp_path):
 
 
 @pytest.mark.backends("cpu", "cuda")
-@pytest.mark.parametrize(("theme", "seed"), [("updates", 13), ("indices", 221), ("indices", 335), ("lists", 2)])
+@pytest.mark.parametrize(
+    ("theme", "seed"), [("updates", 13), ("indices", 221), ("indices", 335), ("lists", 2), ("groups", 35)]
+)
 def test_other_themes_mean_their_python(theme, seed, device, tmp_path):
     check(THEMES[theme](seed), tmp_path / f"{theme}_{seed}.py", device)
 

@@ -238,7 +238,10 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_rule_keeps_values_and_gradients(name, device):
-    formula, reference, kinds, present, absent = CASES[name]
+    check_rule(*CASES[name], device)
+
+
+def check_rule(formula, reference, kinds, present, absent, device):
     given = [torch.randn(each).bfloat16() if isinstance(each, int | tuple) else each for each in kinds]
     results = []
     for function, dtype in ((formula, torch.bfloat16), (reference, torch.float64)):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from tests.formulas.fuzz import generate, indices, lists, updates
+from tests.formulas.fuzz import generate, groups, indices, lists, updates
 from tests.formulas.fuzz.harness import check
 
 THEMES = {
@@ -20,6 +20,7 @@ THEMES = {
     "updates": updates.generate,
     "indices": indices.generate,
     "lists": lists.generate,
+    "groups": groups.generate,
 }
 # What the manual says is refused, and a generator does not steer round.
 _STATED = ("only memory bounds their range", "Several iterations store", "but this needs", "negative Python constant")

@@ -10,7 +10,9 @@ from torch.autograd import forward_ad
 from tests.formulas import plain
 from tile_dsl.compat import dispatcher
 
-HEADER = "import tile_dsl\nimport tile_dsl.language as T\nfrom tile_dsl import tile_range\n\n\n@tile_dsl.jit\n"
+HEADER = (
+    "import tile_dsl\nimport tile_dsl.language as T\nfrom tile_dsl import tile_grid, tile_range\n\n\n@tile_dsl.jit\n"
+)
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2}
 
 
@@ -39,7 +41,9 @@ def check(case, file, device="cpu"):
         found = call(leaves)
         for number, (actual, (values, _)) in enumerate(zip(found, expected, strict=True)):
             scale = 1 + values.abs().max() if values.numel() else 1
-            assert ((actual.detach().cpu() - values).abs() <= tolerance * scale).all(), f"result {number} is wrong"
+            assert ((actual.detach().cpu().double() - values).abs() <= tolerance * scale).all(), (
+                f"result {number} is wrong"
+            )
         return found
 
     if len(case.source) % 3 == 0:  # with no gradient it is another program

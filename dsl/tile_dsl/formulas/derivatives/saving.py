@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tile_dsl.formulas.derivatives.reverse import backward
 from tile_dsl.formulas.graph.arithmetic import load
 from tile_dsl.formulas.graph.formula import Formula, Store, filling, live, storing, unique
+from tile_dsl.formulas.graph.groups import is_matmul_by_groups
 from tile_dsl.formulas.graph.nodes import TRUE, ZERO, Load, Node, Reduce, Tensor, elementwise, new_tensor, walk
 from tile_dsl.formulas.graph.reductions import is_matmul
 from tile_dsl.formulas.graph.rewriting import started, substituting
@@ -59,7 +60,8 @@ def saving(formula: Formula, wanted: Collection[str], seeded: Collection[int]) -
             dtype = float64 if formula.is_wide and node.dtype.is_float else node.dtype
             if isinstance(node, Reduce) and _is_pre_activation(node, nodes, store, formula):
                 dtype = bfloat16
-            is_small = any(node.free <= bound for bound in bounds) or any(node.free < row for row in rows)
+            is_small = any(node.free < row for row in rows) and not is_matmul_by_groups(node)
+            is_small |= any(node.free <= bound for bound in bounds)
             is_cheap = node.op == "sum" and node.height == 1 and {i.args[1] for i in node.args[3:]} <= formula.windows
             if is_small and not is_cheap and (kept := storing(node, unique(f"saved_{node.op}", taken), dtype)):
                 taken.add(kept.target.name)

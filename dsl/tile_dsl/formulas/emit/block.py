@@ -28,6 +28,7 @@ class Scope:
     loads_ahead: bool = False  # a loop that may be pipelined
     has_copies: bool = False
     has_pipeline: bool = False
+    guard: tuple[int, str] | None = None  # from this line on, an iteration runs only if this holds
 
     def chain(self) -> Iterator[Scope]:
         yield self
@@ -182,6 +183,9 @@ class Block:
         inner.has_copies &= inner.loads_ahead and not inner.has_pipeline
         outer.has_pipeline |= inner.has_copies or inner.has_pipeline
         header = f"T.Pipelined({bounds}, num_stages={{stages}})" if inner.has_copies else f"{iterator}({bounds})"
+        if inner.guard:
+            at, test = inner.guard
+            inner.lines[at:] = [f"if {test}:", *(INDENT + line for line in inner.lines[at:])]
         self.write(f"for {variable} in {header}:", *(INDENT + line for line in inner.lines or ["pass"]))
 
     def settle_tiles(self) -> list[Tile]:

@@ -304,7 +304,9 @@ class Elements(Block):
         """In shared memory, as it lies in its tensor. It is 0 past the end of a sum, and where a test fails."""
         ends = (axis for axis in axes if axis is summed or (axis.scope.is_summing and not axis.spans))
         tests = [test for test in tests if test not in conjuncts(bounds_of(node.tensor, node.subscripts))]
-        box = None if tests else self._box(node, where, axes)
+        stops = [stop for test in tests if summed and (stop := self._stop_of(test, summed, where, axes))]
+        box = self._box(node, where, axes) if len(stops) == len(tests) else None
+        box = None if box and stops and any(step > 1 for _, step in box.values()) else box
         is_spread = box and any(step > 1 for _, step in box.values())  # no matmul reads it, so its readers mask it
         cuts = [axis for axis in ends if not is_spread and not is_padded(node.tensor, node.subscripts, axis)]
         mask = all_of(*tests, *(axis.inside for axis in cuts))
@@ -322,7 +324,8 @@ class Elements(Block):
             self.known[key] = tile = self.new_tile(_stem(node, ""), order, node.tensor.dtype, "shared", steps)
             self.scope.has_copies = True
             if box:
-                self.write(f"T.copy({self._slices(node, where, box, cuts)}, {self.mention(tile)})")
+                limits = {axis: [axis.end] * (axis in cuts) + stops * (axis is summed) for axis in axes}
+                self.write(f"T.copy({self._slices(node, where, box, limits)}, {self.mention(tile)})")
                 return tile
 
             def gather(text: Printer) -> list[str]:
@@ -333,7 +336,15 @@ class Elements(Block):
             self.parallel(order, [mask, *node.subscripts], where, gather)
         return tile
 
-    def _slices(self, node: Load, where: Where, box: Mapping[int, tuple[Axis, int]], cuts: Sequence[Axis]) -> str:
+    def _stop_of(self, test: Node, axis: Axis, where: Where, axes: Axes) -> Node | None:
+        """`n`, of a test `j < n` that ends a slice for all of a tile's lanes."""
+        line = integers.coefficient(test.args[0], axis.indices[0]) if test.op == ">=0" and not test.height else None
+        is_end = line and line[0].label == -1 and not self.axes_of(line[1], where, axes)
+        return integers.plus(line[1], 1) if line and is_end else None
+
+    def _slices(
+        self, node: Load, where: Where, box: Mapping[int, tuple[Axis, int]], ends: Mapping[Axis, Sequence[Node]]
+    ) -> str:
         text, parts = self.printer(where, ()), []
         for at, subscript in enumerate(node.subscripts):
             if at not in box:
@@ -343,9 +354,9 @@ class Elements(Block):
             offset = ZERO if step > 1 else integers.minus(subscript, axis.indices[0])
             start = integers.plus(integers.floordiv(axis.origin, step), offset)
             stop = text(integers.plus(start, axis.size // step))
-            stop = (
-                f"T.min({stop}, {self.scalar_text(integers.plus(axis.end, offset), where)})" if axis in cuts else stop
-            )
+            if ends[axis]:
+                end = integers.plus(integers.extreme("least", *ends[axis]), offset)
+                stop = f"T.min({stop}, {self.scalar_text(end, where)})"
             parts.append(f"{text(start)} : {stop}")
         return f"{node.tensor.name}[{', '.join(parts)}]"
 

@@ -11,7 +11,7 @@ from tile_dsl.formulas.emit.reductions import Reductions
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.formula import Store, segment_of
 from tile_dsl.formulas.graph.nodes import ZERO, Index, Node, conjuncts, const, is_static
-from tile_dsl.formulas.schedule.layouts import Layout, count_of, outer_reductions
+from tile_dsl.formulas.schedule.layouts import Layout, count_of, mask_blocks, outer_reductions
 from tile_dsl.targets.machines import Machine
 
 _LANES = 8  # blocks that share a range whose length only memory tells
@@ -96,7 +96,8 @@ class Grids(Reductions):
         """Their tiles take unknown times, which the GPU's own dealing of blocks evens out."""
         sums = [node.opened for node in outer_reductions(self.stores)]
         tests = [test for each in sums for test in conjuncts(each.condition) if test.op == ">=0"]
-        return any(x.reads_memory for x in (*tests, *(end for each in sums for i in each.indices for end in i.args)))
+        ends = (end for each in sums for index in each.indices for end in index.args)
+        return any(x.reads_memory for x in (*tests, *ends)) or bool(mask_blocks(self.stores, self.layout.rows))
 
     def _pads_first(self, indices: tuple[Index, ...], size: int) -> bool:
         """Whether whole warpgroups of padding go to the first tile, whose loop is the shortest.

@@ -16,7 +16,16 @@ from tile_dsl.formulas.graph.arithmetic import all_of, stored
 from tile_dsl.formulas.graph.formula import Store
 from tile_dsl.formulas.graph.nodes import TRUE, Index, Node, Reduce, const, loads_in, walk
 from tile_dsl.formulas.schedule.boxes import is_box, sides_for
-from tile_dsl.formulas.schedule.layouts import Layout, Setting, choose_layout, count_of, outer_reductions, untiled_in
+from tile_dsl.formulas.schedule.layouts import (
+    FEW_ROWS,
+    Layout,
+    Setting,
+    are_few,
+    choose_layout,
+    count_of,
+    outer_reductions,
+    untiled_in,
+)
 from tile_dsl.formulas.schedule.matmuls import addends
 from tile_dsl.formulas.schedule.preparing import with_totals_in_exponents
 from tile_dsl.formulas.schedule.scratch import NeedsRewrite
@@ -30,6 +39,7 @@ from tile_dsl.formulas.schedule.tiles import (
 )
 
 _EPILOGUE_BYTES = 32 * 1024  # of shared memory, which the compiler wants for staging results
+_STREAMED_BYTES = 64 * 1024  # that a block with few rows has in flight
 
 
 class Launch(NamedTuple):
@@ -119,8 +129,21 @@ class _Writer(Grids):
         sums = [node for node in outer_reductions(self.stores) if node.opened.body.uses.issuperset(indices)]
         if not (self.stages_loads and self.machine.has_producer and size.bit_count() == 1 and is_box(indices, sums)):
             return ()
+        if self._holds_all(indices, size):
+            return ()
         is_stored_along = any(indices[-1] in store.subscripts[-1].uses for store in self.stores if store.subscripts)
         return self.setting.sizes.ask(sides_for(size, is_stored_along), *(index.stop for index in indices))
+
+    def is_one_tile(self, axis: Axis) -> bool:
+        return self._holds_all(axis.indices, axis.size)
+
+    def _holds_all(self, indices: tuple[Index, ...], size: int) -> bool:
+        """Whether they are a chain's rows, and one tile of this size has them all."""
+        if indices != self.layout.rows or self.layout.kind != "chain" or not self.machine.gpu:
+            return False
+        if (count := count_of(indices)).op == "const":
+            return not indices[0].is_ragged and count.label <= size
+        return size >= FEW_ROWS and are_few(indices, outer_reductions(self.stores), self.setting)
 
     def _order(self, where: Where) -> Axes:
         return tuple(where[axis[0]] for axis in (self.layout.rows, self.layout.columns) if axis and axis[0] in where)
@@ -242,6 +265,8 @@ class _Writer(Grids):
             )
             is_deep = self.layout.kind == "matmul" or not self.layout.columns  # its mainloop does little else
             stages = min(room // max(staged, 1), min(machine.gpu.stages, 6) if is_deep else 2)
+            if not is_deep and self._holds_all(self.layout.rows, shape[0]):  # short sweeps would wait for memory
+                stages = max(stages, min(min(room, _STREAMED_BYTES) // max(staged, 1), 6))
             stages = min(room // summing_blocks(shape[-1]) // max(staged, 1), 3) if self.partials else stages
             fits = stages >= 2 and registers <= most_registers(machine, self.layout)
             fits &= not is_matmul or registers + operands // 4 // threads <= most_with_operands(threads)

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from tile_dsl.formulas.emit.block import Axis, Scope, Where, digit_of
 from tile_dsl.formulas.emit.elements import Elements
 from tile_dsl.formulas.graph import integers
-from tile_dsl.formulas.graph.arithmetic import is_positive, real
+from tile_dsl.formulas.graph.arithmetic import all_of, is_positive, real
+from tile_dsl.formulas.graph.groups import block_of
 from tile_dsl.formulas.graph.nodes import ONE, ZERO, Index, Node
+from tile_dsl.formulas.graph.rewriting import substitute
 
 
 class Limits(NamedTuple):
@@ -29,6 +31,17 @@ def _line(gap: Node, index: Index) -> tuple[Node, Node, Node]:
             if index not in rest.uses:
                 return step, rest, unit
     return *(integers.coefficient(gap, index) or (ZERO, ZERO)), ONE
+
+
+def _for_whole_tile(node: Node, where: Where) -> Node | None:
+    """Its one value, if it is looked up for blocks that hold whole tiles, as an entry of a block mask is."""
+    if not node.reads_memory or node.height or not node.free <= where.keys():
+        return None
+    axes = {index: where[index] for index in node.free if where[index].size}
+    for index, axis in axes.items():
+        if not (block := block_of(node, index)) or block % axis.size or axis.indices[1:] or axis.pads_first:
+            return None
+    return substitute(node, {index: axis.origin for index, axis in axes.items()})
 
 
 class Loops(Elements):
@@ -66,6 +79,7 @@ class Loops(Elements):
         for test in (test for test in tests if test.op in (">=0", "==0")):
             for gap in (test.args[0], integers.times(test.args[0], -1))[: 1 + (test.op == "==0")]:
                 step, rest, unit = _line(gap, index)
+                rest = _for_whole_tile(rest, where) or rest
                 if step is ZERO or step.op != "const" or (most := integers.bound(rest, True, extremes)) is None:
                     continue
                 room = integers.floordiv(most, abs(step.label))
@@ -114,6 +128,14 @@ class Loops(Elements):
         where |= dict.fromkeys(indices, axis)
         return axis
 
+    def _guard(self, index: Index, tests: set[Node], where: Where) -> set[Node]:
+        """The loop of this index skips the iterations that some of the tests hide whole. Gives those tests."""
+        whole = {test: value for test in tests if index in test.uses and (value := _for_whole_tile(test, where))}
+        if whole:
+            text = self.scalar_text(all_of(*whole.values()), where)
+            self.scope.guard = len(self.scope.lines), text
+        return set(whole)
+
     @contextmanager
     def summing(
         self, indices: Sequence[Index], tiled: tuple[Index, ...], size: int, spans: bool, tests: set[Node], outer: Where
@@ -132,6 +154,7 @@ class Loops(Elements):
                 variable, implied = self.variable(self.stem_of([index])), implied | found
                 scope = stack.enter_context(self.loop(variable.label, self._bounds(start, stop, where), True))
                 self._bind(scope, (index,), 0, variable, where)
+                implied |= self._guard(index, tests - implied, where) if tiled else set()
             if spans:
                 where |= dict.fromkeys(tiled, axis := self.spanning(tiled, size, where))
             elif tiled:
@@ -153,4 +176,5 @@ class Loops(Elements):
                 for index in serial if is_flat else ():
                     self._bind(scope, (index,), 0, digit_of(turn, serial, index), where)
                 axis = self._bind_tile(scope, tiled, size, base, step, where)
+                implied |= self._guard(tiled[0], tests - implied, where)
             yield where, axis, implied

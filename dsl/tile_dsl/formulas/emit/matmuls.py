@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from tile_dsl.formulas.emit.block import Axis, Tile, Where
 from tile_dsl.formulas.emit.elements import Axes, is_strided, only_where
@@ -30,6 +30,7 @@ from tile_dsl.formulas.graph.nodes import (
     conjuncts,
     const,
     elementwise,
+    loads_in,
     walk,
 )
 from tile_dsl.formulas.schedule.layouts import Setting
@@ -63,8 +64,13 @@ class Matmuls(Loops):
         level = self.level(node, where)
         apart = self.untiled if level.is_summing else ()  # each of their values has other iterations of the loop
         around = [(i, axis) for scope in level.chain() for axis in scope.axes for i in axis.indices if i not in apart]
-        is_repeated = any(index not in node.free or where[index] is not axis for index, axis in around)
+        is_repeated = any(
+            where[index] is not axis if index in node.free else not self.is_one_tile(axis) for index, axis in around
+        )
         return is_repeated and self._can_store(node, is_operand)
+
+    def is_one_tile(self, axis: Axis) -> bool:
+        raise NotImplementedError
 
     def _can_store(self, node: Node, is_operand: bool = False) -> bool:
         """An operand may ask for scratch that exists already, since the launch that fills that does not multiply it."""
@@ -156,7 +162,7 @@ class Matmuls(Loops):
             loaded = sum(_bytes_for_each(each) for each in inner if isinstance(each, Load))
             has_sums = any(isinstance(each, Reduce) and not self.lookup(each, where) for each in inner)
             strides = any(is_strided(each, own) for each in inner)
-            gathered = [each for each in inner if self.stages_loads and _is_gathered_anew(each, node.opened.indices)]
+            gathered = [each for each in inner if self.stages_loads and _is_gathered_anew(each, node, own)]
             if not (has_sums or strides or gathered or loaded > dtype.bytes or any(map(is_expensive, inner))):
                 continue
             parts = whole if has_sums else side.parts
@@ -174,10 +180,11 @@ class Matmuls(Loops):
                 raise NeedsRewrite({node: closed("sum", indices, left, body, node.initial)}, reason)
 
 
-def _is_gathered_anew(node: Node, summed: Sequence[Index]) -> bool:
-    """Whether each iteration of a mainloop would first have to load the places of its rows."""
-    places = node.subscripts[:-1] if isinstance(node, Load) else ()
-    return any(place.reads_memory and not place.uses.isdisjoint(summed) for place in places)
+def _is_gathered_anew(node: Node, matmul: Reduce, axes: Axes) -> bool:
+    """Whether each iteration of a mainloop would first have to load the places of its rows. A box has just one."""
+    places = loads_in(node.subscripts[:-1]) if isinstance(node, Load) else []
+    tiled, summed = {index for axis in axes for index in axis.indices}, set(matmul.opened.indices)
+    return any(place.uses & summed for place in places) and any(place.uses & tiled for place in places)
 
 
 def _bytes_for_each(node: Load) -> float:

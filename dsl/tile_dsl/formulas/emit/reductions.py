@@ -25,6 +25,7 @@ from tile_dsl.formulas.graph.arithmetic import (
 )
 from tile_dsl.formulas.graph.formula import Store, storing
 from tile_dsl.formulas.graph.nodes import (
+    ONE,
     REAL,
     ZERO,
     Index,
@@ -45,6 +46,7 @@ from tile_dsl.formulas.schedule.layouts import (
     contiguous_indices,
     count_of,
     linear_tests,
+    not_looked_up,
     one_axis,
     short_width,
     span_for,
@@ -56,6 +58,7 @@ from tile_dsl.formulas.schedule.tiles import LEAST_SPLIT, width_up_to
 _STREAMING_BLOCKS = 4  # for each SM, that keep memory busy with no pipeline
 _WORDS = {"sum": "a sum", "max": "a maximum", "min": "a minimum"}
 _SHORT_ROW = 512
+_UNEVEN_WAVES = 4
 _SPLIT_STEP = 256  # terms, of which each part of a reduction has a multiple
 
 
@@ -159,6 +162,7 @@ class Reductions(Matmuls):
             self.setting.width,
         )
         candidates = [] if group[0].is_serial else [index for index in indices if index not in self.untiled]
+        candidates = [*not_looked_up(candidates, nodes, self.setting)] if self.stages_loads else candidates
         is_matmul = all(member.is_matmul for member in group)
         tiled = one_axis(candidates, sorted(tests, key=lambda test: test.order), nodes, self.setting, is_matmul)
         if not tiled:
@@ -167,7 +171,8 @@ class Reductions(Matmuls):
         is_chain = any(inner_matmuls(m.node, axis.indices) for m in group for axis in m.axes)
         count, is_plain = count_of(tiled), not any(index.is_ragged or index.block_size for index in tiled)
         if is_chain:
-            return tiled, tiles.size(tiled, tiles.sweep), False, True
+            span = ask(span_for, count) if is_plain and (count.op == "const" or indices[1:]) else None
+            return tiled, tiles.size(tiled, min(tiles.sweep, span or tiles.sweep)), False, True
         if any(member.is_matmul for member in group):
             span = ask(span_for, count) if is_plain and any(scope.is_summing for scope in self.scope.chain()) else None
             return tiled, span or tiles.size(tiled, tiles.depth), span is not None, False
@@ -328,7 +333,10 @@ class Reductions(Matmuls):
         """Where there are too few tiles to fill a GPU, several blocks share a long reduction."""
         machine, indices = self.setting.machine, group[0].node.opened.indices
         tested = {index for member in group for index in member.node.opened.condition.free}
-        free = [index for index in indices if index not in tested and not index.is_ragged and index.start is ZERO]
+        is_decoding = any(self.is_one_tile(axis) for member in group for axis in member.axes)
+        is_decoding &= not any(index.stop in self.setting.parts for index in tested)
+        free = [i for i in indices if i.start is ZERO and (is_decoding or not (i in tested or i.is_ragged))]
+        free = [index for index in free if index.parents.isdisjoint(indices)]
         if not machine.gpu or self.partials or any(scope.is_summing for scope in self.scope.chain()):
             return
         self._consider_storing_terms([member.node for member in group])
@@ -337,13 +345,18 @@ class Reductions(Matmuls):
         if any(storing(m.node, "", REAL) is None or any(i.is_ragged for i in m.node.free) for m in group):
             return
         slots = machine.sms * (1 if self.stages_loads else _STREAMING_BLOCKS)
+        if is_decoding:  # an SM holds two such blocks, and uneven ranges need several waves to even out
+            slots *= 2 * (_UNEVEN_WAVES if free[0].is_ragged else 1)
         is_few = compare("<=", integers.times(self.blocks, 2), slots)
         if self.setting.sizes.holds(all_of(is_few, compare("<=", LEAST_SPLIT, count_of(indices)))):
             step = _SPLIT_STEP if (free[0],) == tiled else 1
             wanted = integers.floordiv(slots, self.blocks)
             parts = integers.extreme(
-                "greatest", 1, integers.extreme("least", wanted, integers.ceildiv(free[0].stop, step))
+                "greatest", 1, integers.extreme("least", wanted, integers.ceildiv(count_of(free[:1]), step))
             )
+            if parts is ONE:
+                return
+            self.setting.parts.add(parts)
             reason = "a reduction is split among blocks, since its result has too few tiles to fill the GPU"
             raise NeedsRewrite(in_parts([member.node for member in group], free[0], parts, step), reason)
 

@@ -22,9 +22,11 @@ from tile_dsl.formulas.schedule.flattening import with_axes_flattened
 from tile_dsl.formulas.schedule.grouping import grouped, overwritten
 from tile_dsl.formulas.schedule.layouts import Setting
 from tile_dsl.formulas.schedule.ownership import with_owners
+from tile_dsl.formulas.schedule.reach import with_reach_bounded
 from tile_dsl.formulas.schedule.repacking import with_operands_repacked
 from tile_dsl.formulas.schedule.scratch import NeedsRewrite, Scratch
 from tile_dsl.formulas.schedule.sharing import with_gathers_joined, with_shared_marked
+from tile_dsl.formulas.schedule.splitting import with_groups_split
 from tile_dsl.ir.dtypes import float32, float64
 from tile_dsl.ir.errors import Remark
 from tile_dsl.targets.machines import Machine
@@ -70,8 +72,9 @@ def write_source(
     formula = with_gathers_joined(with_owners(formula, sizes, is_deterministic))
     taken |= formula.tensor_names
     approximate = machine.gpu is not None and _tolerates_fast_math(formula)
-    formula = preparing.with_reductions_settled(preparing.with_zeros_filled(formula), approximate)
-    formula = preparing.with_outside_as_data(formula)
+    formula = with_groups_split(Setting(preparing.with_zeros_filled(formula), sizes, machine))
+    formula = preparing.with_reductions_settled(formula, approximate)
+    formula = with_reach_bounded(preparing.with_outside_as_data(formula), scratch)
     if machine.has_producer:
         formula = with_operands_repacked(Setting(formula, sizes, machine), scratch, strides)
     stores, launches, reasons = _launches(Setting(formula, sizes, machine, variant), scratch, names)

@@ -236,12 +236,21 @@ def equals_zero(node: Node) -> Node:
         return FALSE
     if TRUE in (below, above):
         return below if above is TRUE else above
+    return _Equation.of(node)
 
-    def rank(gap: Node) -> tuple[list[int], object]:
-        """What is loaded comes out positive, so that the equation keeps its spelling when its indices are renamed."""
-        return sorted(-c for atoms, c in terms(gap).items() if any(atom.reads_memory for atom in atoms)), gap.order
 
-    return make(Node, "==0", (min(node, times(node, -1), key=rank),), boolean)
+class _Equation(Node):
+    """Either sign would do. It is chosen again when indices are renamed, so that equal tests stay one node."""
+
+    @staticmethod
+    def of(gap: Node) -> _Equation:
+        def rank(each: Node) -> tuple[list[int], object]:
+            return sorted(-c for atoms, c in terms(each).items() if any(x.reads_memory for x in atoms)), each.order
+
+        return make(_Equation, "==0", (min(gap, times(gap, -1), key=rank),), boolean)
+
+    def with_args(self, args: Iterable[Node]) -> _Equation:
+        return self.of(*args)
 
 
 def coefficient(node: Node, index: Index) -> tuple[Node, Node] | None:

@@ -88,6 +88,8 @@ def _motion(node: Node, given: Sequence[Motion], shifted: Node) -> Motion | None
             return Motion("adds", _scaled(first.rate, const(_BASES[node.op])))
         case "cast" if node.label.is_float and node.label.bits >= 16 and first.kind == "multiplies":
             return first  # a float's rounding is relative
+        case "<" | "<=" | "==" if are("multiplies", first, last) and any(is_const(arg, 0) for arg in node.args):
+            return _STILL  # as in `total > 0`, which guards an empty row
         case "where" if not first.rate:
             is_zero = is_const(node.args[2], 0) and given[1].kind == "multiplies"
             is_infinite = node.args[2].op == "const" and math.isinf(node.args[2].label)

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tile_dsl.formulas.graph import integers
-from tile_dsl.formulas.graph.arithmetic import compare
+from tile_dsl.formulas.graph.arithmetic import compare, factors
 from tile_dsl.formulas.graph.formula import Formula, Store, segment_of
+from tile_dsl.formulas.graph.groups import block_of
 from tile_dsl.formulas.graph.nodes import Index, Node, Reduce, conjuncts, elementwise, is_static, loads_in, walk
+from tile_dsl.formulas.graph.reductions import is_matmul
 from tile_dsl.formulas.graph.sizes import Sizes
 from tile_dsl.formulas.schedule.boxes import is_box
 from tile_dsl.formulas.schedule.matmuls import Side, inner_matmuls, operand_type, sides_of
@@ -18,7 +20,8 @@ from tile_dsl.targets.machines import Machine
 
 _SPANS = (16, 32, 64, 96, 128, 192, 256)  # the widths at which one tile of a matmul takes a whole axis
 _LEAST_TILE, _WELL_FILLED = 64, 0.6  # merged indices are gathered, at a fraction of the speed of a box
-_WIDE_ROW, _SHORT_SEGMENT = 256, 32
+_WIDE_ROW, _SHORT_SEGMENT, _LONG_RANGE = 256, 32, 4096
+FEW_ROWS = 64
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Setting:
     variant: int = 0
     stored: set[Node] = field(default_factory=set)  # what has been put in scratch, or cannot be, in canonical form
     copies: set[str] = field(default_factory=set)  # the scratch that only holds another tensor's elements
+    parts: set[Node] = field(default_factory=set)  # the numbers of parts into which reductions have been split
 
     def width(self, function: Callable[[int], int | None], count: Node) -> int | None:
         """A tile's, to span `count`. None for a batch or a length, so that those compile nothing new."""
@@ -58,6 +62,15 @@ def span_for(length: int) -> int | None:
 def count_of(indices: Sequence[Index]) -> Node:
     """Of their iterations together. A range from memory counts as the most that it can be, or as long."""
     return integers.times(*(integers.static_bound(integers.extent(index), True) or 2**12 for index in indices))
+
+
+def are_few(rows: Collection[Index], sums: Sequence[Reduce], setting: Setting) -> bool:
+    """As a decoding step's queries are. Rows as long as another axis are not asked, so self-attention builds once."""
+    others = {index for node in sums for index in (*node.uses, *node.opened.indices)}.difference(rows)
+    ends = {arm for index in others for arm in integers.arms("least", index.stop)}
+    if any(index.is_ragged or (index.stop in ends and index.stop.op != "const") for index in rows):
+        return False
+    return setting.sizes.holds(compare("<=", count_of(list(rows)), FEW_ROWS))
 
 
 def short_width(indices: Sequence[Index], setting: Setting) -> int | None:
@@ -93,7 +106,7 @@ def _is_long(length: int) -> bool:
 
 
 def one_axis(
-    candidates: Sequence[Index], tests: Sequence[Node], roots: Sequence[Node], setting: Setting, is_matmul: bool = False
+    candidates: Sequence[Index], tests: Sequence[Node], roots: Sequence[Node], setting: Setting, in_matmul: bool = False
 ) -> tuple[Index, ...]:
     """The indices that make one axis of a tile: a single one where that wastes little, since then tiles are boxes."""
     uneven = [index for index in candidates if index.is_ragged or not is_static(integers.extent(index))]
@@ -104,9 +117,9 @@ def one_axis(
     if bounded and (bounded != list(candidates[: len(bounded)]) or len(bounded) == len(candidates)):
         return (bounded[-1],)
     rest = [index for index in candidates if index not in bounded]
-    if is_matmul and bounded and setting.sizes.ask(_is_better_tile, count_of(bounded[-1:]), count_of(rest)):
+    if in_matmul and bounded and setting.sizes.ask(_is_better_tile, count_of(bounded[-1:]), count_of(rest)):
         return (bounded[-1],)
-    if is_matmul and setting.machine.has_producer and is_box(rest, roots):
+    if in_matmul and setting.machine.has_producer and is_box(rest, roots):
         return tuple(rest)
     lasts = {each.subscripts[-1] for each in loads_in(roots) if len(each.uses) > 1}
     for index in reversed(rest):
@@ -116,6 +129,14 @@ def one_axis(
         if setting.sizes.ask(_fills_tiles, integers.extent(index)):
             return (index,)
     return tuple(rest)
+
+
+def not_looked_up(candidates: Sequence[Index], roots: Sequence[Node], setting: Setting) -> Sequence[Index]:
+    """Of a block's number in a table and the place within that block, only the place gives tiles that are boxes."""
+    tables = loads_in(subscript for each in loads_in(roots) for subscript in each.subscripts)
+    direct = [index for index in candidates if not any(index in table.uses for table in tables)]
+    is_better = 0 < len(direct) < len(candidates) and setting.sizes.ask(_is_long, count_of(direct))
+    return direct if is_better else candidates
 
 
 def untiled_in(stores: Sequence[Store]) -> set[Index]:
@@ -139,6 +160,13 @@ def outer_reductions(stores: Sequence[Store]) -> list[Reduce]:
 def linear_tests(node: Reduce) -> frozenset[Node]:
     """They bound its loop, so only reductions that have the same ones share a loop."""
     return frozenset(test for test in conjuncts(node.opened.condition) if test.op == ">=0")
+
+
+def mask_blocks(stores: Sequence[Store], rows: Sequence[Index]) -> list[tuple[int, int]]:
+    """The heights and widths of the blocks that masks in memory hide whole."""
+    tests = ((node, test) for node in outer_reductions(stores) for test in conjuncts(node.opened.condition))
+    blocks = [(block_of(test, rows[0]), node, test) for node, test in tests if test.reads_memory and rows]
+    return [(height, block_of(test, node.opened.indices[-1]) or height) for height, node, test in blocks if height]
 
 
 def choose_layout(stores: Sequence[Store], setting: Setting) -> Layout:
@@ -190,7 +218,10 @@ def _merged(indices: Sequence[Index], setting: Setting) -> tuple[Index, ...]:
 
 
 def _runs_along_memory(node: Reduce) -> bool:
-    return not contiguous_indices([node]).isdisjoint(node.opened.indices)
+    """Or is long and loads nothing, so that its own terms fill a block."""
+    own, count = set(node.opened.indices), count_of(node.opened.indices)
+    is_long = count.op == "const" and count.label > _LONG_RANGE
+    return bool(contiguous_indices([node]) & own) or (is_long and not any(x.uses & own for x in loads_in([node])))
 
 
 def _same_side(indices: Collection[Index], own: Side, other: Side) -> list[Index]:
@@ -218,8 +249,14 @@ def _as_matmul(node: Reduce, indices: Sequence[Index], reductions: Sequence[Redu
     if pair[0].raw and not pair[1].raw:  # only the left operand can stay in registers
         pair = pair[::-1]
     tests = conjuncts(node.opened.condition)
-    own = (_same_side(indices, Side(a.parts, ()), Side(b.parts, ())) for a, b in (pair, pair[::-1]))
-    rows, columns = (one_axis(each, tests, [node], setting, is_matmul=True) for each in own)
+    own = [_same_side(indices, Side(a.parts, ()), Side(b.parts, ())) for a, b in (pair, pair[::-1])]
+    matmuls = [other for other in reductions if other.uses == node.uses and is_matmul(other)]
+    batch = {i for other in matmuls for i in other.uses if all(i in part.uses for part in factors(other.opened.body))}
+    own = [[index for index in each if index not in batch] or each for each in own]  # so that all stay matmuls
+    own = [[*not_looked_up(each, [node], setting)] for each in own]
+    rows, columns = (one_axis(each, tests, [node], setting, in_matmul=True) for each in own)
+    if setting.machine.gpu and own[0][1:] and inner_matmuls(node, own[0]) and are_few(own[0], [node], setting):
+        rows = tuple(own[0])  # one block then loads the keys for all of them
     if not rows or not columns or not (pair := sides_of(node, rows, columns)):
         return None
     shared = [n for n in walk(reductions) if isinstance(n, Reduce) and n.uses.isdisjoint(columns) and n.uses & {*rows}]

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import all_of, compare, load, where, working_type, zero
 from tile_dsl.formulas.graph.formula import Formula, Store, filling, storing, unique
+from tile_dsl.formulas.graph.groups import can_split
 from tile_dsl.formulas.graph.nodes import (
     ONE,
     REAL,
     TRUE,
     ZERO,
     Index,
+    Load,
     Node,
     Tensor,
     conjuncts,
@@ -25,14 +27,15 @@ from tile_dsl.formulas.graph.nodes import (
     walk,
 )
 from tile_dsl.formulas.graph.overlap import determined
-from tile_dsl.formulas.graph.reductions import reduction
-from tile_dsl.formulas.graph.rewriting import replacing, substituting, total
+from tile_dsl.formulas.graph.reductions import is_matmul, reduction
+from tile_dsl.formulas.graph.rewriting import substituting, total
 from tile_dsl.formulas.graph.sizes import Sizes
 from tile_dsl.formulas.schedule.sharing import with_scatters_joined
 from tile_dsl.ir.dtypes import DType, float64
 
 _SHARED_RUNS = range(4, 33)  # additions to one tensor; each takes scratch, and a program only so many tensors
 _MANY_LOADS = 3
+_FEW_PLACES = 256  # up to which each looks for its groups sooner than a group's matmul is added with atomics
 
 
 class _Solution(NamedTuple):
@@ -125,6 +128,7 @@ def _owned(store: Store, sizes: Sizes, is_deterministic: bool) -> Store:
         replace(direct, condition=TRUE).covers or (direct.value.height and not is_bare)
     ):
         return direct
+    is_grouped = any(isinstance(x, Load) and any(s.op == "//" for s in x.subscripts) for x in store.subscripts)
     store, owners = _with_groups_split(store, sizes), set[Index]()
     for axis in sorted(
         range(len(store.subscripts)), key=lambda axis: any(i.is_ragged for i in store.subscripts[axis].uses)
@@ -137,7 +141,9 @@ def _owned(store: Store, sizes: Sizes, is_deterministic: bool) -> Store:
     owned = _summed_out(store)
     if _is_injective(owned, sizes):
         return owned
-    if not (is_deterministic and store.target.dtype.is_float):
+    places = integers.times(*(n for s, n in zip(store.subscripts, store.target.shape, strict=True) if s not in owners))
+    is_cheap = is_grouped and is_matmul(owned.value) and sizes.holds(compare("<=", places, _FEW_PLACES))
+    if not ((is_deterministic or is_cheap) and store.target.dtype.is_float):
         return replace(owned, kind="scatter")
     for axis, size in enumerate(store.target.shape):  # each element looks through all the iterations, in order
         if store.subscripts[axis] not in owners:
@@ -147,21 +153,17 @@ def _owned(store: Store, sizes: Sizes, is_deterministic: bool) -> Store:
 
 
 def _with_groups_split(store: Store, sizes: Sizes) -> Store:
-    """`c // G * G + k` is linear in the quotient and the remainder of `c`."""
-    for atom in (
-        atom for each in store.subscripts if each.op in ("+", "*") for atom in walk([each]) if atom.op == "//"
-    ):
+    """`c // G * G + k` is linear in the quotient and the remainder of `c`. A group adds to `Table[c // G]` once."""
+    compound = [each for each in store.subscripts if each.op in ("+", "*") or each.reads_memory]
+    for atom in (atom for atom in walk(compound) if atom.op == "//"):
         index, divisor = atom.args
-        if not isinstance(index, Index) or index.start is not ZERO or any(each.is_ragged for each in store.indices):
+        if not isinstance(index, Index) or index.start is not ZERO or index.is_ragged:
             continue
-        if is_static(divisor) and sizes.holds(compare("<", 0, divisor)):
+        if can_split(index, store.indices) and is_static(divisor) and sizes.holds(compare("<", 0, divisor)):
             group, member = new_index(ZERO, integers.ceildiv(index.stop, divisor)), new_index(ZERO, divisor)
             value = integers.plus(integers.times(group, divisor), member)
-            quotient = replacing({atom: group}.get)
             kept = replace(store, indices=tuple(each for each in store.indices if each is not index))
-            moved = replace(kept, subscripts=tuple(map(quotient, kept.subscripts))).rewritten(
-                substituting({index: value})
-            )
+            moved = kept.rewritten(substituting({index: value}))
             condition = all_of(moved.condition, compare("<", value, index.stop))
             return _with_groups_split(
                 replace(moved, indices=(group, member, *moved.indices), condition=condition), sizes

@@ -53,9 +53,10 @@ from tile_dsl.formulas.graph.rewriting import Rewrite, rebuilt, replacing, start
 from tile_dsl.formulas.graph.sizes import Sizes
 from tile_dsl.formulas.schedule.layouts import linear_tests, outer_reductions, untiled_in
 from tile_dsl.formulas.schedule.matmuls import inner_matmuls, sides_of
+from tile_dsl.ir.dtypes import boolean
 
 _VECTOR = 8  # elements
-_MOST_UNROLLED, _MOST_UNROLLED_OF_WINDOWS = 8, 64  # terms of a reduction
+_MOST_UNROLLED, _MOST_UNROLLED_OF_WINDOWS, _LEAST_MATMUL = 8, 64, 16  # terms of a reduction
 
 
 def _rewritten(formula: Formula, visit: Rewrite) -> Formula:
@@ -156,6 +157,7 @@ def with_reductions_settled(formula: Formula, is_approximate: bool) -> Formula:
     stores = [store.canonical() for store in formula.stores]
     for rule in (
         _unrolled,
+        _assuming,
         started,
         *[_factored, _regrouped, _unmasked] * is_approximate,
         _unscaled,
@@ -212,6 +214,7 @@ def _unrolled(node: Node) -> Node:
     ranges = [range(index.start.label, index.stop.label) for index in indices]
     shifting = {i for each in loads_in([body]) for s in each.subscripts if len(s.uses) > 1 for i in s.uses}
     most = _MOST_UNROLLED_OF_WINDOWS if shifting.issuperset(indices) else _MOST_UNROLLED
+    most = min(most, _LEAST_MATMUL - 1) if is_matmul(node) else most
     if math.prod(map(len, ranges)) > most or any(isinstance(n, Reduce) and n.uses & {*indices} for n in walk([body])):
         return node
     result = node.initial
@@ -219,6 +222,22 @@ def _unrolled(node: Node) -> Node:
         visit = substituting(dict(zip(indices, map(const, point), strict=True)))
         result = combine(node.op, result, where(visit(condition), visit(body), identity(node.op, node.dtype)))
     return result
+
+
+def _assuming(node: Node) -> Node:
+    """A test that has left a sum holds inside it. The maximum there is then bare, and the sum can follow it online."""
+    if node.op != "where" or not node.args[1].height:
+        return node
+    known = set(conjuncts(node.args[0]))
+
+    def taken(each: Node) -> Node:
+        is_extreme = each.op == "where" and each.args[2].op == "const" and math.isinf(each.args[2].label)
+        return each.args[1] if is_extreme and known.issuperset(conjuncts(each.args[0])) else each
+
+    def kept(each: Node) -> Node | None:
+        return each if each.op == "stored" or not each.height else None
+
+    return rebuilt(node, (node.args[0], replacing(kept, taken)(node.args[1]), node.args[2]))
 
 
 def _unscaled(node: Node) -> Node:
@@ -329,7 +348,7 @@ def with_outside_as_data(formula: Formula) -> Formula:
     rivals = set(walk(found, lambda node: is_contest(node) or node.op in ("cast", "real", "where")))
 
     def spelled_out(node: Node) -> Node:
-        if not isinstance(node, Load) or node not in rivals:
+        if not isinstance(node, Load) or node not in rivals or node.dtype is boolean:  # a test is no contestant
             return node
         return where(bounds_of(node.tensor, node.subscripts), node, zero(node.dtype))
 

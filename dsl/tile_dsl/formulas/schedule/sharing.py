@@ -19,6 +19,7 @@ from tile_dsl.formulas.graph.arithmetic import (
     where,
 )
 from tile_dsl.formulas.graph.formula import Formula, Store, storing
+from tile_dsl.formulas.graph.groups import is_matmul_by_groups
 from tile_dsl.formulas.graph.nodes import (
     REAL,
     TRUE,
@@ -68,7 +69,8 @@ def _repeated(store: Store) -> Iterator[Node]:
     parts = [part for part in factors(store.value) if any(map(is_expensive, elementwise([part])))]
     parts = [part for part in parts if any(part.free == each.free and each.uses for each in loads_in([part]))]
     sums = [node for node in walk([store.value]) if isinstance(node, Reduce) and node.op == "sum" and node.height == 1]
-    sums = [node for node in sums if any(node.free < each.free for each in loads_in([node])) and not is_matmul(node)]
+    sums = [node for node in sums if any(node.free < each.free for each in loads_in([node]))]
+    sums = [node for node in sums if not is_matmul(node) and not is_matmul_by_groups(node)]
     is_window = any(len(each.uses) > 1 for each in store.subscripts)
     for node in parts if is_window else sums:
         is_large = node.free < set(store.indices) and len(node.free) >= len(store.subscripts) if is_window else True

@@ -10,7 +10,17 @@ from typing import NamedTuple
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.formula import Store
 from tile_dsl.formulas.graph.nodes import ZERO, Index, Reduce, walk
-from tile_dsl.formulas.schedule.layouts import Layout, Setting, count_of, outer_reductions, short_width, span_for
+from tile_dsl.formulas.schedule.layouts import (
+    FEW_ROWS,
+    Layout,
+    Setting,
+    are_few,
+    count_of,
+    mask_blocks,
+    outer_reductions,
+    short_width,
+    span_for,
+)
 from tile_dsl.formulas.schedule.matmuls import addends, sides_of
 from tile_dsl.targets.cost import MULTICAST_COST, Work, launch_cost, multicast_pays, straddling_cost
 from tile_dsl.targets.machines import Machine
@@ -109,7 +119,13 @@ def _on_gpu(stores: Sequence[Store], layout: Layout, setting: Setting) -> Iterat
     span = setting.width(span_for, count_of(layout.columns)) if layout.is_inner and layout.kind != "rows" else None
     if layout.kind == "chain" or span:
         first = _LONG_CHAINS if not span else _NARROW_CHAINS if span <= 64 else ()
-        chains = dict.fromkeys((*first, *_CHAINS) if setting.machine.has_producer else _CHAINS)
+        chains = list(dict.fromkeys((*first, *_CHAINS) if setting.machine.has_producer else _CHAINS))
+        if span and are_few(layout.rows, outer_reductions(stores), setting):
+            chains = [each for each in chains if each[0] <= FEW_ROWS]
+        elif (length := count_of(layout.rows)).op == "const":
+            chains.sort(key=lambda each: each[0] > FEW_ROWS and -length.label % each[0] >= FEW_ROWS)
+        for height, width in mask_blocks(stores, layout.rows):
+            chains.sort(key=lambda each: each[0] < FEW_ROWS or bool(height % each[0] or width % each[1]))
         yield from (Tiles(rows, span or 0, threads, depth, sweep) for rows, sweep, threads in chains)
     elif layout.kind == "matmul":
         nodes = [node for node in walk(outer_reductions(stores)) if isinstance(node, Reduce)]
