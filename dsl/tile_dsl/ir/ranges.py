@@ -21,7 +21,7 @@ Interval = tuple[int, int]
 
 _HASH_FACTOR = 1 << 31
 _PROOF_DEPTH = 4
-_PROOF_STEPS = 200
+_PROOF_STEPS = 40  # proofs take under 20, and a false claim takes them all
 _ANY_DIVISOR = 1 << 40  # stands for "divisible by everything", which holds for 0
 
 

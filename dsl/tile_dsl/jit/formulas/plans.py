@@ -89,7 +89,7 @@ def _kernel_of(name: str, text: str, options: Options, target: str | None, remar
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     exec(compile(text, file, "exec", dont_inherit=True), scope)
     definition = Definition(scope[name])
-    program = trace(definition, definition.parameters, {}, {}).program()
+    program = call_with_room(lambda: trace(definition, definition.parameters, {}, {}).program())
     return JITKernel._of(program, Settings(target=target, options=options), Origin(name, Gradient(), remarks=remarks))
 
 
