@@ -184,3 +184,28 @@ def test_a_matmul_through_a_codebook(device):
     x, book = torch.randn(19, 44, device=device), torch.randn(4, device=device)
     codes = torch.randint(4, (21, 44), device=device)
     torch.testing.assert_close(looked_up(x, codes, book), x @ book[codes].T)
+
+
+def test_flags_past_their_end_count_as_false_in_a_maximum(device):
+    @tile_dsl.jit
+    def extremes(X, Flags):
+        Y, keys = T.empty((3,), X.dtype), tile_range(len(X))
+        Y[0] = max(X[j] for j in keys if not Flags[j + 3])
+        Y[1] = min(T.float32(Flags[j + 3]) for j in keys)
+        Y[2] = max(1.0 if Flags[j + 3] else 2.0 for j in keys)
+        return Y
+
+    x = torch.arange(40.0, device=device)
+    assert extremes(x, x >= 0).tolist() == [39, 0, 2]
+
+
+def test_a_test_of_one_index_says_nothing_of_a_reduction_over_its_range(device):
+    @tile_dsl.jit
+    def spread(X, Valid):
+        Y, keys = T.empty(X.shape, X.dtype), tile_range(len(X))
+        for i in keys:
+            Y[i] = sum(max(X[j] if Valid[j] else -math.inf, 1.0) for j in keys) if Valid[i] else 0.0
+        return Y
+
+    x = torch.tensor([5.0, 7.0, 0.0] * 4, device=device)
+    assert spread(x, x != 7).tolist() == [28, 0, 28] * 4

@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 
+from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import factors
-from tile_dsl.formulas.graph.nodes import REAL, ZERO, Index, Node, Reduce, is_static, walk
+from tile_dsl.formulas.graph.nodes import REAL, ZERO, Index, Node, Reduce, is_static, new_index, walk
+from tile_dsl.formulas.graph.rewriting import Rewrite, substituting
 
 
 def quotient_in(roots: Sequence[Node], index: Index) -> Node | None:
@@ -22,6 +24,15 @@ def can_split(index: Index, indices: Sequence[Index]) -> bool:
     """Whether it is one of them, and no range needs it whole, as `Starts[e]` to `Starts[e + 1]` does."""
     children = [each for each in indices if index in each.parents]
     return index in indices and all(quotient_in(each.args, index) for each in children)
+
+
+def in_groups(quotient: Node, count: Node) -> tuple[Index, Index, Rewrite]:
+    """For `index // size`: the indices of `count` groups and of their members, and what puts them in its place."""
+    index, size = quotient.args
+    assert isinstance(index, Index)
+    group, member = new_index(ZERO, count), new_index(ZERO, size, index.block_size)
+    value = integers.plus(integers.times(group, size), member)
+    return group, member, substituting({quotient: group, index: value})
 
 
 def block_of(test: Node, index: Index) -> int:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import all_of, compare, load, where, working_type, zero
 from tile_dsl.formulas.graph.formula import Formula, Store, filling, storing, unique
-from tile_dsl.formulas.graph.groups import can_split
+from tile_dsl.formulas.graph.groups import can_split, in_groups
 from tile_dsl.formulas.graph.nodes import (
     ONE,
     REAL,
@@ -160,11 +160,9 @@ def _with_groups_split(store: Store, sizes: Sizes) -> Store:
         if not isinstance(index, Index) or index.start is not ZERO or index.is_ragged:
             continue
         if can_split(index, store.indices) and is_static(divisor) and sizes.holds(compare("<", 0, divisor)):
-            group, member = new_index(ZERO, integers.ceildiv(index.stop, divisor)), new_index(ZERO, divisor)
-            value = integers.plus(integers.times(group, divisor), member)
-            kept = replace(store, indices=tuple(each for each in store.indices if each is not index))
-            moved = kept.rewritten(substituting({index: value}))
-            condition = all_of(moved.condition, compare("<", value, index.stop))
+            group, member, visit = in_groups(atom, integers.ceildiv(index.stop, divisor))
+            moved = replace(store, indices=tuple(each for each in store.indices if each is not index)).rewritten(visit)
+            condition = all_of(moved.condition, compare("<", visit(index), index.stop))
             return _with_groups_split(
                 replace(moved, indices=(group, member, *moved.indices), condition=condition), sizes
             )

@@ -56,7 +56,7 @@ from tile_dsl.formulas.schedule.matmuls import inner_matmuls, sides_of
 from tile_dsl.ir.dtypes import boolean
 
 _VECTOR = 8  # elements
-_MOST_UNROLLED, _MOST_UNROLLED_OF_WINDOWS, _LEAST_MATMUL = 8, 64, 16  # terms of a reduction
+_MOST_UNROLLED, _MOST_UNROLLED_OF_WINDOWS, _LEAST_MATMUL = 8, 64, 32  # terms of a reduction
 
 
 def _rewritten(formula: Formula, visit: Rewrite) -> Formula:
@@ -235,7 +235,8 @@ def _assuming(node: Node) -> Node:
         return each.args[1] if is_extreme and known.issuperset(conjuncts(each.args[0])) else each
 
     def kept(each: Node) -> Node | None:
-        return each if each.op == "stored" or not each.height else None
+        is_shadowed = isinstance(each, Reduce) and not node.args[0].free.isdisjoint(each.opened.indices)
+        return each if is_shadowed or each.op == "stored" or not each.height else None
 
     return rebuilt(node, (node.args[0], replacing(kept, taken)(node.args[1]), node.args[2]))
 
@@ -346,9 +347,11 @@ def with_outside_as_data(formula: Formula) -> Formula:
 
     found = filter(is_contest, walk(root for store in stores for root in store.roots))
     rivals = set(walk(found, lambda node: is_contest(node) or node.op in ("cast", "real", "where")))
+    counted = {node.args[0] for node in rivals if node.op in ("cast", "real")}
+    rivals = {node for node in rivals if node.dtype is not boolean or node in counted}  # a test is no rival
 
     def spelled_out(node: Node) -> Node:
-        if not isinstance(node, Load) or node not in rivals or node.dtype is boolean:  # a test is no contestant
+        if not isinstance(node, Load) or node not in rivals:
             return node
         return where(bounds_of(node.tensor, node.subscripts), node, zero(node.dtype))
 

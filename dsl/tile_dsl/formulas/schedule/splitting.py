@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from tile_dsl.formulas.graph import integers
 from tile_dsl.formulas.graph.arithmetic import all_of, compare
 from tile_dsl.formulas.graph.formula import Formula, Store
-from tile_dsl.formulas.graph.groups import can_split, quotient_in, shared_quotients
-from tile_dsl.formulas.graph.nodes import TRUE, ZERO, Index, Node, Reduce, fresh_names, loads_in, new_index, walk
+from tile_dsl.formulas.graph.groups import can_split, in_groups, quotient_in, shared_quotients
+from tile_dsl.formulas.graph.nodes import TRUE, Index, Node, Reduce, fresh_names, loads_in, walk
 from tile_dsl.formulas.graph.reductions import identity, is_matmul, reduction
-from tile_dsl.formulas.graph.rewriting import Rewrite, replacing, starting_from, substituting
+from tile_dsl.formulas.graph.rewriting import Rewrite, replacing, starting_from
 from tile_dsl.formulas.schedule.layouts import Setting, are_few
 
 _LEAST_TILE, _LEAST_SWEEP = 16, 64
@@ -81,11 +81,9 @@ def _split(indices: Sequence[Index], quotients: Sequence[Node], setting: Setting
         # As many groups as `H // (H // G)` says are often G. A length must not ask, or it would compile anew.
         is_even = size.op == "//" and size.args[0] is index.stop
         is_even = is_even and sizes.holds(compare("==", integers.mod(*size.args), 0))
-        group = new_index(ZERO, size.args[1] if is_even else integers.ceildiv(index.stop, size))
-        member = new_index(ZERO, size, index.block_size)
-        value = integers.plus(integers.times(group, size), member)
-        at, visit = indices.index(index), substituting({index: value})
+        group, member, visit = in_groups(quotient, size.args[1] if is_even else integers.ceildiv(index.stop, size))
+        at = indices.index(index)
         later: list[Any] = [visit(each) for each in indices[at + 1 :]]
-        test = TRUE if is_even else compare("<", value, index.stop)
+        test = TRUE if is_even else compare("<", visit(index), index.stop)
         return _Split((*indices[:at], group, member, *later), test, visit)
     return None
