@@ -203,9 +203,13 @@ def test_a_test_of_one_index_says_nothing_of_a_reduction_over_its_range(device):
     @tile_dsl.jit
     def spread(X, Valid):
         Y, keys = T.empty(X.shape, X.dtype), tile_range(len(X))
+
+        def prefix(j):
+            return sum(X[k] for k in tile_range(j + 1))
+
         for i in keys:
-            Y[i] = sum(max(X[j] if Valid[j] else -math.inf, 1.0) for j in keys) if Valid[i] else 0.0
+            Y[i] = sum(max(prefix(j) if Valid[j] else -math.inf, 1.0) for j in keys) if Valid[i] else 0.0
         return Y
 
     x = torch.tensor([5.0, 7.0, 0.0] * 4, device=device)
-    assert spread(x, x != 7).tolist() == [28, 0, 28] * 4
+    assert spread(x, x != 7).tolist() == [216, 0, 216] * 4

@@ -104,6 +104,28 @@ def test_a_mask_with_a_gap_and_a_guarded_total_need_no_scores_in_memory(device):
     check_rule(first_keys_and_window, reference, kinds, "if 0 < Seen[", "(H, L, L)", device)
 
 
+@tile_dsl.jit
+def chunked(Q, K, V, State):
+    H, L, D = Q.shape
+    Out = T.empty(Q.shape, Q.dtype)
+    for h, i, e in tile_grid(H, L, D):
+        before = sum(Q[h, i, d] * State[h, i // 32, d, e] for d in tile_range(D))
+        Out[h, i, e] = before + sum(score(Q, K, h, i, j) * V[h, j, e] for j in tile_range(i // 32 * 32, i + 1))
+    return Out
+
+
+def test_a_chunk_s_state_and_its_gradient_are_matmuls(device):
+    def reference(q, k, v, state):
+        chunk = torch.arange(q.shape[1], device=device) // 32
+        weights = (q @ k.mT / 4).tril() * (chunk[:, None] == chunk)
+        return torch.einsum("hid,hide->hie", q, state[:, chunk]) + weights @ v
+
+    kinds = [*[(2, 90, 16)] * 3, (2, 3, 16, 16)]
+    check_rule(chunked, reference, kinds, "T.copy(State[", "a sum in a loop of 1 at", device)
+    launches = [line for line in chunked.get_tile_source().splitlines() if line.lstrip().startswith("# grad_State")]
+    assert launches and all("a matmul" in line for line in launches)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_table_keeps_values_and_gradients(name, device):
     check_rule(*CASES[name], device)
